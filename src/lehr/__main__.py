@@ -1,0 +1,5 @@
+"""`python -m lehr` is the `lehr` command."""
+
+from lehr.cli import main
+
+main()

@@ -1,0 +1,26 @@
+"""The `lehr` command. Its modules hold no logic, and import what they call only when they run."""
+
+import sys
+
+import typer
+
+from lehr.cli import data, models, project, results
+from lehr.errors import LehrError
+
+app = typer.Typer(
+    help="From your text to a trained, fine-tuned, measured and exported language model.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for group in (project, data, models, results):
+    app.add_typer(group.commands)
+
+
+def main() -> None:
+    """Run a command. An error that the user can fix comes without a traceback."""
+    try:
+        app()
+    except LehrError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,5 @@
+"""Commands that look at data."""
+
+import typer
+
+commands = typer.Typer()

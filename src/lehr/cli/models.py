@@ -1,0 +1,5 @@
+"""Commands that use a model."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,5 @@
+"""Commands that ask questions of results."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,1 @@
+"""Readers, the split, tokenizers, shards and the stream. Nothing here imports torch."""

@@ -1,0 +1,13 @@
+"""Which side of the split a text falls on."""
+
+import hashlib
+
+
+def content_hash(text: str) -> int:
+    """64 bits that depend on the text alone."""
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "big")
+
+
+def held_out(text: str, fraction: float) -> bool:
+    """Whether a text goes to validation. Copies go together, and adding texts moves none."""
+    return content_hash(text) < fraction * 2**64

@@ -1,0 +1,117 @@
+"""Tokenizers: training, saving and using them."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import tokenizers
+from tokenizers import Regex, decoders, models, pre_tokenizers, trainers
+
+from lehr.disk import link, read_json, write_json
+from lehr.errors import LehrError
+from lehr.params.data import SPECIAL_TOKENS
+
+# The pattern that llama.cpp knows as "qwen35". Unlike GPT-2's, it keeps combining marks with their word.
+SPLIT_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+)
+
+
+class Tokenizer:
+    """The tokenizer in a folder. It adds no tokens of its own, and reads a special token's name as plain text."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        try:
+            self.backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        except Exception as error:  # The library raises nothing narrower.
+            raise LehrError(f"{folder / 'tokenizer.json'} does not load as a tokenizer: {error}") from None
+        self.backend.encode_special_tokens = True  # This is not saved in the file.
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.size = max(self.backend.get_vocab().values()) + 1
+        config = folder / "tokenizer_config.json"
+        self.config = read_json(config) if config.exists() else {}
+        stop = self._named("eos_token", "<|endoftext|>", "</s>", "<|end_of_text|>", "<eos>")
+        if stop is None:
+            raise LehrError(f"{folder} has no end-of-text token. Name one as eos_token in tokenizer_config.json.")
+        start = self._named("bos_token")
+        self.stop: int = stop
+        """The token that ends a completion."""
+        self.boundary: int = stop if start is None else start
+        """The token before every document."""
+
+    def _named(self, key: str, *fallbacks: str) -> int | None:
+        token = self.config.get(key)
+        names = [token["content"] if isinstance(token, dict) else token] if token else fallbacks
+        return next((found for name in names if (found := self.backend.token_to_id(name)) is not None), None)
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of a text."""
+        return self.encode_all([text])[0]
+
+    def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
+        """The ids of each text, on all cores."""
+        return [each.ids for each in self.backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of some ids."""
+        return self.backend.decode(list(ids), skip_special_tokens=False)
+
+
+def copy_tokenizer(source: Path, target: Path) -> None:
+    """Put a tokenizer's files, byte for byte, into another folder."""
+    for name in TOKENIZER_FILES:
+        if (source / name).exists():
+            link(source / name, target / name)
+
+
+def train_bpe(texts: Iterable[str], vocab_size: int, folder: Path) -> None:
+    """Train a byte-level BPE. A corpus with too few pairs gives fewer entries than asked."""
+    backend = _byte_level(models.BPE())
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=list(SPECIAL_TOKENS),
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(texts, trainer)
+    _save(backend, folder)
+
+
+def save_bytes_tokenizer(folder: Path) -> None:
+    """A tokenizer whose ids are the bytes themselves, followed by the special tokens."""
+    printable = {ord(letter) for letter in pre_tokenizers.ByteLevel.alphabet() if ord(letter) < 256}
+    spare = iter(range(256, 512))
+    vocabulary = {chr(byte if byte in printable else next(spare)): byte for byte in range(256)}
+    backend = _byte_level(models.BPE(vocabulary, []))
+    backend.add_special_tokens(list(SPECIAL_TOKENS))
+    _save(backend, folder)
+
+
+def _byte_level(model: models.Model) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(model)
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(SPLIT_PATTERN), behavior="isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def _save(backend: tokenizers.Tokenizer, folder: Path) -> None:
+    names = dict.fromkeys(("bos_token", "eos_token", "pad_token"), SPECIAL_TOKENS[0])
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", **names})
+    backend.save(str(folder / "tokenizer.json"))

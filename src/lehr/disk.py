@@ -1,0 +1,88 @@
+"""Writing, linking and hashing files so that a kill never leaves half of one."""
+
+import errno
+import hashlib
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from lehr.errors import LehrError, check_format
+
+
+def digest(value: Any) -> str:
+    """A short hash of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()[:32]
+
+
+def file_digest(path: Path | str) -> str:
+    """The SHA-256 of a file."""
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace a file in one step. The old one may be a hard link into the store, so it is never written through."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
+
+
+def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
+    """Write strict JSON in one step."""
+    write_text(path, json.dumps(value, indent=indent, allow_nan=False) + "\n")
+
+
+def read_json(path: Path, known_format: int | None = None) -> Any:
+    """Read JSON. With `known_format`, the file must carry a format number no higher than that."""
+    try:
+        value = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise LehrError(f"{path} does not exist.") from None
+    except (ValueError, RecursionError) as error:
+        raise LehrError(f"{path} is not valid JSON: {error}") from None
+    if known_format is not None:
+        check_format(value.get("format") if isinstance(value, dict) else None, known_format, path)
+    return value
+
+
+def link(source: Path, target: Path) -> None:
+    """Hard-link a file, or copy it where the file system can't."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.unlink(missing_ok=True)
+    try:
+        os.link(source.resolve(), target)
+    except OSError as error:
+        if error.errno not in (errno.EXDEV, errno.EPERM, errno.EMLINK, errno.ENOTSUP, errno.ENOSYS):
+            raise
+        shutil.copy2(source, target)
+
+
+def files_under(folder: Path) -> list[str]:
+    """The files below a folder, as sorted relative paths."""
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+def link_tree(source: Path, target: Path) -> None:
+    """Hard-link every file of a folder."""
+    for name in files_under(source):
+        link(source / name, target / name)
+
+
+def remove(path: Path) -> None:
+    """Delete a file or a folder, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def flush(path: Path) -> None:
+    """Force a file, or a folder's list of names, onto the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

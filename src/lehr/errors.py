@@ -1,0 +1,31 @@
+"""The errors that users see without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class LehrError(Exception):
+    """Something the user can fix. The message names the file, line or key, and the cause."""
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that points from a wrong word to the valid ones."""
+    options = [str(choice) for choice in choices]
+    if not options:
+        return "There are none."
+    if close := get_close_matches(str(word), options, n=1, cutoff=0.5):
+        return f"Did you mean '{close[0]}'?"
+    return f"Choose from: {', '.join(options[:30])}."
+
+
+def missing_extra(extra: str, purpose: str) -> LehrError:
+    """The error for an optional dependency that is not installed."""
+    return LehrError(f"{purpose} needs lehr's '{extra}' extra. In lehr's source folder, run: pip install '.[{extra}]'")
+
+
+def check_format(found: object, known: int, what: object) -> None:
+    """Refuse a stored file that a later release wrote."""
+    if not isinstance(found, int):
+        raise LehrError(f"{what} has no format number, so lehr did not write it.")
+    if found > known:
+        raise LehrError(f"{what} has format {found}, and this lehr reads up to format {known}. Upgrade lehr.")

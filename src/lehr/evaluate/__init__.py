@@ -1,0 +1,1 @@
+"""Scores, scaling fits and comparisons."""

@@ -1,0 +1,1 @@
+"""Blocks, mixers, the loss and generation."""

@@ -1,0 +1,113 @@
+"""What training, evaluation and generation ask of a model, be it lehr's own or a downloaded one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from lehr.model.loss import IGNORE, Softmax, softmax_gradient, summed_loss, token_losses
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The input of one forward pass. Short rows are padded on the right, with ignored targets."""
+
+    inputs: Tensor
+    """Token ids, [rows, length]."""
+    targets: Tensor
+    """The token that should follow each input, or IGNORE."""
+    positions: Tensor | None = None
+    """For packed rows, each token's place in its own example. No token sees past a 0."""
+    labelled: Tensor | None = None
+    """The flat indices of the targets that count. When given, logits are built for these alone."""
+
+    @classmethod
+    def padded(cls, inputs: Sequence[Any], targets: Sequence[Any]) -> Self:
+        """A batch from rows of unequal length."""
+
+        def stack(rows: Sequence[Any], fill: int) -> Tensor:
+            tensors = [torch.as_tensor(row, dtype=torch.long) for row in rows]
+            return nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=fill)
+
+        labels = stack(targets, IGNORE)
+        return cls(stack(inputs, 0), labels, labelled=(labels.flatten() != IGNORE).nonzero().flatten())
+
+    @classmethod
+    def idle(cls) -> Self:
+        """A batch without loss, for a rank that has no work but must join the others' collectives."""
+        return cls(torch.zeros(1, 2, dtype=torch.long), torch.full((1, 2), IGNORE))
+
+    def to(self, device: torch.device) -> Self:
+        """The batch on a device. A copy from pinned memory does not make the host wait."""
+        if device.type == "cpu":
+            return self
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        moved = {k: v.pin_memory().to(device, non_blocking=True) for k, v in values.items() if isinstance(v, Tensor)}
+        return replace(self, **moved)  # type: ignore[arg-type]
+
+
+class LanguageModel(nn.Module, ABC):
+    """A causal model, seen as hidden states and a linear head."""
+
+    context: int
+    vocab_size: int
+    isolates: bool = False
+    """Whether it honours `Batch.positions`, so that packed examples cannot see each other."""
+    softmax: Softmax = staticmethod(softmax_gradient)
+    """The loss's inner kernel, which training may swap for a compiled one."""
+
+    @abstractmethod
+    def hidden(self, batch: Batch) -> Tensor:
+        """The states that the head reads, [rows, length, width]."""
+
+    @abstractmethod
+    def head_weight(self) -> Tensor:
+        """The matrix that turns a hidden state into logits, [vocabulary, width]."""
+
+    @abstractmethod
+    def decode(self, ids: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
+        """The logits that follow `ids` ([rows, length]), and the cache to pass along with the next ids."""
+
+    @abstractmethod
+    def layers(self) -> Sequence[nn.Module]:
+        """The repeated blocks: the units of compiling, sharding and activation checkpointing."""
+
+    @abstractmethod
+    def sizes(self) -> dict[str, int]:
+        """`parameters`, `non_embedding_parameters` and `flops_per_token`."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> None:
+        """Write the weights and the config, as `load_model` reads them."""
+
+    def role(self, name: str, parameter: Tensor) -> str:
+        """Which rate a parameter gets: `matrix`, `embedding`, `head` or `vector`."""
+        if parameter is self.head_weight():
+            return "head"
+        if isinstance(self.get_submodule(name.rpartition(".")[0]), nn.Embedding):
+            return "embedding"
+        return "matrix" if parameter.ndim == 2 else "vector"
+
+    def statistics(self) -> dict[str, Tensor]:
+        """Scalars about the passes since the last call, for the log."""
+        return {}
+
+    def logits(self, ids: Tensor) -> Tensor:
+        """All logits for some token ids. Training and scoring never build these."""
+        return self.hidden(Batch(ids, ids)) @ self.head_weight().T
+
+    def forward(self, batch: Batch, per_token: bool = False) -> Tensor:
+        """The summed loss in nats or, with `per_token` and no gradient, each position's."""
+        hidden, targets = self.hidden(batch).flatten(0, 1), batch.targets.flatten()
+        if batch.labelled is not None:
+            hidden, targets = hidden[batch.labelled], targets[batch.labelled]
+        if not per_token:
+            return summed_loss(hidden, self.head_weight(), targets, self.softmax)
+        losses = token_losses(hidden, self.head_weight(), targets)
+        if batch.labelled is not None:
+            losses = losses.new_zeros(batch.targets.numel()).index_copy_(0, batch.labelled, losses)
+        return losses.view_as(batch.targets)

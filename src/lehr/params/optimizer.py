@@ -1,0 +1,36 @@
+"""Settings of the optimisers."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from lehr.params.base import Fraction, Positive, Settings
+
+
+class OptimizerSettings(Settings):
+    """The `optimizer` block."""
+
+    name: Literal["muon", "adamw"] = "muon"
+    """`muon` is Muon for the blocks' matrices and AdamW for the rest. `adamw` is AdamW alone."""
+    lr: Positive | None = None
+    """Peak rate. The default is 0.02 for Muon, and 0.003 × (width / 128)^-0.5 for AdamW."""
+    embedding_lr: Positive | None = None
+    """Under Muon, AdamW's rate for embeddings at width 768; it scales by width^-0.5. The default follows `lr`."""
+    head_lr: Positive | None = None
+    """The same for the output head."""
+    vector_lr: Positive | None = None
+    """The same for norms and other vectors."""
+    betas: tuple[Fraction, Fraction] | None = None
+    """AdamW's betas. The default is 0.8 and 0.95 under Muon, and 0.9 and 0.95 alone."""
+    weight_decay: float = Field(0.0, ge=0)
+    """Decoupled decay of the matrices: under Muon, of the blocks' matrices only."""
+    clip: Positive | None = None
+    """The largest gradient norm. The default is no clipping."""
+    momentum: Fraction = 0.95
+    """Muon's momentum."""
+    nesterov: bool = True
+    """Whether Muon looks ahead along its momentum."""
+    orthogonal_steps: int = Field(5, ge=1, le=5)
+    """Polar Express steps that orthogonalise Muon's update."""
+    normalize_rows: bool = True
+    """Even out the update across a matrix's neurons (NorMuon; Li et al. 2025)."""

@@ -1,0 +1,69 @@
+"""The whole of params.yaml."""
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+from pydantic import model_validator
+
+from lehr.params.base import KeyProblem, Name, Settings, merged
+from lehr.params.data import Source, TokenizerSettings
+from lehr.params.results import Eval, Report
+from lehr.params.runtime import Runtime
+from lehr.params.training import Cooldown, Phase, Run, Training
+from lehr.params.tuning import Export, Pretrained, Sft
+
+MODEL_SECTIONS = ("runs", "cooldowns", "phases", "pretrained", "sft")
+ModelEntry = Run | Cooldown | Phase | Pretrained | Sft
+
+
+class Params(Settings):
+    """params.yaml, with `defaults` merged into each run and phase, and `runtime` into each model."""
+
+    runtime: Runtime = Runtime()
+    sources: dict[Name, Source] = {}
+    tokenizers: dict[Name, TokenizerSettings] = {}
+    defaults: Run = Run()
+    runs: dict[Name, Run] = {}
+    cooldowns: dict[Name, Cooldown] = {}
+    phases: dict[Name, Phase] = {}
+    pretrained: dict[Name, Pretrained] = {}
+    sft: dict[Name, Sft] = {}
+    evals: dict[Name, Eval] = {}
+    exports: dict[Name, Export] = {}
+    report: Report = Report()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _inherit(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        values = {key: value for key, value in values.items() if value is not None}
+        defaults, runtime = _block(values.get("defaults")), _block(values.get("runtime"))
+        for_phases = {k: v for k, v in defaults.items() if k in Training.model_fields and k != "branch_points"}
+        for section in MODEL_SECTIONS:
+            base = merged({"runtime": runtime}, {"runs": defaults, "phases": for_phases}.get(section, {}))
+            if isinstance(entries := values.get(section), dict):
+                values[section] = {
+                    name: merged(base, entry or {}, replace=("mixture",)) if isinstance(entry, dict | None) else entry
+                    for name, entry in entries.items()
+                }
+        return values
+
+    @model_validator(mode="after")
+    def _one_model_a_name(self) -> Self:
+        seen: dict[str, str] = {}
+        for section, name, _ in self.models():
+            # Folder names on macOS ignore case.
+            if (other := seen.setdefault(name.lower(), f"{section}.{name}")) != f"{section}.{name}":
+                raise KeyProblem(f"{section}.{name}", f"{other} has the same name, and every model needs its own.")
+        return self
+
+    def models(self) -> Iterator[tuple[str, str, ModelEntry]]:
+        """Every model's section, name and entry."""
+        for section in MODEL_SECTIONS:
+            for name, entry in getattr(self, section).items():
+                yield section, name, entry
+
+
+def _block(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}

@@ -1,0 +1,101 @@
+"""The learning-rate schedule: as users write it in tokens, and as the loop reads it in steps."""
+
+import math
+from typing import Literal
+
+from pydantic import Field
+
+from lehr.params.base import Settings, Span
+
+DecayShape = Literal["linear", "cosine", "sqrt"]
+DEFAULT_WARMUP_STEPS = 20  # Not a share of the run, so that a longer run can reuse a shorter one's checkpoints.
+
+
+def snap(tokens: float, batch: int) -> int:
+    """The whole number of steps nearest to a token count, and at least one."""
+    return max(1, int(tokens / batch + 0.5))
+
+
+class Decay(Settings):
+    """A fall from the rate in force at `start` to `floor` times the peak."""
+
+    start: int
+    steps: int
+    shape: DecayShape
+    floor: float
+
+    def remaining(self, step: int) -> float:
+        """The share of the fall that is still ahead at a step."""
+        progress = min(1.0, (step - self.start) / self.steps)
+        if self.shape == "cosine":
+            return 0.5 * (1 + math.cos(math.pi * progress))
+        return 1 - (math.sqrt(progress) if self.shape == "sqrt" else progress)
+
+
+class Curve(Settings):
+    """The rate at every step, as a multiple of the peak."""
+
+    steps: int
+    warmup: int
+    decays: tuple[Decay, ...] = ()
+
+    def multiplier(self, step: int) -> float:
+        """The multiple for the update that takes the model from `step` to `step + 1`."""
+        level = 1.0
+        ends = [decay.start for decay in self.decays[1:]] + [step]
+        for decay, end in zip(self.decays, ends, strict=False):
+            if step > decay.start:
+                floor = min(decay.floor, level)
+                level = floor + (level - floor) * decay.remaining(min(step, end))
+        return level * min(1.0, (step + 1) / max(1, self.warmup))
+
+    def until(self, step: int) -> "Curve":
+        """The first `step` steps, without anything that has not yet changed a rate."""
+        return Curve(steps=step, warmup=self.warmup, decays=tuple(d for d in self.decays if d.start < step))
+
+    def branch(self, decay: Decay) -> "Curve":
+        """The curve of a cooldown that leaves this one."""
+        trunk = self.until(decay.start)
+        return Curve(steps=decay.start + decay.steps, warmup=self.warmup, decays=(*trunk.decays, decay))
+
+    @property
+    def stable(self) -> int:
+        """The step at which the last decay starts."""
+        return self.decays[-1].start if self.decays else self.steps
+
+    @property
+    def cooled(self) -> bool:
+        """Whether the run ends at the foot of a decay, at a fifth of the peak or less."""
+        last = self.decays[-1] if self.decays else None
+        return last is not None and self.steps >= last.start + last.steps and last.floor <= 0.2
+
+
+class Schedule(Settings):
+    """The `schedule` block."""
+
+    name: Literal["wsd", "cosine"] = "wsd"
+    """Warmup-stable-decay, or a cosine from the end of the warm-up."""
+    warmup: Span | None = None
+    """Tokens of warm-up, or below 1 a share of the run. The default is 20 steps."""
+    decay: Span = 0.6
+    """Under `wsd`, the tokens of the final decay, or below 1 a share of the run. 0 ends at the peak rate."""
+    shape: DecayShape = "linear"
+    """Under `wsd`, the form of the decay. `sqrt` is 1 - sqrt(progress)."""
+    floor: float = Field(0.0, ge=0, le=1)
+    """The final rate, as a share of the peak."""
+
+    def curve(self, steps: int, batch: int) -> Curve:
+        """This schedule over a run of `steps` batches of `batch` tokens."""
+
+        def in_steps(span: float) -> int:
+            return 0 if span == 0 else snap(span * steps * batch if span < 1 else span, batch)
+
+        warmup = DEFAULT_WARMUP_STEPS if self.warmup is None else in_steps(self.warmup)
+        if self.name == "cosine":
+            length, shape = max(1, steps - warmup), "cosine"
+        else:
+            length, shape = in_steps(self.decay), self.shape
+        if length > steps:
+            raise ValueError(f"the decay, {length * batch:,} tokens, is longer than the run, {steps * batch:,}.")
+        decay = Decay.model_validate({"start": steps - length, "steps": length, "shape": shape, "floor": self.floor})
+        return Curve(steps=steps, warmup=warmup, decays=(decay,) if length else ())

@@ -1,0 +1,147 @@
+"""Settings of runs, cooldowns and phases."""
+
+from typing import Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from lehr.params.base import Budget, Count, Name, Positive, Seed, Settings
+from lehr.params.model import Shape
+from lehr.params.optimizer import OptimizerSettings
+from lehr.params.runtime import Runtime
+from lehr.params.schedule import Curve, DecayShape, Schedule
+
+
+class Guards(Settings):
+    """The `guards` block: when a run counts as diverged."""
+
+    max_loss: Positive | None = None
+    """The highest mean loss over `window` steps. The default is 1.2 times that of guessing, or of the first step."""
+    after: Count | None = None
+    """Tokens before `max_loss` applies."""
+    window: PositiveInt = 50
+    """Steps that the loss is averaged over."""
+    max_skipped: NonNegativeInt = 10
+    """Steps in a row that may be skipped for a non-finite loss or gradient."""
+
+
+class Interval(Settings):
+    """A row of a token table."""
+
+    every: Count
+    """Tokens between two marks."""
+    until: Count | None = None
+    """The token count at which the next row takes over."""
+
+
+Table = Count | list[Interval]
+
+
+class Training(Settings):
+    """What runs and phases have in common."""
+
+    mixture: dict[Name, Positive] = {}
+    """Sources and their weights, as shares of the training sequences."""
+    tokens: Budget = "20x"
+    """Tokens to train on, or with an `x`, tokens a parameter."""
+    batch_tokens: Count = 2048
+    """Tokens a step, over all ranks. A multiple of the context."""
+    optimizer: OptimizerSettings = OptimizerSettings()
+    """See `optimizer`."""
+    schedule: Schedule = Schedule()
+    """See `schedule`."""
+    guards: Guards = Guards()
+    """See `guards`."""
+    seed: Seed = 0
+    """Seed of the initial weights."""
+    data_seed: Seed | None = None
+    """Seed of the order of the data. The default is `seed`."""
+    shuffle_shards: PositiveInt | None = None
+    """Shards of a source that are shuffled together. The default is all."""
+    branch_points: list[Count] = []
+    """Token counts at which a full checkpoint is kept, for cooldowns. One is also kept where the decay starts."""
+    checkpoint_every: Table | None = None
+    """Tokens between checkpoints for resuming, beside those by the clock: a count, or rows of `every` and `until`."""
+    snapshot_every: Table | None = None
+    """Tokens between weights-only snapshots, each of which is scored. A count or a table."""
+    keep_snapshots: PositiveInt | None = None
+    """How many of the newest snapshots stay. The default is all."""
+    eval_every: Table | None = None
+    """Tokens between scores on fixed validation data. A count or a table. The best weights are kept."""
+    eval_tokens: Count = 32_768
+    """Validation tokens a source in those scores."""
+    runtime: Runtime = Runtime()
+    """Overrides of the top-level `runtime`."""
+
+
+class Run(Training):
+    """An entry of `runs`, and the `defaults` block."""
+
+    tokenizer: Name | None = None
+    """An entry of `tokenizers`. It can be left out when there is just one."""
+    model: Shape = Shape()
+    """See `model`."""
+
+
+class Phase(Training):
+    """An entry of `phases`."""
+
+    origin: Name = Field(alias="from")
+    """The model to go on from."""
+    context: Count | None = None
+    """Tokens a training sequence. The default is the model's own, up to 2,048 for a downloaded one."""
+    freeze: list[str] = []
+    """Parts that keep their weights, by the start of their names, such as `embed` or `blocks.0`."""
+
+
+class Cooldown(Settings):
+    """An entry of `cooldowns`."""
+
+    origin: Name = Field(alias="from")
+    """The run or phase to branch from."""
+    at: Count | Literal["stable"] = "stable"
+    """One of its branch points, or `stable` for the start of its decay."""
+    tokens: Count
+    """Tokens of decay."""
+    shape: DecayShape | None = None
+    """The form of the decay. The default is the trunk's."""
+    floor: float | None = Field(None, ge=0, le=1)
+    """The final rate, as a share of the peak. The default is the trunk's."""
+    keep_optimizer: bool = True
+    """Whether to go on with the trunk's optimiser state."""
+    runtime: Runtime = Runtime()
+    """Overrides of the top-level `runtime`."""
+
+
+class Marks(Settings):
+    """The steps at which the loop does more than train. Tables are rows of (every, until), in steps."""
+
+    branches: tuple[int, ...] = ()
+    checkpoints: tuple[tuple[float, float | None], ...] = ()
+    snapshots: tuple[tuple[float, float | None], ...] = ()
+    evals: tuple[tuple[float, float | None], ...] = ()
+    keep_snapshots: int | None = None
+
+
+class Course(Settings):
+    """A run, cooldown or phase as the plan resolves it. It is not written by users."""
+
+    model: Shape | None = None
+    context: int
+    sequences: int
+    mixture: dict[str, float]
+    optimizer: OptimizerSettings
+    curve: Curve
+    marks: Marks
+    guards: Guards
+    seed: int
+    data_seed: int
+    shuffle_shards: int | None = None
+    eval_tokens: int
+    freeze: tuple[str, ...] = ()
+    branch: int = 0
+    keep_optimizer: bool = True
+
+    @property
+    def batch_tokens(self) -> int:
+        """Tokens a step."""
+        return self.sequences * self.context

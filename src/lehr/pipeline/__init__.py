@@ -1,0 +1,1 @@
+"""The DAG: what to build, and where finished work is kept."""

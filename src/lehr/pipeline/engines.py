@@ -1,0 +1,73 @@
+"""What Snakemake and DVC each need from the plan."""
+
+import time
+from typing import Any
+
+from lehr.console import say, warn
+from lehr.disk import files_under, read_json, remove, write_json, write_text
+from lehr.errors import LehrError
+from lehr.pipeline.launch import torchrun_arguments
+from lehr.pipeline.plan.build import Plan, make_plan
+from lehr.pipeline.project import Project
+from lehr.pipeline.survey import Standing, survey
+
+# DVC stages depend on these folders, and DVC refuses a dependency that does not exist.
+_SHARED_FOLDERS = ("sources", "tokenizers", "shards", "gates", "audits", "models", "evals", "exports")
+
+
+def check(project: Project, overrides: dict[str, Any] | None = None) -> tuple[Plan, dict[str, Standing]]:
+    """Plan, and stop on anything that would fail later for want of a file."""
+    plan = make_plan(project, overrides)
+    standings = survey(project, plan)
+    problems = [
+        f"params.yaml: {key}: {plan.lock.absent[key]} {stage} is not built, so it needs these files. Put them back, "
+        "or fetch the results with `dvc pull`. Under `dvc exp run --temp`, add `-C PATH` for files that git ignores."
+        for stage, standing in standings.items()
+        for key in standing.spec.files
+        if key in plan.lock.absent and standing.state != "cached"
+    ]
+    if problems:
+        raise LehrError("\n".join(problems))
+    plan.lock.save()
+    return plan, standings
+
+
+def tell(plan: Plan, standings: dict[str, Standing]) -> None:
+    """Print the plan's warnings and notices."""
+    for message in plan.warnings:
+        warn(message)
+    for key, cause in plan.lock.absent.items():
+        warn(f"{key}: {cause} Using what was built from the files that sources.lock records.")
+    if kept := [stage for stage, standing in standings.items() if standing.other_code]:
+        say(f"Keeping {len(kept)} results that other code built. To rebuild them, set runtime.on_code_change: rerun.")
+
+
+def write_plan(project: Project, plan: Plan, standings: dict[str, Standing]) -> None:
+    """Write each stage's spec file and launch file."""
+    if plan.lock.unresolved:
+        raise LehrError("\n".join(f"params.yaml: {key}: {cause}" for key, cause in plan.lock.unresolved.items()))
+    discards = read_json(path) if (path := project.work / "discards.json").exists() else {}
+    for stage, standing in standings.items():
+        spec, code = standing.spec, standing.code
+        # Neither is in the fingerprint. They are here so that DVC runs the stage when they change.
+        triggers = {"code": None if code.policy == "keep" else code.hash, "discards": discards.get(stage, 0)}
+        write_json(project.spec_file(stage), spec.essence() | triggers)
+        runtime = spec.runtime or plan.params.runtime
+        launch = {"runtime": runtime.chosen(), "torchrun": spec.runtime is not None, "code": vars(code)}
+        # Snakemake overlooks a newer input whose content is the same, so the time goes in too.
+        write_json(project.launch_file(stage), launch | {"planned": time.time()})
+        if spec.runtime is not None:
+            write_text(project.launch_file(stage).with_suffix(".args"), torchrun_arguments(runtime) + "\n")
+    specs = project.spec_file("any").parent
+    for name in files_under(specs):
+        if name.removesuffix(".json") not in standings:
+            remove(specs / name)
+    for name in _SHARED_FOLDERS:
+        (project.results / name).mkdir(parents=True, exist_ok=True)
+
+
+def plan_for_dvc(project: Project) -> None:
+    """The first stage of dvc.yaml."""
+    plan, standings = check(project)
+    tell(plan, standings)
+    write_plan(project, plan, standings)

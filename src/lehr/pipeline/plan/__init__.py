@@ -1,0 +1,1 @@
+"""From params.yaml to one spec a stage."""

@@ -1,0 +1,58 @@
+"""The plan of a project."""
+
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+from lehr.params.load import load_params
+from lehr.params.root import Params
+from lehr.params.training import Cooldown, Phase, Run
+from lehr.params.tuning import Pretrained, Sft
+from lehr.pipeline.lock import Lock
+from lehr.pipeline.plan import data, results, training, tuning
+from lehr.pipeline.plan.draft import Plan, problem, require
+from lehr.pipeline.project import Project
+
+__all__ = ["Plan", "make_plan", "plan"]
+
+
+def make_plan(project: Project, overrides: dict[str, Any] | None = None) -> Plan:
+    """The plan for a project's params.yaml."""
+    return plan(load_params(project.root / "params.yaml", overrides), Lock(project))
+
+
+def plan(params: Params, lock: Lock) -> Plan:
+    """Give each stage its spec. This checks everything that can be checked before any work."""
+    draft = Plan(params, lock)
+    data.add_sources(draft)
+    data.add_tokenizers(draft)
+    _add_models(draft)
+    data.add_unused_shards(draft)
+    results.add_evaluations(draft)
+    tuning.add_exports(draft)
+    results.add_report(draft)
+    return draft
+
+
+def _add_models(draft: Plan) -> None:
+    entries = {name: (section, entry) for section, name, entry in draft.params.models()}
+    parents: dict[str, list[str]] = {}
+    for name, (section, entry) in entries.items():
+        parents[name] = [entry.origin] if isinstance(entry, Cooldown | Phase | Sft) else []
+        for parent in parents[name]:
+            require(f"{section}.{name}.from", parent, "model", entries)
+    try:
+        order = list(TopologicalSorter(parents).static_order())
+    except CycleError as error:
+        names = error.args[1]
+        key = f"{entries[names[0]][0]}.{names[0]}.from"
+        raise problem(key, f"these models start from each other: {' → '.join(names)}.") from None
+    adders: dict[type, Any] = {
+        Run: training.add_run,
+        Cooldown: training.add_cooldown,
+        Phase: training.add_phase,
+        Pretrained: tuning.add_pretrained,
+        Sft: tuning.add_sft,
+    }
+    for name in order:
+        entry = entries[name][1]
+        draft.models[name] = adders[type(entry)](draft, name, entry)

@@ -1,0 +1,64 @@
+"""A plan while it is being drawn up."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from lehr.errors import LehrError, nearest
+from lehr.params.model import Shape
+from lehr.params.root import Params
+from lehr.params.training import Course
+from lehr.pipeline.lock import Lock
+from lehr.pipeline.spec import Need, Spec
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What is known of a model before it exists."""
+
+    tokenizer: str
+    """Its folder under shards/: an entry of `tokenizers`, or NAME.model for a downloaded model's own."""
+    context: int
+    shape: Shape | None = None
+    """None for a downloaded model and its descendants."""
+    parameters: int | None = None
+    flops_per_token: int | None = None
+    course: Course | None = None
+    """For a run or a phase, which cooldowns can branch from."""
+
+
+@dataclass
+class Plan:
+    """Every stage, each after all that it needs."""
+
+    params: Params
+    lock: Lock
+    specs: dict[str, Spec] = field(default_factory=dict)
+    models: dict[str, Outline] = field(default_factory=dict)
+    vocab_sizes: dict[str, int | None] = field(default_factory=dict)
+    """By tokenizer. None while a remote one is not pinned."""
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """Shown by `lehr plan` alone."""
+
+    def add(self, spec: Spec) -> Need:
+        """Add a stage, and return the need for it."""
+        self.specs[spec.id] = spec
+        return Need(spec.id)
+
+    def gate(self, stage: str, rule: str, needs: dict[str, Need]) -> Need:
+        """A cheap stage that records which of all sources or shards another stage reads.
+
+        DVC cannot list those as dependencies. There the gate depends on them all, and the stage on the record.
+        """
+        return self.add(Spec(f"gates/{stage}", "gate", 1, needs=needs, rule=rule))
+
+
+def problem(key: str, message: str) -> LehrError:
+    """The error for a setting."""
+    return LehrError(f"params.yaml: {key}: {message}")
+
+
+def require(key: str, name: str, what: str, choices: Iterable[str]) -> None:
+    """Check that a name refers to something."""
+    if name not in (names := list(choices)):
+        raise problem(key, f"there is no {what} '{name}'. {nearest(name, names)}")

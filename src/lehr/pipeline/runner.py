@@ -1,0 +1,95 @@
+"""Running one stage: find its result in the store, or build it there, and publish it."""
+
+import importlib
+import os
+import platform
+import sys
+import time
+from contextlib import ExitStack
+from importlib import metadata
+from typing import Any
+
+import lehr
+from lehr.console import say, warn
+from lehr.disk import read_json
+from lehr.errors import LehrError
+from lehr.pipeline.context import Context
+from lehr.pipeline.project import MANIFEST, Project
+from lehr.pipeline.spec import FORMAT, Artefact, Spec
+from lehr.pipeline.store import Code, Entry
+
+_LIBRARIES = ("torch", "numpy", "tokenizers", "pyarrow", "pandas", "scipy", "transformers", "peft", "gguf", "av")
+
+
+def run_stage(project: Project, stage: str) -> None:
+    """Bring one stage's artefact up to date with its spec file. Under torchrun, every rank calls this."""
+    if not project.launch_file(stage).exists():
+        raise LehrError(f"{stage} has not been planned. Run it through `snakemake` or `dvc repro`.")
+    spec, launch = Spec.from_essence(read_json(project.spec_file(stage))), read_json(project.launch_file(stage))
+    artefacts = {need.stage: _published(project, need.stage) for need in spec.needs.values()}
+    code, entry = Code(**launch["code"]), Entry(project, stage, spec.fingerprint(artefacts))
+    context = Context(project, spec, entry.partial, artefacts, code, launch)
+
+    with ExitStack() as held:
+
+        def claim() -> bool:
+            """Whether there is work to do."""
+            held.enter_context(entry.locked())
+            if found := entry.finished(code):
+                entry.publish(found)
+                say(f"{stage}: cached")
+                _announce(found)
+            else:
+                entry.begin(code)
+            return found is None
+
+        # A lone process asks the store before it pays for importing torch.
+        several = launch["torchrun"] and int(os.environ.get("WORLD_SIZE", 1)) > 1
+        if not several and not claim():
+            return
+        if launch["torchrun"]:
+            from lehr.train.ranks import join
+
+            context.joined = held.enter_context(join(context.runtime.threads_each()))
+        if several and not context.ranks.lead(claim):
+            return
+        manifest = _build(context, entry.fingerprint)
+        if not several or context.ranks.leader:
+            built = entry.commit(manifest)
+            entry.publish(built)
+            _announce(built)
+
+
+def _build(context: Context, fingerprint: str) -> dict[str, Any]:
+    spec, started = context.spec, time.perf_counter()
+    if "model" in spec.needs and (parent := context.need("model")).status != "done":
+        facts = {"status": "skipped", "reason": f"{parent.manifest['stage']} {parent.status}"}
+    else:
+        facts = importlib.import_module(f"lehr.pipeline.stages.{spec.kind}").run(context)
+    versions = {name: metadata.version(name) for name in _LIBRARIES if name in sys.modules}
+    return {
+        "format": FORMAT,
+        "stage": spec.id,
+        "status": facts.pop("status", "done"),
+        "fingerprint": fingerprint,
+        "spec": spec.essence(),
+        "inputs": spec.inputs(context.artefacts),
+        "code": context.code.hash,
+        "versions": {"lehr": lehr.__version__, "python": platform.python_version(), **versions},
+        "seconds": round(time.perf_counter() - started, 3),
+        "facts": facts,
+    }
+
+
+def _published(project: Project, stage: str) -> Artefact:
+    if not (project.folder(stage) / MANIFEST).exists():
+        raise LehrError(f"{stage} is not built. Run `snakemake --cores all` or `dvc repro`, or fetch it: `dvc pull`.")
+    return Artefact.at(project.folder(stage))
+
+
+def _announce(artefact: Artefact) -> None:
+    """Say what the user must know of a result, also when it came from the store."""
+    if artefact.status != "done":
+        warn(f"{artefact.manifest['stage']} {artefact.status}: {artefact.facts['reason']}")
+    if message := artefact.facts.get("message"):
+        say(message)

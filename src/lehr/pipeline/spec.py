@@ -1,0 +1,113 @@
+"""What a stage is to do, and the record of what it did."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any
+
+from lehr.disk import digest, read_json
+from lehr.pipeline.project import MANIFEST
+
+if TYPE_CHECKING:
+    from lehr.params.runtime import Runtime
+
+FORMAT = 1
+_LOGS = ("train.jsonl", "checkpoint.json")  # They hold timings, which differ between two equal runs.
+
+
+@dataclass(frozen=True)
+class Need:
+    """The part of another stage's artefact that a stage reads."""
+
+    stage: str
+    folder: str = "."
+    """A pattern for the folder inside the artefact. Folders below that one do not count."""
+    logs: bool = False
+    """Depend on all of the artefact, its logs and facts too."""
+
+
+@dataclass(frozen=True)
+class Spec:
+    """One stage."""
+
+    id: str
+    """Its path under results/, such as `models/small`."""
+    kind: str
+    """Its module in `lehr.pipeline.stages`."""
+    revision: int
+    """Bumped by hand whenever the same input gives another output."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    needs: dict[str, Need] = field(default_factory=dict)
+    """By role. A stage whose `model` diverged or was skipped is skipped."""
+    files: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The entries of sources.lock for the outside files that it reads, by the key in params.yaml that names them."""
+
+    # The rest is no part of the fingerprint.
+    rule: str = ""
+    """Its Snakemake rule and DVC stage, where that is not its kind."""
+    runtime: "Runtime | None" = None
+    """Given for a stage that runs under torchrun."""
+    estimate: dict[str, float] = field(default_factory=dict)
+    """For `lehr plan`: `parameters`, `tokens`, `flops`, `bytes`."""
+
+    @property
+    def name(self) -> str:
+        """The name of its entry in params.yaml."""
+        return self.id.rpartition("/")[2]
+
+    def essence(self) -> dict[str, Any]:
+        """What decides the result, apart from the content of its needs."""
+        needs = {role: asdict(need) for role, need in self.needs.items()}
+        head = {"id": self.id, "kind": self.kind, "revision": self.revision}
+        return {**head, "settings": self.settings, "needs": needs, "files": self.files}
+
+    @classmethod
+    def from_essence(cls, values: Mapping[str, Any]) -> "Spec":
+        """The reverse of `essence`."""
+        needs = {role: Need(**need) for role, need in values["needs"].items()}
+        return cls(values["id"], values["kind"], values["revision"], values["settings"], needs, values["files"])
+
+    def inputs(self, artefacts: Mapping[str, "Artefact"]) -> dict[str, str]:
+        """The content hash of each need, given the artefacts by stage."""
+        return {role: artefacts[need.stage].digest(need) for role, need in self.needs.items()}
+
+    def fingerprint(self, artefacts: Mapping[str, "Artefact"]) -> str:
+        """The name of the result in the store."""
+        return digest([self.essence(), self.inputs(artefacts)])
+
+
+@dataclass(frozen=True)
+class Artefact:
+    """A finished stage's folder."""
+
+    folder: Path
+    manifest: dict[str, Any]
+
+    @classmethod
+    def at(cls, folder: Path) -> "Artefact":
+        """The artefact in a folder."""
+        return cls(folder, read_json(folder / MANIFEST, FORMAT))
+
+    @property
+    def status(self) -> str:
+        """`done`, `diverged` or `skipped`."""
+        return self.manifest["status"]
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What the stage reported. Only the report may rely on these: other stages' fingerprints omit them."""
+        return self.manifest["facts"]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The settings of its spec."""
+        return self.manifest["spec"]["settings"]
+
+    def digest(self, need: Need) -> str:
+        """The hash of the content that `need` reads."""
+        if need.logs:
+            return digest(self.manifest)
+        paths = {PurePosixPath(name): entry["sha256"] for name, entry in self.manifest["files"].items()}
+        read = {p.name: s for p, s in paths.items() if fnmatchcase(str(p.parent), need.folder) and p.name not in _LOGS}
+        return digest([self.status, read])

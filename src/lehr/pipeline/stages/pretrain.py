@@ -1,0 +1,78 @@
+"""Train on a mixture: a run from scratch, a cooldown or a phase."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lehr.data.stream import Mixture
+from lehr.data.tokenizer import Tokenizer, copy_tokenizer
+from lehr.errors import LehrError, nearest
+from lehr.evaluate.text import first_texts, score_text
+from lehr.model.base import LanguageModel
+from lehr.model.load import load_model
+from lehr.model.transformer import Transformer
+from lehr.params.training import Course
+from lehr.pipeline.context import Context
+from lehr.pipeline.inputs import gated, training_windows, validation_texts
+from lehr.pipeline.training import train_stage
+from lehr.train.checkpoint import Checkpoint
+from lehr.train.feed import MixtureFeed
+from lehr.train.job import Job
+
+
+def run(context: Context) -> dict[str, Any]:
+    """Write the model, its tokenizer, its log and the checkpoints that it keeps."""
+    course, needs = Course.model_validate(context.settings), context.spec.needs
+    origin = context.need("base").folder if "base" in needs else context.project.folder(gated(context)["tokenizer"])
+    tokenizer = Tokenizer(origin)
+    torch.manual_seed(course.seed)
+    model = Transformer(course.model, tokenizer.size) if course.model else load_model(origin)
+    _freeze(model, course, context.spec.name)
+    mixture = Mixture(course.mixture, course.data_seed)
+    job = Job(
+        name=context.spec.name,
+        model=model,
+        feed=MixtureFeed(training_windows(context, course), mixture, course.sequences, course.context),
+        optimizer=course.optimizer,
+        curve=course.curve,
+        identity=_identity(context, course),
+        seed=course.seed,
+        marks=course.marks,
+        guards=course.guards,
+        validate=_validator(context, course, tokenizer),
+        branch=Checkpoint(next(context.need("model").folder.glob(needs["model"].folder))) if course.branch else None,
+        keep_optimizer=course.keep_optimizer,
+    )
+    facts = train_stage(context, job)
+    if context.ranks.leader and facts["status"] == "done":
+        model.save(context.out)
+        copy_tokenizer(origin, context.out)
+    return facts | model.sizes()
+
+
+def _identity(context: Context, course: Course) -> object:
+    """What decides the path of training, apart from the rates."""
+    path = {key: value for key, value in course.chosen().items() if key not in ("curve", "marks", "guards", "branch")}
+    inputs = {role: context.digest(role) for role in ("gate", "base") if role in context.spec.needs}
+    return [context.spec.revision, path, inputs, None if course.keep_optimizer else course.branch]
+
+
+def _freeze(model: LanguageModel, course: Course, name: str) -> None:
+    parameters = dict(model.named_parameters())
+    for part in course.freeze:
+        inside = [parameter for key, parameter in parameters.items() if f"{key}.".startswith(f"{part}.")]
+        if not inside:
+            parts = dict.fromkeys(".".join(key.split(".")[:depth]) for depth in (1, 2) for key in parameters)
+            raise LehrError(
+                f"params.yaml: phases.{name}.freeze: the model has no part '{part}'. {nearest(part, parts)}"
+            )
+        for parameter in inside:
+            parameter.requires_grad_(False)
+
+
+def _validator(context: Context, course: Course, tokenizer: Tokenizer) -> Callable[..., dict[str, float]] | None:
+    if not (course.marks.evals or course.marks.snapshots):
+        return None
+    fixed = {n: first_texts(validation_texts(context, n), tokenizer, course.eval_tokens) for n in course.mixture}
+    return lambda model: {n: score_text(model, tokenizer, t, context.ranks)["bpb"] for n, t in fixed.items() if t}

@@ -1,0 +1,93 @@
+"""The plan, in the terms that the Snakefile's rules use."""
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from lehr import hardware
+from lehr.console import say
+from lehr.errors import LehrError
+from lehr.params.runtime import Runtime
+from lehr.pipeline.engines import check, tell, write_plan
+from lehr.pipeline.launch import torchrun_arguments
+from lehr.pipeline.project import MANIFEST, REPORT, Project
+from lehr.pipeline.store import artefact_if_any, try_lock
+
+
+class Workflow:
+    """Every rule has one wildcard, `stage`: the id of a stage in the plan."""
+
+    def __init__(self, config: dict[str, Any], main_process: bool) -> None:
+        self.project = Project.here()
+        # Jobs must find the python and torchrun of the environment that runs Snakemake, activated or not.
+        os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}"
+        try:
+            self.plan, self.standings = check(self.project, config)
+            # Snakemake's own lock outlives a kill, and this one does not.
+            self.lock = try_lock(self.project.work / "snakemake.lock") if main_process else None
+            if self.lock is not None:
+                tell(self.plan, self.standings)
+                write_plan(self.project, self.plan, self.standings)
+        except LehrError as error:
+            _stop(str(error))
+
+    def claim(self) -> None:
+        """Stop if another Snakemake is at work in this project. A dry run does not call this."""
+        if self.lock is None:
+            _stop("another snakemake is running in this project. Wait for it, or stop it.")
+
+    def conclude(self) -> None:
+        """End with the report's table, and where the dashboard is."""
+        if report := artefact_if_any(self.project.folder(REPORT)):
+            say(report.facts["message"])
+
+    def stages(self, rule: str) -> str:
+        """The wildcard's constraint for a rule."""
+        ids = [stage for stage, spec in self.plan.specs.items() if (spec.rule or spec.kind) == rule]
+        return "|".join(map(re.escape, ids)) or "(?!)"
+
+    def manifests(self) -> list[str]:
+        """The last file that each stage writes."""
+        return [self._manifest(stage) for stage in self.plan.specs]
+
+    def inputs(self, ancient: Callable[[str], Any]) -> Callable[[Any], list[Any]]:
+        """The input function of every rule.
+
+        Times mislead once DVC or git has touched results/, so the fingerprints decide: a fresh stage's inputs are
+        `ancient`, and a stale stage's launch file has just been renewed.
+        """
+
+        def of(wildcards: Any) -> list[Any]:
+            standing = self.standings[wildcards.get("stage", REPORT)]
+            launch = self.project.launch_file(standing.spec.id).relative_to(self.project.root)
+            paths = [str(launch), *dict.fromkeys(self._manifest(n.stage) for n in standing.spec.needs.values())]
+            return list(map(ancient, paths)) if standing.published else paths
+
+        return of
+
+    def torchrun(self, wildcards: Any) -> str:
+        """torchrun's arguments for a job."""
+        return torchrun_arguments(self._runtime(wildcards))
+
+    def threads(self, wildcards: Any) -> int:
+        """The cores that a torchrun job keeps busy."""
+        runtime = self._runtime(wildcards)
+        return runtime.processes() * runtime.threads_each()
+
+    def gpus(self, wildcards: Any) -> int:
+        """The GPUs that a torchrun job needs."""
+        return self._runtime(wildcards).processes() if hardware.gpus() else 0
+
+    def _runtime(self, wildcards: Any) -> Runtime:
+        return self.plan.specs[wildcards.stage].runtime or self.plan.params.runtime
+
+    def _manifest(self, stage: str) -> str:
+        return str(self.project.folder(stage).relative_to(self.project.root) / MANIFEST)
+
+
+def _stop(message: str) -> None:
+    say(f"error: {message}")
+    os._exit(1)  # Snakemake would print a traceback for any exception, SystemExit included.

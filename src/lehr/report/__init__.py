@@ -1,0 +1,1 @@
+"""summary.json, the tables and the dashboard."""

@@ -1,0 +1,70 @@
+"""Where batches come from. A feed is a function of the step alone, so a resume needs no state from it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from lehr.data.stream import Mixture, Windows
+from lehr.model.base import Batch
+
+
+class Feed(Protocol):
+    """A source of batches. An item is one sequence or one example, named by a number."""
+
+    length: int
+    """The most tokens in an item."""
+    uneven: bool
+    """Whether items differ in size. One that does not fit in memory on its own is then skipped."""
+
+    def items(self, step: int) -> Sequence[int]:
+        """The global batch of a step. It is the same on every rank."""
+
+    def weight(self, items: Sequence[int]) -> float:
+        """How many positions of these items carry loss."""
+
+    def batches(self, items: Sequence[int], micro_batch: int) -> Iterable[Batch]:
+        """The forward passes that cover these items, each of at most `micro_batch` rows."""
+
+    def tokens(self, steps: int) -> int:
+        """The tokens in the first `steps` steps."""
+
+    def progress(self, steps: int) -> dict[str, Any]:
+        """What the log should say of the data after `steps` steps."""
+
+
+class MixtureFeed:
+    """Windows of text from a weighted mixture. An item is a position in the stream."""
+
+    uneven = False
+
+    def __init__(self, sources: Mapping[str, Windows], mixture: Mixture, sequences: int, context: int) -> None:
+        self.sources, self.mixture, self.sequences, self.length = sources, mixture, sequences, context
+
+    def items(self, step: int) -> Sequence[int]:
+        """The positions of a step."""
+        return range(step * self.sequences, (step + 1) * self.sequences)
+
+    def weight(self, items: Sequence[int]) -> float:
+        """Every position carries loss."""
+        return len(items) * self.length
+
+    def batches(self, items: Sequence[int], micro_batch: int) -> Iterable[Batch]:
+        """The windows at these positions."""
+        for start in range(0, len(items), micro_batch):
+            picks = map(self.mixture.pick, items[start : start + micro_batch])
+            windows = torch.from_numpy(np.stack([self.sources[name][index] for name, index in picks]))
+            yield Batch(windows[:, :-1].contiguous(), windows[:, 1:].contiguous())
+
+    def tokens(self, steps: int) -> int:
+        """Steps times the batch."""
+        return steps * self.sequences * self.length
+
+    def progress(self, steps: int) -> dict[str, Any]:
+        """The realised mixture, and each source's epochs."""
+        served = self.mixture.served(steps * self.sequences)
+        return {
+            "mixture": {name: round(count / (steps * self.sequences), 6) for name, count in served.items()},
+            "epochs": {name: round(count / len(self.sources[name]), 6) for name, count in served.items()},
+        }

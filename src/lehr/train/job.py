@@ -1,0 +1,36 @@
+"""What the loop is asked to train."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from lehr.model.base import LanguageModel
+from lehr.params.optimizer import OptimizerSettings
+from lehr.params.schedule import Curve
+from lehr.params.training import Guards, Marks
+from lehr.train.checkpoint import Checkpoint
+from lehr.train.feed import Feed
+from lehr.train.optimizer import Optimizer, build_optimizer
+
+
+@dataclass
+class Job:
+    """What to train."""
+
+    name: str
+    model: LanguageModel
+    feed: Feed
+    optimizer: OptimizerSettings
+    curve: Curve
+    identity: object
+    """Everything but the curve that decides the path of training, as JSON values. Checkpoints are named by it."""
+    seed: int = 0
+    marks: Marks = field(default_factory=Marks)
+    guards: Guards = field(default_factory=Guards)
+    validate: Callable[[LanguageModel], dict[str, float]] | None = None
+    """Scores on fixed data, lower being better. Every rank calls it."""
+    branch: Checkpoint | None = None
+    """The trunk's checkpoint, for a cooldown."""
+    keep_optimizer: bool = True
+    build_optimizer: Callable[[LanguageModel, OptimizerSettings, torch.dtype], Optimizer] = build_optimizer

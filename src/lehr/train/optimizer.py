@@ -1,0 +1,150 @@
+"""AdamW and Muon over named parameters.
+
+These are not torch.optim classes, for three reasons. Their state is a flat mapping of names to tensors, which
+safetensors stores as it is. A step can be skipped on the device, without the host waiting to learn of it. And
+torch.optim imports the compiler, which adds seconds to every small run.
+"""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from lehr.model.base import LanguageModel
+from lehr.params.optimizer import OptimizerSettings
+from lehr.train.muon import even_out, orthogonalize
+from lehr.train.rule import Rule
+from lehr.train.special_rules import special_rules
+
+MUON_LR = 0.02
+_ADAM_RATES = {"embedding": 0.2, "head": 0.006, "vector": 0.004}  # Beside MUON_LR, at the reference width.
+_REFERENCE_WIDTH = 768
+
+
+def _gradients(parameters: dict[str, Tensor]) -> list[Tensor]:
+    return [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters.values()]
+
+
+class AdamW(Rule):
+    """torch's fused kernel."""
+
+    def __init__(self, parameters: dict[str, Tensor], lr: float, betas: tuple[float, float], decay: float) -> None:
+        self.parameters, self.lr, self.betas, self.decay = parameters, lr, betas, decay
+        self.mean = {name: torch.zeros_like(p) for name, p in parameters.items()}
+        self.square = {name: torch.zeros_like(p) for name, p in parameters.items()}
+        self.count = torch.zeros((), device=next(iter(parameters.values())).device)
+
+    def state(self) -> dict[str, Tensor]:
+        """Both moments, and the number of steps taken."""
+        moments = {f"{n}.mean": m for n, m in self.mean.items()} | {f"{n}.square": s for n, s in self.square.items()}
+        return moments | {f"{next(iter(self.parameters))}.count": self.count}
+
+    def step(self, multiplier: float, skip: Tensor) -> None:
+        """One update."""
+        self.count += 1 - skip
+        torch._fused_adamw_(
+            list(self.parameters.values()),
+            _gradients(self.parameters),
+            list(self.mean.values()),
+            list(self.square.values()),
+            [],
+            [self.count] * len(self.parameters),
+            lr=self.lr * multiplier,
+            beta1=self.betas[0],
+            beta2=self.betas[1],
+            weight_decay=self.decay,
+            eps=1e-8,
+            amsgrad=False,
+            maximize=False,
+            found_inf=skip,
+        )
+
+
+class Muon(Rule):
+    """Muon for matrices of one shape, which are stacked so that they are orthogonalised together."""
+
+    def __init__(
+        self, parameters: dict[str, Tensor], lr: float, settings: OptimizerSettings, dtype: torch.dtype
+    ) -> None:
+        self.parameters, self.lr, self.settings, self.dtype = parameters, lr, settings, dtype
+        first = next(iter(parameters.values()))
+        self.momentum = first.new_zeros(len(parameters), *first.shape)
+        self.energy = first.new_zeros(len(parameters), len(first), 1)
+        self.aspect = max(1.0, first.shape[0] / first.shape[1]) ** 0.5
+
+    def state(self) -> dict[str, Tensor]:
+        """Each matrix's momentum, and the running size of its rows' updates."""
+        kinds = {"momentum": self.momentum, "energy": self.energy}
+        return {f"{name}.{kind}": kinds[kind][i] for kind in kinds for i, name in enumerate(self.parameters)}
+
+    def step(self, multiplier: float, skip: Tensor) -> None:
+        """One update."""
+        settings, go = self.settings, 1 - skip
+        gradient = torch.stack(_gradients(self.parameters)).nan_to_num_(0.0, 0.0, 0.0).mul_(go)
+        self.momentum.lerp_(gradient, (1 - settings.momentum) * go)
+        update = gradient.lerp_(self.momentum, settings.momentum) if settings.nesterov else self.momentum
+        update = orthogonalize(update, settings.orthogonal_steps, self.dtype)
+        if settings.normalize_rows:
+            update = even_out(update, self.energy, 0.05 * go)
+        rate, weights = self.lr * multiplier * go, list(self.parameters.values())
+        if settings.weight_decay:
+            torch._foreach_mul_(weights, 1 - rate * settings.weight_decay)
+        torch._foreach_sub_(weights, (update * (rate * self.aspect)).contiguous().unbind())
+
+
+class Optimizer:
+    """The rules that together cover a model's trainable parameters."""
+
+    def __init__(self, rules: list[Rule], lr: float, clip: float | None) -> None:
+        self.rules, self.lr, self.clip = rules, lr, clip
+
+    def state(self) -> dict[str, Tensor]:
+        """Every rule's state."""
+        return {name: tensor for rule in self.rules for name, tensor in rule.state().items()}
+
+    def zero_grad(self) -> None:
+        """Free the gradients."""
+        for rule in self.rules:
+            rule.zero_grad()
+
+    @torch.no_grad()
+    def step(self, multiplier: float, loss: Tensor, unscale: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Update, unless the loss or a gradient is not finite. Returns the gradient norm, and 1.0 for a skip.
+
+        Every rank holds the same reduced gradients and loss, so all of them decide alike.
+        """
+        gradients = [gradient for rule in self.rules for gradient in rule.gradients()]
+        if unscale is not None:
+            torch._foreach_mul_(gradients, unscale)
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        skip = (~(norm + loss).isfinite()).float()
+        if self.clip is not None:
+            torch._foreach_mul_(gradients, (self.clip / (norm + 1e-6)).clamp(max=1.0))
+        for rule in self.rules:
+            rule.step(multiplier, skip)
+        self.zero_grad()
+        return norm, skip
+
+
+def build_optimizer(model: LanguageModel, settings: OptimizerSettings, dtype: torch.dtype) -> Optimizer:
+    """Give each trainable parameter its rule and rate. `dtype` is the precision of the forward pass."""
+    width = model.head_weight().shape[1]
+    rules = special_rules(model, settings)
+    taken = {name for rule in rules for name in rule.parameters}
+    groups: dict[tuple[str, tuple[int, ...]], dict[str, Tensor]] = defaultdict(dict)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and name not in taken:
+            role = model.role(name, parameter)
+            stacked = role == "matrix" and settings.name == "muon"
+            groups[role, tuple(parameter.shape) if stacked else ()][name] = parameter
+    lr = settings.lr or (MUON_LR if settings.name == "muon" else 0.003 * (width / 128) ** -0.5)
+    for (role, _), group in groups.items():
+        if settings.name == "adamw":
+            rules.append(AdamW(group, lr, settings.betas or (0.9, 0.95), settings.weight_decay * (role != "vector")))
+        elif role == "matrix":
+            # fp16 has too little range for the iteration.
+            rules.append(Muon(group, lr, settings, torch.bfloat16 if dtype == torch.bfloat16 else torch.float32))
+        else:
+            rate = getattr(settings, f"{role}_lr") or _ADAM_RATES[role] * lr / MUON_LR
+            rules.append(AdamW(group, rate * (width / _REFERENCE_WIDTH) ** -0.5, settings.betas or (0.8, 0.95), 0.0))
+    return Optimizer(rules, lr, settings.clip)

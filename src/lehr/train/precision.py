@@ -1,0 +1,47 @@
+"""The precision of the forward pass. Weights and optimiser state stay in fp32."""
+
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor
+
+from lehr.console import warn
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether the hardware multiplies bf16 itself. A T4 only emulates it."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def choose_precision(asked: str, device: torch.device) -> str:
+    """Resolve `runtime.precision`."""
+    if asked == "auto":
+        return "fp32" if device.type == "cpu" else "bf16" if has_bf16(device) else "fp16"
+    if asked == "bf16" and not has_bf16(device):
+        warn("runtime.precision is bf16, which this hardware only emulates. It can be a hundred times slower.")
+    return asked
+
+
+def autocast(device: torch.device, precision: str) -> AbstractContextManager[None]:
+    """The context of a forward pass."""
+    return torch.autocast(device.type, DTYPES[precision] if precision != "fp32" else None, precision != "fp32")
+
+
+class LossScaler:
+    """Keeps fp16 gradients from underflowing: halves the scale on an overflow, and doubles it after a calm spell."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.scale = torch.tensor(2.0**14, device=device)
+        self.calm = torch.zeros((), dtype=torch.int32, device=device)
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors that a checkpoint saves."""
+        return {"loss_scaler.scale": self.scale, "loss_scaler.calm": self.calm}
+
+    def update(self, skipped: Tensor) -> None:
+        """Learn from a step, on the device."""
+        torch._amp_update_scale_(self.scale, self.calm, skipped, 2.0, 0.5, 2000)

@@ -1,0 +1,41 @@
+import os
+from functools import cache
+
+import pytest
+from helpers import SOURCE, Sandbox
+from hypothesis import settings
+
+# Tests run side by side on few cores, where threads that spin while they wait slow everything down.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SOURCE), os.environ.get("PYTHONPATH")]))
+os.environ.pop("DVC_ROOT", None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+@cache
+def _hub_is_reachable():
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download("openai-community/gpt2", "config.json")
+    except Exception:
+        return False
+    return True
+
+
+def pytest_runtest_setup(item):
+    import torch
+
+    torch.set_num_threads(1)
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("hub") and not _hub_is_reachable():
+        pytest.skip("needs the Hugging Face Hub")
+
+
+@pytest.fixture
+def sandbox(tmp_path):
+    """A project with a tiny corpus and one tiny run, not yet built."""
+    return Sandbox(tmp_path / "project")

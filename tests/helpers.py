@@ -1,0 +1,156 @@
+"""A tiny project to test in, and text to fill it with."""
+
+import contextlib
+import copy
+import hashlib
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from ruamel.yaml import YAML
+
+from lehr.params.base import merged
+from lehr.pipeline.engines import check, plan_for_dvc
+from lehr.pipeline.project import Project
+from lehr.pipeline.runner import run_stage
+from lehr.pipeline.scaffold import init_project
+
+REPOSITORY = Path(__file__).parent.parent
+SOURCE = REPOSITORY / "src"
+
+TINY = {
+    "runtime": {"threads": 1},
+    "sources": {"notes": {"path": "data/notes.jsonl", "validation": 0.1}},
+    "tokenizers": {"bpe": {"train_on": ["notes"], "vocab_size": 320}},
+    "defaults": {
+        "tokenizer": "bpe",
+        "mixture": {"notes": 1},
+        "model": {"layers": 1, "width": 32, "heads": 2, "context": 32},
+        "optimizer": {"lr": 0.02},
+        "schedule": {"warmup": 512, "decay": 0.25},
+        "tokens": 5120,
+        "batch_tokens": 128,
+    },
+    "runs": {"small": {"branch_points": [1280]}},
+}
+
+
+def shared_data(name):
+    """A path in the folder of real data that LEHR_DATA names. The test skips without it."""
+    path = Path(os.environ.get("LEHR_DATA", REPOSITORY.parent / "shared" / "data")) / name
+    if not path.exists():
+        pytest.skip(f"needs {name} in the folder that LEHR_DATA names")
+    return path
+
+
+def stories(count, seed=0, sentences=6):
+    """Distinct documents from a small grammar, which a tiny model can learn something of."""
+    pick = random.Random(seed).choice
+    animals = ["fox", "heron", "otter", "badger", "wren", "hare", "stoat", "toad"]
+    verbs = ["watches", "follows", "greets", "avoids", "feeds", "outruns"]
+    places = ["by the river", "under the oak", "in the barn", "on the hill", "near the mill"]
+
+    def sentence():
+        return f"The {pick(animals)} {pick(verbs)} the {pick(animals)} {pick(places)}."
+
+    return [" ".join(sentence() for _ in range(sentences)) for _ in range(count)]
+
+
+def write_jsonl(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+
+
+class Sandbox:
+    """A project folder. `build` runs its stages in this process; `snakemake` and `dvc` use the real engines."""
+
+    def __init__(self, root, params=TINY, fill=True):
+        self.root, self.params = root, copy.deepcopy(params)
+        self.project = Project(root, root / ".work")
+        self.results = root / "results"
+        if fill:
+            init_project(root)
+            write_jsonl(root / "data/notes.jsonl", [{"text": text} for text in stories(200)])
+            pairs = [text.split(" the ", 1) for text in stories(80, seed=1, sentences=1)]
+            write_jsonl(root / "data/pairs.jsonl", [{"prompt": f"{a} the", "completion": f" {b}"} for a, b in pairs])
+            self.set()
+
+    def set(self, **sections):
+        """Merge sections into params.yaml. None removes one."""
+        self.params = {key: value for key, value in merged(self.params, sections).items() if value is not None}
+        YAML().dump(json.loads(json.dumps(self.params)), self.root / "params.yaml")
+        return self
+
+    def standings(self):
+        return check(self.project)[1]
+
+    def build(self, *targets):
+        """Run the stale stages that the targets need, or all of them, and return those that did real work."""
+        with contextlib.chdir(self.root):
+            plan_for_dvc(self.project)
+            standings, before = self.standings(), self.builds()
+            wanted = set(targets or standings)
+            for stage in reversed(standings):
+                wanted |= {need.stage for need in standings[stage].spec.needs.values() if stage in wanted}
+            for stage, standing in standings.items():
+                if stage in wanted and not standing.published:
+                    run_stage(self.project, stage)
+        return self.built_since(before)
+
+    def builds(self):
+        """Every finished artefact in the store, with its stage."""
+        manifests = [json.loads(path.read_text()) for path in self.root.glob(".work/*/built-*/manifest.json")]
+        return {(each["fingerprint"], each["seconds"]): each["stage"] for each in manifests}
+
+    def built_since(self, before):
+        return {stage for key, stage in self.builds().items() if key not in before}
+
+    def environment(self, **extra):
+        return os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", **extra}
+
+    def run(self, *command, ok=True, **environment):
+        """Run a command in the project, and return all that it printed."""
+        result = subprocess.run(
+            command,
+            cwd=self.root,
+            env=self.environment(**environment),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=900,
+            check=False,
+        )
+        assert (result.returncode == 0) == ok, result.stdout
+        return result.stdout
+
+    def snakemake(self, *arguments, **options):
+        return self.run("snakemake", *arguments, "--cores", "all", **options)
+
+    def dvc(self, *arguments, **options):
+        return self.run("dvc", *arguments, **options)
+
+    def lehr(self, *arguments, **options):
+        return self.run(sys.executable, "-m", "lehr", *arguments, **options)
+
+    def commit(self):
+        self.run("git", "add", "--all")
+        self.run("git", "commit", "--quiet", "--allow-empty", "--message", "Save")
+
+    def read(self, name):
+        """A JSON file under results/."""
+        return json.loads((self.results / name).read_text())
+
+    def facts(self, stage):
+        return self.read(f"{stage}/manifest.json")["facts"]
+
+    def rows(self, model):
+        return [json.loads(line) for line in (self.results / f"models/{model}/train.jsonl").read_text().splitlines()]
+
+    def weights(self):
+        """The hash of each model's weights."""
+        files = self.results.glob("models/*/model.safetensors")
+        return {file.parent.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
