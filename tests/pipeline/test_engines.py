@@ -1,0 +1,236 @@
+"""The promises that only the real Snakemake and the real DVC can show."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import time
+
+import pytest
+from helpers import Sandbox, write_jsonl
+
+pytestmark = pytest.mark.xdist_group("engines")
+
+STUDY = {
+    "runs": {"other": {"seed": 1, "optimizer": {"lr": 0.02}}},
+    "cooldowns": {"cooled": {"from": "small", "at": 1280, "tokens": 640}},
+    "sft": {"tuned": {"from": "other", "pairs": "data/pairs.jsonl"}},
+}
+IDLE = "Nothing to be done"
+
+
+def built(folder, engine):
+    sandbox = Sandbox(folder).set(**STUDY)
+    sandbox.output = sandbox.snakemake() if engine == "snakemake" else sandbox.dvc("repro")
+    sandbox.commit()
+    return sandbox
+
+
+@pytest.fixture(scope="module")
+def by_snakemake(tmp_path_factory):
+    return built(tmp_path_factory.mktemp("snakemake") / "a project", "snakemake")
+
+
+@pytest.fixture(scope="module")
+def by_dvc(tmp_path_factory):
+    return built(tmp_path_factory.mktemp("dvc") / "a project", "dvc")
+
+
+def copy_of(sandbox, tmp_path):
+    shutil.copytree(sandbox.root, tmp_path / "copy")
+    return Sandbox(tmp_path / "copy", sandbox.params, fill=False)
+
+
+def ran(dvc_output):
+    return {line.split("'")[1] for line in dvc_output.splitlines() if line.startswith("Running stage")}
+
+
+def test_both_engines_build_the_same_models(by_snakemake, by_dvc):
+    assert set(by_dvc.weights()) == {"small", "other", "cooled", "tuned"}
+    assert by_snakemake.weights() == by_dvc.weights()
+    for sandbox in (by_snakemake, by_dvc):
+        assert "results/dashboard.html" in sandbox.output
+        assert "Traceback" not in sandbox.output
+        assert sandbox.run("git", "status", "--porcelain") == ""
+
+
+def test_after_dvc_neither_engine_recomputes(by_dvc, tmp_path):
+    sandbox = copy_of(by_dvc, tmp_path)
+    assert IDLE in sandbox.snakemake()
+    assert ran(sandbox.dvc("repro")) == {"plan"}
+
+
+@pytest.mark.slow
+def test_after_snakemake_neither_engine_recomputes(by_snakemake, tmp_path):
+    sandbox = copy_of(by_snakemake, tmp_path)
+    before = sandbox.builds()
+    assert IDLE in sandbox.snakemake()
+    sandbox.dvc("repro")
+    assert sandbox.built_since(before) == set()
+
+
+def test_an_experiment_recomputes_one_run_and_can_be_reverted(by_dvc, tmp_path):
+    sandbox = copy_of(by_dvc, tmp_path)
+    before, original = sandbox.builds(), sandbox.weights()
+    sandbox.dvc("exp", "run", "--name", "slower", "-S", "runs.other.optimizer.lr=3e-3")
+    assert sandbox.built_since(before) == {"models/other", "models/tuned", "evals/other", "evals/tuned", "report"}
+    assert max(row["lr"] for row in sandbox.rows("other")) == pytest.approx(3e-3)
+
+    table = sandbox.dvc("exp", "show", "--only-changed", "--md")
+    assert "slower" in table
+    assert "runs.other.optimizer.lr" in table
+    changed = json.loads(sandbox.dvc("metrics", "diff", "--json"))["results/metrics.json"]
+    assert {name for name in ("small", "other", "cooled", "tuned") if any(name in key for key in changed)} == {
+        "other",
+        "tuned",
+    }
+    sandbox.dvc("plots", "show")
+    assert '"model": "cooled"' in (sandbox.root / "dvc_plots/index.html").read_text()
+
+    sandbox.run("git", "checkout", "--", ".")
+    before = sandbox.builds()
+    sandbox.snakemake()
+    assert sandbox.weights() == original
+    assert sandbox.built_since(before) == set()
+
+
+@pytest.mark.slow
+def test_an_experiment_adds_a_run_in_a_temporary_copy(by_dvc, tmp_path):
+    sandbox = copy_of(by_dvc, tmp_path)
+    before = sandbox.builds()
+    sandbox.dvc("exp", "run", "--temp", "-S", "+runs.new={seed: 7, tokens: 2560}")
+    assert {stage for stage in sandbox.built_since(before) if "gates" not in stage} == {
+        "models/new",
+        "evals/new",
+        "report",
+    }
+    assert "new" in sandbox.dvc("exp", "show", "--json")
+
+
+def test_runtime_changes_nothing_and_a_changed_file_changes_its_users(by_dvc, tmp_path):
+    sandbox = copy_of(by_dvc, tmp_path).set(runtime={"micro_batch": 1, "devices": 2, "checkpoint_minutes": 1})
+    assert IDLE in sandbox.snakemake()
+    assert ran(sandbox.dvc("repro")) == {"plan"}
+
+    sandbox.set(runtime={"devices": 1})
+    before = sandbox.builds()
+    with (sandbox.root / "data/pairs.jsonl").open("a") as pairs:
+        pairs.writelines(json.dumps({"prompt": f"The toad {n}", "completion": " hops."}) + "\n" for n in range(4))
+    sandbox.snakemake()
+    assert sandbox.built_since(before) == {"models/tuned", "evals/tuned", "report"}
+
+
+def kill_while_training(sandbox, command):
+    job = subprocess.Popen(
+        command, cwd=sandbox.root, env=sandbox.environment(), stderr=subprocess.DEVNULL, start_new_session=True
+    )
+    seen = set(sandbox.root.glob(".work/*/partial/checkpoints/step-*"))
+    while not set(sandbox.root.glob(".work/*/partial/checkpoints/step-*")) - seen:
+        assert job.poll() is None, "the job ended before it saved a checkpoint"
+        time.sleep(0.01)
+    os.killpg(job.pid, signal.SIGKILL)
+    job.wait()
+
+
+@pytest.mark.parametrize(
+    "engines",
+    [("snakemake", "dvc"), pytest.param(("dvc", "snakemake", "snakemake"), marks=pytest.mark.slow)],
+    ids="-".join,
+)
+def test_a_killed_run_resumes_to_the_same_bits(tmp_path, engines):
+    longer = {"defaults": {"tokens": 76800}}
+    unbroken = Sandbox(tmp_path / "unbroken").set(**longer)
+    unbroken.build("models/small")
+    sandbox = Sandbox(tmp_path / "killed").set(**longer, runtime={"checkpoint_minutes": 0.003})
+    sandbox.build("gates/models/small")
+    commands = {"snakemake": ("snakemake", "--cores", "all"), "dvc": ("dvc", "repro")}
+    for engine in engines[:-1]:
+        kill_while_training(sandbox, commands[engine])
+        assert sandbox.standings()["models/small"].state == "resumable"
+    assert "resuming from step" in sandbox.run(*commands[engines[-1]])
+    assert sandbox.weights() == unbroken.weights()
+    assert [(r["step"], r["loss"]) for r in sandbox.rows("small")] == [
+        (r["step"], r["loss"]) for r in unbroken.rows("small")
+    ]
+
+
+def test_a_clone_pulls_and_trains_nothing_without_the_raw_files(by_dvc, tmp_path):
+    origin = copy_of(by_dvc, tmp_path)
+    origin.dvc("remote", "add", "--default", "shelf", str(tmp_path / "remote"))
+    origin.dvc("push")
+    shutil.rmtree(origin.root / "data")
+    origin.commit()
+    origin.run("git", "clone", "--quiet", ".", str(tmp_path / "clone"))
+    clone = Sandbox(tmp_path / "clone", origin.params, fill=False)
+    clone.dvc("pull")
+    assert IDLE in clone.snakemake()
+    assert ran(clone.dvc("repro")) == {"plan"}
+    assert clone.weights() == by_dvc.weights()
+
+    # A pulled trunk is as good as one trained here.
+    clone.set(cooldowns={"later": {"from": "small", "at": "stable", "tokens": 256}})
+    assert clone.build("models/later") == {"models/later"}
+
+
+@pytest.mark.parametrize("engine", ["snakemake", pytest.param("dvc", marks=pytest.mark.slow)])
+def test_a_diverged_run_is_reported_and_the_others_finish(by_dvc, tmp_path, engine):
+    sandbox = copy_of(by_dvc, tmp_path).set(runs={"other": {"optimizer": {"lr": 1000}}})
+    output = sandbox.snakemake() if engine == "snakemake" else sandbox.dvc("repro")
+    assert "other DIVERGED" in output
+    statuses = {name: model["status"] for name, model in sandbox.read("summary.json")["models"].items()}
+    assert statuses == {"small": "done", "cooled": "done", "other": "diverged", "tuned": "skipped"}
+
+
+@pytest.mark.parametrize("command", [("snakemake", "--cores", "all"), ("dvc", "repro"), ("lehr", "plan")], ids=str)
+def test_a_bad_setting_stops_before_any_work(sandbox, command):
+    output = sandbox.set(runs={"small": {"model": {"widht": 64}}}).run(*command, ok=False)
+    assert "runs.small.model.widht: unknown setting. Did you mean 'width'?" in output
+    assert "Traceback" not in output
+    assert not sandbox.builds()
+
+
+def test_snakemakes_config_flag_overrides_params_with_numbers(sandbox):
+    sandbox.snakemake("--dry-run", "--config", "runs={small: {optimizer: {lr: 3e-4}}}")
+    spec = json.loads(sandbox.project.spec_file("models/small").read_text())
+    assert spec["settings"]["optimizer"]["lr"] == 3e-4
+
+
+def test_both_graphs_match_the_plan(sandbox):
+    from dvc.repo import Repo
+
+    write_jsonl(sandbox.root / "data/unused.jsonl", [{"text": f"Unused text, number {n}."} for n in range(50)])
+    sandbox.set(
+        **STUDY,
+        sources={"unused": {"path": "data/unused.jsonl"}},
+        tokenizers={"bytes": {"kind": "bytes"}},
+        phases={"later": {"from": "tuned"}},
+        exports={"shipped": {"from": "later"}},
+    )
+    specs = {stage: standing.spec for stage, standing in sandbox.standings().items()}
+    needs = {stage: {need.stage for need in spec.needs.values()} for stage, spec in specs.items()}
+
+    # Snakemake's edges are exactly the plan's.
+    jobs = {}
+    for block in sandbox.snakemake("--dry-run", "--quiet", "host").split("\nrule ")[1:]:
+        fields = dict(
+            line.strip().split(": ", 1) for line in block.splitlines() if line.strip()[:6] in ("input:", "output")
+        )
+        if "output" in fields:
+            jobs[stage_of(fields["output"])] = {stage_of(p) for p in fields["input"].split(", ") if "results/" in p}
+    assert jobs == needs
+
+    # DVC has the same stages, and each comes after all that it needs.
+    import networkx
+
+    with Repo(str(sandbox.root)) as repo:
+        graph = repo.index.graph
+    nodes = {node.cmd.split()[-1]: node for node in graph}
+    assert set(nodes) == {"plan", *specs}
+    for stage, needed in needs.items():
+        assert {nodes[each] for each in (*needed, "plan")} <= networkx.descendants(graph, nodes[stage]), stage
+        assert (" torchrun " in nodes[stage].cmd) == (specs[stage].runtime is not None), stage
+
+
+def stage_of(manifest):
+    return manifest.removeprefix("results/").removesuffix("manifest.json").rstrip("/") or "report"

@@ -1,0 +1,174 @@
+"""What is recomputed when, with the stages run in this process."""
+
+import errno
+import fcntl
+import json
+import shutil
+
+import pytest
+from helpers import SOURCE, stories, write_jsonl
+
+from lehr.errors import LehrError
+from lehr.pipeline import code, survey
+from lehr.pipeline.store import try_lock
+from lehr.pipeline.upkeep import collect_garbage, discard
+from lehr.train.loop import Loop
+
+
+def models(stages):
+    return {stage.removeprefix("models/") for stage in stages if stage.startswith("models/")}
+
+
+@pytest.fixture
+def edit_code(monkeypatch):
+    """Make the training code look edited, in a checkout or in an installed lehr."""
+
+    def edit(checkout):
+        real = code.code_hashes
+        monkeypatch.setattr(survey, "code_hashes", lambda *arguments: real(*arguments) | {"pretrain": "edited"})
+        monkeypatch.setattr(survey, "in_checkout", lambda root: checkout)
+
+    return edit
+
+
+@pytest.fixture
+def half_trained(sandbox, monkeypatch):
+    def fail(loop):
+        raise RuntimeError("the power went")
+
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="power"):
+        patch.setattr(Loop, "_finish", fail)
+        sandbox.build("models/small")
+    return sandbox
+
+
+def test_a_new_source_and_tokenizer_leave_other_runs_alone(sandbox):
+    sandbox.build("models/small")
+    write_jsonl(sandbox.root / "data/more.jsonl", [{"text": text} for text in stories(50, seed=5)])
+    sandbox.set(sources={"more": {"path": "data/more.jsonl"}}, tokenizers={"bytes": {"kind": "bytes"}})
+    assert sandbox.build("models/small", "shards/bytes/more") == {"shards/bytes/more"}
+    assert sandbox.read("shards/bytes/more/manifest.json")["files"] == {}
+
+
+def test_touching_a_file_changes_nothing_and_editing_it_does(sandbox):
+    sandbox.build("models/small")
+    (sandbox.root / "data/notes.jsonl").touch()
+    assert sandbox.build("models/small") == set()
+    write_jsonl(sandbox.root / "data/notes.jsonl", [{"text": text} for text in stories(200, seed=9)])
+    assert sandbox.standings()["sources/notes"].why == "the files of sources.notes.path changed"
+    assert models(sandbox.build("models/small")) == {"small"}
+
+
+def test_the_plan_says_which_setting_changed(sandbox):
+    sandbox.build("models/small")
+    sandbox.set(runs={"small": {"optimizer": {"lr": 0.01}}})
+    assert sandbox.standings()["models/small"].why == "optimizer.lr changed"
+    printed = sandbox.lehr("plan")
+    assert "optimizer.lr changed" in printed
+    assert "5,120" in printed
+
+
+def test_a_deleted_result_comes_back_from_the_store_and_a_damaged_one_is_rebuilt(sandbox):
+    sandbox.build("models/small")
+    original = sandbox.weights()
+    shutil.rmtree(sandbox.results)
+    assert sandbox.build("models/small") == set()
+    with (sandbox.results / "models/small/model.safetensors").open("r+b") as file:  # This damages the store's too.
+        file.seek(-4, 2)
+        file.write(b"oops")
+    assert sandbox.standings()["models/small"].why == "files damaged"
+    sandbox.build("models/small")
+    assert sandbox.weights() == original
+
+
+def test_missing_raw_files_matter_only_to_a_stage_that_must_run(sandbox):
+    sandbox.build("sources/notes")
+    (sandbox.root / "data/notes.jsonl").unlink()
+    assert sandbox.standings()["sources/notes"].state == "cached"
+    with pytest.raises(LehrError, match=r"sources\.notes\.path: .*dvc pull"):
+        sandbox.set(sources={"notes": {"validation": 0.2}}).standings()
+
+
+@pytest.mark.parametrize(
+    ("checkout", "policy", "retrains"), [(True, "auto", True), (False, "auto", False), (True, "keep", False)]
+)
+def test_edited_code_reruns_only_where_that_is_the_policy(sandbox, edit_code, checkout, policy, retrains):
+    sandbox.build("models/small")
+    edit_code(checkout)
+    sandbox.set(runtime={"on_code_change": policy})
+    assert sandbox.build("models/small") == ({"models/small"} if retrains else set())
+    assert sandbox.standings()["models/small"].other_code != retrains
+
+
+def test_a_half_trained_run_never_restarts_unasked(half_trained, edit_code):
+    assert half_trained.standings()["models/small"].state == "resumable"
+    edit_code(checkout=True)
+    with pytest.raises(LehrError, match=r"half trained.*on_code_change: keep.*lehr discard"):
+        half_trained.standings()
+    assert half_trained.set(runtime={"on_code_change": "keep"}).standings()["models/small"].state == "resumable"
+    assert half_trained.set(runtime={"on_code_change": "rerun"}).standings()["models/small"].state == "to run"
+
+
+def test_the_code_hash_follows_imports_and_ignores_comments(tmp_path, monkeypatch):
+    package = shutil.copytree(SOURCE / "lehr", tmp_path / "lehr")
+    monkeypatch.setattr(code, "PACKAGE", package)
+
+    def hashes():
+        return code.code_hashes(["pretrain", "source"], tmp_path / "cache.json")
+
+    before, muon = hashes(), package / "train/muon.py"
+    muon.write_text("# A remark.\n" + muon.read_text().replace('"""Muon', '"""The optimiser Muon') + "\n\n")
+    assert hashes() == before
+    muon.write_text(muon.read_text() + "LIMIT = 3\n")
+    assert [hashes()[kind] == before[kind] for kind in ("pretrain", "source")] == [False, True]
+
+
+def test_discard_forces_a_real_rerun_under_dvc_too(sandbox, capsys):
+    sandbox.build("models/small")
+    spec_before = sandbox.project.spec_file("models/small").read_text()
+    assert discard(sandbox.project, "small") == "models/small"
+    capsys.readouterr()
+    assert sandbox.build("models/small") == {"models/small"}
+    assert "resuming" not in capsys.readouterr().err
+    assert sandbox.project.spec_file("models/small").read_text() != spec_before
+    with pytest.raises(LehrError, match="Did you mean 'models/small'"):
+        discard(sandbox.project, "models/smal")
+
+
+def test_gc_frees_what_params_no_longer_lead_to(sandbox):
+    sandbox.set(runs={"gone": {"seed": 3}}).build("models/small", "models/gone")
+    del sandbox.params["runs"]["gone"]
+    sandbox.set(runs={"small": {"seed": 1}}).build("models/small")
+    listed, would_free = collect_garbage(sandbox.project, dry_run=True)
+    assert (sandbox.results / "models/gone").exists()
+    assert collect_garbage(sandbox.project) == (listed, would_free)
+    assert would_free > 2 * (sandbox.results / "models/small/model.safetensors").stat().st_size
+    assert not (sandbox.results / "models/gone").exists()
+    assert [stage for stage in sandbox.builds().values() if stage.startswith("models/")] == ["models/small"]
+    assert sandbox.build("models/small") == set()
+
+
+def test_gc_keeps_an_abandoned_half_trained_run_unless_told(half_trained):
+    half_trained.set(runs={"small": {"seed": 1}}).build("models/small")
+    assert collect_garbage(half_trained.project)[0] == []
+    assert len(collect_garbage(half_trained.project, unfinished=True)[0]) == 1
+
+
+def test_a_newer_manifest_format_is_refused(sandbox):
+    sandbox.build("sources/notes")
+    manifest = sandbox.results / "sources/notes/manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
+    with pytest.raises(LehrError, match=r"format 99.*Upgrade lehr"):
+        sandbox.standings()
+
+
+def test_a_lock_excludes_and_a_file_system_without_locks_is_named(tmp_path, monkeypatch):
+    with try_lock(tmp_path / "lock"):
+        assert try_lock(tmp_path / "lock") is None
+
+    def unsupported(*arguments):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    with pytest.raises(LehrError, match="without flock"):
+        try_lock(tmp_path / "lock")
