@@ -1,10 +1,23 @@
 """The shape of a model, and its size, worked out without building it."""
 
-from typing import Self
+import math
+from typing import Literal, Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from lehr.params.base import Count, KeyProblem, Positive, Settings
+
+MIXERS = {
+    "A": "attention",
+    "W": "sliding-window attention",
+    "S": "spectral",
+    "L": "gated linear attention",
+    "N": "no mixer",
+}
+DECAY_RANK = 16
+"""The rank of the map from a token to its decays in gated linear attention, as in Yang et al. 2023."""
+CODE_SIZE = 8
+"""Channels of a codebook entry. Short, normalised codes keep the whole codebook in use (Yu et al. 2021)."""
 
 
 class Shape(Settings):
@@ -28,6 +41,48 @@ class Shape(Settings):
     """Normalise each head's queries and keys, as Qwen3 does. Without it, the model is a Llama."""
     tied_embeddings: bool = False
     """Use the embedding table as the output head."""
+    pattern: str = "A"
+    """Each layer's mixer, repeated: `A` attention, `W` sliding window, `S` spectral, `L` gated linear, `N` none."""
+    window: Count = 128
+    """Tokens that a `W` layer sees, counting the current one."""
+    modes: Count = 64
+    """Taps of each channel's filter in an `S` layer."""
+    chunk: Count = 64
+    """Tokens that an `L` layer takes at once, a power of two. It changes the speed, and not the function."""
+    experts: NonNegativeInt = 0
+    """Routed experts in each feed-forward. 0 or 1 is a dense one."""
+    active_experts: PositiveInt | None = None
+    """Experts that each token goes to. The default is 2, or 1 of two experts."""
+    expert_width: PositiveInt | None = None
+    """Hidden size of one expert. The default shares `feed_forward` between the active experts."""
+    expert_passes: int = Field(1, ge=1, le=16)
+    """The most times that a token goes through a layer's experts. The router decides when it stops."""
+    codebook: NonNegativeInt = 0
+    """Entries of a vector-quantised bottleneck after half of the layers. 0 is no bottleneck."""
+    codes: PositiveInt | None = None
+    """Codebook entries that stand for one token. The default is one for each 8 of the width."""
+    weights: Literal["float", "ternary"] = "float"
+    """`ternary` keeps every weight as -1, 0 or 1 times its group's scale, and trains without floats."""
+    group: PositiveInt = 32
+    """Ternary weights that share a scale."""
+
+    @field_validator("pattern")
+    @classmethod
+    def _known_mixers(cls, pattern: str) -> str:
+        if not pattern or set(pattern.upper()) - set(MIXERS):
+            letters = ", ".join(f"{letter} ({name})" for letter, name in MIXERS.items())
+            raise ValueError(f"{pattern!r} is not a row of the letters {letters}. Try SSSL.")
+        return pattern.upper()
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        if self.chunk & (self.chunk - 1):
+            raise KeyProblem("chunk", f"must be a power of two. Try {1 << round(math.log2(self.chunk))}.")
+        if self.routed and self.chosen_experts > self.experts:
+            raise KeyProblem("active_experts", f"must be at most experts, {self.experts}.")
+        if self.codebook == 1:
+            raise KeyProblem("codebook", "of one entry lets nothing through. Try 256, or 0 for no bottleneck.")
+        return self
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:
@@ -61,19 +116,111 @@ class Shape(Settings):
         """`feed_forward` as a number."""
         return self.feed_forward or 3 * self.width
 
+    @property
+    def routed(self) -> bool:
+        """Whether the feed-forwards are mixtures of experts."""
+        return self.experts > 1
+
+    @property
+    def chosen_experts(self) -> int:
+        """`active_experts` as a number."""
+        return self.active_experts or min(2, self.experts - 1)
+
+    @property
+    def expert_hidden(self) -> int:
+        """`expert_width` as a number."""
+        return self.expert_width or max(1, self.hidden // self.chosen_experts)
+
+    @property
+    def router_outputs(self) -> int:
+        """A score for each expert and, if there may be another pass, one for going on."""
+        return self.experts + (self.expert_passes > 1)
+
+    @property
+    def codes_a_token(self) -> int:
+        """`codes` as a number."""
+        return self.codes or max(1, self.width // CODE_SIZE)
+
+    @property
+    def mixers(self) -> str:
+        """The letter of each layer."""
+        return "".join(map(self.mixer_of, range(self.layers)))
+
+    def mixer_of(self, layer: int) -> str:
+        """The letter of a layer, counted from 0."""
+        return self.pattern[layer % len(self.pattern)]
+
+    def export_obstacle(self, format: str) -> str | None:
+        """Why `hf`, `gguf` or `adapter` cannot express this shape, or None if it can."""
+        target = "GGUF" if format == "gguf" else "transformers"
+        if foreign := [f"{letter} ({MIXERS[letter]})" for letter in "SLN" if letter in self.mixers]:
+            return f"model.pattern has {' and '.join(foreign)} layers, which no architecture of {target} matches"
+        if self.routed:
+            return f"model.experts is {self.experts}, and no architecture of {target} routes as lehr does"
+        if self.codebook:
+            return f"model.codebook adds a bottleneck, which no architecture of {target} has"
+        if self.weights == "ternary":
+            return f"model.weights is ternary, and {target} has no type for lehr's packed weights and scales"
+        if "W" in self.mixers and format == "gguf":
+            return "model.pattern has W layers, and GGUF's qwen3 and llama have no sliding window"
+        if "W" in self.mixers and not self.qk_norm:
+            return "model.pattern has W layers, and without model.qk_norm this is a Llama, which has no sliding window"
+        return None
+
     def non_embedding_parameters(self) -> int:
         """Parameters outside the embedding table and the output head."""
-        norms = 2 * self.width + (2 * self.head_size if self.qk_norm else 0)
-        return self.layers * (self._block_matrices() + norms) + self.width
+        mixers = sum(self._mixer_matrices(letter) for letter in self.mixers)
+        filters = self.mixers.count("S") * self.width * self.modes
+        bottleneck = self._bottleneck_matrices() + self.codebook * CODE_SIZE
+        return mixers + filters + self.layers * self._feed_forward_matrices(self.experts) + bottleneck + self._gains()
 
     def parameters(self, vocab_size: int) -> int:
         """All parameters."""
         return self.non_embedding_parameters() + vocab_size * self.width * (1 if self.tied_embeddings else 2)
 
-    def flops_per_token(self, vocab_size: int) -> int:
-        """Training FLOPs a token: 6 for each weight that multiplies, and attention as in PaLM's appendix B."""
-        weights = self.layers * self._block_matrices() + vocab_size * self.width
-        return 6 * weights + 12 * self.layers * self.width * self.context
+    def active_parameters(self, vocab_size: int) -> int:
+        """All parameters but those of the experts that a token's pass leaves out."""
+        idle = self._feed_forward_matrices(self.experts) - self._feed_forward_matrices(self.chosen_experts)
+        return self.parameters(vocab_size) - self.layers * idle
 
-    def _block_matrices(self) -> int:
-        return self.width * (2 * self.width + 2 * self.key_heads * self.head_size + 3 * self.hidden)
+    def flops_per_token(self, vocab_size: int) -> int:
+        """Training FLOPs a token: 6 for each weight that multiplies, plus the mixing. Every expert pass counts."""
+        feed_forward = self._feed_forward_matrices(self.chosen_experts) * (self.expert_passes if self.routed else 1)
+        weights = self.layers * feed_forward + self._bottleneck_matrices() + vocab_size * self.width
+        search = 2 * self.codes_a_token * self.codebook * CODE_SIZE  # It has no backward pass.
+        mixers = sum(6 * self._mixer_matrices(letter) + self._mixing_flops(letter) for letter in self.mixers)
+        return 6 * weights + search + mixers
+
+    def _mixer_matrices(self, letter: str) -> int:
+        width = self.width
+        attention = 2 * width * (width + self.key_heads * self.head_size)
+        linear = 4 * width**2 + DECAY_RANK * (width + width // 2)
+        return {"A": attention, "W": attention, "S": 3 * width**2, "L": linear, "N": 0}[letter]
+
+    def _mixing_flops(self, letter: str) -> int:
+        chunk = min(self.chunk, self.context)
+        a_channel = {
+            "A": 12 * self.context,  # As in PaLM's appendix B.
+            "W": 12 * min(self.window, self.context),
+            # Two real FFTs of 2.5 n log2(n) and a complex product, on blocks of which three quarters are new.
+            "S": 4 * (5 * math.log2(4 * self.modes) + 3),
+            # Half of a chunk's scores with keys of half the size, their values, and writing and reading the state.
+            "L": 3 * (chunk / 2 + 2 * chunk + 2 * self.head_size),
+            "N": 0,
+        }
+        return round(self.width * a_channel[letter])
+
+    def _feed_forward_matrices(self, experts: int) -> int:
+        if not self.routed:
+            return 3 * self.width * self.hidden
+        return self.width * (3 * experts * self.expert_hidden + self.router_outputs)
+
+    def _bottleneck_matrices(self) -> int:
+        return 2 * self.width * self.codes_a_token * CODE_SIZE if self.codebook else 0
+
+    def _gains(self) -> int:
+        if self.weights == "ternary":  # Its norms have none.
+            return 0
+        attention = self.width + (2 * self.head_size if self.qk_norm else 0)
+        mixer = {"A": attention, "W": attention, "S": self.width, "L": self.width + self.head_size, "N": 0}
+        return sum(mixer[letter] + self.width for letter in self.mixers) + self.width
