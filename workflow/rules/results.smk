@@ -1,22 +1,7 @@
-rule evaluate:
-    """Score a model."""
-    input:
-        needs,
-    output:
-        "results/{stage}/manifest.json",
-    log:
-        "logs/{stage}.log",
+# Score a model.
+use rule pretrain as evaluate with:
     wildcard_constraints:
         stage=plan.stages("evaluate"),
-    conda:
-        "../envs/lehr.yaml"
-    threads: plan.threads
-    resources:
-        gpu=plan.gpus,
-    params:
-        launch=plan.torchrun,
-    shell:
-        "torchrun {params.launch} -m lehr.stage {wildcards.stage} 2>&1 | tee -ia {log}"
 
 
 rule report:

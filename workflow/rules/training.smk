@@ -1,5 +1,10 @@
+from lehr.pipeline.launch import Launches
+
+launches = Launches(plan.plan, on_cluster=lambda: workflow.non_local_exec)
+
+
+# Every rule that runs under torchrun derives from this one.
 rule pretrain:
-    """Train a model from scratch."""
     input:
         needs,
     output:
@@ -10,52 +15,22 @@ rule pretrain:
         stage=plan.stages("pretrain"),
     conda:
         "../envs/lehr.yaml"
-    threads: plan.threads
+    threads: launches.threads
     resources:
-        gpu=plan.gpus,
+        **launches.resources(),
     params:
-        launch=plan.torchrun,
+        arguments=launches.arguments,
     shell:
-        "torchrun {params.launch} -m lehr.stage {wildcards.stage} 2>&1 | tee -ia {log}"
+        "python -m lehr.torchrun {params.arguments} -m lehr.stage {wildcards.stage} 2>&1 | tee -ia {log}"
 
 
-rule cooldown:
-    """Decay the rate from a trunk's branch point."""
-    input:
-        needs,
-    output:
-        "results/{stage}/manifest.json",
-    log:
-        "logs/{stage}.log",
+# Decay the rate from a trunk's branch point.
+use rule pretrain as cooldown with:
     wildcard_constraints:
         stage=plan.stages("cooldown"),
-    conda:
-        "../envs/lehr.yaml"
-    threads: plan.threads
-    resources:
-        gpu=plan.gpus,
-    params:
-        launch=plan.torchrun,
-    shell:
-        "torchrun {params.launch} -m lehr.stage {wildcards.stage} 2>&1 | tee -ia {log}"
 
 
-rule phase:
-    """Train a model on, with another mixture."""
-    input:
-        needs,
-    output:
-        "results/{stage}/manifest.json",
-    log:
-        "logs/{stage}.log",
+# Train a model on, with another mixture.
+use rule pretrain as phase with:
     wildcard_constraints:
         stage=plan.stages("phase"),
-    conda:
-        "../envs/lehr.yaml"
-    threads: plan.threads
-    resources:
-        gpu=plan.gpus,
-    params:
-        launch=plan.torchrun,
-    shell:
-        "torchrun {params.launch} -m lehr.stage {wildcards.stage} 2>&1 | tee -ia {log}"

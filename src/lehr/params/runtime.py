@@ -1,11 +1,50 @@
 """How to run. None of it is part of any fingerprint."""
 
-from typing import Literal
+import math
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, WithJsonSchema, model_validator
 
 from lehr import hardware
-from lehr.params.base import Settings, Size
+from lehr.params.base import KeyProblem, Positive, Settings, Size
+
+_MINUTES = {"d": 1440, "h": 60, "m": 1}
+_SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)($|_)")
+
+
+def _minutes(value: Any) -> int:
+    text = str(value).strip().lower()
+    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):  # As sbatch writes it.
+        days, hours, minutes, seconds = (int(part or 0) for part in clock.groups())
+        return 1440 * days + 60 * hours + minutes + (seconds > 0)
+    text += "m" if text.isdigit() else ""
+    if not re.fullmatch(r"(\d+(\.\d+)?[dhm]\s*)+", text):
+        raise ValueError(f"{value!r} is not a time such as 90 (minutes), 12h, 1d12h or '12:00:00'.")
+    return math.ceil(sum(float(count) * _MINUTES[unit] for count, unit in re.findall(r"([\d.]+)([dhm])", text)))
+
+
+def _variables(values: Any) -> Any:
+    if not isinstance(values, dict):
+        return values
+    for name, value in values.items():
+        if not re.fullmatch(r"[A-Za-z_]\w*", str(name)) or not isinstance(value, str | int | float):
+            raise ValueError(f"{name} is not a variable's name with a plain value.")
+        if _SECRET.search(name.upper()):
+            raise ValueError(f"{name} is a secret, and params.yaml goes into git. Set it in the shell instead.")
+    return {name: str(int(value) if isinstance(value, bool) else value) for name, value in values.items()}
+
+
+def _mirror(url: str) -> str:
+    if re.search(r"://[^/]*:[^/]*@|\?", url):
+        raise ValueError("the URL seems to hold a secret, and params.yaml goes into git. Set it in the shell instead.")
+    if url.startswith("hf://") and not re.fullmatch(r"hf://(?!datasets/[^/]*/?$)[\w.-]+(/[\w.-]+)+/?", url):
+        raise ValueError("write hf://OWNER/NAME or hf://datasets/OWNER/NAME, and optionally a folder after it.")
+    return url.rstrip("/")
+
+
+Minutes = Annotated[int, Field(gt=0), BeforeValidator(_minutes), WithJsonSchema({"type": ["integer", "string"]})]
+Host = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 
 
 class Runtime(Settings):
@@ -13,14 +52,22 @@ class Runtime(Settings):
 
     devices: PositiveInt | Literal["auto"] = "auto"
     """torchrun processes a node. `auto` is every GPU, else 1. On a CPU, 2 means two gloo ranks."""
+    accelerator: Literal["auto", "gpu", "cpu"] = "auto"
+    """What the devices are. `auto` is GPUs where the machine, or under Slurm the cluster, has any."""
     nodes: PositiveInt = 1
-    """Machines that a job trains on."""
+    """Machines that a job trains on. They must share the project's folder."""
+    hosts: list[Host] = []
+    """Outside Slurm, the names of those machines, this one first. The others are reached with ssh."""
     memory: Size | None = None
-    """Memory a node that a cluster job asks for."""
-    time: str | PositiveInt | None = None
-    """The time limit that a cluster job asks for: minutes, or a span such as `12h`."""
+    """Memory a node that a cluster job asks for. The default is 16 GiB a GPU, or 4 GiB a CPU process."""
+    time: Minutes | None = None
+    """The time limit that a cluster job asks for: minutes, or a span such as `12h`. The default is 4 hours."""
     threads: PositiveInt | Literal["auto"] = "auto"
     """CPU threads a process. `auto` shares the cores between the processes."""
+    environment: Annotated[dict[str, str], BeforeValidator(_variables)] = {}
+    """Environment variables of the training processes, such as `NCCL_P2P_DISABLE: 1`."""
+    parallelism: Literal["ddp", "fsdp"] = "ddp"
+    """`ddp` keeps the whole model on each device. `fsdp` shards its weights, gradients and optimiser state."""
     micro_batch: PositiveInt | Literal["auto"] = "auto"
     """Sequences a forward pass. `auto` finds what fits."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
@@ -31,15 +78,35 @@ class Runtime(Settings):
     """Recompute each block in the backward pass: less memory, about a third more time."""
     checkpoint_minutes: float = Field(10, ge=0)
     """Wall-clock time between the checkpoints that a resume uses."""
+    mirror: Annotated[str, Field(min_length=1), AfterValidator(_mirror)] | None = None
+    """Where checkpoints are copied, for another machine to resume from: `hf://OWNER/NAME`, or any fsspec URL."""
     log_every: PositiveInt = 10
     """Steps between reads of the losses from the device. Every step still gets its row."""
+    trackers: list[Literal["tensorboard", "wandb"]] = []
+    """Where the rows of train.jsonl go as well. They need the `trackers` extra."""
+    peak_flops: Positive | None = None
+    """A device's peak FLOPs a second, for the log's `mfu`. The default is the data sheet's, for a known GPU."""
     on_code_change: Literal["auto", "rerun", "keep"] = "auto"
     """What to do with a result that other code built. `auto` reruns in a checkout of lehr, and else keeps it."""
 
+    @model_validator(mode="after")
+    def _a_host_a_node(self) -> Self:
+        if self.hosts and 1 < self.nodes != len(self.hosts):
+            raise KeyProblem("hosts", f"names {len(self.hosts)} machines, and `nodes` is {self.nodes}.")
+        return self
+
+    def gpus(self) -> list[str]:
+        """The GPUs of this machine that a job may use."""
+        return [] if self.accelerator == "cpu" else hardware.gpus()
+
     def processes(self) -> int:
         """`devices` as a number."""
-        return max(1, len(hardware.gpus())) if self.devices == "auto" else self.devices
+        return max(1, len(self.gpus())) if self.devices == "auto" else self.devices
 
     def threads_each(self) -> int:
         """`threads` as a number. It ignores what the engine granted, as other threads give other bits."""
-        return max(1, hardware.cores() // self.processes()) if self.threads == "auto" else self.threads
+        if self.threads != "auto":
+            return self.threads
+        if self.gpus():  # A GPU's share, so that the other GPUs can run other jobs, and no more than feeding it takes.
+            return max(1, min(8, hardware.cores() // len(self.gpus())))
+        return max(1, hardware.cores() // self.processes())

@@ -1,8 +1,72 @@
-"""torchrun's command line."""
+"""What a torchrun job asks its engine for, and torchrun's arguments."""
 
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from lehr import hardware
 from lehr.params.runtime import Runtime
 
+if TYPE_CHECKING:
+    from lehr.pipeline.plan.build import Plan
 
-def torchrun_arguments(runtime: Runtime) -> str:
-    """What comes between `torchrun` and `-m lehr.stage`. `--standalone` picks a free port."""
-    return f"--standalone --nproc-per-node {runtime.processes()}"
+_RESOURCES = ("gpu", "gres", "nodes", "tasks", "tasks_per_gpu", "mpi", "mem_mb", "runtime")
+_CLUSTER_THREADS = 4  # A process, under `threads: auto`: the machine that submits knows nothing of the nodes' cores.
+
+
+def torchrun_arguments(runtime: Runtime, processes: int | None = None) -> str:
+    """What comes before `-m lehr.stage`. `--standalone` picks a free port, as lehr.torchrun does for several nodes."""
+    nodes = "--standalone" if runtime.nodes == 1 else f"--nnodes {runtime.nodes}"
+    return f"{nodes} --nproc-per-node {processes or runtime.processes()}"
+
+
+def cluster_resources(runtime: Runtime) -> dict[str, Any]:
+    """A job's resources, as snakemake-executor-plugin-slurm names them."""
+    on_gpus = runtime.accelerator == "gpu" or (runtime.accelerator == "auto" and hardware.cluster_has_gpus())
+    memory = runtime.memory or _cluster_devices(runtime) * (16 if on_gpus else 4) * 2**30
+    asked: dict[str, Any] = {"runtime": runtime.time or 240, "mem_mb": math.ceil(memory / 2**20)}
+    if on_gpus:
+        # `gres` counts GPUs a node, where `gpu` would count them over the whole job. torchrun is a node's one task.
+        asked |= {"gres": f"gpu:{_cluster_devices(runtime)}", "tasks_per_gpu": 0}
+    if runtime.nodes > 1:  # `mpi` makes the plugin leave it to the job to call srun.
+        asked |= {"nodes": runtime.nodes, "tasks": runtime.nodes, "mpi": "srun"}
+    return asked
+
+
+def _cluster_devices(runtime: Runtime) -> int:
+    return 1 if runtime.devices == "auto" else runtime.devices
+
+
+class Launches:
+    """The functions of the Snakemake rule that runs torchrun. Its wildcard `stage` is the id of a stage."""
+
+    def __init__(self, plan: "Plan", on_cluster: Callable[[], bool]) -> None:
+        self.plan, self.on_cluster = plan, on_cluster
+
+    def threads(self, wildcards: Any) -> int:
+        """The cores that a job keeps busy on a node."""
+        runtime = self._runtime(wildcards)
+        if not self.on_cluster():
+            return runtime.processes() * runtime.threads_each()
+        return _cluster_devices(runtime) * (_CLUSTER_THREADS if runtime.threads == "auto" else runtime.threads)
+
+    def resources(self) -> dict[str, Callable[[Any], Any]]:
+        """A function for each resource. It gives None for one that the job does not ask for."""
+
+        def function(name: str) -> Callable[[Any], Any]:
+            return lambda wildcards: self._resources(self._runtime(wildcards)).get(name)
+
+        return {name: function(name) for name in _RESOURCES}
+
+    def arguments(self, wildcards: Any, resources: Any) -> str:
+        """torchrun's arguments. Snakemake silently caps a request at `--resources gpu=N`, so they follow the grant."""
+        granted = resources.get("gpu")
+        return torchrun_arguments(self._runtime(wildcards), granted if isinstance(granted, int) else None)
+
+    def _resources(self, runtime: Runtime) -> dict[str, Any]:
+        if self.on_cluster():
+            return cluster_resources(runtime)
+        return {"gpu": runtime.processes() if runtime.gpus() else None, "mem_mb": (runtime.memory or 0) >> 20}
+
+    def _runtime(self, wildcards: Any) -> Runtime:
+        return self.plan.specs[wildcards.stage].runtime or self.plan.params.runtime

@@ -7,12 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lehr import hardware
 from lehr.console import say
 from lehr.errors import LehrError
-from lehr.params.runtime import Runtime
 from lehr.pipeline.engines import check, tell, write_plan
-from lehr.pipeline.launch import torchrun_arguments
 from lehr.pipeline.project import MANIFEST, REPORT, Project
 from lehr.pipeline.store import artefact_if_any, try_lock
 
@@ -67,22 +64,6 @@ class Workflow:
             return list(map(ancient, paths)) if standing.published else paths
 
         return of
-
-    def torchrun(self, wildcards: Any) -> str:
-        """torchrun's arguments for a job."""
-        return torchrun_arguments(self._runtime(wildcards))
-
-    def threads(self, wildcards: Any) -> int:
-        """The cores that a torchrun job keeps busy."""
-        runtime = self._runtime(wildcards)
-        return runtime.processes() * runtime.threads_each()
-
-    def gpus(self, wildcards: Any) -> int:
-        """The GPUs that a torchrun job needs."""
-        return self._runtime(wildcards).processes() if hardware.gpus() else 0
-
-    def _runtime(self, wildcards: Any) -> Runtime:
-        return self.plan.specs[wildcards.stage].runtime or self.plan.params.runtime
 
     def _manifest(self, stage: str) -> str:
         return str(self.project.folder(stage).relative_to(self.project.root) / MANIFEST)
