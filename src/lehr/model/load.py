@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
@@ -12,9 +13,16 @@ from lehr.model.transformer import FORMAT, Transformer
 from lehr.params.model import Shape
 
 
-def load_model(folder: Path) -> LanguageModel:
-    """The model in a folder, on the CPU. A missing, extra or misshapen weight is an error."""
+def load_model(folder: Path, dtype: torch.dtype = torch.float32) -> LanguageModel:
+    """The model in a folder, lehr's own or transformers', on the CPU. A missing or misshapen weight is an error.
+
+    `dtype` is for a transformers model. lehr's own are always in fp32.
+    """
     config = read_json(folder / "config.json")
+    if config.get("model_type") != "lehr":
+        from lehr.model.pretrained import load_pretrained
+
+        return load_pretrained(folder, config, dtype)
     check_format(config.get("format"), FORMAT, folder / "config.json")
     model = Transformer(Shape.model_validate(config["model"]), config["vocab_size"])
     try:

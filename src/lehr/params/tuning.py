@@ -12,7 +12,9 @@ class Pretrained(Settings):
     """An entry of `pretrained`."""
 
     origin: str = Field(alias="from")
-    """A Hub name or a folder."""
+    """A Hub name, with or without `@REVISION`, or a folder."""
+    revision: str | None = None
+    """A branch, tag or commit on the Hub. sources.lock keeps the commit that it stood for when first planned."""
     runtime: Runtime = Runtime()
     """Overrides of the top-level `runtime`."""
 

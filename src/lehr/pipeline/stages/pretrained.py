@@ -1,0 +1,44 @@
+"""Bring in a model from the Hub or a folder."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lehr.data.model_files import download
+from lehr.data.tokenizer import Tokenizer
+from lehr.disk import link
+from lehr.errors import LehrError
+from lehr.model.load import load_model
+from lehr.pipeline.context import Context
+
+
+def run(context: Context) -> dict[str, Any]:
+    """Write the model's files as they are, and check that they load."""
+    ((key, pin),) = context.spec.files.items()
+    origin, revision = context.settings["from"], pin.get("revision")
+    try:
+        for name in pin["names"]:
+            if revision:
+                link(download(origin, revision, name), context.out / name)
+            else:  # A copy, since its owner may write into the original.
+                shutil.copyfile(context.project.root / Path(origin).expanduser() / name, context.out / name)
+        model = load_model(context.out, torch.bfloat16 if (pin.get("parameters") or 0) > 1e9 else torch.float32)
+        if not (context.out / "tokenizer.json").exists():
+            _convert_tokenizer(context.out)
+        if (size := Tokenizer(context.out).size) > model.vocab_size:
+            raise LehrError(f"its tokenizer has {size:,} entries, and the model only {model.vocab_size:,}.")
+    except LehrError as error:
+        raise LehrError(f"params.yaml: {key}: {str(error).replace(str(context.out), origin)}") from None
+    return model.sizes() | {"origin": origin, "revision": revision, "license": pin.get("license")}
+
+
+def _convert_tokenizer(folder: Path) -> None:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
+    except (OSError, ValueError, ImportError, AttributeError) as error:
+        raise LehrError(f"{folder} has no tokenizer.json, and its tokenizer does not convert to one: {error}") from None

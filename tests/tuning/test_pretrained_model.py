@@ -1,0 +1,38 @@
+"""The wrapper against transformers' own forward pass, on tiny models of many architectures."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from tuning_helpers import ARCHITECTURES, tiny_pretrained
+
+from lehr.model.base import Batch
+from lehr.model.generate import generate
+from lehr.model.load import load_model
+from lehr.model.pretrained import Pretrained
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_logits_loss_gradients_and_cache_are_those_of_transformers(kind, tmp_path):
+    plain = tiny_pretrained(kind)
+    Pretrained(tiny_pretrained(kind)).save(tmp_path)
+    model, ids = load_model(tmp_path), torch.randint(320, (2, 12))
+    logits = plain(ids).logits
+    expected = F.cross_entropy(logits[:, 4:-1].flatten(0, 1), ids[:, 5:].flatten(), reduction="none")
+    batch = Batch.padded(ids[:, :-1], F.pad(ids[:, 5:], (4, 0), value=-100))
+    torch.testing.assert_close(model.logits(ids), logits, atol=1e-4, rtol=0)
+    torch.testing.assert_close(model(batch, per_token=True)[:, 4:].flatten(), expected, atol=1e-4, rtol=0)
+    model(batch).backward()
+    expected.sum().backward()
+    for (name, ours), theirs in zip(model.named_parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-3, rtol=1e-3, msg=name)
+    cache = None
+    for start, end in ((0, 5), (5, 6), (6, 9), (9, 10)):
+        with torch.no_grad():
+            last, cache = model.decode(ids[:, start:end], cache)
+        assert cache[0] is not None
+        torch.testing.assert_close(last, logits[:, end - 1], atol=1e-4, rtol=0)
+    written = list(generate(model, ids[0].tolist(), 6))
+    assert plain(torch.tensor([ids[0].tolist() + written])).logits[0, 11:-1].argmax(1).tolist() == written
+    assert model.sizes()["parameters"] == plain.num_parameters()
+    assert len(model.layers()) == 2
+    assert model.isolates == (kind not in ("granitemoehybrid", "mamba"))
