@@ -124,7 +124,7 @@ class Pretrained(LanguageModel):
         """The logits after the last id, and the cache."""
         state, seen = cache or (None, ids[:, :0])
         seen = torch.cat([seen, ids], 1)
-        if state is None or (ids.shape[1] > 1 and getattr(self.inner, "_is_stateful", False)):
+        if state is None or (ids.shape[1] > 1 and not self.isolates):
             state, ids = None, seen  # A recurrent state goes on one token at a time, and some models keep none.
         name = next((each for each in _CACHE_NAMES if each in self.accepted), "")
         options = {key: value for key, value in ((name, state), ("logits_to_keep", 1)) if key in self.accepted}
