@@ -1,26 +1,108 @@
 """Settings of sources and tokenizers."""
 
-from typing import Literal, Self
+import codecs
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator, model_validator
 
-from lehr.params.base import Count, Fraction, KeyProblem, Name, Settings
+from lehr.params.base import Count, KeyProblem, Name, Positive, Settings, Size, parse_size
 
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 BYTE_VOCABULARY = 256 + len(SPECIAL_TOKENS)
 
 
-class Source(Settings):
+class Reading(Settings):
+    """How to read files. Every entry that names files of text or records has these settings."""
+
+    format: Literal["auto", "text", "lines", "jsonl", "json", "csv", "tsv", "parquet", "arrow"] = "auto"
+    """`auto` goes by each file's extension. `text` is one record a file, and `lines` is one a line."""
+    encoding: str = "utf-8"
+    """The encoding of files that have no byte-order mark, such as `cp1252`."""
+    delimiter: str | None = Field(None, min_length=1, max_length=1)
+    """What separates the columns of a table. The default is to tell from the first rows."""
+    bad_rows: Literal["stop", "skip"] = "stop"
+    """Whether a row that cannot be read stops the stage, or is counted and skipped."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str) -> str:
+        try:
+            "".encode(name)
+        except (LookupError, ValueError):
+            raise ValueError(f"'{name}' is not a text encoding. Examples: utf-8, cp1252, utf-16-le, gb18030.") from None
+        return codecs.lookup(name).name
+
+    def reading(self) -> "Reading":
+        """These settings alone, without those of the entry that inherits them."""
+        return Reading(**{name: getattr(self, name) for name in Reading.model_fields})
+
+
+def _validation(value: Any) -> Any:
+    """A share becomes a float, a size an int, and a path stays a string."""
+    if isinstance(value, str):
+        if re.fullmatch(r"[\d._]+\s*([kmgt]i?)?b", value.strip().lower()):
+            return parse_size(value)
+        if number := re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(%?)", value.strip()):
+            return _validation(float(number[1]) / (100 if number[2] else 1))
+        return value
+    if isinstance(value, int | float) and 0 <= value < 1:
+        return float(value)
+    if isinstance(value, int) and value >= 1000:
+        return value
+    raise ValueError(f"{value!r} is not a share below 1 such as 0.05, a size such as 5MB, or a path.")
+
+
+Validation = Annotated[float | int | str, BeforeValidator(_validation), WithJsonSchema({"type": ["number", "string"]})]
+
+
+class Source(Reading):
     """An entry of `sources`."""
 
-    path: str
+    path: str = Field(min_length=1)
     """A file, a folder, a glob, an fsspec URL, or `package://NAME/...` for files inside an installed package."""
-    kind: Literal["text"] = "text"
+    kind: Literal["text", "tokens"] = "text"
     """What the files hold."""
+    exclude: list[str] = []
+    """Files to leave out, by patterns for their names or folders, such as `*.min.js` or `node_modules`."""
     field: str = "text"
-    """The field or column that holds a record's text."""
-    validation: Fraction = 0.02
-    """The share of documents that is held out."""
+    """The field or column that holds a record's text. For `kind: tokens`, the default is `tokens`."""
+    max_bytes: Size | None = None
+    """Read only this much text, or this many bytes of tokens, from the start."""
+    validation: Validation = 0.02
+    """What is held out: a share of the documents, a size such as `5MB`, or the path of your own files."""
+    split: Literal["auto", "hash", "end"] = "auto"
+    """Hold out documents by their `hash`, or the `end` of each file. `auto` is `end` for one plain text file."""
+    group_by: str | None = None
+    """A field, such as a book's title. Documents with the same value stay on one side of the split."""
+    near_duplicates: float | None = Field(None, ge=0.5, le=0.95)
+    """Also remove documents that are about this similar to an earlier one, by MinHash. 0.8 is usual."""
+    overlap: Literal["auto", "report", "drop", "ignore"] = "auto"
+    """What to do about training documents that share n-grams with held-out text. `auto` reports up to 100 MB."""
+    overlap_words: int = Field(13, ge=2, le=100)
+    """Words in those n-grams."""
+    job_bytes: Size = 2_000_000_000
+    """Bytes of files for each Snakemake job that tokenises the source. Changing it recomputes nothing."""
+    dtype: Literal["uint16", "uint32", "int32"] | None = None
+    """For `kind: tokens`: the type of the ids in raw .bin files."""
+    tokenizer: Name | None = None
+    """For `kind: tokens`: the entry of `tokenizers` or `pretrained` that made them."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        chosen = self.chosen()
+        if self.kind == "tokens" and self.tokenizer is None:
+            raise KeyProblem("tokenizer", "is required for `kind: tokens`. Name the tokenizer that made them.")
+        for_text = ("split", "group_by", "near_duplicates", "overlap", "overlap_words", *Reading.model_fields)
+        for key in for_text if self.kind == "tokens" else ("dtype", "tokenizer"):
+            if key in chosen:
+                raise KeyProblem(key, f"does not apply to `kind: {self.kind}`.")
+        for key in ("split", "group_by"):
+            if key in chosen and isinstance(self.validation, str):
+                raise KeyProblem(key, "does not apply when `validation` names files.")
+        if self.group_by and self.split == "end":
+            raise KeyProblem("group_by", "does not apply to `split: end`.")
+        return self
 
 
 class TokenizerSettings(Settings):
@@ -28,21 +110,48 @@ class TokenizerSettings(Settings):
 
     kind: Literal["bpe", "bytes"] = "bpe"
     """Byte-level BPE, or plain bytes."""
-    train_on: list[Name] = []
-    """The sources to train on. Only their training splits are read."""
+    train_on: dict[Name, Positive] | list[Name] = []
+    """The sources to train on: a list, sampled by size, or their shares of the sample. Nothing held out is read."""
+    sample_bytes: Size = 100_000_000
+    """The most text to train on."""
     vocab_size: Count | None = None
     """Entries to learn, bytes and special tokens included. The default is 4,096."""
-    origin: str | None = Field(None, alias="from")
-    """A ready-made tokenizer: a Hub name, a folder or a tokenizer.json."""
+    special_tokens: list[Annotated[str, Field(min_length=2)]] = []
+    """Special tokens beside `<|endoftext|>`, `<|im_start|>` and `<|im_end|>`."""
+    origin: str | None = Field(None, alias="from", min_length=1)
+    """A ready-made tokenizer: a folder, a tokenizer.json, or a Hub name such as `OWNER/NAME@REVISION/SUBFOLDER`."""
+    eos_token: str | None = None
+    """A ready-made tokenizer's end-of-text token, where its files name none."""
+    parallel: dict[Name, str] = {}
+    """Line-aligned translations of one text, by language, for the report on parity."""
+    parity_to: Name | None = None
+    """The language of `parallel` that the others are compared with. The default is the first."""
+
+    @field_validator("train_on", mode="before")
+    @classmethod
+    def _one_name(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:
         if sum((self.kind == "bytes", bool(self.train_on), self.origin is not None)) != 1:
             raise ValueError("give exactly one of `train_on: [SOURCE]`, `from: NAME` and `kind: bytes`.")
-        if self.train_on and self.asked_size() < BYTE_VOCABULARY:
-            raise KeyProblem("vocab_size", f"must be at least {BYTE_VOCABULARY}, for the bytes and special tokens.")
+        trained, made_here = bool(self.train_on), self.origin is None
+        applies = dict(vocab_size=trained, sample_bytes=trained, special_tokens=made_here, eos_token=not made_here)  # noqa: C408
+        for key in self.chosen():
+            if not applies.get(key, True):
+                way = "train_on" if trained else "kind: bytes" if made_here else "from"
+                raise KeyProblem(key, f"does not apply to a tokenizer with `{way}`.")
+        if trained and not (least := 256 + len(self.specials())) <= self.asked_size() <= 2**24:
+            raise KeyProblem("vocab_size", f"must be from {least}, for the bytes and special tokens, to {2**24:,}.")
+        if self.parity_to is not None and self.parity_to not in self.parallel:
+            raise KeyProblem("parity_to", f"must be one of the languages in `parallel`: {', '.join(self.parallel)}")
         return self
+
+    def specials(self) -> list[str]:
+        """Every special token of a tokenizer made here."""
+        return list(dict.fromkeys([*SPECIAL_TOKENS, *self.special_tokens]))
 
     def asked_size(self) -> int:
         """The size that a tokenizer made here aims for."""
-        return BYTE_VOCABULARY if self.kind == "bytes" else self.vocab_size or 4096
+        return 256 + len(self.specials()) if self.kind == "bytes" else self.vocab_size or 4096

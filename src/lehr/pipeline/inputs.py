@@ -1,18 +1,48 @@
 """How training and evaluation stages reach their data."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
-from lehr.data.records import Record, read_records
+from lehr.data.files import File, is_remote, list_files
+from lehr.data.records import Reader, Record, read_lines
 from lehr.data.shards import open_shards
 from lehr.data.stream import Windows
 from lehr.disk import read_json
+from lehr.errors import LehrError
+from lehr.params.data import Reading
 from lehr.params.training import Course
 from lehr.pipeline.context import Context
+from lehr.pipeline.lock import pin_files
 
 
-def records(context: Context, key: str, path: str) -> Iterator[Record]:
-    """The records of the outside files that the stage's spec pins under `key`."""
-    return read_records(path, context.project.root)
+def files(context: Context, key: str, path: str, dropped: Counter[str] | None = None) -> list[File]:
+    """The outside files that the stage's spec pins under `key`, at the pinned revision."""
+    pin = context.spec.files.get(key, {})
+    try:
+        found = list_files(path, context.project.root, pin.get("revision"), dropped)
+    except LehrError as error:
+        raise LehrError(f"params.yaml: {key}: {error}") from None
+    if pin.get("digest") and pin_files(context.project, path, found)["digest"] != pin["digest"]:
+        cure = "Run `lehr repin` to take them as they are now." if is_remote(path) else "Run the pipeline again."
+        raise LehrError(f"params.yaml: {key}: the files have changed since sources.lock recorded them. {cure}")
+    return found
+
+
+def records(
+    context: Context,
+    key: str,
+    path: str,
+    options: Reading | None = None,
+    dropped: Counter[str] | None = None,
+    wanted: Sequence[str] = (),
+) -> Iterator[Record]:
+    """The records of those files. What is left out is counted in `dropped`; see `Reader` for `wanted`."""
+    return Reader(options, dropped, wanted).all(files(context, key, path, dropped))
+
+
+def lines(context: Context, key: str, path: str, options: Reading | None = None) -> Iterator[str]:
+    """The lines of those files, blank ones included."""
+    return read_lines(files(context, key, path), options)
 
 
 def gated(context: Context) -> dict[str, str]:
