@@ -1,4 +1,4 @@
-"""Causal attention with rotary positions, QK-norm and grouped-query heads."""
+"""Causal attention with rotary positions, QK-norm, grouped-query heads and an optional sliding window."""
 
 from dataclasses import dataclass
 
@@ -6,12 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lehr.model.matmul import Linear
-from lehr.model.norm import RMSNorm
+from lehr.model.parts import Parts
 from lehr.params.model import Shape
 
 State = dict[str, Tensor]
 """What one layer remembers between the steps of generation."""
+
+_FEWEST_QUERIES = 256  # A narrow window would otherwise cut a long row into very many small calls.
 
 
 @dataclass(frozen=True)
@@ -41,30 +42,48 @@ class Places:
         return torch.addcmul(heads * self.cos, torch.cat([second, first], -1), self.sin).to(heads.dtype)
 
 
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, window: int | None = None) -> Tensor:
+    """Causal attention on [rows, heads, length, size]. The queries stand at the last of the keys' positions.
+
+    With a window, queries go in blocks that each meet only the keys in reach, so the cost is linear in the length.
+    """
+    new, total, grouped = query.shape[2], key.shape[2], query.shape[1] != key.shape[1]
+    reach = total if window is None else min(window, total)
+    if new == total == reach:
+        return F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, enable_gqa=grouped)
+    blocks, start = [], total - new
+    for block in query.split(max(reach, _FEWEST_QUERIES), 2):
+        first, end = max(0, start - reach + 1), start + block.shape[2]
+        seen = torch.ones(end - start, end - first, dtype=torch.bool, device=key.device)
+        seen = seen.tril(start - first).triu(start - first - reach + 1)
+        if mask is not None:
+            seen = seen & mask[:, :, start:end, first:end]
+        keys, values = key[:, :, first:end], value[:, :, first:end]
+        blocks.append(F.scaled_dot_product_attention(block, keys, values, seen, enable_gqa=grouped))
+        start = end
+    return torch.cat(blocks, 2)
+
+
 class Attention(nn.Module):
     """Queries, keys and values come from one matrix, stacked in that order."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, window: int | None = None) -> None:
         super().__init__()
+        parts, self.window = Parts(shape), window
         self.heads = [shape.query_heads, shape.key_heads, shape.key_heads]
-        self.qkv = Linear(shape.width, sum(self.heads) * shape.head_size)
-        self.out = Linear(shape.width, shape.width, zero=True)
-        self.q_norm = RMSNorm(shape.head_size) if shape.qk_norm else nn.Identity()
-        self.k_norm = RMSNorm(shape.head_size) if shape.qk_norm else nn.Identity()
+        self.qkv = parts.projection(shape.width, sum(self.heads) * shape.head_size)
+        self.out = parts.projection(shape.width, shape.width, zero=True)
+        self.q_norm = parts.norm(shape.head_size) if shape.qk_norm else nn.Identity()
+        self.k_norm = parts.norm(shape.head_size) if shape.qk_norm else nn.Identity()
 
     def forward(self, inputs: Tensor, places: Places, state: State | None = None) -> Tensor:
         """Mix [rows, length, width] along the length."""
         query, key, value = self.qkv(inputs).unflatten(-1, (sum(self.heads), -1)).split(self.heads, 2)
         query, key = places.rotate(self.q_norm(query)), places.rotate(self.k_norm(key))
         query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-        mask = places.mask
         if state is not None:
             if state:
                 key, value = torch.cat([state["key"], key], 2), torch.cat([state["value"], value], 2)
-                new, total = query.shape[2], key.shape[2]
-                mask = torch.ones(new, total, dtype=torch.bool, device=key.device).tril(total - new)
-            state.update(key=key, value=value)
-        mixed = F.scaled_dot_product_attention(
-            query, key, value, mask, is_causal=mask is None, enable_gqa=self.heads[0] != self.heads[1]
-        )
-        return self.out(mixed.transpose(1, 2).flatten(2))
+            first = max(0, key.shape[2] - self.window + 1) if self.window else 0
+            state.update(key=key[:, :, first:], value=value[:, :, first:])
+        return self.out(attend(query, key, value, places.mask, self.window).transpose(1, 2).flatten(2))

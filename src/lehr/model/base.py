@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lehr.model.loss import IGNORE, Softmax, softmax_gradient, summed_loss, token_losses
+from lehr.model.probe import Probed
 
 
 @dataclass(frozen=True)
@@ -77,8 +78,8 @@ class LanguageModel(nn.Module, ABC):
         """The repeated blocks: the units of compiling, sharding and activation checkpointing."""
 
     @abstractmethod
-    def sizes(self) -> dict[str, int]:
-        """`parameters`, `non_embedding_parameters` and `flops_per_token`."""
+    def sizes(self) -> dict[str, Any]:
+        """`parameters`, `non_embedding_parameters`, `flops_per_token`; maybe `active_parameters`, `bits_per_weight`."""
 
     @abstractmethod
     def save(self, folder: Path) -> None:
@@ -92,8 +93,22 @@ class LanguageModel(nn.Module, ABC):
             return "embedding"
         return "matrix" if parameter.ndim == 2 else "vector"
 
+    def trainable_parts(self) -> dict[str, Tensor | Probed]:
+        """All that training can change, by name: the parameters, and the parts that have a rule of their own.
+
+        `requires_grad_(False)` freezes either kind.
+        """
+        probed = {name: part for name, part in self.named_modules() if isinstance(part, Probed)}
+        return {**dict(self.named_parameters()), **probed}
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze or thaw everything, ternary weights and balancing included."""
+        for part in self.trainable_parts().values():
+            part.requires_grad_(requires_grad)
+        return self
+
     def statistics(self) -> dict[str, Tensor]:
-        """Scalars about the passes since the last call, for the log."""
+        """Scalars about the last step, for the log. Every step has the same keys."""
         return {}
 
     def logits(self, ids: Tensor) -> Tensor:

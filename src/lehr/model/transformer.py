@@ -1,49 +1,51 @@
-"""lehr's own model: a pre-norm transformer in the layout of Qwen3."""
+"""lehr's own model: a pre-norm transformer in the layout of Qwen3, whose parts the shape can swap."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from lehr.disk import write_json
 from lehr.model.attention import Attention, Places, State
 from lehr.model.base import Batch, LanguageModel
+from lehr.model.bottleneck import Bottleneck
+from lehr.model.experts import Experts, FeedForward, expert_statistics
+from lehr.model.gla import GatedLinearAttention
 from lehr.model.matmul import Linear
-from lehr.model.norm import RMSNorm
+from lehr.model.parts import Parts, Table
+from lehr.model.spectral import Spectral
+from lehr.model.ternary import Ternary, TernaryEmbedding, stored_bits
 from lehr.params.model import Shape
 
 FORMAT = 1
 
-
-class FeedForward(nn.Module):
-    """SwiGLU. The gate and the value come from one matrix, stacked in that order."""
-
-    def __init__(self, width: int, hidden: int) -> None:
-        super().__init__()
-        self.gate_up = Linear(width, 2 * hidden)
-        self.down = Linear(hidden, width, zero=True)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        """Transform each position on its own."""
-        gate, value = self.gate_up(inputs).chunk(2, -1)
-        return self.down(F.silu(gate) * value)
+_MIXERS: dict[str, Callable[[Shape], nn.Module]] = {
+    "A": Attention,
+    "W": lambda shape: Attention(shape, shape.window),
+    "S": Spectral,
+    "L": GatedLinearAttention,
+}
 
 
 class Block(nn.Module):
     """A mixer across positions, then a feed-forward, each added to the residual stream."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, letter: str) -> None:
         super().__init__()
-        self.mixer_norm, self.mixer = RMSNorm(shape.width), Attention(shape)
-        self.feed_forward_norm, self.feed_forward = RMSNorm(shape.width), FeedForward(shape.width, shape.hidden)
+        parts = Parts(shape)
+        self.mixer_norm = nn.Identity() if letter == "N" else parts.norm(shape.width)
+        self.mixer = None if letter == "N" else _MIXERS[letter](shape)
+        self.feed_forward_norm = parts.norm(shape.width)
+        self.feed_forward = Experts(shape) if shape.routed else FeedForward(shape, shape.hidden)
 
     def forward(self, stream: Tensor, places: Places, state: State | None = None) -> Tensor:
         """The residual stream after this block."""
-        stream = stream + self.mixer(self.mixer_norm(stream), places, state)
+        if self.mixer is not None:
+            stream = stream + self.mixer(self.mixer_norm(stream), places, state)
         return stream + self.feed_forward(self.feed_forward_norm(stream))
 
 
@@ -58,17 +60,24 @@ class Cache:
 class Transformer(LanguageModel):
     """Embeddings, blocks, a norm and a head."""
 
-    isolates = True
-
     def __init__(self, shape: Shape, vocab_size: int) -> None:
         super().__init__()
         self.shape, self.vocab_size, self.context = shape, vocab_size, shape.context
-        self.embed = nn.Embedding(vocab_size, shape.width)
-        self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
-        self.norm = RMSNorm(shape.width)
-        self.head = None if shape.tied_embeddings else Linear(shape.width, vocab_size)
+        self.isolates = not set(shape.mixers) & {"S", "L"}
+        self.parts, width, tied = Parts(shape), shape.width, shape.tied_embeddings
+        self.embed = self.parts.embedding(vocab_size, width)
+        self.blocks = nn.ModuleList(Block(shape, letter) for letter in shape.mixers)
+        self.bottleneck = Bottleneck(shape) if shape.codebook else None
+        self.norm = self.parts.norm(width)
+        self.head: Linear | Ternary | None = None
         # A head near zero starts at the loss of guessing. Untied embeddings keep their unit variance.
-        nn.init.normal_(self.head_weight(), std=0.02 if shape.tied_embeddings else 0.001)
+        if not self.parts.ternary:
+            self.head = None if tied else Linear(width, vocab_size)
+            nn.init.normal_(self.head_weight(), std=0.02 if tied else 0.001)
+        elif tied:
+            self.embed = TernaryEmbedding(vocab_size, width, shape.group, 0.02)
+        else:
+            self.head = Ternary(vocab_size, width, shape.group, 0.5 * width**-0.5, zero=True)
 
     def head_weight(self) -> Tensor:
         """The head, or the embedding table when they are tied."""
@@ -81,10 +90,14 @@ class Transformer(LanguageModel):
     def transform(self, stream: Tensor, positions: Tensor | None = None, cache: Cache | None = None) -> Tensor:
         """Run embedded inputs through the blocks and the last norm."""
         packed, start = positions is not None, cache.length if cache else 0
+        if packed and not self.isolates:
+            raise ValueError("S and L layers cannot keep packed examples apart.")
         if positions is None:
             positions = torch.arange(start, start + stream.shape[1], device=stream.device)[None]
         places = Places.of(self.shape, positions, packed)
         for index, block in enumerate(self.blocks):
+            if self.bottleneck is not None and index == len(self.blocks) // 2:
+                stream = self.bottleneck(stream)
             stream = block(stream, places, cache.states[index] if cache else None)
         if cache:
             cache.length += stream.shape[1]
@@ -103,13 +116,35 @@ class Transformer(LanguageModel):
         """The blocks."""
         return list(self.blocks)
 
-    def sizes(self) -> dict[str, int]:
+    def role(self, name: str, parameter: Tensor) -> str:
+        """Filters and codebooks are not linear maps, so Muon does not suit them."""
+        if isinstance(self.get_submodule(name.rpartition(".")[0]), Table):
+            return "vector"
+        return super().role(name, parameter)
+
+    def statistics(self) -> dict[str, Tensor]:
+        """Expert load and codebook use in the last step, for the parts that train."""
+        figures: dict[str, Tensor] = {}
+        if self.shape.routed:
+            layers = [each for each in self.modules() if isinstance(each, Experts) and each.balance.probe is not None]
+            figures |= expert_statistics(layers) if layers else {}
+        if self.bottleneck is not None and self.bottleneck.tally.probe is not None:
+            figures |= self.bottleneck.statistics()
+        return figures
+
+    def sizes(self) -> dict[str, Any]:
         """Parameter and FLOP counts."""
-        return {
-            "parameters": self.shape.parameters(self.vocab_size),
-            "non_embedding_parameters": self.shape.non_embedding_parameters(),
-            "flops_per_token": self.shape.flops_per_token(self.vocab_size),
+        shape, parameters = self.shape, self.shape.parameters(self.vocab_size)
+        sizes: dict[str, Any] = {
+            "parameters": parameters,
+            "non_embedding_parameters": shape.non_embedding_parameters(),
+            "flops_per_token": shape.flops_per_token(self.vocab_size),
         }
+        if shape.routed:
+            sizes["active_parameters"] = shape.active_parameters(self.vocab_size)
+        if self.parts.ternary:
+            sizes["bits_per_weight"] = round(stored_bits(self) / parameters, 3)
+        return sizes
 
     def save(self, folder: Path) -> None:
         """Write config.json and model.safetensors."""

@@ -34,3 +34,18 @@ class OptimizerSettings(Settings):
     """Polar Express steps that orthogonalise Muon's update."""
     normalize_rows: bool = True
     """Even out the update across a matrix's neurons (NorMuon; Li et al. 2025)."""
+    balance_rate: float = Field(0.1, ge=0, le=10)
+    """How far an expert's score moves in a step towards an even load. 0 switches balancing off."""
+    votes: Literal["scaled", "sign"] = "scaled"
+    """How ternary weights vote: by the gradient over its row's RMS, or by its sign. `name` and `lr` do not apply."""
+    vote_gain: Positive = 16.0
+    """What `scaled` votes are multiplied by, at the peak of the schedule. It is a ternary model's rate."""
+    threshold: int | None = Field(None, ge=1, le=127)
+    """Net votes that move a ternary weight or scale. The default is 64 for `scaled` votes, and 3 for `sign`."""
+    backend: Literal["auto", "torch", "triton"] = "auto"
+    """The kernels for ternary weights. `auto` is Triton on a GPU that it supports, if it is installed."""
+
+    @property
+    def vote_threshold(self) -> int:
+        """`threshold` as a number."""
+        return self.threshold or (64 if self.votes == "scaled" else 3)

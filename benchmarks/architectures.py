@@ -1,0 +1,162 @@
+"""lehr's architectures side by side. Each command prints a Markdown table.
+
+ternary   both voting rules and the float model, on Tiny Shakespeare's bytes
+novels    the hybrid and the experts against the dense transformer, at equal parameters and tokens
+timing    training speed of the hybrid and the transformer, at a short and a long context
+"""
+
+import argparse
+import gzip
+import json
+import math
+import os
+import statistics
+import time
+from pathlib import Path
+
+import torch
+from tokenizers import ByteLevelBPETokenizer
+
+from lehr.model.base import Batch
+from lehr.model.transformer import Transformer
+from lehr.params.model import Shape
+from lehr.params.optimizer import OptimizerSettings
+from lehr.params.schedule import Schedule
+from lehr.train.optimizer import build_optimizer
+
+
+def row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def header(*cells):
+    row(*cells)
+    row(*["---"] * len(cells))
+
+
+def step(model, optimizer, windows, multiplier=1.0):
+    loss = model(Batch(windows[:, :-1], windows[:, 1:])) / windows[:, 1:].numel()
+    loss.backward()
+    optimizer.step(multiplier, loss.detach())
+
+
+def train(shape, vocab_size, settings, schedule, ids, steps, rows, seed):
+    """A model and its optimiser after training. Models with one seed see the same random windows."""
+    torch.manual_seed(seed)
+    model = Transformer(shape, vocab_size)
+    optimizer = build_optimizer(model, settings, torch.float32)
+    curve, generator = schedule.curve(steps, rows * shape.context), torch.Generator().manual_seed(seed)
+    windows = ids.unfold(0, shape.context + 1, 1)
+    for index in range(steps):
+        picks = torch.randint(len(windows), (rows,), generator=generator)
+        step(model, optimizer, windows[picks], curve.multiplier(index))
+    return model.eval(), optimizer
+
+
+@torch.no_grad()
+def bits(model, ids):
+    """The cost of every token but the first, in windows that do not overlap."""
+    inputs, targets, rows = ids[:-1].split(model.context), ids[1:].split(model.context), 4096 // model.context
+    batches = (Batch.padded(inputs[at : at + rows], targets[at : at + rows]) for at in range(0, len(inputs), rows))
+    return sum(model(batch, per_token=True).double().sum().item() for batch in batches) / math.log(2)
+
+
+def ternary(options):
+    ids = torch.tensor(list(next((options.data / "tinyshakespeare").glob("*.txt")).read_bytes()))
+    cut = len(ids) * 9 // 10
+    pairs = torch.bincount(ids[: cut - 1] * 256 + ids[1:cut], minlength=256**2).view(256, 256) + 0.01
+    bigram = -(pairs / pairs.sum(1, keepdim=True))[ids[cut - 1 : -1], ids[cut:]].log2().mean()
+    header("model", "parameters", "bits per byte", "bits a weight, model", "bits a weight, training")
+    row("bigram table", "", f"{bigram:.3f}", "", "")
+    trials = {
+        "ternary, scaled votes": ("ternary", {}),
+        "ternary, sign votes": ("ternary", {"votes": "sign"}),
+        "float, Muon": ("float", {}),
+    }
+    for name, (weights, settings) in trials.items():
+        shape = Shape(layers=2, width=128, context=64, weights=weights)
+        settings = OptimizerSettings(**settings)
+        model, optimizer = train(shape, 256, settings, Schedule(), ids[:cut], options.steps, 32, options.seed)
+        count = shape.parameters(256)
+        kept, extra = (8 * sum(t.nbytes for t in s.values()) / count for s in (model.state_dict(), optimizer.state()))
+        score = bits(model, ids[cut - 1 :]) / (len(ids) - cut)
+        row(name, f"{count:,}", f"{score:.3f}", f"{kept:.2f}", f"{kept + extra:.2f}")
+
+
+def matched(shape, **changes):
+    """The shape with changes, and the feed-forward that brings its active parameters nearest to the original's."""
+    candidates = (shape.model_copy(update=changes | {"feed_forward": size}) for size in range(2, 8 * shape.width, 2))
+    return min(candidates, key=lambda each: abs(each.active_parameters(1) - shape.active_parameters(1)))
+
+
+def novels(options):
+    with gzip.open(options.data / "novels/train.jsonl.gz", "rt", encoding="utf-8") as lines:
+        chapters = [json.loads(line)["text"] for line in lines]
+    with (options.data / "novels/valid.jsonl").open(encoding="utf-8") as lines:
+        held_out = "".join(json.loads(line)["text"] for line in lines)
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(chapters[::10], options.vocab_size, show_progress=False)
+    ids = torch.cat([torch.tensor(tokenizer.encode(chapter).ids) for chapter in chapters])
+    valid, vocab_size = torch.tensor(tokenizer.encode("\n" + held_out).ids), tokenizer.get_vocab_size()
+    dense = Shape(layers=4, width=options.width, heads=max(2, options.width // 64), context=256)
+    shapes = {"transformer": dense, "hybrid": matched(dense, pattern="SSSL"), "experts": matched(dense, experts=8)}
+    header("model", "parameters", "active", "tokens", "bits per byte", "against the transformer", "expert load")
+    scores = []
+    for name, shape in shapes.items():
+        model, _ = train(shape, vocab_size, OptimizerSettings(), Schedule(), ids, options.steps, 8, options.seed)
+        scores.append(bits(model, valid) / len(held_out.encode()))
+        counts = shape.parameters(vocab_size), shape.active_parameters(vocab_size), options.steps * 8 * shape.context
+        load = "{expert_load_min:.2f} to {expert_load_max:.2f}".format(**model.statistics()) if shape.routed else ""
+        row(name, *(f"{count:,}" for count in counts), f"{scores[-1]:.3f}", f"{scores[-1] / scores[0] - 1:+.1%}", load)
+
+
+def timing(options):
+    """Whole training steps, each of `long` tokens, in turns so that a busy machine slows all alike."""
+    clock, runs = time.process_time if options.cpu_time else time.perf_counter, {}
+    for context in (options.short, options.long):
+        dense = Shape(layers=4, width=options.width, context=context, modes=256)
+        for name, shape in {"transformer": dense, "hybrid": matched(dense, pattern="SSSL")}.items():
+            model, windows = Transformer(shape, 256), torch.randint(256, (options.long // context, context + 1))
+            runs[name, context] = model, build_optimizer(model, OptimizerSettings(), torch.float32), windows
+    seconds = {key: [] for key in runs}
+    for _ in range(1 + options.repeats):
+        for key, run in runs.items():
+            started = clock()
+            step(*run)
+            seconds[key].append(clock() - started)
+    speed = {key: runs[key][2][:, 1:].numel() / statistics.median(times[1:]) for key, times in seconds.items()}
+    contexts = options.short, options.long
+    header("model", *(f"tokens/s at {context:,}" for context in contexts), "time a token, long over short")
+    for name in ("transformer", "hybrid"):
+        short, long = (speed[name, context] for context in contexts)
+        row(name, f"{short:,.0f}", f"{long:,.0f}", f"{short / long:.2f}")
+    row("hybrid over transformer", *(f"{speed['hybrid', c] / speed['transformer', c]:.2f}" for c in contexts), "")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    commands = parser.add_subparsers(required=True)
+    defaults = {
+        ternary: {"steps": 500, "seed": 0},
+        novels: {"steps": 1000, "seed": 0, "width": 64, "vocab_size": 1024},
+        timing: {"short": 1024, "long": 16_384, "width": 128, "repeats": 3},
+    }
+    for run, numbers in defaults.items():
+        command = commands.add_parser(run.__name__)
+        command.set_defaults(run=run)
+        for name, default in (numbers | {"threads": torch.get_num_threads()}).items():
+            command.add_argument(f"--{name.replace('_', '-')}", type=int, default=default)
+        if run is timing:
+            command.add_argument(
+                "--cpu-time", action="store_true", help="count this process's CPU time, not the wall's"
+            )
+        else:
+            command.add_argument("--data", type=Path, default=os.environ.get("LEHR_DATA", "../shared/data"))
+    options = parser.parse_args()
+    torch.set_flush_denormal(True)
+    torch.set_num_threads(options.threads)
+    options.run(options)
+
+
+if __name__ == "__main__":
+    main()

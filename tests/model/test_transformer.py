@@ -1,0 +1,98 @@
+"""The transformer against transformers' own, and its kernels against plain torch."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from model_helpers import VOCABULARY, scrambled, some_ids
+from torch.testing import assert_close
+
+from lehr.model import loss, matmul
+from lehr.model.norm import RMSNorm
+
+NAMES = {
+    "embed": "embed_tokens",
+    "blocks": "layers",
+    "mixer_norm": "input_layernorm",
+    "feed_forward_norm": "post_attention_layernorm",
+    "mixer": "self_attn",
+    "feed_forward": "mlp",
+    "out": "o_proj",
+    "down": "down_proj",
+}
+
+
+def peer_of(model):
+    transformers, shape = pytest.importorskip("transformers"), model.shape
+    windows = {
+        "use_sliding_window": True,
+        "sliding_window": shape.window,
+        "layer_types": ["sliding_attention" if letter == "W" else "full_attention" for letter in shape.mixers],
+    }
+    config = transformers.AutoConfig.for_model(
+        "qwen3" if shape.qk_norm else "llama",
+        vocab_size=VOCABULARY,
+        hidden_size=shape.width,
+        intermediate_size=shape.hidden,
+        num_hidden_layers=shape.layers,
+        num_attention_heads=shape.query_heads,
+        num_key_value_heads=shape.key_heads,
+        head_dim=shape.head_size,
+        rope_parameters={"rope_type": "default", "rope_theta": shape.rope_base},
+        **(windows if shape.qk_norm else {}),
+    )
+    peer, keys, weights = transformers.AutoModelForCausalLM.from_config(config), shape.key_heads * shape.head_size, {}
+    stacked = {"qkv": {"q": shape.width, "k": keys, "v": keys}, "gate_up": {"gate": shape.hidden, "up": shape.hidden}}
+    for name, weight in model.state_dict().items():
+        *path, last, _ = [NAMES.get(word, word) for word in name.split(".")]
+        if last in stacked:
+            for part, rows in zip(stacked[last], weight.split(list(stacked[last].values())), strict=True):
+                weights[".".join(["model", *path, f"{part}_proj.weight"])] = rows
+        elif last != "head":
+            weights[".".join(["model", *path, last, "weight"])] = weight
+    peer.load_state_dict(weights | {"lm_head.weight": model.head_weight()})
+    return peer.eval()
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [{}, {"kv_heads": 1, "rope_base": 500.0, "tied_embeddings": True}, {"pattern": "WA"}, {"qk_norm": False}],
+    ids=str,
+)
+@torch.no_grad()
+def test_logits_are_those_of_qwen3_and_llama(shape):
+    model, ids = scrambled(**shape), some_ids(2, 30)
+    assert_close(model.logits(ids), peer_of(model)(ids).logits, atol=1e-4, rtol=1e-4)
+
+
+def same_with_gradients(got, expected, leaves):
+    assert_close(got, expected, atol=1e-4, rtol=1e-4)
+    weights = torch.randn_like(expected)
+    assert_close(*(torch.autograd.grad(each, leaves, weights) for each in (got, expected)), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("rows", "vocab_size"), [(5, 11), (600, 4099)])
+def test_the_chunked_loss(rows, vocab_size):
+    torch.manual_seed(0)
+    hidden, head = torch.randn(rows, 8, requires_grad=True), torch.randn(vocab_size, 8, requires_grad=True)
+    targets = torch.randint(vocab_size, (rows,))
+    targets[::3] = loss.IGNORE
+    expected = F.cross_entropy(hidden @ head.T, targets, reduction="none")
+    assert_close(loss.token_losses(hidden, head, targets), expected)
+    same_with_gradients(loss.summed_loss(hidden, head, targets), expected.sum(), [hidden, head])
+
+
+def test_the_norm():
+    torch.manual_seed(0)
+    norm, inputs = RMSNorm(12), torch.randn(3, 5, 12, requires_grad=True)
+    norm.weight.data.normal_()
+    same_with_gradients(norm(inputs), F.rms_norm(inputs, (12,), norm.weight, 1e-6), [inputs, norm.weight])
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize(("inputs", "outputs"), [(3, 5), (64, 200), (200, 64)])
+def test_the_product(monkeypatch, onednn, inputs, outputs):
+    monkeypatch.setattr(matmul, "ONEDNN", onednn and torch.backends.mkldnn.is_available())
+    torch.manual_seed(0)
+    rows = torch.randn(2, 70, 2 * inputs, requires_grad=True)
+    weight = torch.randn(outputs, inputs, requires_grad=True)
+    same_with_gradients(matmul.linear(rows[..., ::2], weight), F.linear(rows[..., ::2], weight), [rows, weight])

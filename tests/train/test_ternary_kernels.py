@@ -1,0 +1,63 @@
+"""The Triton kernels against torch: on a GPU if there is one, and else under Triton's interpreter."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+from model_helpers import backward, optimizer_of, scrambled, some_ids
+from torch.testing import assert_close
+
+from lehr.model import trits
+from lehr.model.ternary import Ternary
+from lehr.train.ternary import count_votes
+
+pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="needs the triton extra")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def kernels(monkeypatch):
+    if DEVICE == "cpu":
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+    from lehr.model import ternary_kernels
+
+    torch.manual_seed(0)
+    return ternary_kernels
+
+
+@pytest.mark.parametrize(("rows", "shape", "group"), [(0, (3, 3), 32), (1, (7, 13), 4), (70, (96, 67), 32)])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 2e-2)])
+def test_the_product(kernels, rows, shape, group, transposed, dtype, tolerance):
+    part = Ternary(*shape, group, 1.0).to(DEVICE)
+    part.scales.random_(-20, 5)
+    inputs = torch.randn(shape[0 if transposed else 1], rows, device=DEVICE).to(dtype).T
+    got = kernels.packed_product(inputs, part.packed, part.scales, shape, group, transposed)
+    assert got.dtype == dtype
+    assert_close(got.float(), inputs.float() @ (part.weight if transposed else part.weight.T), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("count", [1, 9, 6001])
+@pytest.mark.parametrize("threshold", [1, 3, 127])
+def test_the_update(kernels, count, threshold):
+    values = torch.randint(-1, 2, (count,), device=DEVICE)
+    counters = torch.randint(1 - threshold, threshold, (count,), dtype=torch.int8, device=DEVICE)
+    votes, noise = threshold * torch.randn(count, device=DEVICE), torch.rand(count, device=DEVICE)
+    packed, expected = trits.pack(values), counters.clone()
+    kernels.packed_update(packed, counters, votes, noise, threshold)
+    assert torch.equal(packed, trits.pack(count_votes(values, expected, votes, noise, threshold, 1)))
+    assert torch.equal(counters, expected)
+
+
+def test_both_back_ends_train_alike():
+    results = []
+    for backend in ("torch", "triton"):
+        model = scrambled(layers=1, weights="ternary").to(DEVICE)
+        optimizer = optimizer_of(model, backend=backend, threshold=16)
+        losses = []
+        for step in range(2):
+            losses.append(backward(model, some_ids(2, 12, step).to(DEVICE)))
+            optimizer.step(1.0, losses[-1])
+        results.append((losses, torch.cat([each.flatten() for each in model.state_dict().values()])))
+    assert_close(results[1][0], results[0][0], atol=1e-3, rtol=0)
+    assert (results[1][1] == results[0][1]).float().mean() > 0.995
