@@ -165,7 +165,7 @@ class Reader:
             elif kind == "lines":
                 yield from enumerate((line.removesuffix("\n") for line in bounded_lines(text, file)), 1)
             elif kind in ("csv", "tsv"):
-                delimiters = self.options.delimiter or (",;\t|" if kind == "csv" else "\t,;")
+                delimiters = self.options.csv_delimiter or (",;\t|" if kind == "csv" else "\t,;")
                 yield from table_rows(text, file, delimiters, self.wanted, self.dropped)
             elif kind == "json" or re.match(rb"(\xef\xbb\xbf)?\s*(\[\s*\{|\{\s*\n)", text.buffer.peek(64)):  # type: ignore[attr-defined]
                 yield from json_values(text, file, self.wanted)

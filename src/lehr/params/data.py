@@ -19,7 +19,7 @@ class Reading(Settings):
     """`auto` goes by each file's extension. `text` is one record a file, and `lines` is one a line."""
     encoding: str = "utf-8"
     """The encoding of files that have no byte-order mark, such as `cp1252`."""
-    delimiter: str | None = Field(None, min_length=1, max_length=1)
+    csv_delimiter: str | None = Field(None, min_length=1, max_length=1)
     """What separates the columns of a table. The default is to tell from the first rows."""
     bad_rows: Literal["stop", "skip"] = "stop"
     """Whether a row that cannot be read stops the stage, or is counted and skipped."""
