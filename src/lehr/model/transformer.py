@@ -94,6 +94,8 @@ class Transformer(LanguageModel):
             raise ValueError("S and L layers cannot keep packed examples apart.")
         if positions is None:
             positions = torch.arange(start, start + stream.shape[1], device=stream.device)[None]
+        if torch.is_autocast_enabled(stream.device.type):  # The stream stays in fp32, whatever embedded it.
+            stream = stream.float()
         places = Places.of(self.shape, positions, packed)
         for index, block in enumerate(self.blocks):
             if self.bottleneck is not None and index == len(self.blocks) // 2:
