@@ -1,5 +1,7 @@
 """What must hold for every shape."""
 
+from functools import partial
+
 import pytest
 import torch
 from model_helpers import (
@@ -16,6 +18,7 @@ from model_helpers import (
 )
 from pydantic import ValidationError
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from lehr.model.base import Batch
@@ -23,7 +26,6 @@ from lehr.model.load import load_model
 from lehr.model.ternary import Ternary
 from lehr.model.transformer import Transformer
 from lehr.params.model import Shape
-from lehr.train import accelerate
 
 CLOSE = {"atol": 2e-4, "rtol": 1e-4}
 every_shape = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
@@ -119,7 +121,8 @@ def test_gradients_and_counts_do_not_depend_on_how_the_batch_is_run(shape):
         optimizer_of(model)
         before = copy_of(model.state_dict())
         if recompute:
-            accelerate.checkpoint_activations(model)
+            for layer in model.layers():
+                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         backward(model, some_ids(6, 14), micro_batch)
         (model(Batch.idle()) * 0.0).backward()
         assert not changed(before, model.state_dict())

@@ -41,7 +41,7 @@ class TernaryRule(ProbeRule):
         self.scale_counters = {name: torch.zeros_like(part.scales) for name, part in parts.items()}
         self.steps = torch.zeros((), dtype=torch.long)
         for part in parts.values():
-            part.backend = self.backend
+            part.backend = settings.backend
 
     def state(self) -> dict[str, Tensor]:
         """The counters, and the number of steps taken, which seeds the rounding."""
