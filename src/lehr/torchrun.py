@@ -15,7 +15,7 @@ from lehr.console import say, warn
 from lehr.disk import read_json
 from lehr.errors import LehrError
 from lehr.params.runtime import Runtime
-from lehr.pipeline.machines import lease_gpus, node_commands
+from lehr.pipeline.machines import LOOPBACK, lease_gpus, node_commands
 from lehr.pipeline.project import Project
 
 _SAVE_SECONDS = 600  # For the checkpoint that follows a signal. torch 2.11 ignores this, and allows 30.
@@ -57,6 +57,9 @@ def _run_here(stage: str, runtime: Runtime, arguments: list[str]) -> int:
         say(f"{stage}: torchrun {' '.join(arguments[:-3])}" + (f", on GPU {', '.join(held)}" if held else ""))
     os.environ.setdefault("OMP_NUM_THREADS", str(runtime.threads_each()))
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SAVE_SECONDS))
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Or DDP warns of each dense model that it has no idle part.
+    if sys.platform == "linux" and (runtime.nodes == 1 or (runtime.hosts and set(runtime.hosts) <= LOOPBACK)):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # The machine's own name may not resolve.
     return _torchrun(stage, arguments)
 
 

@@ -15,7 +15,7 @@ from lehr.errors import LehrError
 from lehr.params.runtime import Runtime
 from lehr.pipeline.store import try_lock
 
-_LOOPBACK = ("localhost", "127.0.0.1")
+LOOPBACK = {"localhost", "127.0.0.1"}
 
 
 def lease_gpus(visible: Sequence[str], count: int, label: str, scope: str = "") -> dict[str, IO[str]]:
@@ -58,7 +58,7 @@ def node_commands(runtime: Runtime, arguments: Sequence[str]) -> list[list[str]]
     commands = []
     for rank, host in enumerate(runtime.hosts):
         command = [*launcher, runtime.hosts[0], "--node-rank", str(rank), *arguments]
-        if rank > 0 and host not in _LOOPBACK:
+        if rank > 0 and host not in LOOPBACK:
             kept = [f"{name}={os.environ[name]}" for name in ("PYTHONPATH", "DVC_ROOT") if name in os.environ]
             remote = f"cd {shlex.quote(str(Path.cwd()))} && exec {shlex.join(['env', *kept, *command])}"
             # With a terminal, the far side is hung up on when this side ends.

@@ -1,9 +1,11 @@
 """One checkpoint on disk: safetensors and JSON, with checksums, that appears whole or not at all."""
 
+import re
 import shutil
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -11,9 +13,12 @@ from torch import Tensor
 
 from lehr.disk import file_digest, flush, read_json, remove, write_json
 from lehr.errors import LehrError, check_format
+from lehr.train.sharded import is_sharded
 
 FORMAT = 1
 WEIGHTS, STATE, LOG, INDEX = "model.safetensors", "optimizer.safetensors", "train.jsonl", "checkpoint.json"
+FILES = (WEIGHTS, STATE, LOG, INDEX)
+Tensors = dict[str, Tensor]
 _OPTIONAL = "loss_scaler."  # Precision is a runtime setting, so a resume may gain or lose the scaler.
 
 
@@ -22,6 +27,7 @@ class Checkpoint:
     """A folder named `step-N-KEY`. A snapshot is one without the optimiser's state and the log."""
 
     folder: Path
+    NAME: ClassVar = re.compile(r"step-(\d+)-[0-9a-f]+")
 
     @property
     def step(self) -> int:
@@ -31,9 +37,17 @@ class Checkpoint:
     @property
     def full(self) -> bool:
         """Whether training can go on from it."""
-        return (self.folder / STATE).exists()
+        return STATE in self.files
 
-    def write(self, weights: dict[str, Tensor], state: dict[str, Tensor] | None, log: Path, **notes: Any) -> None:
+    @property
+    def files(self) -> set[str]:
+        """The files that it should have."""
+        try:
+            return {INDEX, *read_json(self.folder / INDEX)["sha256"]} & set(FILES)
+        except (LehrError, KeyError, TypeError):
+            return {name for name in FILES if (self.folder / name).exists()}
+
+    def write(self, weights: Tensors, state: Tensors | None, log: Path, **notes: Any) -> None:
         """Save. A failure, such as a full disk, raises OSError and leaves everything else as it was."""
         partial = self.folder.with_name(f".{self.folder.name}")
         remove(partial)
@@ -75,6 +89,9 @@ class Checkpoint:
 
     def strip(self) -> None:
         """Turn it into a snapshot."""
+        if self.full:  # The list of files goes first, so that a kill leaves a sound snapshot.
+            index = read_json(self.folder / INDEX)
+            write_json(self.folder / INDEX, index | {"sha256": {WEIGHTS: index["sha256"][WEIGHTS]}})
         remove(self.folder / STATE)
         remove(self.folder / LOG)
 
@@ -86,9 +103,12 @@ class Checkpoint:
             remove(self.folder.rename(aside))
 
 
-def _save(tensors: dict[str, Tensor], path: Path) -> None:
+def _save(tensors: Tensors, path: Path) -> None:
+    # safetensors refuses tensors that share memory, as Muon's do. Only those are copied.
+    users = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
+    apart = {n: t.to("cpu", copy=users[t.untyped_storage().data_ptr()] > 1).contiguous() for n, t in tensors.items()}
     try:
-        save_file({name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}, path)
+        save_file(apart, path)
     except SafetensorError as error:
         raise OSError(str(error)) from None
 
@@ -99,8 +119,13 @@ def _load(path: Path, live: dict[str, Tensor]) -> None:
         if odd := sorted(name for name in saved ^ set(live) if not name.startswith(_OPTIONAL)):
             side = "lacks" if odd[0] in live else "has the unknown tensor"
             raise LehrError(f"{path} {side} {odd[0]} ({len(odd)} mismatches in all).")
-        for name in saved & set(live):
-            value = file.get_tensor(name)
-            if value.shape != live[name].shape:
-                raise LehrError(f"{path}: {name} is {list(value.shape)}, and should be {list(live[name].shape)}.")
-            live[name].copy_(value)
+        live = {name: tensor for name, tensor in live.items() if name in saved}
+        for name, tensor in live.items():
+            if (shape := file.get_slice(name).get_shape()) != list(tensor.shape):
+                raise LehrError(f"{path}: {name} is {shape}, and should be {list(tensor.shape)}.")
+            if not is_sharded(tensor):
+                tensor.copy_(file.get_tensor(name))
+    if sharded := {name: tensor for name, tensor in live.items() if is_sharded(tensor)}:
+        from lehr.train.fsdp import read_shards
+
+        read_shards(path.parent, sharded)

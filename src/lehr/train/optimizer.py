@@ -8,12 +8,14 @@ torch.optim imports the compiler, which adds seconds to every small run.
 from collections import defaultdict
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from lehr.model.base import LanguageModel
 from lehr.params.optimizer import OptimizerSettings
 from lehr.train.muon import even_out, orthogonalize
 from lehr.train.rule import Rule
+from lehr.train.sharded import is_sharded, local, on_whole_matrices, rows_of
 from lehr.train.special_rules import special_rules
 
 MUON_LR = 0.02
@@ -22,11 +24,13 @@ _REFERENCE_WIDTH = 768
 
 
 def _gradients(parameters: dict[str, Tensor]) -> list[Tensor]:
-    return [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters.values()]
+    return [local(torch.zeros_like(p) if p.grad is None else p.grad) for p in parameters.values()]
 
 
 class AdamW(Rule):
     """torch's fused kernel."""
+
+    shardable = True
 
     def __init__(self, parameters: dict[str, Tensor], lr: float, betas: tuple[float, float], decay: float) -> None:
         self.parameters, self.lr, self.betas, self.decay = parameters, lr, betas, decay
@@ -43,10 +47,10 @@ class AdamW(Rule):
         """One update."""
         self.count += 1 - skip
         torch._fused_adamw_(
-            list(self.parameters.values()),
+            list(map(local, self.parameters.values())),
             _gradients(self.parameters),
-            list(self.mean.values()),
-            list(self.square.values()),
+            list(map(local, self.mean.values())),
+            list(map(local, self.square.values())),
             [],
             [self.count] * len(self.parameters),
             lr=self.lr * multiplier,
@@ -63,19 +67,23 @@ class AdamW(Rule):
 class Muon(Rule):
     """Muon for matrices of one shape, which are stacked so that they are orthogonalised together."""
 
+    shardable = True
+
     def __init__(
         self, parameters: dict[str, Tensor], lr: float, settings: OptimizerSettings, dtype: torch.dtype
     ) -> None:
         self.parameters, self.lr, self.settings, self.dtype = parameters, lr, settings, dtype
         first = next(iter(parameters.values()))
-        self.momentum = first.new_zeros(len(parameters), *first.shape)
-        self.energy = first.new_zeros(len(parameters), len(first), 1)
+        self.first, rows = first, local(first)
+        self.momentum = rows.new_zeros(len(parameters), *rows.shape)
+        self.energy = rows.new_zeros(len(parameters), len(rows), 1)
         self.aspect = max(1.0, first.shape[0] / first.shape[1]) ** 0.5
 
     def state(self) -> dict[str, Tensor]:
         """Each matrix's momentum, and the running size of its rows' updates."""
         kinds = {"momentum": self.momentum, "energy": self.energy}
-        return {f"{name}.{kind}": kinds[kind][i] for kind in kinds for i, name in enumerate(self.parameters)}
+        names = list(enumerate(self.parameters))
+        return {f"{name}.{kind}": rows_of(self.first, kinds[kind][i]) for kind in kinds for i, name in names}
 
     def step(self, multiplier: float, skip: Tensor) -> None:
         """One update."""
@@ -83,10 +91,16 @@ class Muon(Rule):
         gradient = torch.stack(_gradients(self.parameters)).nan_to_num_(0.0, 0.0, 0.0).mul_(go)
         self.momentum.lerp_(gradient, (1 - settings.momentum) * go)
         update = gradient.lerp_(self.momentum, settings.momentum) if settings.nesterov else self.momentum
-        update = orthogonalize(update, settings.orthogonal_steps, self.dtype)
-        if settings.normalize_rows:
-            update = even_out(update, self.energy, 0.05 * go)
-        rate, weights = self.lr * multiplier * go, list(self.parameters.values())
+
+        def direction(stack: Tensor, energy: Tensor) -> Tensor:
+            stack = orthogonalize(stack, settings.orthogonal_steps, self.dtype)
+            return even_out(stack, energy, 0.05 * go) if settings.normalize_rows else stack
+
+        if is_sharded(self.first):
+            update = on_whole_matrices(direction, update, self.energy, len(self.first))
+        else:
+            update = direction(update, self.energy)
+        rate, weights = self.lr * multiplier * go, list(map(local, self.parameters.values()))
         if settings.weight_decay:
             torch._foreach_mul_(weights, 1 - rate * settings.weight_decay)
         torch._foreach_sub_(weights, (update * (rate * self.aspect)).contiguous().unbind())
@@ -97,6 +111,7 @@ class Optimizer:
 
     def __init__(self, rules: list[Rule], lr: float, clip: float | None) -> None:
         self.rules, self.lr, self.clip = rules, lr, clip
+        self.sharded = any(is_sharded(parameter) for rule in rules for parameter in rule.parameters.values())
 
     def state(self) -> dict[str, Tensor]:
         """Every rule's state."""
@@ -113,10 +128,13 @@ class Optimizer:
 
         Every rank holds the same reduced gradients and loss, so all of them decide alike.
         """
-        gradients = [gradient for rule in self.rules for gradient in rule.gradients()]
+        gradients = [local(gradient) for rule in self.rules for gradient in rule.gradients()]
         if unscale is not None:
             torch._foreach_mul_(gradients, unscale)
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        if self.sharded:
+            dist.all_reduce(norm.square_())
+            norm.sqrt_()
         skip = (~(norm + loss).isfinite()).float()
         if self.clip is not None:
             torch._foreach_mul_(gradients, (self.clip / (norm + 1e-6)).clamp(max=1.0))

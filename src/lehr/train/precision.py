@@ -45,3 +45,4 @@ class LossScaler:
     def update(self, skipped: Tensor) -> None:
         """Learn from a step, on the device."""
         torch._amp_update_scale_(self.scale, self.calm, skipped, 2.0, 0.5, 2000)
+        self.scale.clamp_(min=1.0)  # What overflows unscaled is no fault of the scale's.

@@ -10,6 +10,8 @@ class Rule(ABC):
 
     parameters: dict[str, Tensor]
     """The float parameters that it updates, by name."""
+    shardable = False
+    """Whether it works once FSDP has sharded its `parameters`."""
 
     @abstractmethod
     def state(self) -> dict[str, Tensor]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from lehr.disk import digest
 from lehr.params.schedule import Curve
 from lehr.params.training import Marks
+from lehr.train.checkpoint import Checkpoint
 
 
 def expand(table: Sequence[tuple[float, float | None]], first: int, last: int) -> list[int]:
@@ -28,7 +29,7 @@ class Timeline:
         self.branches = {step for step in (*marks.branches, self.last) if step > first}
         """Steps whose full checkpoints are kept for good."""
         self.checkpoints = self.branches | set(expand(marks.checkpoints, first, self.last))
-        self.snapshots = expand(marks.snapshots, first, self.last)
+        self.snapshots = set(expand(marks.snapshots, first, self.last))
         self.evals = {*expand(marks.evals, first, self.last), *self.snapshots}
         if marks.evals or marks.snapshots:
             self.evals.add(self.last)
@@ -36,8 +37,13 @@ class Timeline:
 
     def kept_snapshots(self, step: int) -> list[int]:
         """The snapshots that exist once the run has reached a step."""
-        taken = [each for each in self.snapshots if each <= step]
+        taken = sorted(each for each in self.snapshots if each <= step)
         return taken[-self.keep :] if self.keep else taken
+
+    def covers(self, name: str) -> bool:
+        """Whether a folder's name is that of a checkpoint on this run's path."""
+        match = Checkpoint.NAME.fullmatch(name)
+        return match is not None and self.first < int(match[1]) <= self.last and name == self.name(int(match[1]))
 
     def name(self, step: int) -> str:
         """A checkpoint's folder name. It covers the whole path to the step and nothing after it.

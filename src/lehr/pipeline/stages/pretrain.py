@@ -59,7 +59,7 @@ def _identity(context: Context, course: Course) -> object:
 
 
 def _freeze(model: LanguageModel, course: Course, name: str) -> None:
-    parameters = dict(model.named_parameters())
+    parameters = model.trainable_parts()
     for part in course.freeze:
         inside = [parameter for key, parameter in parameters.items() if f"{key}.".startswith(f"{part}.")]
         if not inside:

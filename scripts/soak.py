@@ -1,0 +1,160 @@
+"""Kill a two-rank run at random moments, saves included, and compare its end with an unbroken run's.
+
+    python scripts/soak.py [--kills 50] [--seed 0] [--parallelism ddp]
+
+Each attempt is the real launch command. The seed fixes the step, the manner and the delay of each kill.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import psutil
+
+from lehr.disk import file_digest
+from lehr.pipeline.engines import plan_for_dvc
+from lehr.pipeline.plan.build import make_plan
+from lehr.pipeline.project import Project
+from lehr.pipeline.runner import run_stage
+
+STAGE, BATCH, STEPS_A_KILL, STEPS_A_SAVE = "models/soak", 160, 12, 4
+MANNERS = ["SIGKILL to the launcher", "SIGKILL to every process", "SIGKILL to one rank", "SIGTERM", "SIGINT"]
+
+
+def prepare(root: Path, steps: int, parallelism: str) -> None:
+    """Make a project, and build all that the run needs."""
+    pick = random.Random(0)
+    words = ["".join(pick.choices("etaoinshrd", k=pick.randint(2, 6))) for _ in range(60)]
+    run = {
+        "model": {"layers": 2, "width": 32, "heads": 2, "context": 32},
+        "tokens": steps * BATCH,
+        "batch_tokens": BATCH,
+        "checkpoint_every": STEPS_A_SAVE * BATCH,
+        "eval_every": 10 * BATCH,
+        "eval_tokens": 256,
+    }
+    params = {
+        "runtime": {"devices": 2, "accelerator": "cpu", "threads": 1, "log_every": 1, "parallelism": parallelism},
+        "sources": {"words": {"path": "words.jsonl", "validation": 0.1}},
+        "tokenizers": {"bytes": {"kind": "bytes"}},
+        "runs": {"soak": run},
+    }
+    root.mkdir()
+    (root / "params.yaml").write_text(json.dumps(params))
+    rows = [json.dumps({"text": " ".join(pick.choices(words, k=30))}) + "\n" for _ in range(200)]
+    (root / "words.jsonl").write_text("".join(rows))
+    with contextlib.chdir(root):
+        plan_for_dvc(project := Project.here())
+        specs, wanted = make_plan(project).specs, {STAGE}
+        for stage in reversed(specs):
+            wanted |= {need.stage for need in specs[stage].needs.values() if stage in wanted}
+        for stage in specs:
+            if stage in wanted - {STAGE}:
+                run_stage(project, stage)
+
+
+def launch(root: Path) -> subprocess.Popen[bytes]:
+    """Start the run as the engines do."""
+    arguments = (root / f".plan/launch/{STAGE}.args").read_text().split()
+    with (root / "output.log").open("a") as log:
+        command = [sys.executable, "-m", "lehr.torchrun", *arguments, "-m", "lehr.stage", STAGE]
+        return subprocess.Popen(command, cwd=root, stdout=log, stderr=log)
+
+
+def reached(root: Path, since: float) -> int:
+    """The rows that the attempt begun at `since` has in its log."""
+    with contextlib.suppress(FileNotFoundError):
+        for log in root.glob(".work/*/partial/train.jsonl"):
+            return log.read_bytes().count(b"\n") if log.stat().st_mtime > since else 0
+    return 0
+
+
+def saving(root: Path) -> bool:
+    """Whether a checkpoint is half written."""
+    return any(root.glob(".work/*/partial/checkpoints/.s*"))
+
+
+def kill_once(root: Path, step: int, pick: random.Random) -> tuple[str, bool]:
+    """Run to a step and a little further, and kill. Returns the manner, and whether it cut a save in two."""
+    manner, at_save, delay, victim = pick.choice(MANNERS), pick.random() < 0.5, pick.random(), pick.randrange(2)
+    started, job = time.time(), launch(root)
+
+    def wait_until(ready, pause: float) -> None:  # noqa: ANN001
+        while not ready():
+            if job.poll() is not None:
+                sys.exit(f"The run ended before its kill:\n{(root / 'output.log').read_text()[-3000:]}")
+            time.sleep(pause)
+
+    wait_until(lambda: reached(root, started) >= step, 0.02)
+    ranks = psutil.Process(job.pid).children()
+    if at_save:
+        wait_until(lambda: saving(root), 0.0005)
+    time.sleep(delay * (0.004 if at_save else 0.05))
+    everyone = [*(each.pid for each in ranks), job.pid]
+    targets = {MANNERS[1]: everyone, MANNERS[2]: [everyone[victim]]}.get(manner, [job.pid])
+    for pid in targets:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.Signals[manner.split()[0]])
+    job.wait(timeout=120)
+    for _ in range(1200):
+        if not any(map(alive, ranks)):
+            return manner, saving(root)
+        time.sleep(0.05)
+    sys.exit(f"A rank outlived {manner}.")
+
+
+def alive(process: psutil.Process) -> bool:
+    """Whether a process still runs."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def finish(root: Path) -> tuple[str, list[tuple[int, float]]]:
+    """Run to the end. Returns the hash of the weights, and the log's losses."""
+    if launch(root).wait():
+        sys.exit(f"The run failed:\n{(root / 'output.log').read_text()[-3000:]}")
+    folder = root / "results" / STAGE
+    rows = map(json.loads, (folder / "train.jsonl").read_text().splitlines())
+    return file_digest(folder / "model.safetensors"), [(row["step"], row["loss"]) for row in rows]
+
+
+def main() -> None:
+    """Soak, and exit with 0 only if the two runs end alike."""
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--parallelism", choices=["ddp", "fsdp"], default="ddp")
+    options = parser.parse_args()
+    pick, span = random.Random(options.seed), STEPS_A_KILL * options.kills
+    # A shell starts its background jobs deaf to SIGINT, and they would pass that on.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with tempfile.TemporaryDirectory() as folder:
+        whole, broken = Path(folder, "whole"), Path(folder, "broken")
+        for root in (whole, broken):
+            prepare(root, span + 60, options.parallelism)
+        expected, kills = finish(whole), []
+        for step in sorted(pick.sample(range(1, span), options.kills)):
+            kills.append(kill_once(broken, step, pick))
+            print(f"kill {len(kills)}, after step {step}: {kills[-1][0]}{', in a save' * kills[-1][1]}", flush=True)
+        weights, losses = finish(broken)
+        output = (broken / "output.log").read_text()
+    print(f"{len(kills)} kills: {dict(Counter(manner for manner, _ in kills))}")
+    print(f"{sum(cut for _, cut in kills)} cut a save in two; {output.count('resuming from')} attempts resumed")
+    print(f"tracebacks: {output.count('Traceback')}; damaged checkpoints: {output.count('is damaged')}")
+    if (weights, losses) != expected:
+        sys.exit("FAILED: the weights or the log differ from the unbroken run's.")
+    print(f"The weights ({weights[:12]}) and all {len(losses)} losses equal the unbroken run's.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""How well a run uses its devices."""
+
+import re
+import resource
+import sys
+import time
+
+import torch
+
+from lehr.train.precision import DTYPES
+
+# Dense 16-bit TFLOPs a second, from NVIDIA's data sheets. The first name that matches counts.
+_DATA_SHEETS = {
+    "B200": 2250,
+    "H(100|200) NVL": 835,
+    "H100 PCIe": 756,
+    "H(100|200)": 989,
+    "L40S": 362,
+    "A100": 312,
+    "V100": 125,
+    "L4": 121,
+    "T4": 65,
+}
+
+
+def data_sheet_flops(gpu: str) -> float | None:
+    """The peak of a GPU, by the name that CUDA gives it."""
+    known = (1e12 * peak for name, peak in _DATA_SHEETS.items() if re.search(rf"\b{name}\b", gpu))
+    return None if "MIG" in gpu else next(known, None)
+
+
+def peak_flops(device: torch.device, precision: str) -> float:
+    """The data sheet's FLOPs a second or, for any other device, those of its fastest of a few matrix products."""
+    on_gpu = device.type == "cuda"
+    if on_gpu and precision != "fp32" and (known := data_sheet_flops(torch.cuda.get_device_name(device))):
+        return known
+    side, times = 4096 if on_gpu else 512, []
+    matrix = torch.full((side, side), 1 / side, device=device, dtype=DTYPES[precision if on_gpu else "fp32"])
+    for _ in range(4):
+        started = time.perf_counter()
+        float(torch.mm(matrix, matrix)[0, 0])
+        times.append(time.perf_counter() - started)
+    return 2 * side**3 / min(times)
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes that this rank has held: on its GPU, or else in all. It does not wait for the GPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def device_name(device: torch.device) -> str:
+    """The GPU's model, or `cpu`."""
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"

@@ -1,0 +1,67 @@
+import pytest
+import torch
+from train.harness import on_ranks, outcomes
+from train.tiny import MUON, assert_same, make_job, run, run_on, saved, scorer
+
+from lehr.params.runtime import Runtime
+from lehr.train.ranks import Ranks
+from lehr.train.stepper import Stepper
+
+JOB = {"steps": 6, "decay": 2, "optimizer": MUON | {"clip": 0.5}, "marks": {"evals": [(2, None)]}}
+FSDP = {"parallelism": "fsdp", "micro_batch": 1}
+
+
+def alone(folder, job):
+    return run(folder, make_job(validate=scorer(Ranks()), **job))
+
+
+def assert_alike(result, expected):
+    for key in ("loss", "grad_norm"):
+        assert [row[key] for row in result.rows] == pytest.approx([row[key] for row in expected.rows], abs=1e-4)
+    scores = [[row["evals"]["up"] for row in each.rows if "evals" in row] for each in (result, expected)]
+    assert len(scores[0]) == 3 and scores[0] == pytest.approx(scores[1], abs=1e-4)
+    assert_same(result.weights, expected.weights, 2e-3)
+
+
+def test_checkpoints_move_from_fsdp_to_ddp_and_back_under_muon(tmp_path):
+    """Neither the rows of the matrices, nor their number, nor the passes divide evenly between the ranks."""
+    on_ranks(3, run_on, tmp_path / "moved", JOB, stop=2, **FSDP)
+    on_ranks(2, run_on, tmp_path / "moved", JOB, stop=3)
+    moved = on_ranks(2, run_on, tmp_path / "moved", JOB, **FSDP, activation_checkpointing=True)
+    assert (moved[0].steps, moved[0].facts["runtime"]["parallelism"]) == ([3, 4, 5], "fsdp")
+    assert_alike(moved[1], alone(tmp_path / "alone", JOB))
+    assert_same(moved[1].weights, saved(tmp_path / "moved", 6))
+    assert_same(*(saved(tmp_path / name, 6, "optimizer.safetensors") for name in ("moved", "alone")), 1e-3)
+    kinds = {file.suffix for file in (tmp_path / "moved").rglob("*") if file.is_file()}
+    assert kinds == {".safetensors", ".json", ".jsonl"}
+
+
+def test_a_sharded_resume_gives_the_same_bits(tmp_path):
+    job = JOB | {"steps": 4, "shape": {"tied_embeddings": True}}
+    whole = on_ranks(2, run_on, tmp_path / "whole", job, parallelism="fsdp")[0]
+    on_ranks(2, run_on, tmp_path / "cut", job, stop=3, parallelism="fsdp")
+    assert_same(on_ranks(2, run_on, tmp_path / "cut", job, parallelism="fsdp")[0].weights, whole.weights)
+
+
+def test_experts_under_adamw_with_a_rank_that_has_no_sequence(tmp_path):
+    job = JOB | {"optimizer": None, "sequences": 1, "shape": {"experts": 4}}
+    assert_alike(on_ranks(2, run_on, tmp_path / "two", job, **FSDP)[0], alone(tmp_path / "one", job))
+
+
+def held(ranks):
+    stepper = Stepper(make_job(optimizer=MUON), Runtime(parallelism="fsdp"), ranks)
+    stepper.prepare(0, 0)
+    stepper.step(0, 1.0, 0)
+    tensors = (stepper.weights() | stepper.state()).values()
+    return sum(each.to_local().numel() if hasattr(each, "to_local") else each.numel() for each in tensors) / sum(
+        map(torch.numel, tensors)
+    )
+
+
+def test_each_rank_holds_its_share_of_the_weights_and_the_state():
+    assert on_ranks(2, held) == pytest.approx([0.5, 0.5], abs=0.01)
+
+
+def test_a_ternary_model_is_refused(tmp_path):
+    ends = dict(outcomes(2, run_on, tmp_path, {"shape": {"weights": "ternary", "width": 32}}, **FSDP))
+    assert "ternary or frozen. Use ddp" in ends["error"]

@@ -1,0 +1,131 @@
+"""What jobs ask for, and the real launcher."""
+
+import os
+import subprocess
+import sys
+import threading
+from types import SimpleNamespace
+
+import pytest
+from helpers import REPOSITORY
+from pydantic import ValidationError
+
+from lehr import hardware, torchrun
+from lehr.errors import LehrError
+from lehr.params.runtime import Runtime
+from lehr.pipeline.engines import check, plan_for_dvc
+from lehr.pipeline.launch import Launches, cluster_resources
+from lehr.pipeline.machines import lease_gpus, node_commands
+
+SMALL = SimpleNamespace(stage="models/small")
+
+
+@pytest.fixture
+def four_gpus(monkeypatch, tmp_path):
+    monkeypatch.setattr(hardware, "gpus", lambda: list("0123"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+
+
+@pytest.mark.parametrize(("written", "minutes"), [(90, 90), ("12h", 720), ("1d12h", 2160), ("2-01:00:30", 2941)])
+def test_time_reads_as_people_write_it(written, minutes):
+    assert Runtime(time=written).time == Runtime.model_validate(Runtime(time=written).chosen()).time == minutes
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"time": "soon"}, "is not a time"),
+        ({"environment": {"HF_TOKEN": "x"}}, "is a secret"),
+        ({"mirror": "ftp://me:word@host/runs"}, "seems to hold a secret"),
+        ({"mirror": "hf://runs"}, "hf://OWNER/NAME"),
+        ({"nodes": 3, "hosts": ["a", "b"]}, "names 2 machines"),
+    ],
+)
+def test_bad_runtime_settings_are_named(values, message):
+    with pytest.raises(ValidationError, match=message):
+        Runtime.model_validate(values)
+
+
+def test_the_plan_warns_of_more_than_four_epochs(sandbox):
+    sandbox.build("gates/models/small")
+    assert not check(sandbox.project)[0].warnings
+    assert "small will repeat notes" in check(sandbox.set(defaults={"tokens": "1M"}).project)[0].warnings[0]
+
+
+def test_a_cluster_job_asks_for_its_runs_nodes_gpus_memory_and_time():
+    asked = cluster_resources(Runtime(accelerator="gpu", devices=8, nodes=2, memory="64GiB", time="12h"))
+    assert asked.items() >= {"gres": "gpu:8", "nodes": 2, "tasks": 2, "mem_mb": 65536, "runtime": 720}.items()
+    assert cluster_resources(Runtime(accelerator="cpu", devices=2)).keys() == {"mem_mb", "runtime"}
+
+
+def test_torchrun_starts_as_many_ranks_as_gpus_were_granted(sandbox, four_gpus):
+    launches = Launches(check(sandbox.project)[0], on_cluster=lambda: False)
+    assert launches.resources()["gpu"](SMALL) == 4
+    assert launches.arguments(SMALL, {"gpu": 1}) == "--standalone --nproc-per-node 1"
+
+
+def test_parallel_jobs_never_share_a_gpu(four_gpus):
+    first, second, third = lease_gpus("0123", 2, "a"), lease_gpus("0123", 1, "b"), {}
+    waiting = threading.Thread(target=lambda: third.update(lease_gpus("0123", 2, "c")), daemon=True)
+    waiting.start()
+    waiting.join(0.2)
+    assert (list(first), list(second), third) == (["0", "1"], ["2"], {})
+    second["2"].close()
+    waiting.join(60)
+    assert list(third) == ["2", "3"]
+    with pytest.raises(LehrError, match="asks for 5 GPUs"):
+        lease_gpus("0123", 5, "d")
+
+
+def test_the_ranks_get_their_variables_and_only_their_own_gpus(sandbox, four_gpus, monkeypatch):
+    sandbox.set(runtime={"devices": 2, "environment": {"NCCL_P2P_DISABLE": True, "TOKENIZERS_PARALLELISM": "false"}})
+    monkeypatch.chdir(sandbox.root)
+    plan_for_dvc(sandbox.project)
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(torchrun, "_torchrun", lambda *_: list(lease_gpus("0123", 1, "next")))
+    with lease_gpus("0123", 1, "other")["0"]:
+        assert torchrun.main(["--standalone", "--nproc-per-node", "2", "-m", "lehr.stage", "models/small"]) == ["3"]
+    assert os.environ.items() >= {"CUDA_VISIBLE_DEVICES": "1,2", "NCCL_P2P_DISABLE": "1"}.items()
+
+
+def test_other_nodes_are_started_by_ssh_or_srun(monkeypatch):
+    here, there = node_commands(Runtime(nodes=2, hosts=["first", "second"]), ["models/small"])
+    assert here[0] == sys.executable and here[-4:] == ["first", "--node-rank", "0", "models/small"]
+    assert (there[0], there[-2]) == ("ssh", "second") and there[-1].endswith("first --node-rank 1 models/small")
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    with pytest.raises(LehrError, match=r"runtime\.hosts"):
+        node_commands(Runtime(nodes=2), [])
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    assert node_commands(Runtime(nodes=2), [])[0][:2] == ["srun", "--nodes=2"]
+
+
+def launch(sandbox, stage, **options):
+    arguments = (sandbox.root / f".plan/launch/{stage}.args").read_text().split()
+    return sandbox.run(sys.executable, "-m", "lehr.torchrun", *arguments, "-m", "lehr.stage", stage, **options)
+
+
+@pytest.mark.slow
+def test_two_launchers_on_loopback_train_as_one_process_does_and_say_little(sandbox):
+    nodes = {"runtime": {"nodes": 2, "devices": 1, "accelerator": "cpu", "hosts": ["localhost", "localhost"]}}
+    sandbox.set(runs={"spread": nodes}).build("gates/models/spread")
+    lines = launch(sandbox, "models/spread").splitlines()
+    assert all(line.startswith(("models/spread: torchrun", "spread: ")) for line in lines), lines
+    assert sandbox.facts("models/spread")["runtime"]["ranks"] == 2
+    sandbox.set(runs={"small": {"eval_tokens": 999}}).build("models/small")  # Another identity, so it borrows nothing.
+    losses = [[row["loss"] for row in sandbox.rows(name)[:10]] for name in ("small", "spread")]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-4)
+
+
+@pytest.mark.slow
+def test_an_error_on_two_ranks_is_one_line(sandbox):
+    phase = {"from": "small", "freeze": ["embedd"], "runtime": {"devices": 2, "accelerator": "cpu"}}
+    sandbox.set(phases={"later": phase}).build("models/small", "gates/models/later")
+    _, error = launch(sandbox, "models/later", ok=False).splitlines()
+    assert error.startswith("error: params.yaml: phases.later.freeze") and error.endswith("Did you mean 'embed'?")
+
+
+@pytest.mark.slow
+def test_a_short_soak():
+    command = [sys.executable, REPOSITORY / "scripts/soak.py", "--kills", "3"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0 and "tracebacks: 0" in result.stdout, result.stdout + result.stderr
