@@ -2,3 +2,17 @@
 use rule pretrain as sft with:
     wildcard_constraints:
         stage=plan.stages("sft"),
+
+
+# Bring in a model from the Hub or a folder.
+use rule source as pretrained with:
+    wildcard_constraints:
+        stage=plan.stages("pretrained"),
+    threads: 1
+
+
+# Write a model in the formats that other tools load.
+use rule source as export with:
+    wildcard_constraints:
+        stage=plan.stages("export"),
+    threads: 1

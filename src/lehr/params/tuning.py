@@ -1,11 +1,14 @@
 """Settings of downloaded models, fine-tunes and exports."""
 
-from typing import Literal
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
-from lehr.params.base import Fraction, Name, Positive, Seed, Settings
+from lehr.params.base import Count, Fraction, KeyProblem, Name, Positive, Seed, Settings, Span, parse_count
+from lehr.params.data import Reading, Validation
 from lehr.params.runtime import Runtime
+from lehr.params.training import Guards
 
 
 class Pretrained(Settings):
@@ -19,33 +22,114 @@ class Pretrained(Settings):
     """Overrides of the top-level `runtime`."""
 
 
-class Sft(Settings):
+class Sft(Reading):
     """An entry of `sft`."""
 
     origin: Name = Field(alias="from")
     """The model to fine-tune."""
     pairs: str
-    """The file of examples."""
-    prompt: str = "{prompt}"
-    """A template over the file's fields."""
-    completion: str = "{completion}"
+    """The examples: a file, a folder, a glob or a URL."""
+    prompt: str | None = None
+    """A template over the file's fields. Without templates, each record's shape is told from its fields."""
+    completion: str | None = Field(None, min_length=1)
     """A template over the file's fields. Only this part carries loss."""
-    validation: Fraction = 0.1
-    """The share of examples that is held out."""
+    messages: str | None = None
+    """The field that holds a conversation, if it is neither `messages` nor `conversations`."""
+    chat: bool = False
+    """Treat prompt and completion as a user's message and its reply, under the chat template."""
+    system: str | None = None
+    """A system message for the conversations that have none."""
+    chat_template: str | None = None
+    """A Jinja template, or a file that holds one. The default is the model's own, or else ChatML."""
+    bos: bool = False
+    """Put the tokenizer's start token before each raw prompt."""
+    bad_rows: Literal["stop", "skip"] = "skip"
+    """Whether a malformed example stops the stage, or is counted and reported."""
+    max_length: Count | None = None
+    """The most tokens in an example. Longer ones are counted and dropped. The default is the model's context."""
+    validation: Validation = 0.1
+    """The share of examples that is held out, or the path of held-out examples."""
     method: Literal["lora", "full"] = "lora"
     """Train adapters, or every weight."""
-    rank: PositiveInt = 16
+    rank: int = Field(16, ge=1, le=4096)
     """LoRA's rank."""
-    lr: Positive = 1e-3
-    """AdamW's peak rate."""
-    epochs: Positive = 1
-    """Passes over the examples."""
+    alpha: Positive | None = None
+    """LoRA's update is scaled by alpha / rank. The default is twice the rank."""
+    dropout: Fraction = 0.0
+    """Dropout on the adapters' inputs."""
+    targets: list[str] = []
+    """The projections that get adapters, such as `q_proj`. The default is all of the blocks' that can take one."""
+    adapt_embeddings: bool | Literal["auto"] = "auto"
+    """Adapt the embeddings and the head too. `auto` does when the model must learn a new token to end its replies."""
+    moments: Literal["auto", "fp32", "8bit"] = "auto"
+    """AdamW's moments in full tuning. `auto` is `8bit` for a transformers model on a GPU, and else `fp32`."""
+    lr: Positive | None = None
+    """AdamW's peak rate. For a transformers model the default is 2e-4 with LoRA and 1e-5 in full. For lehr's own it
+    is 0.005 and 0.001, times (width / 128)^-0.5."""
+    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    """AdamW's betas."""
+    weight_decay: float = Field(0.0, ge=0)
+    """Decoupled decay of the matrices."""
+    clip: Positive | None = 1.0
+    """The largest gradient norm. `null` is no clipping."""
+    warmup: Span = 0.03
+    """Steps of warm-up, or below 1 a share of the run. A cosine follows."""
+    floor: float = Field(0.1, ge=0, le=1)
+    """The final rate, as a share of the peak."""
+    epochs: float = Field(1, gt=0, le=10_000)
+    """Passes over the examples. It may be a fraction."""
     batch_examples: PositiveInt = 16
-    """Examples a step."""
+    """Examples a step, over all ranks."""
+    stop_after: Span | None = None
+    """Stop after this many steps, or below 1 this share, of the full schedule. Raise or remove it to go on."""
+    packing: bool = True
+    """Pack short examples into rows, where the architecture keeps them apart. It changes speed, and not the loss."""
+    eval_every: Count | None = None
+    """Steps between scores on held-out examples. The best weights are kept."""
+    eval_examples: PositiveInt = 256
+    """Held-out examples in those scores. The scores before and after training use all."""
+    checkpoint_every: Count | None = None
+    """Steps between checkpoints for resuming, beside those by the clock."""
+    snapshot_every: Count | None = None
+    """Steps between snapshots, each of which is scored and can be exported."""
+    keep_snapshots: PositiveInt | None = None
+    """How many of the newest snapshots stay. The default is all."""
+    require_kernels: bool = True
+    """On a GPU, stop at the start if the model has Mamba layers and their kernels are missing."""
+    guards: Guards = Guards()
+    """See `guards`."""
     seed: Seed = 0
     """Seed of the adapters and of the order of examples."""
     runtime: Runtime = Runtime()
     """Overrides of the top-level `runtime`."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if isinstance(self.validation, int):
+            raise KeyProblem("validation", "must be a share below 1, such as 0.05, or a path.")
+        if self.messages and self.templated:
+            raise KeyProblem("messages", "cannot go with `prompt` or `completion`. Give one or the other.")
+        if self.system and self.templated and not self.chat:
+            raise KeyProblem("system", "is for conversations. Add `chat: true`, or put the text into `prompt`.")
+        if self.moments == "8bit" and self.method == "lora":
+            raise KeyProblem("moments", "8bit is for `method: full`. Adapters' moments are small anyway.")
+        if self.stop_after == 0:
+            raise KeyProblem("stop_after", "must be above 0.")
+        return self
+
+    @property
+    def templated(self) -> bool:
+        """Whether templates say how a record becomes an example."""
+        return self.prompt is not None or self.completion is not None
+
+
+def _moment(value: Any) -> int | str:
+    if value == "best" or re.fullmatch(r"step-\d+", str(value)):
+        return value
+    try:
+        return parse_count(value)
+    except ValueError:
+        raise ValueError(f"{value!r} is not `best`, a count such as 200k, or a step such as step-25.") from None
 
 
 class Export(Settings):
@@ -53,3 +137,21 @@ class Export(Settings):
 
     origin: Name = Field(alias="from")
     """The model to export."""
+    formats: list[Literal["hf", "gguf", "adapter"]] = Field(["hf"], min_length=1)
+    """`hf` is a folder for transformers, `gguf` a file for llama.cpp, and `adapter` a LoRA alone, for peft."""
+    at: Annotated[int | str, BeforeValidator(_moment)] | None = None
+    """A snapshot or branch point: a fine-tune's step, another model's tokens, `step-N`, or `best`."""
+    dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """The type of the exported weights."""
+    license: str | None = None
+    """For the model card. The default is that of a downloaded base."""
+
+    @field_validator("formats", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _torch_names(cls, value: Any) -> Any:
+        return {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}.get(str(value), value)

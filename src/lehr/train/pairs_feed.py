@@ -1,20 +1,96 @@
 """Batches of fine-tuning examples."""
 
+import heapq
 import math
-from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+import torch
+
+from lehr.console import warn
 from lehr.data.pairs import Example
 from lehr.data.shuffle import permutation
-from lehr.model.base import Batch
+from lehr.model.base import Batch, LanguageModel
 from lehr.model.loss import IGNORE
+from lehr.train.ranks import Ranks
+
+# A packed row attends under a mask, which costs the square of its length. So rows stay short, and longer examples,
+# which have little to gain, are not packed.
+_LONGEST_PACKED_ROW = 1024
+_ATTENTION_DOUBLES_COST_AT = 2048
+_PADDING_WORTH_A_PASS = 128
+_SCORED_AT_ONCE = {"cpu": 4096, "cuda": 32_768}
+
+Row = Sequence[Example]
 
 
-def collate(examples: Sequence[Example]) -> Batch:
-    """One row an example, with loss on the completions alone."""
-    targets = [[t if counts else IGNORE for t, counts in zip(e.ids[1:], e.loss[1:], strict=True)] for e in examples]
-    return Batch.padded([example.ids[:-1] for example in examples], targets)
+def collate(rows: Sequence[Row]) -> Batch:
+    """One forward pass. Positions are given only if some row holds several examples."""
+    inputs = [np.concatenate([each.ids[:-1] for each in row]) for row in rows]
+    targets = [np.concatenate([np.where(each.loss[1:], each.ids[1:], IGNORE) for each in row]) for row in rows]
+    batch = Batch.padded(inputs, targets)
+    if all(len(row) == 1 for row in rows):
+        return batch
+    # The padding counts as one more example, so that no position passes the context.
+    lengths = [[*map(_length, row), batch.inputs.shape[1] - sum(map(_length, row))] for row in rows]
+    positions = np.stack([np.concatenate([np.arange(length) for length in row]) for row in lengths])
+    return replace(batch, positions=torch.from_numpy(positions))
+
+
+def passes(examples: Iterable[Example], rows: int, tokens: int, packed_width: int) -> Iterator[Batch]:
+    """Forward passes of at most `rows` rows and `tokens` tokens. Examples up to `packed_width` long are packed."""
+    ordered, width = sorted(examples, key=_length, reverse=True), min(packed_width, tokens)
+    yield from _fill([[each] for each in ordered if _length(each) > width], rows, tokens)
+    if short := [each for each in ordered if _length(each) <= width]:
+        yield from _fill(_pack(short, width), rows, tokens)
+
+
+def _length(example: Example) -> int:
+    return len(example.ids) - 1
+
+
+def _fill(candidates: list[list[Example]], rows: int, tokens: int) -> Iterator[Batch]:
+    """Put rows of like length, longest first, into passes."""
+    group: list[Row] = []
+    width = padding = 0
+    for row in candidates:
+        length = sum(map(_length, row))
+        padding += width - length
+        wasteful = padding > max(_PADDING_WORTH_A_PASS, width * len(group) // 8)
+        if group and (len(group) == rows or width * (len(group) + 1) > tokens or wasteful):
+            yield collate(group)
+            group = []
+        if not group:
+            width, padding = length, 0
+        group.append(row)
+    if group:
+        yield collate(group)
+
+
+def _pack(ordered: list[Example], width: int) -> list[list[Example]]:
+    """Rows of near equal length, longest first. Of the numbers of rows that fit, the one that costs least."""
+
+    def deal(count: int) -> list[tuple[int, int, list[Example]]]:
+        rows: list[tuple[int, int, list[Example]]] = [(0, index, []) for index in range(count)]
+        for example in ordered:
+            length, index, row = rows[0]
+            heapq.heapreplace(rows, (length + _length(example), index, [*row, example]))
+        return sorted(rows, reverse=True)
+
+    def cost(rows: list[tuple[int, int, list[Example]]]) -> float:
+        longest = rows[0][0]
+        return len(rows) * longest * (1 + longest / _ATTENTION_DOUBLES_COST_AT) if longest <= width else math.inf
+
+    tight = math.ceil(sum(map(_length, ordered)) / _length(ordered[0]))
+    counts = {len(ordered), *range(max(1, tight - 6), min(tight + 2, len(ordered)))}
+    return [row for _, _, row in min(map(deal, sorted(counts)), key=cost)]
+
+
+def packed_width(model: LanguageModel) -> int:
+    """The longest packed row for a model, or 0 if its examples would see each other."""
+    return min(model.context, _LONGEST_PACKED_ROW) if model.isolates else 0
 
 
 class PairsFeed:
@@ -22,31 +98,45 @@ class PairsFeed:
 
     uneven = True
 
-    def __init__(self, examples: Sequence[Example], epochs: float, batch: int, seed: int) -> None:
-        self.examples, self.batch = examples, batch
-        order = [i for epoch in range(math.ceil(epochs)) for i in permutation(len(examples), seed, epoch).tolist()]
-        self.order = order[: math.ceil(epochs * len(examples))]
+    def __init__(self, examples: Sequence[Example], epochs: float, batch: int, seed: int, packed: int = 0) -> None:
+        self.examples, self.batch, self.packed = examples, batch, packed
+        order = np.concatenate([permutation(len(examples), seed, epoch) for epoch in range(math.ceil(epochs))])
+        self.order = order[: max(1, math.ceil(round(epochs * len(examples), 6)))]
         self.steps = math.ceil(len(self.order) / batch)
-        self.length = max(len(example.ids) for example in examples)
-        self.seen = [0, *accumulate(len(examples[index].ids) for index in self.order)]
+        lengths = np.array([len(example.ids) for example in examples])
+        self.length = int(lengths.max())
+        self.seen = np.concatenate([[0], lengths[self.order].cumsum()])
 
     def items(self, step: int) -> Sequence[int]:
         """The examples of a step."""
-        return self.order[step * self.batch : (step + 1) * self.batch]
+        return self.order[step * self.batch : (step + 1) * self.batch].tolist()
 
     def weight(self, items: Sequence[int]) -> float:
-        """Their completions' tokens."""
-        return sum(sum(self.examples[item].loss[1:]) for item in items)
+        """Their tokens that carry loss."""
+        return sum(int(self.examples[item].loss.sum()) for item in items)
 
     def batches(self, items: Sequence[int], micro_batch: int) -> Iterable[Batch]:
-        """Examples of like length go together."""
-        ordered = sorted((self.examples[item] for item in items), key=lambda example: len(example.ids))
-        return (collate(ordered[start : start + micro_batch]) for start in range(0, len(ordered), micro_batch))
+        """Passes that are no larger than `micro_batch` of the longest example."""
+        return passes((self.examples[item] for item in items), micro_batch, micro_batch * self.length, self.packed)
 
     def tokens(self, steps: int) -> int:
         """Prompt and completion tokens."""
-        return self.seen[min(steps * self.batch, len(self.order))]
+        return int(self.seen[min(steps * self.batch, len(self.order))])
 
     def progress(self, steps: int) -> dict[str, Any]:
         """The epoch."""
         return {"epoch": round(min(steps * self.batch, len(self.order)) / len(self.examples), 4)}
+
+
+@torch.no_grad()
+def completion_loss(model: LanguageModel, examples: Sequence[Example], ranks: Ranks, packed: int = 0) -> float:
+    """The mean loss of the tokens that carry it, in nats. Every rank calls this."""
+    nats, count, tokens = 0.0, 0, _SCORED_AT_ONCE[ranks.device.type]
+    for batch in passes(ranks.share(examples), tokens, tokens, packed):
+        try:
+            nats += float(model(batch.to(ranks.device), per_token=True).double().sum())
+            count += int((batch.targets != IGNORE).sum())
+        except torch.OutOfMemoryError:
+            warn(f"{batch.inputs.numel():,} held-out tokens do not fit in memory, and are left out of the score.")
+    nats, count = map(sum, zip(*ranks.gather((nats, count)), strict=True))
+    return nats / count if count else math.nan

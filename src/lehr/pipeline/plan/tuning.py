@@ -2,16 +2,25 @@
 
 from dataclasses import replace
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from lehr.data.files import is_remote, list_files
 from lehr.data.model_files import describe_folder, describe_hub
+from lehr.data.pair_shapes import PairReader, Unusable, shape
+from lehr.disk import digest
 from lehr.errors import LehrError, missing_extra
 from lehr.params.model import Shape
 from lehr.params.tuning import Pretrained, Sft
+from lehr.pipeline.hashes import remembered
 from lehr.pipeline.plan.draft import Outline, Plan, problem
+from lehr.pipeline.plan.exports import add_exports
 from lehr.pipeline.spec import Need, Spec
 
+__all__ = ["add_exports", "add_pretrained", "add_sft", "with_template_text"]
+
+_CHECKED_RECORDS = 200
 _UNPINNED_CONTEXT = 1 << 20  # While the Hub cannot be reached, no check may fail on a guess.
 
 
@@ -19,46 +28,79 @@ def add_pretrained(plan: Plan, name: str, entry: Pretrained) -> Outline:
     """A model from the Hub or a folder."""
     key, origin, lock = f"pretrained.{name}.from", entry.origin, plan.lock
     folder = lock.project.root / Path(origin).expanduser()
-    if folder.exists() or origin.startswith((".", "/", "~")) or "digest" in lock.old.get(origin, {}):
+    if folder.exists() or origin.startswith((".", "/", "~")) or f"model:{origin}" in lock.old:
         pin = _pin_folder(plan, key, entry, folder)
     else:
         origin, _, revision = origin.partition("@")
         revision = entry.revision or revision or "main"
         pin = lock.remote(key, f"hf://models/{origin}@{revision}", lambda: describe_hub(origin, revision)) or {}
-    shape = Shape.model_validate(pin["shape"]) if "shape" in pin else None
-    if shape is None and find_spec("transformers") is None:
+    own = Shape.model_validate(pin["shape"]) if "shape" in pin else None
+    if own is None and find_spec("transformers") is None:
         raise problem(key, str(missing_extra("hf", "A model from the Hub or from transformers")))
-    parameters = shape.parameters(pin["vocab_size"]) if shape else pin.get("parameters")
-    estimate = {"parameters": parameters} if parameters else {}
+    parameters = own.parameters(pin["vocab_size"]) if own else pin.get("parameters")
+    estimate: dict[str, float] = {"parameters": parameters} if parameters else {}
     plan.add(Spec(f"models/{name}", "pretrained", 1, {"from": origin}, files={key: pin}, estimate=estimate))
     plan.vocab_sizes[f"{name}.model"] = pin.get("vocab_size")
-    context = shape.context if shape else pin.get("context", _UNPINNED_CONTEXT)
-    return Outline(f"{name}.model", context, shape, parameters, parameters and 6 * parameters)
+    context = own.context if own else pin.get("context", _UNPINNED_CONTEXT)
+    return Outline(f"{name}.model", context, own, parameters, parameters and 6 * parameters)
 
 
 def _pin_folder(plan: Plan, key: str, entry: Pretrained, folder: Path) -> dict[str, Any]:
+    def measure() -> dict[str, Any]:
+        if not folder.is_dir():
+            raise LehrError(f"{entry.origin} is not a folder. Name the one that holds config.json and the weights.")
+        facts = describe_folder(folder)
+        with remembered(plan.lock.project.work / "cache" / f"model-{digest(entry.origin)}.json") as sha256:
+            return facts | {"digest": digest({name: sha256(folder / name) for name in facts["names"]})}
+
     if entry.revision:
         raise problem(key, f"{entry.origin} is a folder, and only a Hub model has a revision.")
-    if folder.is_file():
-        raise problem(key, f"{entry.origin} is a file. Name the folder that holds config.json and the weights.")
-    pin = plan.lock.pin(key, entry.origin)
-    if folder.exists():  # The lock keeps the description too, for a checkout without the folder.
-        try:
-            pin.update(describe_folder(folder))
-        except LehrError as error:
-            raise problem(key, str(error)) from None
-    return pin
+    return plan.lock.local(key, f"model:{entry.origin}", measure)
 
 
 def add_sft(plan: Plan, name: str, entry: Sft) -> Outline:
     """A fine-tune."""
-    files = {(key := f"sft.{name}.pairs"): plan.lock.pin(key, entry.pairs)}
+    key, parent = f"sft.{name}", plan.models[entry.origin]
+    if (entry.max_length or 0) > parent.context:
+        raise problem(f"{key}.max_length", f"is above the context of {entry.origin}, {parent.context:,} tokens.")
+    if parent.shape and parent.shape.weights == "ternary" and entry.adapt_embeddings is True:
+        raise problem(f"{key}.adapt_embeddings", f"{entry.origin} has ternary embeddings. Use `method: full`.")
+    files = {}
+    for setting, path in (("pairs", entry.pairs), ("validation", entry.validation)):
+        if isinstance(path, str):
+            where = f"{key}.{setting}"
+            files[where] = plan.lock.pin(where, path)
+            if not is_remote(path) and where not in plan.lock.absent:
+                _check_first_examples(plan, where, path, entry)
+    settings = with_template_text(entry, key, plan.lock.project.root).chosen()
     needs = {"model": Need(f"models/{entry.origin}")}
-    plan.add(Spec(f"models/{name}", "sft", 1, entry.chosen(), needs, files, runtime=entry.runtime))
-    return replace(plan.models[entry.origin], course=None)
+    estimate: dict[str, float] = {"parameters": parent.parameters} if parent.parameters else {}
+    plan.add(Spec(f"models/{name}", "sft", 1, settings, needs, files, runtime=entry.runtime, estimate=estimate))
+    return replace(parent, course=None)
 
 
-def add_exports(plan: Plan) -> None:
-    """A stage for each export."""
-    for name in plan.params.exports:
-        raise problem(f"exports.{name}", "exports are not supported.")
+def with_template_text(entry: Sft, key: str, root: Path) -> Sft:
+    """An entry whose `chat_template`, if it names a file, is that file's text."""
+    if entry.chat_template is None or "{" in entry.chat_template:
+        return entry
+    try:
+        return entry.model_copy(update={"chat_template": (root / entry.chat_template).read_text("utf-8-sig")})
+    except (OSError, UnicodeError) as error:
+        raise problem(f"{key}.chat_template", f"is neither a template nor a UTF-8 file: {error}") from None
+
+
+def _check_first_examples(plan: Plan, key: str, path: str, entry: Sft) -> None:
+    """A wrong field's name should not wait for pretraining to finish."""
+    reader = PairReader(entry)
+    try:
+        for record in islice(reader.all(list_files(path, plan.lock.project.root)), _CHECKED_RECORDS):
+            try:
+                shape(record, entry)
+                return
+            except Unusable as unusable:
+                reader.drop(unusable.kind, f"{record.where}: {unusable}.")
+    except LehrError as error:
+        raise problem(key, str(error)) from None
+    if reader.dropped["empty"] < _CHECKED_RECORDS:
+        causes = reader.first.get("malformed") or reader.first.get("empty") or f"{path} has no records."
+        raise problem(key, f"no example can be read. {causes}")

@@ -1,66 +1,187 @@
-"""Fine-tune a model on prompts and completions."""
+"""Fine-tune a model on prompts and completions, or on conversations."""
 
-from collections.abc import Sequence
+import math
+import platform
+from dataclasses import asdict
+from importlib import metadata
 from typing import Any
 
 import torch
 
-from lehr.data.pairs import Example, encode_pair
-from lehr.data.records import read_records
-from lehr.data.split import held_out
+from lehr.console import say, warn
+from lehr.data.chat import ADD_BOS, generation_config, listed_stops
+from lehr.data.pairs import Encoder, Example, split
 from lehr.data.tokenizer import Tokenizer, copy_tokenizer
+from lehr.disk import read_json, write_json
 from lehr.errors import LehrError
 from lehr.model.base import LanguageModel
 from lehr.model.load import load_model
-from lehr.model.lora import add_adapters, merge_adapters
+from lehr.model.lora import Lora, add_adapters, merge_adapters
 from lehr.params.optimizer import OptimizerSettings
-from lehr.params.schedule import Schedule
+from lehr.params.schedule import Curve, Schedule
+from lehr.params.training import Marks
 from lehr.params.tuning import Sft
 from lehr.pipeline.context import Context
+from lehr.pipeline.inputs import files
 from lehr.pipeline.training import train_stage
 from lehr.train.job import Job
-from lehr.train.pairs_feed import PairsFeed, collate
-from lehr.train.ranks import Ranks
+from lehr.train.optimizer import build_optimizer
+from lehr.train.pairs_feed import PairsFeed, completion_loss, packed_width
+from lehr.train.precision import autocast, choose_precision
+from lehr.train.tuning import adapter_optimizer, eight_bit_optimizer, require_mamba_kernels
+
+# A run that differs only in these has taken the same path, so far as it has got.
+_OFF_THE_PATH = ("stop_after", "checkpoint_every", "keep_snapshots", "guards", "require_kernels")
 
 
 def run(context: Context) -> dict[str, Any]:
-    """Write the tuned model, with any adapters merged in."""
-    settings, base, ranks = Sft.model_validate(context.settings), context.need("model").folder, context.ranks
-    tokenizer, model = Tokenizer(base), load_model(base).to(ranks.device)
-    training: list[Example] = []
-    validation: list[Example] = []
-    overlong = 0
-    for record in read_records(settings.pairs, context.project.root):
-        prompt = record.fill(settings.prompt)
-        example = encode_pair(prompt, record.fill(settings.completion), tokenizer)
-        if len(example.ids) > model.context + 1:
-            overlong += 1
-        else:
-            (validation if held_out(prompt, settings.validation) else training).append(example)
-    if not training:
-        raise LehrError(f"sft.{context.spec.name}.pairs: no example is left to train on; {overlong} are too long.")
-    before = _completion_loss(model, validation, ranks)
-    torch.manual_seed(settings.seed)
-    if settings.method == "lora":
-        add_adapters(model, settings.rank, 2 * settings.rank)
-    feed = PairsFeed(training, settings.epochs, settings.batch_examples, settings.seed)
-    curve = Schedule(name="cosine", warmup=0.03, floor=0.1).curve(feed.steps, 1)
-    optimizer = OptimizerSettings(name="adamw", lr=settings.lr, clip=1.0)
-    identity = [context.spec.essence(), context.digest("model")]
-    facts = train_stage(context, Job(context.spec.name, model, feed, optimizer, curve, identity, settings.seed))
+    """Write the tuned model, with any adapters merged in. The checkpoints hold those alone."""
+    settings, name, ranks = Sft.model_validate(context.settings), context.spec.name, context.ranks
+    precision = choose_precision(context.runtime.precision, ranks.device)
+    model, tokenizer = _load(context, settings, precision), Tokenizer(context.need("model").folder)
+    if settings.require_kernels:
+        require_mamba_kernels(model, ranks.device)
+    encoder = Encoder(settings, tokenizer, settings.max_length or model.context)
+    training, validation = _examples(context, encoder)
+    packed = packed_width(model) if settings.packing else 0
+    feed = PairsFeed(training, settings.epochs, settings.batch_examples, settings.seed, packed)
+    say(f"{name}: {len(training):,} examples, {len(validation):,} held out; {feed.steps:,} steps")
+
+    def score(examples: list[Example]) -> float | None:
+        with autocast(ranks.device, precision):
+            loss = completion_loss(model.eval(), examples, ranks, packed) if examples else math.nan
+        return loss if math.isfinite(loss) else None
+
+    lora = _adapt(model, settings, encoder, name) if settings.method == "lora" else None
+    before, curve = score(validation), _curve(settings, feed.steps)
+    on_a_gpu = hasattr(model, "inner") and ranks.device.type == "cuda" and lora is None
+    moments = settings.moments if settings.moments != "auto" else "8bit" if on_a_gpu else "fp32"
+    path = {key: value for key, value in context.settings.items() if key not in _OFF_THE_PATH}
+    fixed = sorted(validation, key=lambda example: example.key)[: settings.eval_examples]
+    job = Job(
+        name=name,
+        model=model,
+        feed=feed,
+        optimizer=_optimizer(model, settings),
+        curve=curve,
+        identity=[context.spec.revision, path, list(context.spec.files.values()), context.digest("model"), moments],
+        seed=settings.seed,
+        marks=_marks(settings),
+        guards=settings.guards,
+        validate=(lambda model: {"completion": completion_loss(model, fixed, ranks, packed)}) if fixed else None,
+        build_optimizer=(
+            adapter_optimizer(curve.steps) if lora else eight_bit_optimizer if moments == "8bit" else build_optimizer
+        ),
+    )
+    facts = train_stage(context, job)
+    facts["out_of_memory_examples"] = [training[index].where for index in facts["out_of_memory"]]
     if facts["status"] == "done":
-        merge_adapters(model)
-        facts["completion_loss"] = {"before": before, "after": _completion_loss(model.eval(), validation, ranks)}
+        facts["completion_loss"] = {"before": before, "after": (after := score(validation))}
+        if before is not None and after is not None:
+            say(f"{name}: the held-out completion loss went from {before:.4f} to {after:.4f}")
         if ranks.leader:
-            model.save(context.out)
-            copy_tokenizer(base, context.out)
-    examples = {"train": len(training), "validation": len(validation), "dropped": {"overlong": overlong}}
-    return facts | model.sizes() | {"examples": examples}
+            _save(context, model, encoder)
+    dropped = dict(encoder.reader.dropped)
+    dropped |= {"out of memory": len(facts["out_of_memory"])} if facts["out_of_memory"] else {}
+    return {
+        **_machine(context, facts, moments),
+        **facts,
+        **model.sizes(),
+        "examples": {"train": len(training), "validation": len(validation), "dropped": dropped},
+        "planned_steps": feed.steps,
+        "lr": job.optimizer.lr,
+        "lora": lora and asdict(lora),
+        "packed": bool(packed),
+    }
 
 
-@torch.no_grad()
-def _completion_loss(model: LanguageModel, examples: Sequence[Example], ranks: Ranks) -> float | None:
-    if not examples:
-        return None
-    nats = sum(float(model(collate([each]).to(ranks.device), per_token=True).sum()) for each in ranks.share(examples))
-    return sum(ranks.gather(nats)) / sum(sum(each.loss) for each in examples)
+def _load(context: Context, settings: Sft, precision: str) -> LanguageModel:
+    """Weights that train are fp32 masters, as bf16 would round their updates away. Frozen ones may stay in bf16."""
+    folder = context.need("model").folder
+    config = read_json(folder / "config.json")
+    stored_in_bf16 = (config.get("dtype") or config.get("torch_dtype")) == "bfloat16"
+    narrow = settings.method == "lora" and precision == "bf16" and stored_in_bf16
+    return load_model(folder, torch.bfloat16 if narrow else torch.float32).to(context.ranks.device)
+
+
+def _examples(context: Context, encoder: Encoder) -> tuple[list[Example], list[Example]]:
+    key, settings = f"sft.{context.spec.name}", encoder.settings
+
+    def read(setting: str, path: str) -> list[Example]:
+        if not (examples := list(encoder.examples(files(context, f"{key}.{setting}", path)))):
+            raise LehrError(f"params.yaml: {key}.{setting}: no example is left. {' '.join(encoder.reader.report())}")
+        return examples
+
+    training = read("pairs", settings.pairs)
+    if isinstance(settings.validation, str):
+        validation = read("validation", settings.validation)
+        prompts = {example.key for example in training}
+        if shared := sum(example.key in prompts for example in validation):
+            warn(f"{key}: {shared:,} of {len(validation):,} held-out prompts are among the training examples too.")
+    else:
+        training, validation = split(training, settings.validation)
+    for sentence in encoder.reader.report():
+        warn(f"{key}: {sentence}")
+    if not (encoder.chatted or settings.bos) and encoder.tokenizer.backend.encode("").ids:
+        warn(f"{key}: other tools start a prompt for this model with a special token. To train so, set `bos: true`.")
+    return training, validation
+
+
+def _adapt(model: LanguageModel, settings: Sft, encoder: Encoder, name: str) -> Lora:
+    embeddings = settings.adapt_embeddings
+    if embeddings == "auto":
+        # Pretraining never showed such a token, so a frozen head could not tell it from the other unused ones.
+        unseen = encoder.chatted and encoder.chat.stops() != listed_stops(encoder.tokenizer)
+        embeddings = unseen and any(isinstance(module, torch.nn.Embedding) for module in model.modules())
+    alpha = settings.alpha or 2 * settings.rank
+    lora = Lora(settings.rank, alpha, settings.dropout, tuple(settings.targets), embeddings)
+    torch.manual_seed(settings.seed)
+    try:
+        add_adapters(model, lora)
+    except LehrError as error:
+        raise LehrError(f"params.yaml: sft.{name}: {error}") from None
+    return lora
+
+
+def _curve(settings: Sft, steps: int) -> Curve:
+    """The full run's rates, ending where it is to stop."""
+    curve = Schedule(name="cosine", warmup=settings.warmup, floor=settings.floor).curve(steps, 1)
+    stop = settings.stop_after or steps
+    return curve.model_copy(update={"steps": min(steps, max(1, round(stop * steps if stop < 1 else stop)))})
+
+
+def _optimizer(model: LanguageModel, settings: Sft) -> OptimizerSettings:
+    lora = settings.method == "lora"
+    own = (0.005 if lora else 0.001) * (model.head_weight().shape[1] / 128) ** -0.5
+    lr = settings.lr or ((2e-4 if lora else 1e-5) if hasattr(model, "inner") else own)
+    return OptimizerSettings(
+        name="adamw", lr=lr, betas=settings.betas, weight_decay=settings.weight_decay, clip=settings.clip
+    )
+
+
+def _marks(settings: Sft) -> Marks:
+    every = {"checkpoints": settings.checkpoint_every, "snapshots": settings.snapshot_every}
+    tables = {key: [(steps, None)] for key, steps in (every | {"evals": settings.eval_every}).items() if steps}
+    return Marks.model_validate(tables | {"keep_snapshots": settings.keep_snapshots})
+
+
+def _save(context: Context, model: LanguageModel, encoder: Encoder) -> None:
+    base, settings = context.need("model").folder, encoder.settings
+    merge_adapters(model.cpu().float())  # In fp32, or bf16 would round small updates away.
+    model.save(context.out)
+    copy_tokenizer(base, context.out)
+    if encoder.chatted or settings.chat_template:
+        encoder.chat.save(context.out)
+    stops = encoder.chat.stops() if encoder.chatted else listed_stops(encoder.tokenizer)
+    prompting = {"eos_token_id": stops} | ({} if encoder.chatted else {ADD_BOS: settings.bos})
+    write_json(context.out / "generation_config.json", generation_config(base) | prompting)
+
+
+def _machine(context: Context, facts: dict[str, Any], moments: str) -> dict[str, Any]:
+    device = context.ranks.device
+    kind = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU"
+    return {
+        "hardware": f"{context.ranks.size} × {kind}",
+        "hours": round(facts["train_seconds"] / 3600, 6),
+        "moments": f"8bit, by bitsandbytes {metadata.version('bitsandbytes')}" if moments == "8bit" else moments,
+    }

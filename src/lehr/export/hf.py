@@ -1,0 +1,111 @@
+"""Folders that transformers and peft load. Writing those of lehr's own models needs neither."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from lehr.data.chat import Chat, generation_config
+from lehr.data.tokenizer import copy_tokenizer
+from lehr.disk import read_json, write_json
+from lehr.errors import LehrError
+from lehr.export import layout
+from lehr.model.base import LanguageModel
+from lehr.model.lora import Lora, adapters, stores_transposed
+from lehr.model.transformer import Transformer
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def write_model(model: LanguageModel, chat: Chat, folder: Path, dtype: torch.dtype) -> None:
+    """The weights, config, tokenizer, chat template and generation config. A transformers model is cast in place."""
+    folder.mkdir(parents=True)
+    check_range(model, dtype)
+    tokenizer, stops = chat.tokenizer, chat.stops()
+    ids = {"bos_token_id": tokenizer.boundary, "eos_token_id": stops, "pad_token_id": tokenizer.stop}
+    if isinstance(model, Transformer):
+        config = layout.config(model.shape, model.vocab_size) | dict.fromkeys(("dtype", "torch_dtype"), _name(dtype))
+        # With a pad token, transformers would freeze that row of the embeddings in any later training.
+        write_json(folder / "config.json", config | ids | {"pad_token_id": None})
+        _save(layout.weights(model.shape, model.state_dict()), folder / "model.safetensors", dtype)
+    else:
+        model.to(dtype).save(folder)
+    _write_tokenizer(model, chat, folder)
+    write_json(folder / "generation_config.json", ids | generation_config(tokenizer.folder) | {"eos_token_id": stops})
+
+
+def write_adapter(
+    model: LanguageModel, lora: Lora, chat: Chat, folder: Path, dtype: torch.dtype, base: dict[str, Any]
+) -> None:
+    """A model's adapters, for peft to put on its base. `base` has the base's `name` and `revision`, if it has any."""
+    folder.mkdir(parents=True)
+    pairs: dict[str, tuple[Tensor, Tensor]] = {}
+    for name, (down, up) in adapters(model).items():
+        if isinstance(model, Transformer):  # The parts of a fused projection share its `down`.
+            pairs |= {part: (down, rows) for part, rows in layout.renamed(model.shape, name, up).items()}
+        else:
+            pairs[name.removeprefix("inner.")] = down, up
+    table, tied = _embedding_table(model)
+    if tied and table in pairs:
+        pairs.setdefault("lm_head", pairs[table])
+    tensors = {}
+    for name, (down, up) in pairs.items():
+        # peft's update of an embedding table is the transpose of its update of a projection.
+        both = {"embedding_A": up.T, "embedding_B": down.T} if name == table else {"A.weight": down, "B.weight": up}
+        tensors |= {f"base_model.model.{name}.lora_{key}": tensor for key, tensor in both.items()}
+    _save(tensors, folder / "adapter_model.safetensors", dtype)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base.get("name"),
+        "revision": base.get("revision"),
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "lora_dropout": lora.dropout,
+        "target_modules": sorted(pairs),
+        "fan_in_fan_out": stores_transposed(model),
+        "bias": "none",
+        "inference_mode": True,
+    }
+    config |= {"ensure_weight_tying": True} if tied and table in pairs else {}
+    write_json(folder / "adapter_config.json", config)
+    _write_tokenizer(model, chat, folder)
+
+
+def check_range(model: LanguageModel, dtype: torch.dtype) -> None:
+    """Refuse a type in which some weight would become infinite."""
+    for name, parameter in model.named_parameters():
+        if parameter.numel() and not parameter.detach().abs().max() <= torch.finfo(dtype).max:
+            raise LehrError(f"{name} has values that {_name(dtype)} cannot hold. Export it as bf16 or fp32.")
+
+
+def _embedding_table(model: Any) -> tuple[str, bool]:
+    """Its name in transformers, and whether the head is tied to it."""
+    if isinstance(model, Transformer):
+        return "model.embed_tokens", model.shape.tied_embeddings
+    table = model.inner.get_input_embeddings()
+    name = next(name for name, module in model.inner.named_modules() if module is table)
+    return name, bool(getattr(model.inner.config, "tie_word_embeddings", False))
+
+
+def _write_tokenizer(model: LanguageModel, chat: Chat, folder: Path) -> None:
+    tokenizer, file = chat.tokenizer, folder / "tokenizer_config.json"
+    copy_tokenizer(tokenizer.folder, folder)
+    chat.save(folder)
+    # Without a class of its own, a borrowed tokenizer would be read as the architecture's, and split text otherwise.
+    if isinstance(model, Transformer) and "tokenizer_class" not in tokenizer.config:
+        ids = {"bos_token": tokenizer.boundary, "eos_token": tokenizer.stop}
+        names = {key: tokenizer.backend.id_to_token(id) for key, id in ids.items()}
+        known = read_json(file) if file.exists() else {}
+        write_json(file, names | known | {"tokenizer_class": "PreTrainedTokenizerFast"})
+
+
+def _save(tensors: dict[str, Tensor], file: Path, dtype: torch.dtype) -> None:
+    apart = {name: tensor.detach().to(dtype, copy=True).contiguous() for name, tensor in tensors.items()}
+    save_file(apart, file, metadata={"format": "pt"})
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,61 @@
+"""Uploading an export to the Hugging Face Hub."""
+
+import re
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, HfApi, get_token
+from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
+
+from lehr.disk import files_under
+from lehr.errors import LehrError, nearest
+
+ATTEMPTS, FIRST_WAIT = 5, 2.0
+
+
+def repository_files(export: Path) -> dict[str, Path]:
+    """An export's files by their paths in a repository. The model, or else the adapter, goes at the top."""
+    top = "hf/" if (export / "hf").is_dir() else "adapter/"
+    names = sorted((name for name in files_under(export) if name != "manifest.json"), key=lambda n: n.startswith(top))
+    return {name.removeprefix(top): export / name for name in names}
+
+
+def push_export(export: Path, repository: str, private: bool = True) -> str:
+    """Upload an export in one commit, and return the repository's address. An existing one keeps its visibility."""
+    if not (export / "manifest.json").is_file():
+        built = sorted(file.parent.name for file in export.parent.glob("*/manifest.json"))
+        raise LehrError(f"there is no built export '{export.name}'. {nearest(export.name, built)}")
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository):
+        raise LehrError(f"'{repository}' is not a repository's name. Write OWNER/NAME.")
+    if not get_token():
+        raise LehrError("pushing needs a token that may write. Set HF_TOKEN, or run `hf auth login`.")
+    api = HfApi()
+
+    def upload() -> str:
+        address = api.create_repo(repository, private=private, exist_ok=True)
+        files = [CommitOperationAdd(name, str(file)) for name, file in repository_files(export).items()]
+        api.create_commit(repository, files, commit_message=f"Upload {export.name} from lehr")
+        return str(address)
+
+    patience = Retrying(
+        retry=retry_if_exception(_passing),
+        stop=stop_after_attempt(ATTEMPTS),
+        wait=wait_exponential(FIRST_WAIT),
+        reraise=True,
+    )
+    try:
+        return patience(upload)
+    except Exception as error:  # Which library's errors these are depends on the Hub client's version.
+        refused = f"the Hub refused the token. It must be allowed to write to {repository}."
+        cause = refused if _status(error) in (401, 403) else str(error).strip().partition("\n")[0]
+        raise LehrError(f"could not push to {repository}: {cause}") from None
+
+
+def _status(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _passing(error: BaseException) -> bool:
+    """Whether trying again may help: a rate limit, a server's fault, or no answer at all."""
+    if (status := _status(error)) is not None:
+        return status == 429 or status >= 500
+    return isinstance(error, Exception) and not isinstance(error, ValueError)

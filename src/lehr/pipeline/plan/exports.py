@@ -1,0 +1,84 @@
+"""The stages that export models."""
+
+from typing import Any
+
+from lehr.params.schedule import snap
+from lehr.params.training import Run
+from lehr.params.tuning import Export, Pretrained, Sft
+from lehr.pipeline.plan.draft import Plan, problem, require
+from lehr.pipeline.spec import Need, Spec
+
+
+def add_exports(plan: Plan) -> None:
+    """A stage for each export."""
+    for name, entry in plan.params.exports.items():
+        key = f"exports.{name}"
+        require(f"{key}.from", entry.origin, "model", plan.models)
+        tuning = plan.params.sft.get(entry.origin)
+        lora = tuning is not None and tuning.method == "lora"
+        _check_formats(plan, f"{key}.formats", entry, lora)
+        # The card quotes the model's facts, and a snapshot's folder is known only from those.
+        needs = {"model": Need(f"models/{entry.origin}", logs=True), "scores": Need(f"evals/{entry.origin}")}
+        if tuning and lora and (entry.at is not None or "adapter" in entry.formats):
+            needs["base"] = Need(f"models/{tuning.origin}")
+        settings = {"export": entry.chosen(), "step": _step(plan, f"{key}.at", entry)}
+        plan.add(Spec(f"exports/{name}", "export", 1, settings | {"lineage": _lineage(plan, entry.origin)}, needs))
+
+
+def _check_formats(plan: Plan, key: str, entry: Export, lora: bool) -> None:
+    shape = plan.models[entry.origin].shape
+    for kind in entry.formats:
+        if kind == "adapter" and not lora:
+            raise problem(key, f"{entry.origin} has no adapter, as it is not a fine-tune with `method: lora`.")
+        if shape is not None and (obstacle := shape.export_obstacle(kind)):
+            raise problem(key, f"{entry.origin} cannot be exported as {kind}: {obstacle}.")
+        if shape is None and kind == "gguf":
+            raise problem(
+                key,
+                f"lehr writes GGUF for its own transformer, and {entry.origin} is a transformers model. "
+                "Export it as hf, and give that folder to llama.cpp's convert_hf_to_gguf.py.",
+            )
+
+
+def _step(plan: Plan, key: str, entry: Export) -> int | str | None:
+    """The step that `at` stands for, or `best`. What only training can tell is checked by the stage."""
+    at, name = entry.at, entry.origin
+    course, tuning = plan.models[name].course, plan.params.sft.get(name)
+    if at is None:
+        return None
+    if course is None and tuning is None:
+        raise problem(key, f"{name} was not trained here, so it has no snapshots.")
+    if at == "best":
+        scored = (course and (course.marks.evals or course.marks.snapshots)) or (
+            tuning and tuning.validation and (tuning.eval_every or tuning.snapshot_every)
+        )
+        if not scored:
+            raise problem(key, f"{name} is not scored while it trains, so it has no best step. Give it `eval_every`.")
+        return at
+    step = int(at.removeprefix("step-")) if isinstance(at, str) else snap(at, course.batch_tokens) if course else at
+    if tuning and not (tuning.snapshot_every and step % tuning.snapshot_every == 0):
+        every = f"every {tuning.snapshot_every} steps" if tuning.snapshot_every else "only if it has `snapshot_every`"
+        raise problem(key, f"{name} takes no snapshot at step {step}. It takes them {every}.")
+    if course:
+        saved = sorted({*course.marks.branches, course.curve.steps})
+        if step > course.curve.steps or not (step in saved or course.marks.snapshots):
+            choices = ", ".join(str(each * course.batch_tokens) for each in saved)
+            raise problem(key, f"{name} saves nothing at {at}. Choose from {choices}, or give it `snapshot_every`.")
+    return step
+
+
+def _lineage(plan: Plan, name: str) -> list[dict[str, Any]]:
+    """For the card: how the model and each of its ancestors was made, oldest first."""
+    entries = {each: (section, entry) for section, each, entry in plan.params.models()}
+    section, entry = entries[name]
+    link: dict[str, Any] = {"name": name, "section": section, "settings": entry.chosen()}
+    if isinstance(entry, Pretrained):
+        spec = plan.specs[f"models/{name}"]
+        (pin,) = spec.files.values()
+        return [link | {"origin": spec.settings["from"]} | {key: pin.get(key) for key in ("revision", "license")}]
+    if isinstance(entry, Sft):
+        link["data"] = {"pairs": entry.pairs}
+    elif course := plan.models[name].course:
+        link["data"] = {source: plan.params.sources[source].path for source in course.mixture}
+        link["tokens"] = (course.curve.steps - course.branch) * course.batch_tokens
+    return [link] if isinstance(entry, Run) else [*_lineage(plan, entry.origin), link]
