@@ -71,7 +71,12 @@ elif ! getent ahostsv4 "$(hostname)" | grep -q '^127\.'; then
     exit 1
 fi
 
-mkdir "$home/state"
+# Inside a job, the plugin drops SLURM_CONF before it calls srun, which would then look for another cluster.
+mkdir "$home/state" "$home/bin"
+printf '#!/bin/sh\nSLURM_CONF=%s exec %s "$@"\n' "$SLURM_CONF" "$(command -v srun)" > "$home/bin/srun"
+chmod +x "$home/bin/srun"
+export PATH=$home/bin:$PATH
+
 mungekey --create --keyfile "$home/munge.key"
 munged --foreground --key-file "$home/munge.key" --socket "$home/munge.socket" --pid-file "$home/munge.pid" \
     --seed-file "$home/munge.seed" > "$home/munged.log" 2>&1 &
@@ -90,7 +95,7 @@ idle || { echo "Slurm did not start." >&2; exit 1; }
 
 python -m lehr init "$home/project" > /dev/null
 cd "$home/project"
-# Each step sleeps, so that the run needs about 100 s on any machine, and little of its processor.
+# Each step sleeps, so that the run needs 100 s or more on any machine, and little of its processor.
 mkdir slow
 cat > slow/sitecustomize.py <<'PYTHON'
 import os, time
@@ -113,7 +118,7 @@ runs:
     runtime: {time: 1, nodes: $nodes, environment: {PYTHONPATH: "$PWD/slow:${PYTHONPATH:-}"}}
 PARAMS
 snakemake --profile profiles/slurm --cores 2 --slurm-init-seconds-before-status-checks 3 \
-    --seconds-between-status-checks 3 --slurm-status-command squeue --latency-wait 5 --retries 4
+    --seconds-between-status-checks 3 --slurm-status-command squeue --latency-wait 5 --retries 6
 
 squeue --states=all --format="%i %T %D %l %m %k"
 squeue --states=TIMEOUT --noheader | grep -q . || { echo "No job met its time limit." >&2; exit 1; }

@@ -1,33 +1,41 @@
 """Kill a two-rank run at random moments, saves included, and compare its end with an unbroken run's.
 
-    python scripts/soak.py [--kills 50] [--seed 0] [--parallelism ddp]
+    python scripts/soak.py [--kills 50] [--seed 0] [--parallelism ddp] [--cold]
 
-Each attempt is the real launch command. The seed fixes the step, the manner and the delay of each kill.
+The seed fixes the step, the manner and the delay of each kill. Each attempt is torchrun with two ranks, all forked from
+a process that has imported torch. With --cold it is the engines' very command, which takes many times as long to start.
 """
 
 import argparse
 import contextlib
 import json
+import multiprocessing
 import os
 import random
 import signal
-import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import psutil
 
+from lehr import torchrun
 from lehr.disk import file_digest
 from lehr.pipeline.engines import plan_for_dvc
 from lehr.pipeline.plan.build import make_plan
 from lehr.pipeline.project import Project
 from lehr.pipeline.runner import run_stage
 
-STAGE, BATCH, STEPS_A_KILL, STEPS_A_SAVE = "models/soak", 160, 12, 4
+STAGE, BATCH, STEPS_A_KILL, STEPS_A_SAVE = "models/soak", 160, 8, 4
 MANNERS = ["SIGKILL to the launcher", "SIGKILL to every process", "SIGKILL to one rank", "SIGTERM", "SIGINT"]
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(
+    ["torch.distributed.run", "torch._dynamo", "lehr.train.fsdp", "lehr.pipeline.stages.pretrain"]
+)
+ENTRY = "import sys, lehr.stage\nif status := lehr.stage.main(sys.argv[1]): sys.exit(status)"
 
 
 def prepare(root: Path, steps: int, parallelism: str) -> None:
@@ -62,12 +70,25 @@ def prepare(root: Path, steps: int, parallelism: str) -> None:
                 run_stage(project, stage)
 
 
-def launch(root: Path) -> subprocess.Popen[bytes]:
-    """Start the run as the engines do."""
-    arguments = (root / f".plan/launch/{STAGE}.args").read_text().split()
-    with (root / "output.log").open("a") as log:
-        command = [sys.executable, "-m", "lehr.torchrun", *arguments, "-m", "lehr.stage", STAGE]
-        return subprocess.Popen(command, cwd=root, stdout=log, stderr=log)
+def launcher(root: Path, cold: bool) -> None:
+    """Become the run's torchrun."""
+    os.chdir(root)
+    log = os.open("output.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    for stream in (1, 2):
+        os.dup2(log, stream)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs start deaf to it.
+    arguments = Path(f".plan/launch/{STAGE}.args").read_text().split()
+    if cold:
+        os.execv(sys.executable, [sys.executable, "-m", "lehr.torchrun", *arguments, "-m", "lehr.stage", STAGE])
+    Path("entry.py").write_text(ENTRY)
+    sys.exit(torchrun.main([*arguments, "--start-method", "fork", "--run-path", str(root / "entry.py"), STAGE]))
+
+
+def launch(root: Path, cold: bool) -> Any:
+    """Start an attempt."""
+    job = FORKS.Process(target=launcher, args=(root, cold))
+    job.start()
+    return job
 
 
 def reached(root: Path, since: float) -> int:
@@ -83,14 +104,14 @@ def saving(root: Path) -> bool:
     return any(root.glob(".work/*/partial/checkpoints/.s*"))
 
 
-def kill_once(root: Path, step: int, pick: random.Random) -> tuple[str, bool]:
+def kill_once(root: Path, step: int, pick: random.Random, cold: bool) -> tuple[str, bool]:
     """Run to a step and a little further, and kill. Returns the manner, and whether it cut a save in two."""
     manner, at_save, delay, victim = pick.choice(MANNERS), pick.random() < 0.5, pick.random(), pick.randrange(2)
-    started, job = time.time(), launch(root)
+    started, job = time.time(), launch(root, cold)
 
     def wait_until(ready, pause: float) -> None:  # noqa: ANN001
         while not ready():
-            if job.poll() is not None:
+            if not job.is_alive():
                 sys.exit(f"The run ended before its kill:\n{(root / 'output.log').read_text()[-3000:]}")
             time.sleep(pause)
 
@@ -104,9 +125,8 @@ def kill_once(root: Path, step: int, pick: random.Random) -> tuple[str, bool]:
     for pid in targets:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.Signals[manner.split()[0]])
-    job.wait(timeout=120)
-    for _ in range(1200):
-        if not any(map(alive, ranks)):
+    for _ in range(2400):
+        if not job.is_alive() and not any(map(alive, ranks)):
             return manner, saving(root)
         time.sleep(0.05)
     sys.exit(f"A rank outlived {manner}.")
@@ -119,9 +139,10 @@ def alive(process: psutil.Process) -> bool:
     return False
 
 
-def finish(root: Path) -> tuple[str, list[tuple[int, float]]]:
+def finish(root: Path, cold: bool) -> tuple[str, list[tuple[int, float]]]:
     """Run to the end. Returns the hash of the weights, and the log's losses."""
-    if launch(root).wait():
+    (job := launch(root, cold)).join()
+    if job.exitcode:
         sys.exit(f"The run failed:\n{(root / 'output.log').read_text()[-3000:]}")
     folder = root / "results" / STAGE
     rows = map(json.loads, (folder / "train.jsonl").read_text().splitlines())
@@ -134,20 +155,22 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--parallelism", choices=["ddp", "fsdp"], default="ddp")
+    parser.add_argument("--cold", action="store_true")
     options = parser.parse_args()
     pick, span = random.Random(options.seed), STEPS_A_KILL * options.kills
-    # A shell starts its background jobs deaf to SIGINT, and they would pass that on.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    os.environ |= {"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}  # Read when the forks' server starts.
     with tempfile.TemporaryDirectory() as folder:
         whole, broken = Path(folder, "whole"), Path(folder, "broken")
         for root in (whole, broken):
-            prepare(root, span + 60, options.parallelism)
-        expected, kills = finish(whole), []
+            prepare(root, span + 40, options.parallelism)
+        expected, kills = finish(whole, options.cold), []
         for step in sorted(pick.sample(range(1, span), options.kills)):
-            kills.append(kill_once(broken, step, pick))
+            kills.append(kill_once(broken, step, pick, options.cold))
             print(f"kill {len(kills)}, after step {step}: {kills[-1][0]}{', in a save' * kills[-1][1]}", flush=True)
-        weights, losses = finish(broken)
+        weights, losses = finish(broken, options.cold)
         output = (broken / "output.log").read_text()
+    if "Traceback" in output:
+        print(output[output.index("Traceback") :][:3000])
     print(f"{len(kills)} kills: {dict(Counter(manner for manner, _ in kills))}")
     print(f"{sum(cut for _, cut in kills)} cut a save in two; {output.count('resuming from')} attempts resumed")
     print(f"tracebacks: {output.count('Traceback')}; damaged checkpoints: {output.count('is damaged')}")

@@ -52,9 +52,7 @@ def node_commands(runtime: Runtime, arguments: Sequence[str]) -> list[list[str]]
                 "`snakemake --profile profiles/slurm`."
             )
         srun = ["srun", f"--nodes={runtime.nodes}", f"--ntasks={runtime.nodes}", "--ntasks-per-node=1"]
-        if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # Since Slurm 22.05, srun does not inherit it.
-            srun.append(f"--cpus-per-task={cpus}")
-        return [[*srun, "--kill-on-bad-exit", *launcher, socket.gethostname(), *arguments]]
+        return [[*srun, "--cpu-bind=none", "--kill-on-bad-exit", *launcher, socket.gethostname(), *arguments]]
     commands = []
     for rank, host in enumerate(runtime.hosts):
         command = [*launcher, runtime.hosts[0], "--node-rank", str(rank), *arguments]
