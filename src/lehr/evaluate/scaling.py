@@ -126,11 +126,8 @@ class Fit:
                 doubts.append(f"The exponent of {what}, {name}, could be anything from {low:.2f} to {high:.2f}.")
         if self.holdout is None:
             doubts.append("Without the largest size too few points are left, so the law's predictions are untested.")
-        elif self.holdout["error"] > min(_WORST_HOLDOUT, self.holdout["next_size_down_error"]):
-            doubts.append(
-                f"Left out, the largest size is predicted with an error of {self.holdout['error']:.1%}. Copying the "
-                f"next size down is off by {self.holdout['next_size_down_error']:.1%}."
-            )
+        elif self.holdout["error"] > _WORST_HOLDOUT:
+            doubts.append(f"Left out, the largest size is predicted with an error of {self.holdout['error']:.1%}.")
         return doubts
 
     def describe(self) -> dict[str, Any]:

@@ -74,7 +74,9 @@ class Scorer:
             if turn + ranks.rank < len(batches):
                 some = [rows[index] for index in batches[turn + ranks.rank]]
                 inputs = [sequences[w.sequence][w.begin : w.stop - 1] for w in some]
-                targets = [[*[IGNORE] * (w.start - 1 - w.begin), *sequences[w.sequence][w.start : w.stop]] for w in some]
+                targets = [
+                    [*[IGNORE] * (w.start - 1 - w.begin), *sequences[w.sequence][w.start : w.stop]] for w in some
+                ]
                 numbers = measure(self.model, Batch.padded(inputs, targets).to(ranks.device))
                 found |= dict(zip(batches[turn + ranks.rank], numbers.tolist(), strict=True))
             else:  # A sharded model's forward pass needs every rank.

@@ -1,23 +1,138 @@
 """Settings of evaluations and of the report."""
 
-from typing import Literal
+import re
+from typing import Literal, Self
 
-from lehr.params.base import Settings
+from pydantic import NonNegativeInt, PositiveInt, field_validator, model_validator
+
+from lehr.params.base import Count, KeyProblem, Name, Positive, Settings, Size
+from lehr.params.data import Reading
+
+_ASKING = {"prompt", "answer", "labels", "shots", "boundary"}
+# The settings that only some tasks read, and those that each task cannot do without.
+_READS = {
+    "text": {"field", "stride"},
+    "parallel": {"field", "stride", "languages"},
+    "last_word": {"field", "boundary"},
+    "choice": {*_ASKING, "choices", "first_label", "separator"},
+    "generate": {*_ASKING, "separator", "max_tokens", "stop", "pattern", "ignore"},
+}
+_REQUIRES = {
+    "text": ("path",),
+    "parallel": ("languages",),
+    "last_word": ("path",),
+    "choice": ("path", "prompt", "choices"),
+    "generate": ("path", "prompt"),
+}
 
 
-class Eval(Settings):
+class Eval(Reading):
     """An entry of `evals`."""
 
-    task: Literal["text"] = "text"
-    """What to measure."""
-    path: str
-    """The file to measure on."""
+    task: Literal["text", "parallel", "choice", "last_word", "generate"] = "text"
+    """Bits per byte, the same on parallel text, multiple choice, last-word prediction, or generation."""
+    path: str | None = None
+    """The files to measure on, named as a source's are."""
+    languages: dict[Name, str] = {}
+    """For `parallel`, each language's file. Line for line, they say the same."""
     field: str = "text"
     """The field or column that holds a record's text."""
+    limit: Count | None = None
+    """Score only this many records, from the start. The default is all."""
+    models: list[Name] | None = None
+    """The models to score. The default is all."""
+    stride: Count | None = None
+    """Tokens that each window moves on by. The default is the context; less gives each token more to go on."""
+    prompt: str | None = None
+    """For `choice` and `generate`, a template over a record's fields, such as `"Q: {question}\\nA:"`."""
+    choices: list[str] | str | None = None
+    """A template for each choice, or the name of a field that holds a list of them."""
+    answer: str | None = None
+    """A template for the right answer: for `choice`, its number, letter or text. The default is `{answer}`."""
+    labels: str | None = None
+    """A file with each record's answer on a line of its own, in place of `answer`."""
+    first_label: Literal[0, 1] = 0
+    """The number of the first choice."""
+    separator: str = " "
+    """What stands between a prompt and its answer."""
+    shots: NonNegativeInt = 0
+    """Records from the start that go before every prompt, with their answers. They are not scored."""
+    boundary: bool = False
+    """Put the boundary token before each prompt. Published scores of GPT-2 and lm-eval's default have none."""
+    max_tokens: Count = 64
+    """The most tokens to generate for an answer."""
+    stop: list[str] = ["\n"]
+    """Strings that end a generated answer."""
+    pattern: str | None = None
+    """A regular expression whose last match, or its first group, is compared. It applies to both sides."""
+    ignore: str | None = None
+    """A regular expression for what to delete from both sides first, such as `[,$]`."""
+
+    @field_validator("pattern", "ignore")
+    @classmethod
+    def _compiles(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise ValueError(f"is not a regular expression: {error}.") from None
+        return pattern
+
+    @model_validator(mode="after")
+    def _fits_its_task(self) -> Self:
+        for key in self.chosen():
+            tasks = [task for task, reads in _READS.items() if key in reads]
+            if tasks and self.task not in tasks:
+                raise KeyProblem(key, f"has no effect on task {self.task}. It is for {' and '.join(tasks)}.")
+        for key in _REQUIRES[self.task]:
+            if not getattr(self, key):
+                raise KeyProblem(key, f"is required for task {self.task}.")
+        if self.languages and self.path:
+            raise KeyProblem("path", "has no effect on task parallel, whose files go under `languages`.")
+        if self.labels and self.answer:
+            raise KeyProblem("labels", "takes the place of `answer`. Give one of the two.")
+        if isinstance(self.choices, list) and len(self.choices) < 2:
+            raise KeyProblem("choices", "needs two templates or more. For a field that holds a list, give its name.")
+        if "" in self.stop:
+            raise KeyProblem("stop", "holds an empty string, which would end every answer at once.")
+        return self
+
+    def paths(self) -> dict[str, str]:
+        """Its files, by the key below the entry that names them."""
+        named = {"path": self.path, "labels": self.labels} | {f"languages.{k}": v for k, v in self.languages.items()}
+        return {key: path for key, path in named.items() if path}
+
+
+class Reference(Settings):
+    """An entry of `report.references`: someone else's result, shown in the table and never fitted."""
+
+    parameters: Count
+    """Its size."""
+    tokens: Count
+    """Its training tokens."""
+    bpb: Positive
+    """Its bits per byte, as reported."""
+    note: str = ""
+    """Where the figure is from, and what text it was measured on."""
 
 
 class Report(Settings):
     """The `report` block."""
 
+    metric: str | None = None
+    """The text score that the table ranks by and laws are fitted to. The default is the mean over the sources."""
+    parameters: Literal["all", "non_embedding"] = "all"
+    """Which parameters a law counts."""
+    may_vary: list[str] = []
+    """Settings that you tune for each size, such as `optimizer.lr`. Models that differ in them still share a law."""
+    tokens_per_parameter: Positive = 20
+    """The budget that the table calls 100% of optimal. 20 is Chinchilla's."""
+    references: dict[str, Reference] = {}
+    """Outside results for the table, by name."""
+    validation_bytes: Size = 2_000_000
+    """The most text that is scored of each source's validation split. Of a larger one, a fixed sample is taken."""
+    context: Count | None = None
+    """The longest window to score in. The default is each model's own, and at most 2,048 for a downloaded one."""
     prompts: list[str] = ["The"]
     """What each model's samples start from."""
+    sample_tokens: PositiveInt = 48
+    """The length of a sample."""

@@ -1,31 +1,113 @@
 """Score a model, and draw a few samples."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
-from lehr.data.records import read_records
+from lehr.console import warn
 from lehr.data.tokenizer import Tokenizer
-from lehr.disk import write_json
-from lehr.evaluate.text import score_text
+from lehr.disk import digest, read_json
+from lehr.evaluate.items import EvalSet, sample_of
+from lehr.evaluate.scores import Score, Scores
+from lehr.evaluate.tasks import QUESTION_TASKS, text_score
+from lehr.evaluate.text import Scorer
 from lehr.model.generate import generate
 from lehr.model.load import load_model
 from lehr.params.results import Eval
 from lehr.pipeline.context import Context
-from lehr.pipeline.inputs import validation_texts
+from lehr.pipeline.inputs import files, validation_texts
+from lehr.pipeline.store import Entry
+
+_TEMPERATURE = 0.8
+Work = Callable[[], Score | None]
 
 
 def run(context: Context) -> dict[str, Any]:
-    """Write scores.json."""
-    folder, ranks = context.need("model").folder, context.ranks
-    model, tokenizer = load_model(folder).to(ranks.device), Tokenizer(folder)
-    sets = {name: list(validation_texts(context, name)) for name in context.settings["sources"]}
-    for name, values in context.settings["evals"].items():
-        entry = Eval.model_validate(values)
-        sets[name] = [record.get(entry.field) for record in read_records(entry.path, context.project.root)]
-    scores = {name: score_text(model, tokenizer, texts, ranks) for name, texts in sets.items() if texts}
-    if ranks.leader:
-        samples = []
-        for prompt in context.settings["prompts"]:
-            ids = generate(model, [tokenizer.boundary, *tokenizer.encode(prompt)], 48, [tokenizer.stop], 0.8)
-            samples.append({"prompt": prompt, "text": tokenizer.decode(list(ids))})
-        write_json(context.out / "scores.json", {"evals": scores, "samples": samples})
+    """Write scores.json and items.safetensors. A score that an earlier result of this stage has is taken from it."""
+    evaluation, scores = _Evaluation(context), Scores()
+    known = context.ranks.lead(lambda: _earlier_scores(context))
+    shared = [context.digest("model"), context.settings["context"]]
+    for name, (decided_by, work) in evaluation.jobs().items():
+        key = digest([shared, decided_by])
+        if score := known.get(key) or work():
+            scores.evals[name], scores.keys[name] = score, key
+    if context.ranks.leader:
+        scores.samples = [evaluation.sample(prompt) for prompt in context.settings["prompts"]]
+        scores.write(context.out)
     return {}
+
+
+class _Evaluation:
+    def __init__(self, context: Context) -> None:
+        self.context, self.settings = context, context.settings
+
+    def jobs(self) -> dict[str, tuple[Any, Work]]:
+        """For each score, what decides it apart from the model, and how to get it."""
+        context = self.context
+        jobs: dict[str, tuple[Any, Work]] = {}
+        for source in self.settings["sources"]:
+            held_out = [context.digest(role) for role in context.spec.needs if role.endswith(f":{source}")]
+            jobs[source] = [held_out, self.settings["validation_bytes"]], partial(self._source, source)
+        for name, values in self.settings["evals"].items():
+            entry = Eval.model_validate(values)
+            decided_by = [values, {key: context.spec.files[f"evals.{name}.{key}"] for key in entry.paths()}]
+            for language in entry.languages:
+                jobs[f"{name}.{language}"] = [decided_by, language], partial(self._eval, name, entry, language)
+            if not entry.languages:
+                jobs[name] = decided_by, partial(self._eval, name, entry, None)
+        return jobs
+
+    def sample(self, prompt: str) -> dict[str, Any]:
+        """What the model makes of the start of a document."""
+        model, tokenizer = self._scorer.model, self._scorer.tokenizer
+        start = [tokenizer.boundary, *tokenizer.encode(prompt)]
+        try:
+            ids = list(generate(model, start, self.settings["sample_tokens"], [tokenizer.stop], _TEMPERATURE))
+        except RuntimeError as error:
+            if "probability tensor" not in str(error):
+                raise
+            warn(f"{self.context.spec.id}: the model's output is not finite, so it gives no sample.")
+            ids = []
+        return {"prompt": prompt, "text": tokenizer.decode(ids)}
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        folder, ranks = self.context.need("model").folder, self.context.ranks
+        return Scorer(load_model(folder).to(ranks.device), Tokenizer(folder), ranks, self.settings["context"])
+
+    def _for(self, name: str) -> Scorer:
+        return replace(self._scorer, label=f"{self.context.spec.name} on {name}")
+
+    def _source(self, source: str) -> Score | None:
+        texts, sampled = sample_of(validation_texts(self.context, source), self.settings["validation_bytes"])
+        return _tagged(text_score(self._for(source), texts), task="validation", sampled=sampled) if texts else None
+
+    def _eval(self, name: str, entry: Eval, language: str | None) -> Score:
+        paths, scorer = entry.paths(), self._for(name if language is None else f"{name}.{language}")
+        items = EvalSet(name, entry, lambda key: files(self.context, f"evals.{name}.{key}", paths[key]))
+        if entry.task in QUESTION_TASKS:
+            score = QUESTION_TASKS[entry.task](scorer, entry, items.questions())
+        else:
+            score = text_score(scorer, items.texts(language), entry.stride)
+        score = _tagged(score, language=language) if language else score
+        return _tagged(score, task=entry.task, limit=entry.limit, dropped=dict(items.dropped))
+
+
+def _tagged(score: Score, **figures: Any) -> Score:
+    return replace(score, figures=figures | score.figures)
+
+
+def _earlier_scores(context: Context) -> dict[str, Score]:
+    """By key, the scores in the store's other results of this stage. `lehr discard` deletes those too."""
+    known = {}
+    for file in context.project.work.glob("*/built-*/scores.json"):
+        entry = Entry(context.project, context.spec.id, file.parent.parent.name)
+        record = entry.folder / "stage.json"
+        if not record.exists() or read_json(record)["stage"] != context.spec.id:
+            continue
+        found = entry.verified(file.parent, context.code)
+        if found and found.manifest["spec"]["revision"] == context.spec.revision:
+            scores = Scores.read(found.folder)
+            known |= {scores.keys[name]: score for name, score in scores.evals.items()}
+    return known

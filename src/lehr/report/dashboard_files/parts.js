@@ -1,0 +1,124 @@
+// Small parts of the page. Text enters the document through `append` alone, so it can never become markup.
+
+function fill(node, attributes, children) {
+  for (const [key, value] of Object.entries(attributes ?? {})) {
+    if (typeof value === "function") node.addEventListener(key, value);
+    else if (value != null && value !== false) node.setAttribute(key, value);
+  }
+  node.append(...children.flat(Infinity).filter((child) => child || child === 0));
+  return node;
+}
+
+/** An element. `tag` may carry classes, as in "p.muted.small". */
+function h(tag, ...children) {
+  const [name, ...classes] = tag.split(".");
+  const node = document.createElement(name);
+  if (classes.length) node.className = classes.join(" ");
+  return fill(node, children[0]?.constructor === Object ? children.shift() : null, children);
+}
+
+const svg = (tag, attributes, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+const refill = (node, ...children) => (node.replaceChildren(), fill(node, null, children));
+
+const isNumber = (value) => typeof value === "number";
+const orDash = (write) => (value, ...rest) => (isNumber(value) ? write(value, ...rest) : "–");
+const digits = orDash((value, count = 3) => String(Number(value.toPrecision(count))));
+const fixed = orDash((value, count = 3) => value.toFixed(count));
+const whole = orDash((value) => Math.round(value).toLocaleString("en"));
+const percent = orDash((value, count = 1) => `${(100 * value).toFixed(count)}%`);
+const signed = orDash((value, write) => (value < 0 ? "−" : "+") + write(Math.abs(value)));
+const power = orDash((value) => value.toExponential(1).replace(".0e", "e").replace("e+", "e"));
+const short = orDash((value) => {
+  const unit = [[1e12, "T"], [1e9, "B"], [1e6, "M"], [1e3, "k"]].find(([size]) => value >= size * 0.9995);
+  return value >= 1e15 ? power(value) : unit ? digits(value / unit[0]) + unit[1] : digits(value);
+});
+const bytes = orDash((value) => short(value).replace("B", "G").replace(/([kMGT]?)$/, " $1B"));
+const clock = orDash((s) => (s < 90 ? `${digits(s, 2)} s` : s < 5400 ? `${digits(s / 60, 2)} min` : `${digits(s / 3600)} h`));
+const plural = (count, word) => `${whole(count)} ${word}${count === 1 ? "" : "s"}`;
+const shown = (value) => (value == null ? "default" : typeof value === "string" ? value : JSON.stringify(value));
+const unique = (values) => [...new Set(values)];
+const least = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
+const most = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
+/** A key of the user's choosing, such as a model named `constructor`, must not find what objects inherit. */
+const own = (object, key) => (object && Object.hasOwn(object, key) ? object[key] : undefined);
+
+function groupBy(items, key) {
+  const groups = new Map();
+  for (const item of items) (groups.get(key(item)) ?? groups.set(key(item), []).get(key(item))).push(item);
+  return groups;
+}
+
+const MEASURES = {
+  bpb: { label: "bits per byte", write: (value) => fixed(value, 4), sign: -1 },
+  accuracy: { label: "accuracy", write: percent, sign: 1 },
+  mse: { label: "squared error", write: (value) => digits(value, 4), sign: -1 },
+  nats_per_token: { label: "nats a token", write: (value) => fixed(value, 4), sign: -1 },
+};
+const measureOf = (score) => Object.keys(MEASURES).find((key) => isNumber(score?.[key]));
+const withError = (value, error, write) => [write(value), isNumber(value) && isNumber(error) && h("small", ` ± ${write(error)}`)];
+
+const badge = (text, tone) => h(tone ? `span.badge.${tone}` : "span.badge", text);
+const card = (title, ...children) => h("div.card", title && h("h3", title), children);
+const list = (items) => items?.length > 0 && h("ul.small", items.map((item) => h("li", item)));
+const pairs = (rows) => h("dl", rows.filter(Boolean).map(([key, value]) => [h("dt", key), h("dd", value)]));
+
+function statusBadge(model) {
+  if (model.status === "diverged") return badge("✕ failed: diverged", "bad");
+  if (model.status === "skipped") return badge("skipped", "bad");
+  return model.cooled === false && badge("not cooled", "warn");
+}
+
+/** A menu of [label, value] options. There is none for a single option. */
+function menu(label, options, choose, chosen = 0) {
+  const entries = options.map(([text], index) => h("option", { selected: index === chosen }, text));
+  const change = (event) => choose(options[event.target.selectedIndex][1]);
+  return options.length > 1 && h("label", label, " ", h("select", { change }, entries));
+}
+
+/** A menu, and below it what `draw` makes of the choice. */
+function chooser(label, options, draw) {
+  const body = h("div", draw(options[0][1]));
+  return [h("div.controls", menu(label, options, (value) => refill(body, draw(value)))), body];
+}
+
+/** The first items in a container, and a button for the rest, which are built only then. */
+function firstFew(container, items, count, draw) {
+  fill(container, null, items.slice(0, count).map(draw));
+  const click = (event) => (fill(container, null, items.slice(count).map(draw)), event.target.remove());
+  return [container, items.length > count && h("button.more", { click }, `Show all ${items.length}`)];
+}
+
+/** A table that sorts by any column. A column has `label`, `value(row)`, and perhaps `write`, `cell` and `left`. */
+function table(columns, rows, sortedBy = null) {
+  const body = h("tbody");
+  const lines = rows.map((row) => {
+    const cells = columns.map((column, index) => {
+      const content = column.cell ? column.cell(row) : (column.write ?? ((v) => v ?? "–"))(column.value(row));
+      return index ? h(column.left ? "td.left" : "td", content) : h("th", { scope: "row" }, content);
+    });
+    return { row, node: h("tr", cells) };
+  });
+  const heads = columns.map((column, index) =>
+    h(column.left ? "th.left" : "th", { scope: "col" }, h("button", { click: () => sort(index) }, column.label)));
+
+  function sort(index) {
+    const sign = heads[index].getAttribute("aria-sort") === "ascending" ? -1 : 1;
+    heads.forEach((head) => head.removeAttribute("aria-sort"));
+    heads[index].setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
+    const order = (a, b) => {
+      if (a == null || b == null) return (a == null) - (b == null); // What is missing goes last, both ways.
+      return sign * (isNumber(a) ? a - b : String(a).localeCompare(b, "en", { numeric: true }));
+    };
+    lines.sort((a, b) => order(columns[index].value(a.row), columns[index].value(b.row)));
+    refill(body, lines.map((line) => line.node));
+  }
+
+  if (sortedBy === null) refill(body, lines.map((line) => line.node));
+  else sort(sortedBy);
+  return h("div.scroll", h("table", h("thead", h("tr", heads)), body));
+}
+
+const column = (label, value, write) => ({ label, value, write });
+/** The columns in which some row has a value. */
+const used = (columns, rows) => columns.filter((each) => rows.some((row) => each.value(row) != null));
