@@ -71,9 +71,11 @@ def comparisons(groups: Sequence[Cell], means: dict[str, list[str]]) -> list[dic
     results = []
     for _, factor, first, second, notes in chosen.values():
         result, values = compare(first, second, means), _factors(first[0], second[0])[0][factor]
+        name = factor
+        if factor.startswith("step ") and values[0] == "none":
+            name, values = "fine-tuning" if values[1] == "sft" else "a further phase", ("before", "after")
         for side, value in zip(("first", "second"), values, strict=True):
             result[side]["label"] = short(value) if factor.endswith("tokens") and value else shown(value)
-        name = max(values, key=lambda each: each != "none") if factor.startswith("step ") else factor
         results.append({"factor": name, **result, "notes": notes + result["notes"]})
     return sorted(results, key=lambda each: (each["factor"] in ("size", "tokens"), each["factor"]))
 

@@ -35,12 +35,12 @@ class Law:
         """The loss of a model of that size after that many tokens."""
         return self.E + self.A * parameters**-self.alpha + self.B * tokens**-self.beta
 
-    def optimal(self, product: float) -> tuple[Any, Any]:
-        """The parameters and tokens with the lowest loss, among those with that product."""
-        balance = np.log(self.alpha * self.A / (self.beta * self.B))
-        logarithm = (balance + self.beta * np.log(product)) / (self.alpha + self.beta)
-        parameters = np.exp(np.clip(logarithm, 0, np.log(product)))
-        return parameters, product / parameters
+    def optimal(self, budget: float, power: float = 1) -> tuple[Any, Any]:
+        """The parameters N and tokens D with the lowest loss, among those with N^power × D = budget."""
+        balance = np.log(self.alpha * self.A / (power * self.beta * self.B))
+        logarithm = (balance + self.beta * np.log(budget)) / (self.alpha + power * self.beta)
+        parameters = np.exp(np.clip(logarithm, 0, np.log(budget) / power))
+        return parameters, budget / parameters**power
 
 
 class Problem:

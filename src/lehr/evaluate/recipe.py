@@ -98,6 +98,8 @@ def _differences(first: dict[str, Any], second: dict[str, Any]) -> dict[str, tup
 def _label(factor: str, settings: dict[str, Any], keys: list[str]) -> str:
     if factor == "size":
         return f"{settings['model.layers']}×{settings['model.width']}"
+    if factor == "schedule":
+        return "no decay" if settings["schedule.shape"] == "constant" else f"{settings['schedule.shape']} decay"
     return ", ".join(f"{key.rpartition('.')[2]} {shown(settings.get(key))}" for key in keys).removeprefix("name ")
 
 

@@ -52,8 +52,10 @@ class Fit:
         self._problem = Problem(self.parameters, self.tokens, self.loss)
         self._best = self._problem.best()
         self.law = self._problem.law(self._best)
-        self.cost = float(self.flops[-1] / (self.parameters[-1] * self.tokens[-1]))
-        """FLOPs a parameter and token, as the largest model paid them."""
+        # Embeddings and attention take small models far from 6 FLOPs a parameter, so the cost is fitted too.
+        self.power, logarithm = np.polyfit(np.log(self.parameters), np.log(self.flops / self.tokens), 1).tolist()
+        self.cost = float(np.exp(logarithm))
+        """A token costs `cost` × parameters^`power` FLOPs."""
 
     @cached_property
     def samples(self) -> Law:
@@ -84,7 +86,7 @@ class Fit:
 
     def optimal(self, flops: float) -> dict[str, Any]:
         """The size and tokens that make the most of a budget, and their loss, each with its 95% interval."""
-        best, others = self.law.optimal(flops / self.cost), self.samples.optimal(flops / self.cost)
+        best, others = (law.optimal(flops / self.cost, self.power) for law in (self.law, self.samples))
         return {
             "flops": flops,
             "times": flops / float(self.flops.max()),
@@ -145,7 +147,7 @@ class Fit:
             "sizes": _count(self.sizes),
             "budgets": _count(self.budgets),
             "error": float(np.abs(misses).mean()),
-            "flops_per_parameter_token": self.cost,
+            "cost": {"factor": self.cost, "power": self.power},
             "holdout": self.holdout,
         }
 
@@ -157,7 +159,8 @@ class Fit:
             ("model sizes", _count(sizes), _FEWEST_LEVELS),
             ("token budgets", _count(budgets), _FEWEST_LEVELS),
         )
-        gaps = [f"It takes {least} {what}, not {count}." for what, count, least in counts if count < least]
+        lacking = [f"{least} {what} (not {count})" for what, count, least in counts if count < least]
+        gaps = [f"It takes {_listed(lacking)}."] if lacking else []
         if not gaps and abs(np.corrcoef(np.log([self.parameters[chosen], self.tokens[chosen]]))[0, 1]) > 0.99:
             gaps.append("Tokens move in step with size, so their effects cannot be told apart.")
         return gaps
@@ -170,8 +173,8 @@ class Fit:
         for size, end in ((sizes.min(), tokens.max()), (sizes.max(), tokens.min())):
             if not (np.abs(np.log([sizes / size, tokens / end])).max(0) < 0.5).any():
                 advice.append(f"Train the model of {short(size)} parameters on {short(end)} tokens.")
-        more_sizes = _beyond(sizes, _count(self.sizes), 2)
-        more_tokens = _beyond(tokens, _count(self.budgets), 2)
+        more_sizes = _beyond(sizes, _count(self.sizes))
+        more_tokens = _beyond(tokens, _count(self.budgets))
         advice.append(f"Add {'sizes' if ' and ' in more_sizes else 'a size'} of about {more_sizes} parameters.")
         advice.append(f"Train every size on {more_tokens} tokens as well.")
         return advice
@@ -184,10 +187,14 @@ def frontier(fit: Fit, times: float = 100) -> list[dict[str, Any]]:
     return [fit.optimal(float(fit.flops.max()) * 10 ** (step / 6)) for step in steps]
 
 
-def _beyond(values: Array, levels: int, ratio: float) -> str:
+def _beyond(values: Array, levels: int) -> str:
     """Levels that would bring their number to four, or one more. Those below the others come cheap."""
-    candidates = [values.max() * ratio, values.min() / ratio, values.max() * ratio**2]
-    return " and ".join(short(each) for each in sorted(candidates[: max(1, 4 - levels)]))
+    candidates = [values.max() * 2, values.min() / 2, values.max() * 4]
+    return _listed([short(each) for each in sorted(candidates[: max(1, 4 - levels)])])
+
+
+def _listed(words: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
 def _levels(values: Array) -> Any:

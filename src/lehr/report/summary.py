@@ -49,7 +49,7 @@ def summarise(stages: Mapping[str, Stage], sections: Mapping[str, str], report: 
     for name in sorted(sections, key=lambda each: (len(recipes[each]), lineage.kinds[each] == "cooldown")):
         built[name] = _model(name, stages, lineage, built)
         built[name] |= _results(scores.get(name, Scores()), metric["scores"])
-        scratch = [step.kind for step in recipes[name]][0] == "pretraining" and built[name]["tokens"]
+        scratch = recipes[name][0].kind == "pretraining" and built[name]["tokens"]
         budget = report.tokens_per_parameter * (built[name]["parameters"] or 0)
         built[name]["percent_optimal"] = 100 * built[name]["tokens"] / budget if scratch and budget else None
         built[name] |= {"settings": recipes[name][-1].settings, "seeds": list(recipes[name][-1].seeds)}

@@ -72,7 +72,7 @@ def terminal_text(summary: dict[str, Any]) -> str:
     """What a pipeline ends by printing."""
     if not (lines := _cells(summary, str)):
         return "There are no models yet. Add one under `runs` in params.yaml."
-    shown = [_HEADINGS[:-1] + [""], *lines[:_TERMINAL_ROWS]]
+    shown = [[*_HEADINGS[:-1], ""], *lines[:_TERMINAL_ROWS]]
     widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
     aligned = [
         "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:-1], widths[1:]), line[-1]]).rstrip()

@@ -78,8 +78,7 @@ function nextCard({ fit, frontier }) {
   if (budgets.length) show(budgets[start]);
   const calculator = [body, slider, h("p.small.muted", "Ranges are 95% intervals, and assume that the law's form holds that far.")];
   if (pinned) return card("What to train with more compute", calculator);
-  return card("What would pin it down", list(fit.advice),
-    budgets.length > 0 && h("details.small", h("summary", "Rough ranges for more compute"), calculator));
+  return card("What would pin it down", list(fit.advice), budgets.length > 0 && [h("h3.more", "Until then, rough ranges"), calculator]);
 }
 
 function scalingSection(summary, models) {

@@ -73,14 +73,13 @@ function sample(each) {
 }
 
 function samplesSection(summary, models) {
-  const ranked = [...models].sort((a, b) => (a.bpb ?? Infinity) - (b.bpb ?? Infinity) || 0);
   const asked = unique(models.flatMap((model) => Object.keys(model.evals ?? {}).filter((name) => model.evals[name].examples)));
   const kinds = [["free text", (model) => model.samples], ...asked.map((name) => [`answers to ${name}`, (model) => own(model.evals, name)?.examples])]
     .filter(([, of]) => models.some((model) => of(model)?.length));
   if (!kinds.length) return null;
   return [
     h("p.lede", "The prompt is in bold. Models come in the order of their scores."),
-    chooser("Show", kinds, (of) => firstFew(h("div.grid.fill"), ranked.filter((model) => of(model)?.length), 3, (model) =>
-      h("div.card", h("div.head", h("h3", model.name), h("span.small.muted", isNumber(model.bpb) && fixed(model.bpb))), of(model).map(sample)))),
+    chooser("Show", kinds, (of) => firstFew(h("div.grid.fill"), ranked(models).filter((model) => of(model)?.length), 3, (model) =>
+      h("div.card", h("div.head", h("h3", model.name), statusBadge(model), h("span.small.muted", isNumber(model.bpb) && fixed(model.bpb))), of(model).map(sample)))),
   ];
 }

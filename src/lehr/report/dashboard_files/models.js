@@ -5,7 +5,7 @@ function modelsSection(summary, models) {
     ...each, name, kind: "reference", flops: 6 * each.parameters * each.tokens,
     percent_optimal: (100 * each.tokens) / (summary.tokens_per_parameter * each.parameters),
   }));
-  const rows = [...models, ...references];
+  const rows = ranked([...models, ...references]);
   if (!rows.length) return null;
   const isBest = (row) => row.kind !== "reference" && row.name === summary.best?.model;
   const remark = (row) => (row.kind === "reference" ? [badge("outside reference"), " ", h("small", row.note)] : [isBest(row) && badge("★ best", "good"), statusBadge(row)]);
@@ -21,11 +21,8 @@ function modelsSection(summary, models) {
     { label: "kind", value: (row) => row.kind, left: true },
     { label: "status", value: (row) => `${row.status} ${row.cooled}`, cell: remark, left: true },
   ], rows);
-  // Those that cannot be ranked against the rest come after them.
-  const tier = (row) => (row.kind === "reference" ? 3 : !isNumber(row.bpb) ? 2 : row.cooled === false ? 1 : 0);
-  rows.sort((a, b) => tier(a) - tier(b) || a.bpb - b.bpb || 0);
-  const body = h("div", table(columns, rows));
-  const input = (event) => refill(body, table(columns, rows.filter((row) => row.name.toLowerCase().includes(event.target.value.toLowerCase()))));
+  const body = h("div", table(columns, rows, 20));
+  const input = (event) => refill(body, table(columns, rows.filter((row) => row.name.toLowerCase().includes(event.target.value.toLowerCase())), 20));
   return [
     h("p.lede", summary.metric?.name && `Scored on ${summary.metric.name}, ± one standard error over documents. `,
       `Tokens and FLOPs include a model's ancestors'. 100% of optimal is ${summary.tokens_per_parameter ?? 20} tokens a parameter.`),
@@ -45,7 +42,7 @@ function comparisonsSection(summary) {
       [...groupBy(all, (each) => each.factor)].map(([factor, group]) => {
         const found = group.map((each) => own(each.differences, name)).filter(Boolean);
         const reach = most(found.flatMap((each) => [each.value, each.low, each.high]).map(Math.abs)) || 1;
-        return card(`By ${factor}`, firstFew(h("div"), group, 4, (each) => versus(each, own(each.differences, name), reach, everywhere)));
+        return card(`By ${factor}`, firstFew(h("div"), group, 3, (each) => versus(each, own(each.differences, name), reach, everywhere)));
       })),
   ];
 }
@@ -55,7 +52,7 @@ function versus({ first, second, refused, notes }, found, reach, said) {
   const name = (side) => side.models[0] + (side.models.length > 1 ? ` (${side.models.length} seeds)` : "");
   const what = h("div", h("b", `${first.label} → ${second.label}`),
     h("div.small.muted", `${name(first)} → ${name(second)}`),
-    h("div.small.muted", `${both("tokens", short)} tokens, ${both("bytes_seen", bytes)} of text`));
+    h("div.small.muted", `${both("tokens", short)} tokens`, first.bytes_seen && second.bytes_seen && `, ${both("bytes_seen", bytes)} of text`));
   if (!found) return h("div.versus", what, h("div.whole.small", badge("not compared", "warn"), " ", refused ?? "They have no such score in common."));
   const { write, label } = MEASURES[found.measure];
   const place = (value) => `${50 + (48 * value) / reach}%`;
@@ -73,7 +70,7 @@ function versus({ first, second, refused, notes }, found, reach, said) {
 }
 
 function scoresSection(summary, models) {
-  const scored = models.filter((model) => Object.keys(model.evals ?? {}).length);
+  const scored = ranked(models).filter((model) => Object.keys(model.evals ?? {}).length);
   const names = unique(scored.flatMap((model) => Object.keys(model.evals)));
   const example = (name) => scored.map((model) => own(model.evals, name)).find(measureOf) ?? {};
   const tuned = models.filter((model) => model.facts?.completion_loss);

@@ -27,7 +27,7 @@ const digits = orDash((value, count = 3) => String(Number(value.toPrecision(coun
 const fixed = orDash((value, count = 3) => value.toFixed(count));
 const whole = orDash((value) => Math.round(value).toLocaleString("en"));
 const percent = orDash((value, count = 1) => `${(100 * value).toFixed(count)}%`);
-const signed = orDash((value, write) => (value < 0 ? "−" : "+") + write(Math.abs(value)));
+const signed = orDash((value, write) => (!/[1-9]/.test(write(value)) ? "" : value < 0 ? "−" : "+") + write(Math.abs(value)));
 const power = orDash((value) => value.toExponential(1).replace(".0e", "e").replace("e+", "e"));
 const short = orDash((value) => {
   const unit = [[1e12, "T"], [1e9, "B"], [1e6, "M"], [1e3, "k"]].find(([size]) => value >= size * 0.9995);
@@ -63,6 +63,12 @@ const card = (title, ...children) => h("div.card", title && h("h3", title), chil
 const list = (items) => items?.length > 0 && h("ul.small", items.map((item) => h("li", item)));
 const pairs = (rows) => h("dl", rows.filter(Boolean).map(([key, value]) => [h("dt", key), h("dd", value)]));
 
+/** Best first. Those that cannot be ranked against the rest come after them. */
+function ranked(rows) {
+  const tier = (row) => (row.kind === "reference" ? 3 : !isNumber(row.bpb) ? 2 : row.cooled === false ? 1 : 0);
+  return [...rows].sort((a, b) => tier(a) - tier(b) || a.bpb - b.bpb || 0);
+}
+
 function statusBadge(model) {
   if (model.status === "diverged") return badge("✕ failed: diverged", "bad");
   if (model.status === "skipped") return badge("skipped", "bad");
@@ -90,7 +96,7 @@ function firstFew(container, items, count, draw) {
 }
 
 /** A table that sorts by any column. A column has `label`, `value(row)`, and perhaps `write`, `cell` and `left`. */
-function table(columns, rows, sortedBy = null) {
+function table(columns, rows, count = 12) {
   const body = h("tbody");
   const lines = rows.map((row) => {
     const cells = columns.map((column, index) => {
@@ -111,12 +117,14 @@ function table(columns, rows, sortedBy = null) {
       return sign * (isNumber(a) ? a - b : String(a).localeCompare(b, "en", { numeric: true }));
     };
     lines.sort((a, b) => order(columns[index].value(a.row), columns[index].value(b.row)));
-    refill(body, lines.map((line) => line.node));
+    show();
   }
 
-  if (sortedBy === null) refill(body, lines.map((line) => line.node));
-  else sort(sortedBy);
-  return h("div.scroll", h("table", h("thead", h("tr", heads)), body));
+  const show = () => refill(body, lines.slice(0, count).map((line) => line.node));
+  const click = (event) => ((count = lines.length), show(), event.target.remove());
+  if (lines.length <= count * 1.5) count = lines.length;
+  show();
+  return [h("div.scroll", h("table", h("thead", h("tr", heads)), body)), count < lines.length && h("button.more", { click }, `Show all ${lines.length}`)];
 }
 
 const column = (label, value, write) => ({ label, value, write });

@@ -1,0 +1,137 @@
+"""Evaluation and the report, on models that were really trained."""
+
+import re
+import shutil
+
+import pandas as pd
+import pytest
+from helpers import Sandbox, stories, write_jsonl
+from ruamel.yaml import YAML
+
+from lehr.errors import LehrError
+from lehr.evaluate.text import Scorer
+from lehr.pipeline.upkeep import discard
+
+EVALS = {
+    "more": {"path": "data/more.txt", "stride": 8},
+    "news": {"task": "parallel", "languages": {"en": "data/more.txt", "up": "data/upper.txt"}},
+    "last": {"task": "last_word", "path": "data/more.txt"},
+    "quiz": {"task": "choice", "path": "data/quiz.jsonl", "prompt": "{q}", "choices": ["{a}", "{b}"]},
+    "ends": {"task": "generate", "path": "data/quiz.jsonl", "prompt": "{q}", "answer": "{b}", "max_tokens": 6}
+    | {"stop": ["."], "models": ["small"]},
+}
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    sandbox, lines = Sandbox(tmp_path_factory.mktemp("scored") / "project"), stories(12, seed=5, sentences=1)
+    (sandbox.root / "data/more.txt").write_text("\n".join(lines))
+    (sandbox.root / "data/upper.txt").write_text("\n".join(lines).upper())
+    rows = [{"q": f"{line[:-1].rsplit(' ', 3)[0]} by the", "a": "fox", "b": "river", "answer": 1} for line in lines]
+    write_jsonl(sandbox.root / "data/quiz.jsonl", rows)
+    sandbox.set(
+        runs={"small": {"eval_every": 2560}, "wild": {"guards": {"max_loss": 0.01}}},
+        cooldowns={"short": {"from": "small", "at": 1280, "tokens": 640}},
+        phases={"later": {"from": "short", "tokens": 1280}},
+        sft={
+            "tuned": {"from": "small", "pairs": "data/pairs.jsonl"},
+            "lost": {"from": "wild", "pairs": "data/pairs.jsonl"},
+        },
+        evals=EVALS,
+    ).build()
+    return sandbox
+
+
+@pytest.fixture
+def copied(built, tmp_path):
+    shutil.copytree(built.root, tmp_path / "copy")
+    return Sandbox(tmp_path / "copy", built.params, fill=False)
+
+
+def test_a_trained_model_beats_chance_on_each_task(built):
+    models = built.read("summary.json")["models"]
+    evals = models["small"]["evals"]
+    assert list(evals) == ["notes", "more", "news.en", "news.up", "last", "quiz", "ends"]
+    assert all({"stderr", "chance"} <= set(score) for score in evals.values())
+    assert evals["notes"]["bpb"] < evals["notes"]["unigram_bpb"] < evals["notes"]["chance"]
+    assert (evals["more"]["documents"], evals["news.en"]["documents"]) == (1, 12)
+    assert evals["news.en"]["bits_per_document"] < evals["news.up"]["bits_per_document"]
+    assert evals["quiz"]["accuracy"] > 0.9
+    assert evals["last"]["perplexity"] < 30
+    assert "ends" not in models["short"]["evals"]
+
+
+def test_the_summary_counts_ancestors_and_shows_failures(built):
+    summary = built.read("summary.json")
+    models, per_token = summary["models"], built.facts("models/small")["flops_per_token"]
+    assert [models[name]["tokens"] for name in ("small", "short", "later")] == [5120, 1920, 3200]
+    assert models["later"]["flops"] == 3200 * per_token
+    assert models["tuned"]["tokens"] == 5120 + built.facts("models/tuned")["own_tokens"]
+    assert summary["compute"]["saved_by_branching"] == 1280 * per_token
+    assert [models[name]["status"] for name in ("wild", "lost")] == ["diverged", "skipped"]
+    assert [tokens for tokens, _ in models["small"]["curve"]["validation"]["notes"]] == [2560, 5120]
+    assert models["later"]["curve"]["tokens"][-1] == 3200
+    assert built.read("metrics.json")["wild"] == {"status": "diverged"}
+    assert re.search(r"wild .*FAILED(.|\n)*Dashboard: results/dashboard.html$", built.facts(".")["message"])
+
+
+def test_the_report_writes_what_dvc_lists_even_without_models(built, sandbox):
+    outs = YAML(typ="safe").load(built.root / "dvc.yaml")["stages"]["report"]["outs"]
+    listed = {(next(iter(out)) if isinstance(out, dict) else out).removeprefix("results/") for out in outs}
+    sandbox.set(runs=None).build()
+    for each in (built, sandbox):
+        assert {*each.read("manifest.json")["files"], "manifest.json"} == listed
+        assert {"flops", "bpb"} <= set(pd.read_csv(each.results / "scaling.csv"))
+        assert list(pd.read_csv(each.results / "curves.csv")) == ["model", "tokens", "loss"]
+    assert list(pd.read_csv(built.results / "scaling.csv")[["flops", "bpb"]].dtypes) == [float, float]
+
+
+def test_a_new_eval_leaves_the_other_scores_alone_until_they_are_discarded(copied, monkeypatch):
+    labels, measure = [], Scorer.measure
+    monkeypatch.setattr(Scorer, "measure", lambda self, *a, **k: labels.append(self.label) or measure(self, *a, **k))
+    before = copied.read("evals/short/scores.json")["evals"]
+    copied.set(evals={"upper": {"path": "data/upper.txt"}}).build("evals/short")
+    assert labels == ["short on upper"]
+    assert copied.read("evals/short/scores.json")["evals"].items() > before.items()
+    (copied.root / "data/quiz.jsonl").write_text('{"q": "The", "a": "fox", "b": "river", "answer": 0}\n')
+    copied.build("evals/short")
+    assert labels[1:] == ["short on quiz"]
+    discard(copied.project, "evals/short")
+    copied.build("evals/short")
+    assert "short on notes" in labels
+
+
+def test_report_settings_rescore_nothing_and_a_cap_is_reported(copied):
+    assert copied.set(report={"metric": "news.en", "may_vary": ["optimizer.lr"]}).build() == {"report"}
+    model = copied.read("summary.json")["models"]["small"]
+    assert model["bpb"] == model["evals"]["news.en"]["bpb"]
+    copied.set(report={"validation_bytes": 500}).build("evals/short")
+    score = copied.read("evals/short/scores.json")["evals"]["notes"]
+    assert (score["bytes"], score["sampled"]) == (500, True)
+
+
+def test_bad_evals_stop_the_plan(copied):
+    cases = [
+        ({"evals": {"notes": {"path": "data/more.txt"}}}, "evals.notes: the source notes is scored under this name"),
+        ({"evals": {"quiz": {"prompt": "{question}"}}}, "line 1 has no field 'question'"),
+        ({"evals": {"more": {"prompt": "{q}"}}}, "evals.more.prompt: has no effect on task text"),
+        ({"evals": {"new": {"task": "choice", "path": "data/quiz.jsonl"}}}, "evals.new.prompt: is required"),
+        ({"evals": {"ends": {"pattern": "("}}}, "evals.ends.pattern: is not a regular expression"),
+        ({"evals": {"ends": {"models": ["smal"]}}}, "evals.ends.models: there is no model 'smal'"),
+        ({"report": {"metric": "quiz"}}, "report.metric: there is no text score 'quiz'"),
+        ({"report": {"may_vary": ["optimiser.lr"]}}, "Did you mean 'optimizer.lr'?"),
+    ]
+    good = copied.params
+    for change, message in cases:
+        copied.params = good
+        with pytest.raises(LehrError, match=re.escape(message)):
+            copied.set(**change).standings()
+
+
+@pytest.mark.slow
+def test_two_ranks_give_the_scores_of_one(copied):
+    alone = copied.read("evals/small/scores.json")
+    discard(copied.project, "evals/small")
+    copied.build("models/small")
+    copied.run("torchrun", "--standalone", "--nproc-per-node", "2", "-m", "lehr.stage", "evals/small")
+    assert copied.read("evals/small/scores.json") == alone

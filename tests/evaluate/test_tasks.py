@@ -1,0 +1,209 @@
+import json
+import math
+import re
+
+import numpy as np
+import pytest
+import torch
+from helpers import shared_data, stories, write_jsonl
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lehr.data.files import list_files
+from lehr.data.tokenizer import Tokenizer, train_bpe
+from lehr.errors import LehrError
+from lehr.evaluate.items import EvalSet, Question, extracted, sample_of
+from lehr.evaluate.tasks import choice_score, generation_score, last_word_score, text_score
+from lehr.evaluate.text import Scorer, score_text, windows
+from lehr.model.generate import generate
+from lehr.model.load import load_model
+from lehr.model.transformer import Transformer
+from lehr.params.model import Shape
+from lehr.params.results import Eval
+from lehr.train.ranks import Ranks
+
+CONTEXT = 24
+TEXTS = ["The fox 🦊 naïvely <|endoftext|> 狐狸", "a", stories(1, sentences=9)[0]]
+CHOICE = {"task": "choice", "prompt": "{q}", "choices": ["{a}", "{b}"]}
+
+
+@pytest.fixture(scope="module")
+def scorer(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizer")
+    train_bpe(stories(50), 300, folder)
+    torch.manual_seed(0)
+    model = Transformer(Shape(layers=1, width=16, heads=2, context=CONTEXT), 300).eval().requires_grad_(False)
+    for parameter in model.parameters():
+        parameter.normal_(0, 0.4)
+    return Scorer(model, Tokenizer(folder), Ranks(), CONTEXT)
+
+
+def nats_of(model, ids, first):
+    """One forward pass for each token, from all of the logits."""
+    chances = [model.logits(torch.tensor([ids[:i]]))[0, -1].log_softmax(0)[ids[i]] for i in range(first, len(ids))]
+    return -float(sum(chances))
+
+
+def eval_set(root, rows=None, **settings):
+    if rows is not None:
+        write_jsonl(root / "set.jsonl", rows)
+    entry = Eval(**({} if "languages" in settings else {"path": "set.jsonl"}) | settings)
+    return EvalSet("set", entry, lambda key: list_files(entry.paths()[key], root))
+
+
+@given(st.integers(1, 99), st.integers(1, 99), st.integers(1, 20), st.integers(1, 20))
+def test_windows_score_each_token_once_within_the_context(length, first, context, stride):
+    found = list(windows(0, length, first, context, min(stride, context)))
+    assert [i for each in found for i in range(each.start, each.stop)] == list(range(first, length))
+    assert all(0 <= each.begin < each.start and each.stop - 1 - each.begin <= context for each in found)
+
+
+@pytest.mark.parametrize("stride", [None, 7, 1])
+def test_a_uniform_model_scores_the_logarithm_of_its_vocabulary(scorer, stride):
+    model = Transformer(scorer.model.shape, 300).requires_grad_(False)
+    model.head_weight().zero_()
+    found = text_score(Scorer(model, scorer.tokenizer, Ranks(), CONTEXT), TEXTS, stride).figures
+    tokens, size = sum(map(len, scorer.tokenizer.encode_all(TEXTS))), len("".join(TEXTS).encode())
+    assert len(scorer.tokenizer.encode(TEXTS[2])) > 3 * CONTEXT
+    assert (found["tokens"], found["bytes"]) == (tokens, size)
+    assert found["bpb"] == pytest.approx(tokens * math.log2(300) / size) == found["chance"]
+    assert found["perplexity"] == pytest.approx(300, rel=1e-5)
+
+
+def test_each_document_is_scored_apart_after_the_boundary(scorer):
+    whole, sliding = text_score(scorer, TEXTS), text_score(scorer, TEXTS, stride=1)
+    for index, text in enumerate(TEXTS):
+        ids = [scorer.tokenizer.boundary, *scorer.tokenizer.encode(text)]
+        apart = sum(nats_of(scorer.model, ids[start : start + CONTEXT + 1], 1) for start in range(0, len(ids), CONTEXT))
+        ends = [ids[max(0, i - CONTEXT) : i + 1] for i in range(1, len(ids))]
+        assert whole.items[:, index] == pytest.approx([apart / math.log(2), len(text.encode())], rel=1e-5)
+        longest = sum(nats_of(scorer.model, each, len(each) - 1) for each in ends)
+        assert sliding.items[0, index] == pytest.approx(longest / math.log(2), rel=1e-5)
+    assert score_text(scorer.model, scorer.tokenizer, TEXTS, Ranks())["bpb"] == pytest.approx(whole.figures["bpb"])
+    assert text_score(scorer, TEXTS[2:]).figures["stderr"] > 0
+
+
+def test_every_rank_makes_as_many_passes_even_with_nothing_to_score(scorer):
+    class Alone(Ranks):
+        def gather(self, value):
+            return [{index: [0.0] for index in range(1000)}, value]
+
+    counts = []
+    for rank in range(3):
+        passes = []
+        with scorer.model.register_forward_hook(lambda *_, passes=passes: passes.append(1)):
+            score_text(scorer.model, scorer.tokenizer, stories(130), Alone(rank, 3))
+        counts.append(len(passes))
+    assert counts[0] > 1
+    assert counts == [counts[0]] * 3
+
+
+def test_multiple_choice_matches_a_naive_count(scorer):
+    words = np.random.default_rng(0).choice(["fox", "heron by", "otter in the barn", "xq"], (30, 3))
+    questions = [Question(f"The {a}", "", (str(b), f"{c} too"), int(len(a) % 2)) for a, b, c in words]
+    plain, normalised = [], []
+    for each in questions:
+        first = len(scorer.tokenizer.encode(each.prompt))
+        ids = [scorer.tokenizer.encode(f"{each.prompt} {choice}") for choice in each.choices]
+        nats = np.array([nats_of(scorer.model, one, first) for one in ids])
+        plain.append(nats.argmin() == each.right)
+        normalised.append((nats / [len(choice) for choice in each.choices]).argmin() == each.right)
+    found = choice_score(Scorer(scorer.model, scorer.tokenizer, Ranks(), 64), Eval(path="x", **CHOICE), questions)
+    assert found.items[0].tolist() == plain != normalised
+    assert (found.figures["accuracy_normalized"], found.figures["chance"]) == (np.mean(normalised), 0.5)
+
+
+def test_a_last_word_is_right_when_it_is_what_greedy_decoding_gives(scorer):
+    tokenizer, questions, nats = scorer.tokenizer, [], 0
+    for text in stories(200, sentences=1):
+        prompt = " ".join(text.split()[:4])
+        ids = tokenizer.encode(prompt)
+        word = tokenizer.decode(list(generate(scorer.model, ids, 1)))
+        if len(tokenizer.encode(prompt + word)) == len(ids) + 1 and "\ufffd" not in word and len(questions) < 6:
+            questions += [Question(prompt, word), Question(prompt, " xq")]
+            nats += sum(nats_of(scorer.model, tokenizer.encode(prompt + w), len(ids)) for w in (word, " xq"))
+    found = last_word_score(scorer, Eval(task="last_word", path="x"), questions)
+    assert found.items[0].tolist() == [1, 0] * 3
+    assert found.figures["perplexity"] == pytest.approx(math.exp(nats / 6), rel=1e-4)
+
+
+def test_batched_answers_are_those_of_one_prompt_at_a_time(scorer):
+    prompts = [" ".join(text.split()[:3]) for text in stories(20, sentences=1)]
+    alone = [generate(scorer.model, scorer.tokenizer.encode(p), 8, [scorer.tokenizer.stop]) for p in prompts]
+    texts = [scorer.tokenizer.decode(list(ids)) for ids in alone]
+    assert any("e" in text for text in texts)
+    questions = [
+        Question(p, t.split("e")[0] + "!" * (i % 4 == 0)) for i, (p, t) in enumerate(zip(prompts, texts, strict=True))
+    ]
+    entry = Eval(task="generate", path="x", prompt="x", max_tokens=8, stop=["e"])
+    assert generation_score(scorer, entry, questions).items[0].tolist() == [0, 1, 1, 1] * 5
+    assert generation_score(scorer, entry, [Question(TEXTS[2], "x")]).figures["truncated"] == 1
+
+
+def test_a_pattern_picks_the_last_number_from_both_sides():
+    entry = Eval(task="generate", path="x", prompt="x", pattern=r"-?\d+(?:\.\d+)?", ignore="[,$]")
+    assert extracted(entry, "3 + 4 = 7\n#### 1,080") == extracted(entry, " So she has $1080.") == "1080"
+    assert extracted(entry, "no idea") is None
+
+
+def test_answers_are_numbers_letters_texts_or_lines_of_a_file(tmp_path):
+    rows = [{"q": "?", "a": "yes", "b": "no", "answer": answer} for answer in (1, "B", "no", "1.0")]
+    assert [each.right for each in eval_set(tmp_path, rows, **CHOICE).questions()] == [1] * 4
+    (tmp_path / "labels.lst").write_bytes(b"\xef\xbb\xbf1\r\n2\r\n2\r\n1\r\n\r\n")
+    found = eval_set(tmp_path, labels="labels.lst", first_label=1, shots=1, limit=2, **CHOICE).questions()
+    assert [(each.prompt, each.right) for each in found] == [("? yes\n\n?", 1)] * 2
+    rows = [{"q": "?", "choices": {"text": ["x", "y", "z"]}, "answer": "C"}]
+    assert eval_set(tmp_path, rows, **CHOICE | {"choices": "choices.text"}).questions()[0].answer == "z"
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "message"),
+    [
+        ({"q": "?", "a": "x", "answer": 0}, CHOICE, "line 1 has no field 'b'"),
+        ({"q": "?", "a": "x", "b": "y", "answer": 2}, CHOICE, "set first_label: 1"),
+        ({"q": "?", "a": "x", "b": None, "answer": 0}, CHOICE, "line 1: a choice is empty"),
+        ({"q": "?", "a": "x", "b": "y"}, CHOICE | {"labels": "labels"}, "more labels than records"),
+        ({"text": "word"}, {"task": "last_word"}, "fewer than two words"),
+        ({"answer": "many"}, {"task": "generate", "prompt": "?", "pattern": r"\d"}, "`pattern` finds nothing"),
+    ],
+)
+def test_a_bad_question_is_named(tmp_path, row, settings, message):
+    (tmp_path / "labels").write_text("0\n1\n")
+    with pytest.raises(LehrError, match=re.escape(message)):
+        eval_set(tmp_path, [row], **settings).questions()
+
+
+def test_parallel_lines_stay_aligned(tmp_path):
+    (tmp_path / "en.txt").write_bytes(b"one\r\n\r\nthree\r\n")
+    (tmp_path / "de.txt").write_text("eins\nzwei\ndrei\n\n")
+    items = eval_set(tmp_path, task="parallel", languages={"en": "en.txt", "de": "de.txt"})
+    assert (items.texts("de"), items.dropped) == (["eins", "drei"], {"empty": 1})
+    (tmp_path / "de.txt").write_text("eins\n")
+    with pytest.raises(LehrError, match="en has 3, de has 1"):
+        items.texts("en")
+
+
+def test_a_large_split_is_sampled_from_more_than_its_start():
+    texts = [f"{number:03d} é" * 10 for number in range(300)]
+    chosen, sampled = sample_of(texts, 1000)
+    assert sampled
+    assert 998 < len("".join(chosen).encode()) <= 1000
+    assert int(chosen[-1][:3]) > 200
+    assert sample_of(texts, 10**6) == (texts, False)
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+def test_gpt2_gives_what_plain_transformers_gives(tmp_path):
+    from huggingface_hub import snapshot_download
+
+    lines = shared_data("wikitext-2-raw/wiki.test.raw").read_text(encoding="utf-8").splitlines(keepends=True)
+    passages = shared_data("lambada/lambada_test.jsonl").read_text(encoding="utf-8").splitlines()[:200]
+    names = ["config.json", "tokenizer*.json", "model.safetensors"]
+    folder = tmp_path / snapshot_download("openai-community/gpt2", allow_patterns=names)
+    gpt2 = Scorer(load_model(folder), Tokenizer(folder), Ranks(), 1024)
+    text = text_score(gpt2, ["".join(lines[:200])]).figures
+    assert (text["tokens"], text["bytes"], round(text["bpb"], 4)) == (12075, 52486, 1.1319)
+    items = eval_set(tmp_path, list(map(json.loads, passages)), task="last_word")
+    words = last_word_score(gpt2, items.entry, items.questions()).figures
+    assert (words["accuracy"], round(words["perplexity"], 2)) == (0.37, 35.74)
