@@ -46,6 +46,17 @@ stages:
       outs:
         - results/tokenizers/${key}
 
+  audit:
+    foreach: ${tokenizers}
+    do:
+      cmd: ${env} python -m lehr.stage audits/tokenizers/${key}
+      deps:
+        - .plan/specs/audits/tokenizers/${key}.json
+        - results/tokenizers/${key}
+        - results/sources
+      outs:
+        - results/audits/tokenizers/${key}
+
   shards:
     matrix:
       tokenizer: ${tokenizers}
@@ -64,6 +75,8 @@ stages:
       cmd: ${env} python -m lehr.stage gates/models/${key}
       deps:
         - .plan/specs/gates/models/${key}.json
+        - results/sources
+        - results/tokenizers
         - results/shards
       outs:
         - results/gates/models/${key}
@@ -95,6 +108,8 @@ stages:
       cmd: ${env} python -m lehr.stage gates/models/${key}
       deps:
         - .plan/specs/gates/models/${key}.json
+        - results/sources
+        - results/tokenizers
         - results/shards
       outs:
         - results/gates/models/${key}
@@ -220,6 +235,7 @@ stages:
       - results/tokenizers
       - results/shards
       - results/gates
+      - results/audits
       - results/models
       - results/evals
       - results/exports

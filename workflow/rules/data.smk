@@ -1,3 +1,9 @@
+from lehr.pipeline import shard_jobs
+
+# lehr reads the first of these, and the tokenizers library the second.
+CORES = "LEHR_CORES={threads} RAYON_NUM_THREADS={threads} "
+
+
 rule source:
     """Read a source, and split it by the hashes of its documents."""
     input:
@@ -12,23 +18,14 @@ rule source:
         "../envs/lehr.yaml"
     threads: workflow.cores
     shell:
-        "python -m lehr.stage {wildcards.stage} 2>&1 | tee -ia {log}"
+        CORES + "python -m lehr.stage {wildcards.stage} 2>&1 | tee -ia {log}"
 
 
-rule tokenizer_gate:
-    """Record the sources that a tokenizer trains on."""
-    input:
-        needs,
-    output:
-        "results/{stage}/manifest.json",
-    log:
-        "logs/{stage}.log",
+# Record the sources that a tokenizer trains on.
+use rule source as tokenizer_gate with:
     wildcard_constraints:
         stage=plan.stages("tokenizer_gate"),
-    conda:
-        "../envs/lehr.yaml"
-    shell:
-        "python -m lehr.stage {wildcards.stage} 2>&1 | tee -ia {log}"
+    threads: 1
 
 
 # Train or fetch a tokenizer.
@@ -37,13 +34,40 @@ use rule source as tokenizer with:
         stage=plan.stages("tokenizer"),
 
 
+# Report how well a tokenizer suits each source and language.
+use rule source as audit with:
+    wildcard_constraints:
+        stage=plan.stages("audit"),
+    threads: 1
+
+
+rule shard_job:
+    """Tokenise one share of a large source, for the rule below to collect."""
+    input:
+        needs,
+    output:
+        temp(touch(shard_jobs.MARK)),
+    log:
+        "logs/{stage}.{job}-of-{jobs}.log",
+    wildcard_constraints:
+        stage=plan.stages("shards"),
+    conda:
+        "../envs/lehr.yaml"
+    threads: workflow.cores
+    shell:
+        CORES + "python -m lehr.pipeline.shard_jobs {wildcards.stage} {wildcards.job} {wildcards.jobs} 2>&1 | tee -ia {log}"
+
+
 # Tokenise a source.
 use rule source as shards with:
+    input:
+        needs,
+        shard_jobs.marks(plan.standings),
     wildcard_constraints:
         stage=plan.stages("shards"),
 
 
-# Record the shards of a model's mixture.
-use rule tokenizer_gate as mixture_gate with:
+# Record the shards of a model's mixture, and keep held-out text out of it.
+use rule source as mixture_gate with:
     wildcard_constraints:
         stage=plan.stages("mixture_gate"),

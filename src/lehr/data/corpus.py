@@ -1,56 +1,160 @@
-"""A source after reading and splitting: compressed Parquet parts of documents."""
+"""A source after reading and splitting.
 
-from collections.abc import Iterable, Iterator
+corpus.json              the training parts
+00000.parquet            a part: every document that was read, so that a new split copies nothing
+00000.train.npy          the row and hash of each of its training documents
+validation/text.parquet  the held-out documents
+validation/hashes.npy    their hashes, sorted
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
-from lehr.data.split import held_out
+from lehr.data.documents import settled
+from lehr.data.files import File
+from lehr.data.ingest import ingest, parquet_writer
+from lehr.data.pieces import Piece, Pieces
+from lehr.data.sorting import DUPLICATE, NEAR_DUPLICATE, TRAIN, VALIDATION, Sorting
+from lehr.data.split import content_hash
+from lehr.disk import digest, file_digest, link, read_json, write_json
+from lehr.errors import LehrError
+from lehr.params.data import Source
 
-SPLITS = ("train", "validation")
-_PART_BYTES = 64 << 20
-
-
-def write_corpus(texts: Iterable[str], fraction: float, folder: Path) -> dict[str, Any]:
-    """Split documents into parts, and return their counts."""
-    counts = {split: {"documents": 0, "bytes": 0} for split in SPLITS}
-    waiting: dict[str, list[str]] = {split: [] for split in SPLITS}
-    empty = 0
-
-    def write(split: str) -> None:
-        name = f"{split}-{len(list(folder.glob(f'{split}-*'))):05d}.parquet"
-        pq.write_table(pa.table({"text": waiting[split]}), folder / name, compression="zstd", row_group_size=256)
-        waiting[split].clear()
-
-    for text in texts:
-        if not text.strip():
-            empty += 1
-            continue
-        split = SPLITS[held_out(text, fraction)]
-        waiting[split].append(text)
-        before = counts[split]["bytes"]
-        counts[split] = {"documents": counts[split]["documents"] + 1, "bytes": before + len(text.encode())}
-        if counts[split]["bytes"] // _PART_BYTES > before // _PART_BYTES:
-            write(split)
-    for split in SPLITS:
-        if waiting[split]:
-            write(split)
-    totals = {key: sum(counts[split][key] for split in SPLITS) for key in ("documents", "bytes")}
-    return {**totals, **counts, "dropped": {"empty": empty} if empty else {}}
+FORMAT = 1
+HELD_OUT = "validation"
+_ROWS = np.dtype([("row", "<u4"), ("hash", "<u8")])
 
 
-def parts(folder: Path, split: str) -> list[Path]:
-    """A split's files, in order."""
-    return sorted(folder.glob(f"{split}-*.parquet"))
+class Part(NamedTuple):
+    """Some training documents. Each part becomes one shard."""
+
+    stem: Path
+    digest: str
+    bytes: int
+
+    def rows(self) -> NDArray[np.void]:
+        """The `row` in the file and the `hash` of each document."""
+        return np.load(self.stem.with_suffix(".train.npy"))
+
+    def batches(self) -> Iterator[list[str]]:
+        """The documents, about a megabyte at a time."""
+        return (table["text"].to_pylist() for table in _tables(self.stem.with_suffix(".parquet"), self.rows()["row"]))
 
 
-def read_part(part: Path) -> Iterator[list[str]]:
-    """A part's documents, some at a time."""
-    return (batch["text"].to_pylist() for batch in pq.ParquetFile(part).iter_batches(256, columns=["text"]))
+def write_corpus(
+    source: Source,
+    files: Sequence[File],
+    own_validation: Sequence[File],
+    ids: Mapping[str, str],
+    pieces: Pieces,
+    folder: Path,
+    label: str,
+    dropped: Counter[str],
+) -> dict[str, Any]:
+    """Read, split and write a source, and return its counts. `dropped` holds what the listing left out."""
+    source = settled(source, files)
+    read = ingest(source, files, ids, pieces, label)
+    held = ingest(source.model_copy(update={"max_bytes": None}), own_validation, ids, pieces, label)
+    for piece in (*read, *held):
+        dropped.update(piece.facts["dropped"])
+    for what, found in (("path", read), *([("validation", held)] if own_validation else [])):
+        if not _parts_of(found):
+            left_out = ", ".join(f"{reason}: {count:,}" for reason, count in (+dropped).items())
+            limit = " within `max_bytes`" * any(piece.facts["stopped"] for piece in found)
+            raise LehrError(
+                f"the files of `{what}` hold no text{limit}.{f' Left out: {left_out}.' * bool(left_out)} "
+                "lehr reads plain text, JSON, CSV, TSV, Parquet and Arrow, but not PDF, Word, Excel or archives."
+            )
+    sorting = Sorting(source, list(_parts_of(read)), list(_parts_of(held)))
+    counts = {"train": _write_training(sorting, _parts_of(read), folder), HELD_OUT: _write_held_out(sorting, folder)}
+    dropped.update({"duplicate": sorting.count(DUPLICATE), "near duplicate": sorting.count(NEAR_DUPLICATE)})
+    facts: dict[str, Any] = {key: sum(each[key] for each in counts.values()) for key in ("documents", "bytes")}
+    facts |= counts | {"dropped": dict(sorted((+dropped).items()))}
+    facts["cut_into_passages"] = sum(piece.facts["long"] for piece in (*read, *held))
+    return facts | ({"message": f"warning: {label}: {sorting.notice}"} if sorting.notice else {})
+
+
+def _parts_of(pieces: Sequence[Piece]) -> dict[Path, str]:
+    names = ((piece, f"{number:05d}") for piece in pieces for number in range(piece.facts["parts"]))
+    return {piece.folder / name: piece.files[f"{name}.parquet"] for piece, name in names}
+
+
+def _write_training(sorting: Sorting, digests: Mapping[Path, str], folder: Path) -> dict[str, int]:
+    entries, documents = [], 0
+    for number, stem in enumerate(sorting.stems):
+        if len(rows := np.flatnonzero(sorting.fates[number] == TRAIN)):
+            name, index, kept = f"{len(entries):05d}", sorting.index(number)[rows], np.empty(len(rows), _ROWS)
+            kept["row"], kept["hash"] = rows, index["hash"]
+            link(stem.with_suffix(".parquet"), folder / f"{name}.parquet")
+            np.save(folder / f"{name}.train.npy", kept)
+            content = digest([digests[stem], file_digest(folder / f"{name}.train.npy")])
+            entries.append({"name": name, "digest": content, "bytes": int(index["bytes"].sum())})
+            documents += len(rows)
+    write_json(folder / "corpus.json", {"format": FORMAT, "parts": entries})
+    return {"documents": documents, "bytes": sum(entry["bytes"] for entry in entries)}
+
+
+def _write_held_out(sorting: Sorting, folder: Path) -> dict[str, int]:
+    (folder / HELD_OUT).mkdir()
+    hashes, size = [np.empty(0, np.uint64)], 0
+    with parquet_writer(folder / HELD_OUT / "text.parquet") as writer:
+        for number, stem in enumerate(sorting.stems):
+            if len(rows := np.flatnonzero(sorting.fates[number] == VALIDATION)):
+                for table in _tables(stem.with_suffix(".parquet"), rows):
+                    writer.write_table(table)
+                index = sorting.index(number)[rows]
+                hashes.append(index["hash"].copy())
+                size += int(index["bytes"].sum())
+    np.save(folder / HELD_OUT / "hashes.npy", np.sort(np.concatenate(hashes)))
+    return {"documents": sum(map(len, hashes)), "bytes": size}
+
+
+def write_held_out(texts: Sequence[str], folder: Path) -> None:
+    """Store held-out documents that came from elsewhere than a corpus."""
+    (folder / HELD_OUT).mkdir()
+    with parquet_writer(folder / HELD_OUT / "text.parquet") as writer:
+        writer.write_table(pa.table({"text": pa.array(texts, pa.string())}), row_group_size=256)
+    np.save(folder / HELD_OUT / "hashes.npy", np.sort(np.array([content_hash(text) for text in texts], np.uint64)))
+
+
+def _tables(path: Path, rows: NDArray[np.integer] | None = None) -> Iterator[pa.Table]:
+    with pq.ParquetFile(path) as parquet:
+        start = 0
+        for group in range(parquet.num_row_groups):
+            count = parquet.metadata.row_group(group).num_rows
+            wanted = None if rows is None else rows[slice(*np.searchsorted(rows, [start, start + count]))] - start
+            if wanted is None or len(wanted):
+                table = parquet.read_row_group(group, use_threads=False)
+                yield table if wanted is None or len(wanted) == count else _rows_of(table, wanted)
+            start += count
+
+
+def _rows_of(table: pa.Table, rows: NDArray[np.integer]) -> pa.Table:
+    # Slices of runs, since `take` would import pyarrow.compute and pandas into every stage that reads text.
+    runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
+    return pa.concat_tables([table.slice(int(run[0]), len(run)) for run in runs]).combine_chunks()
+
+
+def parts(folder: Path) -> list[Part]:
+    """A corpus's training parts, in order."""
+    entries = read_json(folder / "corpus.json", FORMAT)["parts"]
+    return [Part(folder / entry["name"], entry["digest"], entry["bytes"]) for entry in entries]
+
+
+def held_out_hashes(folder: Path) -> NDArray[np.uint64]:
+    """The sorted hashes of the held-out documents."""
+    return np.load(folder / HELD_OUT / "hashes.npy")
 
 
 def documents(folder: Path, split: str) -> Iterator[str]:
-    """A split's documents."""
-    return (text for part in parts(folder, split) for texts in read_part(part) for text in texts)
+    """The documents of `train` or `validation`."""
+    if split == HELD_OUT:
+        return (text for table in _tables(folder / HELD_OUT / "text.parquet") for text in table["text"].to_pylist())
+    return (text for part in parts(folder) for texts in part.batches() for text in texts)

@@ -8,7 +8,7 @@ from lehr.disk import digest
 _ROUNDS = 6
 
 
-def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def scrambled(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """SplitMix64's finaliser."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -22,13 +22,13 @@ def permuted(indices: NDArray[np.int64], size: int, *key: object) -> NDArray[np.
     """
     half = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
     mask = (np.uint64(1) << half) - np.uint64(1)
-    round_keys = _mix(np.arange(_ROUNDS, dtype=np.uint64) + np.uint64(int(digest(key)[:15], 16)))
+    round_keys = scrambled(np.arange(_ROUNDS, dtype=np.uint64) + np.uint64(int(digest(key)[:15], 16)))
     values = indices.astype(np.uint64)
     outside = np.arange(len(values))
     while len(outside):
         left, right = values[outside] >> half, values[outside] & mask
         for round_key in round_keys:
-            left, right = right, left ^ (_mix(right + round_key) & mask)
+            left, right = right, left ^ (scrambled(right + round_key) & mask)
         values[outside] = (left << half) | right
         outside = outside[values[outside] >= size]
     return values.astype(np.int64)

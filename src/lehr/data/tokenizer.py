@@ -44,7 +44,8 @@ class Tokenizer:
         self.config = read_json(config) if config.exists() else {}
         stop = self._named("eos_token", "<|endoftext|>", "</s>", "<|end_of_text|>", "<eos>")
         if stop is None:
-            raise LehrError(f"{folder} has no end-of-text token. Name one as eos_token in tokenizer_config.json.")
+            cause = f"no token {named!r}" if (named := self.config.get("eos_token")) else "no end-of-text token"
+            raise LehrError(f"the tokenizer in {folder} has {cause}. Name one of its tokens as `eos_token`.")
         start = self._named("bos_token")
         self.stop: int = stop
         """The token that ends a completion."""
@@ -52,7 +53,8 @@ class Tokenizer:
         """The token before every document."""
 
     def _named(self, key: str, *fallbacks: str) -> int | None:
-        token = self.config.get(key)
+        older = self.folder / "special_tokens_map.json"
+        token = self.config.get(key) if key in self.config or not older.exists() else read_json(older).get(key)
         names = [token["content"] if isinstance(token, dict) else token] if token else fallbacks
         return next((found for name in names if (found := self.backend.token_to_id(name)) is not None), None)
 
@@ -76,31 +78,40 @@ def copy_tokenizer(source: Path, target: Path) -> None:
             link(source / name, target / name)
 
 
-def train_bpe(texts: Iterable[str], vocab_size: int, folder: Path) -> None:
+def train_bpe(texts: Iterable[str], vocab_size: int, folder: Path, specials: Sequence[str] = SPECIAL_TOKENS) -> None:
     """Train a byte-level BPE. A corpus with too few pairs gives fewer entries than asked."""
-    backend = _byte_level(models.BPE())
+    backend = byte_level()
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
-        special_tokens=list(SPECIAL_TOKENS),
+        special_tokens=list(specials),
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
     backend.train_from_iterator(texts, trainer)
+    # Were a special token also a word of the vocabulary, plain text could turn into it.
+    for special in specials:
+        if backend.token_to_id(special) in (token.id for token in backend.model.tokenize(special)):
+            raise LehrError(f"the special token '{special}' is also a word of the text. Try '<|{special}|>'.")
     _save(backend, folder)
 
 
-def save_bytes_tokenizer(folder: Path) -> None:
+def save_bytes_tokenizer(folder: Path, specials: Sequence[str] = SPECIAL_TOKENS) -> None:
     """A tokenizer whose ids are the bytes themselves, followed by the special tokens."""
+    backend = byte_level(models.BPE({letter: byte for byte, letter in enumerate(byte_letters())}, []))
+    backend.add_special_tokens(list(specials))
+    _save(backend, folder)
+
+
+def byte_letters() -> list[str]:
+    """The letter that stands for each byte in a byte-level vocabulary."""
     printable = {ord(letter) for letter in pre_tokenizers.ByteLevel.alphabet() if ord(letter) < 256}
     spare = iter(range(256, 512))
-    vocabulary = {chr(byte if byte in printable else next(spare)): byte for byte in range(256)}
-    backend = _byte_level(models.BPE(vocabulary, []))
-    backend.add_special_tokens(list(SPECIAL_TOKENS))
-    _save(backend, folder)
+    return [chr(byte if byte in printable else next(spare)) for byte in range(256)]
 
 
-def _byte_level(model: models.Model) -> tokenizers.Tokenizer:
-    backend = tokenizers.Tokenizer(model)
+def byte_level(model: models.Model | None = None) -> tokenizers.Tokenizer:
+    """lehr's way of splitting text, around a vocabulary."""
+    backend = tokenizers.Tokenizer(model or models.BPE())
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [
             pre_tokenizers.Split(Regex(SPLIT_PATTERN), behavior="isolated"),

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from lehr.data.files import File, is_remote, list_files
+from lehr.data.pieces import Pieces
 from lehr.data.records import Reader, Record, read_lines
-from lehr.data.shards import open_shards
+from lehr.data.shards import open_shards, read_listing
 from lehr.data.stream import Windows
 from lehr.disk import read_json
 from lehr.errors import LehrError
@@ -50,15 +51,33 @@ def gated(context: Context) -> dict[str, str]:
     return {role: each["stage"] for role, each in read_json(context.need("gate").folder / "inputs.json").items()}
 
 
+def pieces(context: Context) -> Pieces:
+    """Where a stage keeps its work on each file."""
+    return Pieces(context.project.work / "pieces", [context.spec.revision, context.code.hash])
+
+
 def training_windows(context: Context, course: Course) -> dict[str, Windows]:
-    """The windows of each source in a course's mixture."""
-    stages = gated(context)
-    shards = {name: open_shards(context.project.folder(stages[f"shards:{name}"])) for name in course.mixture}
-    return {n: Windows(n, shards[n], course.context, course.data_seed, course.shuffle_shards) for n in shards}
+    """The windows of each source in a course's mixture, without the documents that its gate leaves out."""
+    stages, record = gated(context), context.need("gate").folder / "skipped.json"
+    skipped, windows = read_json(record, 1)["sources"] if record.exists() else {}, {}
+    for name in course.mixture:
+        folder, order = context.project.folder(stages[f"shards:{name}"]), (course.data_seed, course.shuffle_shards)
+        listing = read_listing(folder)
+        if "url" in listing["shards"][0]:
+            from lehr.data.rotation import Rotation
+
+            cache = context.out.parent / "remote" / name
+            rotation = Rotation(listing["shards"], listing["vocab_size"], cache, course.shuffle_shards)
+            windows[name] = Windows(name, rotation.shards(), course.context, *order, rotation.expect)
+        else:
+            windows[name] = Windows(name, open_shards(folder, skipped.get(name)), course.context, *order)
+    return windows
 
 
 def validation_texts(context: Context, source: str) -> Iterator[str]:
     """A source's held-out documents. The stage needs `validation_needs(source)`, itself or through its gate."""
     from lehr.data.corpus import documents
 
-    return documents(context.project.folder(f"sources/{source}"), "validation")
+    role = f"source:{source}"
+    stage = context.spec.needs[role].stage if role in context.spec.needs else gated(context)[role]
+    return documents(context.project.folder(stage), "validation")

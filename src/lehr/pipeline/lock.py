@@ -14,6 +14,7 @@ from lehr.pipeline.hashes import remembered
 from lehr.pipeline.project import Project
 
 FORMAT = 1
+_PACKED = (".gz", ".zst", ".zstd", ".xz", ".bz2", ".parquet")
 Pin = dict[str, Any]
 
 
@@ -34,7 +35,11 @@ class Lock:
     def pin(self, key: str, path: str) -> Pin:
         """The entry for the files that `path` names. `key` is where params.yaml says so."""
         if is_remote(path):
-            return self.remote(key, path, lambda: _pin_remote(path)) or {"digest": None, "files": 0, "bytes": 0}
+            return self.remote(key, path, lambda: _pin_remote(self.project, path)) or {
+                "digest": None,
+                "files": 0,
+                "bytes": 0,
+            }
         return self.local(key, path, lambda: pin_files(self.project, path, list_files(path, self.project.root)))
 
     def local(self, key: str, name: str, measure: Callable[[], Pin]) -> Pin:
@@ -66,6 +71,10 @@ class Lock:
             self.unresolved[key] = self._outages[name]
         return self.new.get(name)
 
+    def forget_remote(self, containing: str = "") -> dict[str, Pin]:
+        """Drop remote entries, so that they are asked for again. Returns what they were."""
+        return {name: self.old.pop(name) for name in list(self.old) if is_remote(name) and containing in name}
+
     def save(self) -> None:
         """Write the file, if anything changed."""
         if self.new != self.old or not self.file.exists():
@@ -74,9 +83,9 @@ class Lock:
 
 
 def content_ids(project: Project, path: str, files: Sequence[File]) -> list[str]:
-    """What stands for each file's content: its SHA-256, or for a remote file its size and version."""
+    """What stands for each file's content: its SHA-256, or for a remote file its name, size and version."""
     if is_remote(path):
-        return [f"{file.size}:{file.version}" for file in files]
+        return [f"{file.name}:{file.size}:{file.version or file.location}" for file in files]
     progress, done, ids = Progress(f"hashing {path}", sum(file.size for file in files)), 0, []
     try:
         with remembered(project.work / "cache" / f"files-{digest(path)}.json") as sha256:
@@ -101,12 +110,14 @@ def pin_files(project: Project, path: str, files: Sequence[File]) -> Pin:
     return pin
 
 
-def _pin_remote(path: str) -> Pin:
+def _pin_remote(project: Project, path: str) -> Pin:
     revision = HubPath.parse(path).commit() if path.startswith("hf://") else None
-    files = list_files(path, Project.here().root, revision)
-    return _entry(files, [f"{f.size}:{f.version}" for f in files]) | ({"revision": revision} if revision else {})
+    files = list_files(path, project.root, revision)
+    return _entry(files, content_ids(project, path, files)) | ({"revision": revision} if revision else {})
 
 
 def _entry(files: Sequence[File], ids: Sequence[str]) -> Pin:
     content = digest({file.name: each for file, each in zip(files, ids, strict=True)})
-    return {"digest": content, "files": len(files), "bytes": sum(file.size for file in files)}
+    entry = {"digest": content, "files": len(files), "bytes": sum(file.size for file in files)}
+    packed = sum(file.size for file in files if file.name.lower().endswith(_PACKED))
+    return entry | ({"compressed": packed} if packed else {})

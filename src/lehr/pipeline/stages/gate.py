@@ -1,4 +1,7 @@
-"""Record which sources or shards a stage reads."""
+"""Record which sources or shards a stage reads. A mixture's gate also keeps held-out text out of training.
+
+The gate's files are part of what identifies a run, so they hold only what changes training. Reports are facts.
+"""
 
 from typing import Any
 
@@ -7,7 +10,15 @@ from lehr.pipeline.context import Context
 
 
 def run(context: Context) -> dict[str, Any]:
-    """Write each need's stage and content hash."""
-    needs = context.spec.needs.items()
-    write_json(context.out / "inputs.json", {r: {"stage": n.stage, "digest": context.digest(r)} for r, n in needs})
-    return {}
+    """Write each need's stage and content hash, and the documents to skip, if there are any."""
+    needs = {role: need for role, need in context.spec.needs.items() if not role.startswith("text:")}
+    record = {role: {"stage": need.stage, "digest": context.digest(role)} for role, need in needs.items()}
+    write_json(context.out / "inputs.json", record)
+    if not context.settings.get("checks"):
+        return {}
+    from lehr.pipeline.screening import screen
+
+    skipped, facts = screen(context)
+    if skipped:
+        write_json(context.out / "skipped.json", {"format": 1, "sources": skipped}, indent=None)
+    return facts

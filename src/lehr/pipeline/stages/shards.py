@@ -2,16 +2,27 @@
 
 from typing import Any
 
+from lehr.errors import LehrError
 from lehr.pipeline.context import Context
 
 
-def run(context: Context) -> dict[str, Any]:
-    """Write the shards, unless no mixture reads them."""
+def run(context: Context, job: int | None = None, jobs: int = 1) -> dict[str, Any]:
+    """Write the shards, unless no mixture reads them. One of several jobs only leaves its share among the pieces."""
     if context.settings.get("unused"):
         return {}
-    from lehr.data.corpus import parts, read_part
-    from lehr.data.shards import write_shards
+    from lehr.data.corpus import parts
+    from lehr.data.shards import tokenise, write_shards
+    from lehr.data.token_source import adopt_tokens
     from lehr.data.tokenizer import Tokenizer
+    from lehr.pipeline.inputs import pieces
 
-    tokenizer = Tokenizer(context.need("tokenizer").folder)
-    return write_shards(map(read_part, parts(context.need("source").folder, "train")), tokenizer, context.out)
+    tokenizer, source = Tokenizer(context.need("tokenizer").folder), context.need("source").folder
+    if context.settings.get("ready"):
+        try:
+            return adopt_tokens(source, tokenizer, context.out)
+        except LehrError as error:
+            raise LehrError(f"sources.{context.spec.name}: {error}") from None
+    if job is not None:
+        tokenise(parts(source)[job::jobs], tokenizer, pieces(context), f"{context.spec.id}, job {job + 1} of {jobs}")
+        return {}
+    return write_shards(parts(source), tokenizer, pieces(context), context.out, context.spec.id)

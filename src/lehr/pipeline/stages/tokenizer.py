@@ -2,18 +2,44 @@
 
 from typing import Any
 
-from lehr.data.corpus import documents
+from lehr.data import ready_tokenizer
+from lehr.data.files import local_path
 from lehr.data.tokenizer import Tokenizer, save_bytes_tokenizer, train_bpe
+from lehr.errors import LehrError
 from lehr.params.data import TokenizerSettings
 from lehr.pipeline.context import Context
 
 
 def run(context: Context) -> dict[str, Any]:
     """Write tokenizer.json and its config."""
-    settings = TokenizerSettings.model_validate(context.settings)
-    if settings.kind == "bytes":
-        save_bytes_tokenizer(context.out)
+    settings, key = TokenizerSettings.model_validate(context.settings), f"tokenizers.{context.spec.name}"
+    try:
+        if settings.origin is not None:
+            _fetch(context, settings.origin, settings.eos_token, context.spec.files[f"{key}.from"].get("revision"))
+        elif settings.kind == "bytes":
+            save_bytes_tokenizer(context.out, settings.specials())
+        else:
+            _train(context, settings)
+    except LehrError as error:
+        raise LehrError(f"{key}: {error}") from None
+    size = Tokenizer(context.out).size
+    if settings.train_on and size < settings.asked_size():
+        notice = f"warning: {key}: the text has enough pairs for {size:,} entries, not {settings.asked_size():,}."
+        return {"vocab_size": size, "message": f"{notice} Models get the smaller vocabulary."}
+    return {"vocab_size": size}
+
+
+def _fetch(context: Context, origin: str, eos_token: str | None, commit: str | None) -> None:
+    if commit:
+        files = ready_tokenizer.hub_files(ready_tokenizer.hub_path(origin), commit)
     else:
-        folders = [context.project.folder(f"sources/{name}") for name in settings.train_on]
-        train_bpe((text for f in folders for text in documents(f, "train")), settings.asked_size(), context.out)
-    return {"vocab_size": Tokenizer(context.out).size}
+        files = ready_tokenizer.local_files(local_path(origin, context.project.root))
+    ready_tokenizer.install(files, eos_token, context.out)
+
+
+def _train(context: Context, settings: TokenizerSettings) -> None:
+    from lehr.data.sample import sample
+
+    folders = {name: context.project.folder(f"sources/{name}") for name in settings.train_on}
+    weights = settings.train_on if isinstance(settings.train_on, dict) else None
+    train_bpe(sample(folders, weights, settings.sample_bytes), settings.asked_size(), context.out, settings.specials())

@@ -1,0 +1,49 @@
+"""Several Snakemake jobs for the shards of one large source, so that a cluster spreads the work.
+
+They are no stages, and publish nothing. Each tokenises its share of the parts into the store's pieces, where the
+stage then finds them. Under DVC, or if one is lost, the stage does that work itself.
+"""
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from lehr.disk import read_json
+from lehr.errors import LehrError
+from lehr.pipeline.context import Context
+from lehr.pipeline.project import Project
+from lehr.pipeline.spec import Artefact, Spec
+from lehr.pipeline.stages import shards
+from lehr.pipeline.store import Code, Entry
+
+if TYPE_CHECKING:
+    from lehr.pipeline.survey import Standing
+
+MARK = ".plan/jobs/{stage}/{job}-of-{jobs}"
+
+
+def marks(standings: Mapping[str, "Standing"]) -> Callable[[Any], list[str]]:
+    """The input function that asks for a stage's jobs."""
+
+    def of(wildcards: Any) -> list[str]:
+        standing = standings[wildcards.stage]
+        jobs = 0 if standing.state == "cached" else int(standing.spec.estimate.get("jobs", 0))
+        return [MARK.format(stage=wildcards.stage, job=job + 1, jobs=jobs) for job in range(jobs) if jobs > 1]
+
+    return of
+
+
+def run_job(project: Project, stage: str, job: int, jobs: int) -> None:
+    """Tokenise one share, counted from 1, unless the store has the whole stage."""
+    spec, launch = Spec.from_essence(read_json(project.spec_file(stage))), read_json(project.launch_file(stage))
+    artefacts = {need.stage: Artefact.at(project.folder(need.stage)) for need in spec.needs.values()}
+    code, entry = Code(**launch["code"]), Entry(project, stage, spec.fingerprint(artefacts))
+    if entry.finished(code) is None:
+        shards.run(Context(project, spec, entry.partial, artefacts, code, launch), job - 1, jobs)
+
+
+if __name__ == "__main__":
+    try:
+        run_job(Project.here(), sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
+    except LehrError as error:
+        sys.exit(f"error: {error}")
