@@ -10,7 +10,7 @@ from helpers import shared_data, stories, write_jsonl
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from lehr.data import ingest
+from lehr.data import encode, ingest
 from lehr.data.corpus import parts
 from lehr.data.encode import BulkEncoder
 from lehr.data.pieces import Pieces
@@ -67,9 +67,10 @@ def test_both_libraries_class_every_character_alike(tmp_path):
     backend.save(str(tmp_path / "tokenizer.json"))
     encoder = BulkEncoder(Tokenizer(tmp_path))
     codes = [*range(0xD800), *range(0xE000, 0x34000), *range(0xE0000, 0xE0200)]
-    texts = [f"a{c}!{c}1  {c}a" for c in map(chr, codes) if encoder._plain([c])]
+    texts = [f"a{c}!{c}1  {c}a" for c in map(chr, codes) if encode._kind(c) != encode._TOO_NEW]
     assert len(texts) > 50_000
-    assert [ids.tolist() for ids in encoder.encode(texts)] == encoder.tokenizer.encode_all(texts)
+    pairs = zip(texts, encoder.encode(texts), encoder.tokenizer.encode_all(texts), strict=True)
+    assert [text for text, fast, slow in pairs if fast.tolist() != slow][:5] == []
 
 
 def test_a_vocabulary_that_tiktoken_would_read_differently_is_left_to_tokenizers(tmp_path):

@@ -34,7 +34,7 @@ class BulkEncoder:
         codes = np.frombuffer(" ".join(texts).encode("utf-32-le"), "<u4")
         kinds = self._kinds.take(codes)
         if not kinds.all():
-            for code in np.flatnonzero(np.bincount(codes[kinds == _UNSEEN])).tolist():
+            for code in np.unique(codes[kinds == _UNSEEN]).tolist():
                 self._kinds[code] = _kind(chr(code))
             kinds = self._kinds.take(codes)
         # Any run of twice this length covers a whole row.
