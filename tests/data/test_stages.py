@@ -131,7 +131,7 @@ def test_shard_jobs_share_out_the_work(raw, encoded):
 
 @pytest.mark.slow
 def test_snakemake_shards_a_large_source_in_several_jobs(raw):
-    raw.set(sources={"notes": {"job_bytes": 25_000}})
+    raw.set(sources={"notes": {"job_bytes": 30_000}})
     target = "results/shards/raw/notes/manifest.json"
     assert re.search(r"shard_job +2", raw.snakemake(target))
     assert trained_on(raw, "notes") == list(documents(raw.results / "sources/notes", "train"))

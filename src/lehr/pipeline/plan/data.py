@@ -6,7 +6,7 @@ from typing import Any
 from lehr.data import ready_tokenizer
 from lehr.data.files import is_remote, list_files, local_path, without
 from lehr.errors import LehrError
-from lehr.params.data import Reading, Source, TokenizerSettings
+from lehr.params.data import Source, TokenizerSettings
 from lehr.pipeline.lock import Pin, pin_files
 from lehr.pipeline.plan.draft import Plan, problem, require
 from lehr.pipeline.spec import Need, Spec
@@ -127,9 +127,8 @@ def add_mixture(plan: Plan, model: str, tokenizer: str, sources: list[str]) -> N
 def _evaluation_files(plan: Plan) -> dict[str, dict[str, Any]]:
     found = {}
     for name, entry in plan.params.evals.items():
-        named = entry.paths() if hasattr(entry, "paths") else {"path": entry.path}
-        paths = {f"evals.{name}.{key}": path for key, path in named.items() if key != "labels"}
-        found[name] = {"paths": paths, "reading": entry.reading().chosen() if isinstance(entry, Reading) else {}}
+        paths = {f"evals.{name}.{key}": path for key, path in entry.paths().items() if key != "labels"}
+        found[name] = {"paths": paths, "reading": entry.reading().chosen()}
     return found
 
 
