@@ -17,6 +17,7 @@ from lehr.errors import LehrError
 from lehr.params.runtime import Runtime
 from lehr.pipeline.machines import LOOPBACK, lease_gpus, node_commands
 from lehr.pipeline.project import Project
+from lehr.stage import _die_with_launcher
 
 _SAVE_SECONDS = 600  # For the checkpoint that follows a signal. torch 2.11 ignores this, and allows 30.
 
@@ -31,6 +32,8 @@ def main(arguments: list[str]) -> int:
         os.environ.update(runtime.environment)
         if runtime.nodes > 1 and "--master-addr" not in arguments:
             return _run_nodes(node_commands(runtime, arguments))
+        if runtime.nodes > 1:
+            _die_with_launcher()
         if runtime.nodes > 1 and "--node-rank" not in arguments:
             arguments = ["--node-rank", os.environ["SLURM_NODEID"], *arguments]
         return _run_here(stage, runtime, arguments)
@@ -91,11 +94,15 @@ def _torchrun(stage: str, arguments: list[str]) -> int:
 def _run_nodes(commands: list[list[str]]) -> int:
     """Wait for every node's launcher, and stop the others when one fails."""
     try:
-        launchers = [subprocess.Popen(command, stdin=subprocess.DEVNULL) for command in commands[::-1]][::-1]
+        # In sessions of their own, or Ctrl-C would end ssh, and with it ranks that the checkpoint needs. The first comes
+        # last, so that nothing is left running if ssh is missing.
+        launchers = [subprocess.Popen(c, stdin=subprocess.DEVNULL, start_new_session=True) for c in commands[::-1]][
+            ::-1
+        ]
     except FileNotFoundError as error:
         raise LehrError(f"runtime.nodes needs the command {error.filename}, which is not installed.") from None
     for number in (signal.SIGTERM, signal.SIGINT):
-        # One node's ranks are enough to tell, and they stop the rest after the checkpoint. srun passes SIGINT on.
+        # One node's ranks are enough to tell, and they stop the rest after the checkpoint.
         signal.signal(number, lambda *_: launchers[0].send_signal(signal.SIGINT))
     while None in (codes := [each.poll() for each in launchers]) and not any(codes):
         time.sleep(0.1)

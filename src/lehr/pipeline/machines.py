@@ -52,7 +52,8 @@ def node_commands(runtime: Runtime, arguments: Sequence[str]) -> list[list[str]]
                 "`snakemake --profile profiles/slurm`."
             )
         srun = ["srun", f"--nodes={runtime.nodes}", f"--ntasks={runtime.nodes}", "--ntasks-per-node=1"]
-        return [[*srun, "--cpu-bind=none", "--kill-on-bad-exit", *launcher, socket.gethostname(), *arguments]]
+        srun += ["--cpu-bind=none", "--kill-on-bad-exit", "--disable-status"]  # The last passes Ctrl-C on at once.
+        return [[*srun, *launcher, socket.gethostname(), *arguments]]
     commands = []
     for rank, host in enumerate(runtime.hosts):
         command = [*launcher, runtime.hosts[0], "--node-rank", str(rank), *arguments]

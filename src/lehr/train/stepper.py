@@ -131,6 +131,7 @@ class Stepper:
         """Leave the job's model whole, plain and trained."""
         self.changes.close()
         if self.sharded and final:
+            self.optimizer.rules.clear()  # Its state makes room for the whole model.
             final.read(trained_weights(self.job.model))
             try:
                 self.job.model.to(self.ranks.device)
