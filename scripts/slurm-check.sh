@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Start a private Slurm on loopback, run a tiny pipeline through profiles/slurm, and stop it again.
-# The run outlasts its one-minute time limit, so it ends only if a retry resumes it.
+# The run outlasts its two-minute time limit, so it ends only if a retry resumes it.
 #
 #     scripts/slurm-check.sh [NODES]
 #
@@ -95,14 +95,15 @@ idle || { echo "Slurm did not start." >&2; exit 1; }
 
 python -m lehr init "$home/project" > /dev/null
 cd "$home/project"
-# Each step sleeps, so that the run needs 100 s or more on any machine, and little of its processor.
+# In its first job, the run sleeps through each step, so that it meets its time limit on any machine.
 mkdir slow
 cat > slow/sitecustomize.py <<'PYTHON'
-import os, time
+import os, pathlib, time
 if "LOCAL_RANK" in os.environ:
     from lehr.train.stepper import Stepper
-    step = Stepper.step
-    Stepper.step = lambda *arguments: time.sleep(1) or step(*arguments)
+    pathlib.Path("slow", "job-" + os.environ["SLURM_JOB_ID"]).touch()
+    step, pause = Stepper.step, 2 * (len(list(pathlib.Path("slow").glob("job-*"))) == 1)
+    Stepper.step = lambda *arguments: time.sleep(pause) or step(*arguments)
 PYTHON
 cat > params.yaml <<PARAMS
 runtime: {devices: 1, threads: 1, memory: 2GB}
@@ -115,10 +116,10 @@ runs:
     model: {layers: 1, width: 32, heads: 1, context: 32}
     tokens: 12800
     batch_tokens: 128
-    runtime: {time: 1, nodes: $nodes, environment: {PYTHONPATH: "$PWD/slow:${PYTHONPATH:-}"}}
+    runtime: {time: 2, nodes: $nodes, environment: {PYTHONPATH: "$PWD/slow:${PYTHONPATH:-}"}}
 PARAMS
 snakemake --profile profiles/slurm --cores 2 --slurm-init-seconds-before-status-checks 3 \
-    --seconds-between-status-checks 3 --slurm-status-command squeue --latency-wait 5 --retries 6
+    --seconds-between-status-checks 3 --slurm-status-command squeue --latency-wait 5 --retries 2
 
 squeue --states=all --format="%i %T %D %l %m %k"
 squeue --states=TIMEOUT --noheader | grep -q . || { echo "No job met its time limit." >&2; exit 1; }

@@ -94,11 +94,8 @@ def _torchrun(stage: str, arguments: list[str]) -> int:
 def _run_nodes(commands: list[list[str]]) -> int:
     """Wait for every node's launcher, and stop the others when one fails."""
     try:
-        # In sessions of their own, or Ctrl-C would end ssh, and with it ranks that the checkpoint needs. The first comes
-        # last, so that nothing is left running if ssh is missing.
-        launchers = [subprocess.Popen(c, stdin=subprocess.DEVNULL, start_new_session=True) for c in commands[::-1]][
-            ::-1
-        ]
+        # In sessions of their own, or Ctrl-C would end ssh, and with it ranks that the checkpoint needs.
+        launchers = [subprocess.Popen(each, stdin=subprocess.DEVNULL, start_new_session=True) for each in commands]
     except FileNotFoundError as error:
         raise LehrError(f"runtime.nodes needs the command {error.filename}, which is not installed.") from None
     for number in (signal.SIGTERM, signal.SIGINT):
