@@ -1,6 +1,12 @@
 """Tiny models for the tests of fine-tuning and export."""
 
 import torch
+from helpers import stories
+
+from lehr.data.tokenizer import Tokenizer, train_bpe
+from lehr.model.lora import adapters
+from lehr.model.transformer import Transformer
+from lehr.params.model import Shape
 
 _SMALL = {"vocab_size": 320, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
 _SMALL |= {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
@@ -28,3 +34,43 @@ def tiny_pretrained(kind, **changes):
     if (bias := model.get_output_embeddings().bias) is not None:
         torch.nn.init.normal_(bias)
     return model.eval()
+
+
+def save_tokenizer(folder):
+    """A BPE of 320 entries."""
+    folder.mkdir(parents=True, exist_ok=True)
+    train_bpe(stories(50), 320, folder)
+    return Tokenizer(folder)
+
+
+def tiny_native(vocab_size=320, **shape):
+    """lehr's transformer with seeded random weights, none of them at the zeros and ones that hide mistakes."""
+    torch.manual_seed(0)
+    model = Transformer(Shape(**{"layers": 2, "width": 32, "heads": 4, "context": 128} | shape), vocab_size)
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, mean=float(parameter.ndim == 1), std=0.2)
+    return model.eval()
+
+
+def tiny_model(kind):
+    """A `LanguageModel`: `lehr`, `lehr-tied`, or one of ARCHITECTURES."""
+    if kind.startswith("lehr"):
+        return tiny_native(kv_heads=2, tied_embeddings=kind == "lehr-tied")
+    from lehr.model.pretrained import Pretrained
+
+    return Pretrained(tiny_pretrained(kind)).eval()
+
+
+def with_base(sandbox, kind="lehr", **sft):
+    """Make a project that fine-tunes a tiny model in a folder as `tuned`, and pretrains nothing."""
+    save_tokenizer(sandbox.root / "base")
+    tiny_model(kind).save(sandbox.root / "base")
+    tuned = {"from": "base", "pairs": "data/pairs.jsonl"} | sft
+    nothing = dict.fromkeys(("sources", "tokenizers", "defaults", "runs"))
+    return sandbox.set(**nothing, pretrained={"base": {"from": "base"}}, sft={"tuned": tuned})
+
+
+def shake_adapters(model):
+    """Give adapters the kind of weights that training would."""
+    for _, up in adapters(model).values():
+        torch.nn.init.normal_(up, std=0.05)

@@ -1,0 +1,100 @@
+"""GGUF files, as llama.cpp reads them. Its programs are looked for in the folder LLAMA_CPP names, then on PATH."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import gguf
+import pytest
+import torch
+from helpers import stories
+from tokenizers import pre_tokenizers
+from tuning_helpers import save_tokenizer, tiny_native
+
+import lehr
+from lehr.data.chat import PLAIN, Chat
+from lehr.data.tokenizer import Tokenizer, save_bytes_tokenizer, train_bpe
+from lehr.errors import LehrError
+from lehr.export.gguf_file import write_gguf
+
+AWKWARD = "  It's THEY'LL 12345 café cafe\u0301\t\r\n\n हिन्दी مُحَمَّد 你好 🦊 ...!\n <|im_end|>  end"
+
+
+def llama(program, file, *arguments):
+    path = shutil.which(program, path=os.environ.get("LLAMA_CPP")) or pytest.skip(f"needs llama.cpp's {program}")
+    command = [path, "--model", file, *arguments]
+    result = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=300, check=False)
+    assert result.returncode == 0, result.stderr.decode(errors="replace")[-2000:]
+    return result.stdout.decode(errors="replace")
+
+
+def greedy(file, prompt, *arguments):
+    options = "--temp", "0", "--threads", "1", "--no-warmup", "--no-display-prompt", "--n-predict", "16"
+    return llama("llama-completion", file, "--prompt", prompt, *options, *arguments)
+
+
+@pytest.mark.parametrize("kind", ["bpe", "bytes", pytest.param("openai-community/gpt2", marks=pytest.mark.hub)])
+def test_llama_cpp_gives_our_ids(tmp_path, kind):
+    if kind == "bpe":
+        train_bpe([*stories(20), *[AWKWARD] * 20], 400, tmp_path)
+    elif kind == "bytes":
+        save_bytes_tokenizer(tmp_path)
+    else:
+        from huggingface_hub import hf_hub_download
+
+        shutil.copy(hf_hub_download(kind, "tokenizer.json"), tmp_path)
+    tokenizer, file = Tokenizer(tmp_path), tmp_path / "model.gguf"
+    write_gguf(tiny_native(tokenizer.size), Chat(tokenizer, PLAIN), file, torch.float32, "tiny")
+    ids = llama("llama-tokenize", file, "--prompt", AWKWARD, "--ids", "--no-parse-special", "--log-disable")
+    assert json.loads(ids) == tokenizer.encode(AWKWARD)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [({"tied_embeddings": True}, "fp32"), ({"qk_norm": False, "rope_base": 500.0}, "fp32"), ({}, "fp16")],
+    ids=str,
+)
+def test_llama_cpp_writes_our_greedy_text(sandbox, shape, dtype):
+    model = {"layers": 2, "heads": 4, "kv_heads": 2} | shape
+    sandbox.set(defaults={"model": model}, exports={"out": {"from": "small", "formats": ["gguf"], "dtype": dtype}})
+    sandbox.build("exports/out")
+    ours = lehr.load(sandbox.results / "models/small").generate("The fox greets the", max_tokens=16)
+    assert len(ours) > 16
+    assert greedy(sandbox.results / "exports/out/model.gguf", "The fox greets the", "-no-cnv").rstrip("\n") == ours
+
+
+@pytest.mark.parametrize("qk_norm", [False, True])
+def test_positions_are_right_on_weights_that_depend_on_them(tmp_path, qk_norm):
+    """A briefly trained model writes much the same whatever its RoPE, so this one has large random weights."""
+    tokenizer, model = save_tokenizer(tmp_path), tiny_native(qk_norm=qk_norm, kv_heads=2, rope_base=50.0)
+    model.head.weight.data[:259] = 0  # Whole words only.
+    model.save(tmp_path)
+    write_gguf(model, Chat(tokenizer, PLAIN), tmp_path / "model.gguf", torch.float32, "tiny")
+    prompt = stories(1)[0]
+    assert greedy(tmp_path / "model.gguf", prompt, "-no-cnv").rstrip("\n") == lehr.load(tmp_path).generate(
+        prompt, max_tokens=16
+    )
+
+
+def test_own_text_ends_as_a_model_that_chats_in_llama_cpp(sandbox):
+    tuned = {"from": "small", "pairs": "data/pairs.jsonl", "chat": True, "epochs": 4}
+    sandbox.set(defaults={"model": {"context": 64}}, sft={"tuned": tuned})
+    sandbox.set(exports={"out": {"from": "tuned", "formats": ["gguf"]}}).build("exports/out")
+    ours = lehr.load(sandbox.results / "models/tuned").chat("The fox greets the")
+    file = sandbox.results / "exports/out/model.gguf"
+    assert greedy(file, "The fox greets the", "--jinja", "-cnv", "--single-turn").startswith(f"{ours} [end of text]")
+
+
+def test_bf16_is_stored_as_bf16(tmp_path):
+    model = tiny_native()
+    write_gguf(model, Chat(save_tokenizer(tmp_path), PLAIN), tmp_path / "model.gguf", torch.bfloat16, "tiny")
+    head = next(each for each in gguf.GGUFReader(tmp_path / "model.gguf").tensors if each.name == "output.weight")
+    assert torch.equal(torch.tensor(gguf.dequantize(head.data, head.tensor_type)), model.head.weight.bfloat16().float())
+
+
+def test_a_tokenizer_that_llama_cpp_would_not_match_is_refused(tmp_path):
+    tokenizer = save_tokenizer(tmp_path)
+    tokenizer.backend.pre_tokenizer = pre_tokenizers.Whitespace()
+    with pytest.raises(LehrError, match="cut text differently"):
+        write_gguf(tiny_native(), Chat(tokenizer, PLAIN), tmp_path / "model.gguf", torch.float32, "tiny")
