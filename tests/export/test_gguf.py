@@ -23,15 +23,15 @@ AWKWARD = "  It's THEY'LL 12345 café cafe\u0301\t\r\n\n हिन्दी مُ
 
 def llama(program, file, *arguments):
     path = shutil.which(program, path=os.environ.get("LLAMA_CPP")) or pytest.skip(f"needs llama.cpp's {program}")
-    command = [path, "--model", file, *arguments]
+    command = [path, "-m", file, *arguments]
     result = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=300, check=False)
     assert result.returncode == 0, result.stderr.decode(errors="replace")[-2000:]
     return result.stdout.decode(errors="replace")
 
 
-def greedy(file, prompt, *arguments):
-    options = "--temp", "0", "--threads", "1", "--no-warmup", "--no-display-prompt", "--n-predict", "16"
-    return llama("llama-completion", file, "--prompt", prompt, *options, *arguments)
+def greedy(file, prompt):
+    """llama-completion would do too, but on a busy machine it exits before it has printed everything."""
+    return llama("llama-simple", file, "-n", "16", prompt).removeprefix(prompt).removesuffix("\n")
 
 
 @pytest.mark.parametrize("kind", ["bpe", "bytes", pytest.param("openai-community/gpt2", marks=pytest.mark.hub)])
@@ -61,7 +61,7 @@ def test_llama_cpp_writes_our_greedy_text(sandbox, shape, dtype):
     sandbox.build("exports/out")
     ours = lehr.load(sandbox.results / "models/small").generate("The fox greets the", max_tokens=16)
     assert len(ours) > 16
-    assert greedy(sandbox.results / "exports/out/model.gguf", "The fox greets the", "-no-cnv").rstrip("\n") == ours
+    assert greedy(sandbox.results / "exports/out/model.gguf", "The fox greets the") == ours
 
 
 @pytest.mark.parametrize("qk_norm", [False, True])
@@ -72,9 +72,7 @@ def test_positions_are_right_on_weights_that_depend_on_them(tmp_path, qk_norm):
     model.save(tmp_path)
     write_gguf(model, Chat(tokenizer, PLAIN), tmp_path / "model.gguf", torch.float32, "tiny")
     prompt = stories(1)[0]
-    assert greedy(tmp_path / "model.gguf", prompt, "-no-cnv").rstrip("\n") == lehr.load(tmp_path).generate(
-        prompt, max_tokens=16
-    )
+    assert greedy(tmp_path / "model.gguf", prompt) == lehr.load(tmp_path).generate(prompt, max_tokens=16)
 
 
 def test_own_text_ends_as_a_model_that_chats_in_llama_cpp(sandbox):
@@ -83,7 +81,9 @@ def test_own_text_ends_as_a_model_that_chats_in_llama_cpp(sandbox):
     sandbox.set(exports={"out": {"from": "tuned", "formats": ["gguf"]}}).build("exports/out")
     ours = lehr.load(sandbox.results / "models/tuned").chat("The fox greets the")
     file = sandbox.results / "exports/out/model.gguf"
-    assert greedy(file, "The fox greets the", "--jinja", "-cnv", "--single-turn").startswith(f"{ours} [end of text]")
+    options = "--temp", "0", "--threads", "1", "--single-turn", "--simple-io", "--no-warmup", "--n-predict", "30"
+    assert f"{ours.strip()}\n" in llama("llama-cli", file, "--prompt", "The fox greets the", *options)
+    assert ours.endswith(".")
 
 
 def test_bf16_is_stored_as_bf16(tmp_path):

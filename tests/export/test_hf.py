@@ -53,7 +53,7 @@ def test_transformers_gives_our_logits_and_ids(chat, tmp_path, shape):
 
 
 @pytest.mark.parametrize("embeddings", [False, True])
-@pytest.mark.parametrize("kind", ["lehr", "lehr-tied", "llama", "gpt2", "granitemoehybrid"])
+@pytest.mark.parametrize("kind", ["lehr", "lehr-tied", "gpt2", "phi", "granitemoehybrid"])
 def test_peft_loads_the_adapter_and_merges_it(chat, tmp_path, kind, embeddings):
     write_model(model := tiny_model(kind), chat, tmp_path / "base", torch.float32)
     add_adapters(model, lora := Lora(4, 12, embeddings=embeddings))

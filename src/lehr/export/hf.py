@@ -47,14 +47,13 @@ def write_adapter(
             pairs |= {part: (down, rows) for part, rows in layout.renamed(model.shape, name, up).items()}
         else:
             pairs[name.removeprefix("inner.")] = down, up
-    table, tied = _embedding_table(model)
-    if tied and table in pairs:
-        pairs.setdefault("lm_head", pairs[table])
-    tensors = {}
-    for name, (down, up) in pairs.items():
-        # peft's update of an embedding table is the transpose of its update of a projection.
-        both = {"embedding_A": up.T, "embedding_B": down.T} if name == table else {"A.weight": down, "B.weight": up}
-        tensors |= {f"base_model.model.{name}.lora_{key}": tensor for key, tensor in both.items()}
+    # Adapted embeddings go in whole. As a pair of low rank, peft would merge a tied table's update twice.
+    whole = _tables(model) if lora.embeddings else {}
+    pairs = {name: pair for name, pair in pairs.items() if name not in whole}
+    tensors = {f"{name}.lora_{ab}.weight": pair[i] for name, pair in pairs.items() for i, ab in enumerate("AB")}
+    for name, module in whole.items():
+        tensors |= {f"{name}.{k}": t for k in ("weight", "bias") if (t := getattr(module, k, None)) is not None}
+    tensors = {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}
     _save(tensors, folder / "adapter_model.safetensors", dtype)
     config = {
         "peft_type": "LORA",
@@ -65,11 +64,11 @@ def write_adapter(
         "lora_alpha": lora.alpha,
         "lora_dropout": lora.dropout,
         "target_modules": sorted(pairs),
+        "modules_to_save": [name.rpartition(".")[2] for name in whole] or None,
         "fan_in_fan_out": stores_transposed(model),
         "bias": "none",
         "inference_mode": True,
     }
-    config |= {"ensure_weight_tying": True} if tied and table in pairs else {}
     write_json(folder / "adapter_config.json", config)
     _write_tokenizer(model, chat, folder)
 
@@ -81,13 +80,12 @@ def check_range(model: LanguageModel, dtype: torch.dtype) -> None:
             raise LehrError(f"{name} has values that {_name(dtype)} cannot hold. Export it as bf16 or fp32.")
 
 
-def _embedding_table(model: Any) -> tuple[str, bool]:
-    """Its name in transformers, and whether the head is tied to it."""
+def _tables(model: Any) -> dict[str, Any]:
+    """The embedding table and the head, by their names in transformers."""
     if isinstance(model, Transformer):
-        return "model.embed_tokens", model.shape.tied_embeddings
-    table = model.inner.get_input_embeddings()
-    name = next(name for name, module in model.inner.named_modules() if module is table)
-    return name, bool(getattr(model.inner.config, "tie_word_embeddings", False))
+        return {"model.embed_tokens": model.embed, "lm_head": model.embed if model.head is None else model.head}
+    both = model.inner.get_input_embeddings(), model.inner.get_output_embeddings()
+    return {name: module for name, module in model.inner.named_modules() if module in both}
 
 
 def _write_tokenizer(model: LanguageModel, chat: Chat, folder: Path) -> None:
