@@ -14,6 +14,7 @@ from lehr.errors import LehrError
 from lehr.model.base import LanguageModel
 from lehr.model.load import load_model
 from lehr.pipeline.examples import describe_examples
+from lehr.pipeline.upkeep import discard
 from lehr.train.stepper import Stepper
 
 
@@ -59,7 +60,7 @@ def test_stopping_early_and_going_on_gives_the_bits_of_one_run(sandbox, settings
         pytest.importorskip("bitsandbytes")
     with_base(sandbox, epochs=2.5, **settings).build("models/tuned")
     whole, curve = sandbox.weights()["tuned"], losses(sandbox)
-    sandbox.lehr("discard", "tuned")
+    discard(sandbox.project, "tuned")
     sandbox.set(sft={"tuned": {"stop_after": 5}}).build("models/tuned")
     assert losses(sandbox) == curve[:5] and not sandbox.facts("models/tuned")["cooled"]
     taken, step = [], Stepper.step
@@ -99,13 +100,14 @@ def test_an_example_that_runs_out_of_memory_is_skipped_for_good(sandbox, monkeyp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["lehr", "llama"])
-def test_two_ranks_follow_one(sandbox, kind):
+@pytest.mark.parametrize(("kind", "parallelism"), [("lehr", "ddp"), ("llama", "fsdp")])
+def test_two_ranks_follow_one(sandbox, kind, parallelism):
     write_jsonl(sandbox.root / "data/one.jsonl", [{"prompt": "The toad", "completion": " feeds"}])
-    with_base(sandbox, kind, validation="data/one.jsonl", batch_examples=79, epochs=2, chat=True).build("models/tuned")
+    with_base(sandbox, kind, validation="data/one.jsonl", batch_examples=79, epochs=2, chat=True, eval_every=2)
+    sandbox.build("models/tuned")
     alone, score = losses(sandbox), sandbox.facts("models/tuned")["completion_loss"]
-    sandbox.lehr("discard", "tuned")
-    sandbox.set(runtime={"devices": 2}).build("models/base")
+    discard(sandbox.project, "tuned")
+    sandbox.set(runtime={"devices": 2, "parallelism": parallelism}).build("models/base")
     torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
     sandbox.run(*torchrun, "--nproc-per-node=2", "-m", "lehr.stage", "models/tuned")
     facts = sandbox.facts("models/tuned")

@@ -62,7 +62,10 @@ class Sft(Reading):
     adapt_embeddings: bool | Literal["auto"] = "auto"
     """Adapt the embeddings and the head too. `auto` does when the model must learn a new token to end its replies."""
     moments: Literal["auto", "fp32", "8bit"] = "auto"
-    """AdamW's moments in full tuning. `auto` is `8bit` for a transformers model on a GPU, and else `fp32`."""
+    """AdamW's moments in full tuning.
+
+    `auto` is `8bit` for a transformers model on a GPU without FSDP, and else `fp32`.
+    """
     lr: Positive | None = None
     """AdamW's peak rate. For a transformers model the default is 2e-4 with LoRA and 1e-5 in full. For lehr's own it
     is 0.005 and 0.001, times (width / 128)^-0.5."""

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from lehr.model.lora import adapters, is_mamba
 from lehr.params.optimizer import OptimizerSettings
 from lehr.train.optimizer import AdamW, Optimizer, build_optimizer
 from lehr.train.rule import Rule
+from lehr.train.sharded import is_sharded
 
 Builder = Callable[[LanguageModel, OptimizerSettings, torch.dtype], Optimizer]
 
@@ -26,7 +28,7 @@ class AdapterCheck(Rule):
 
     def __init__(self, model: LanguageModel, after: int) -> None:
         self.parameters, self.left = {}, after
-        self.ups = {name: up for name, (_, up) in adapters(model).items()}
+        self.ups: dict[str, Any] = {name: up for name, (_, up) in adapters(model).items()}
 
     def state(self) -> dict[str, Tensor]:
         """None: a resume simply checks again."""
@@ -37,8 +39,11 @@ class AdapterCheck(Rule):
         if self.left == 0 or skip:
             return
         self.left -= 1
+        if self.left:
+            return
+        whole = {name: up.full_tensor() if is_sharded(up) else up for name, up in self.ups.items()}
         # An expert may go a long time without being sent a token.
-        idle = [name for name, up in self.ups.items() if self.left == 0 and not up.any() and "expert" not in name]
+        idle = [name for name, up in whole.items() if not up.any() and "expert" not in name]
         if idle:
             raise LehrError(
                 f"{len(idle)} of {len(self.ups)} adapters got no gradient, such as the one on "

@@ -1,7 +1,6 @@
 """Fine-tune a model on prompts and completions, or on conversations."""
 
 import math
-import platform
 from dataclasses import asdict
 from importlib import metadata
 from typing import Any
@@ -49,13 +48,12 @@ def run(context: Context) -> dict[str, Any]:
 
     def score(examples: list[Example]) -> float | None:
         with autocast(ranks.device, precision):
-            loss = completion_loss(model.eval(), examples, ranks, packed) if examples else math.nan
+            loss = completion_loss(model.to(ranks.device).eval(), examples, ranks, packed) if examples else math.nan
         return loss if math.isfinite(loss) else None
 
     lora = _adapt(model, settings, encoder, name) if settings.method == "lora" else None
     before, curve = score(validation), _curve(settings, feed.steps)
-    on_a_gpu = hasattr(model, "inner") and ranks.device.type == "cuda" and lora is None
-    moments = settings.moments if settings.moments != "auto" else "8bit" if on_a_gpu else "fp32"
+    moments = _moments(context, model, settings)
     path = {key: value for key, value in context.settings.items() if key not in _OFF_THE_PATH}
     fixed = sorted(validation, key=lambda example: example.key)[: settings.eval_examples]
     job = Job(
@@ -81,10 +79,12 @@ def run(context: Context) -> dict[str, Any]:
             say(f"{name}: the held-out completion loss went from {before:.4f} to {after:.4f}")
         if ranks.leader:
             _save(context, model, encoder)
+    else:
+        say(f"In a fine-tune these settings are sft.{name}.lr (now {job.optimizer.lr:.2g}), warmup and clip.")
     dropped = dict(encoder.reader.dropped)
     dropped |= {"out of memory": len(facts["out_of_memory"])} if facts["out_of_memory"] else {}
     return {
-        **_machine(context, facts, moments),
+        **_machine(facts, moments),
         **facts,
         **model.sizes(),
         "examples": {"train": len(training), "validation": len(validation), "dropped": dropped},
@@ -100,7 +100,9 @@ def _load(context: Context, settings: Sft, precision: str) -> LanguageModel:
     folder = context.need("model").folder
     config = read_json(folder / "config.json")
     stored_in_bf16 = (config.get("dtype") or config.get("torch_dtype")) == "bfloat16"
-    narrow = settings.method == "lora" and precision == "bf16" and stored_in_bf16
+    narrow = (
+        settings.method == "lora" and precision == "bf16" and stored_in_bf16 and context.runtime.parallelism != "fsdp"
+    )
     return load_model(folder, torch.bfloat16 if narrow else torch.float32).to(context.ranks.device)
 
 
@@ -143,6 +145,13 @@ def _adapt(model: LanguageModel, settings: Sft, encoder: Encoder, name: str) -> 
     return lora
 
 
+def _moments(context: Context, model: LanguageModel, settings: Sft) -> str:
+    if settings.moments != "auto":
+        return settings.moments
+    large = hasattr(model, "inner") and settings.method == "full" and context.ranks.device.type == "cuda"
+    return "8bit" if large and context.runtime.parallelism != "fsdp" else "fp32"
+
+
 def _curve(settings: Sft, steps: int) -> Curve:
     """The full run's rates, ending where it is to stop."""
     curve = Schedule(name="cosine", warmup=settings.warmup, floor=settings.floor).curve(steps, 1)
@@ -177,11 +186,9 @@ def _save(context: Context, model: LanguageModel, encoder: Encoder) -> None:
     write_json(context.out / "generation_config.json", generation_config(base) | prompting)
 
 
-def _machine(context: Context, facts: dict[str, Any], moments: str) -> dict[str, Any]:
-    device = context.ranks.device
-    kind = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU"
+def _machine(facts: dict[str, Any], moments: str) -> dict[str, Any]:
     return {
-        "hardware": f"{context.ranks.size} × {kind}",
+        "hardware": "{ranks} × {device}".format_map(facts["runtime"]),
         "hours": round(facts["train_seconds"] / 3600, 6),
         "moments": f"8bit, by bitsandbytes {metadata.version('bitsandbytes')}" if moments == "8bit" else moments,
     }
