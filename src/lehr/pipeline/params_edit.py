@@ -16,8 +16,8 @@ def flow(value: Any) -> str:
     yaml, out = YAML(typ="safe", pure=True), io.StringIO()
     yaml.default_flow_style, yaml.width, yaml.allow_unicode = True, 1 << 30, True
     yaml.representer.sort_base_mapping_type_on_output = False
-    yaml.dump([value], out)
-    return out.getvalue().strip()[1:-1]
+    yaml.dump({"key": value}, out)
+    return out.getvalue().strip().removeprefix("{key: ").removesuffix("}")
 
 
 def add_entries(path: Path, sections: dict[str, dict[str, Any]]) -> None:

@@ -1,0 +1,182 @@
+import json
+import re
+
+import pytest
+from results_helpers import simulate, study, true_loss
+from ruamel.yaml import YAML
+from typer.testing import CliRunner
+
+from lehr.cli import app
+from lehr.errors import LehrError
+from lehr.pipeline.params_edit import add_entries
+from lehr.pipeline.plan.build import make_plan
+from lehr.pipeline.project import Project
+from lehr.report.points import read_points
+from lehr.report.summary import write_summary
+from lehr.report.tables import scaling_csv
+
+PARAMS = """# My study.
+sources: {en: {path: notes.txt}, de: {path: notes.txt}}
+tokenizers:
+  bpe: {train_on: [en], vocab_size: 512}
+  bytes: {kind: bytes}
+defaults:
+  tokenizer: bpe
+  mixture: {en: 1}
+  schedule: {decay: 0.25}
+  tokens: 1M
+  branch_points: [500k]
+
+runs:        # Keep   this.
+    base:
+        optimizer: {lr: 3e-4}   # Tuned.
+
+# About the report.
+report: {prompts: [Once]}
+"""
+
+
+def lehr(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).output
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    root, values = tmp_path_factory.mktemp("finished"), study(runs={"hot": {"schedule": {"decay": 0}}})
+    summary = simulate(root, values)
+    write_summary(root / "results/summary.json", summary)
+    (root / "results/scaling.csv").write_text(scaling_csv(summary))
+    values["runs"] |= {"next": {"model": {"width": 512}, "tokens": "2.56M"}, "odd": {"optimizer": {"name": "adamw"}}}
+    YAML().dump(values, root / "params.yaml")
+    return root
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    (tmp_path / "params.yaml").write_text(PARAMS)
+    (tmp_path / "notes.txt").write_text("Notes.")
+    monkeypatch.chdir(tmp_path)
+    return Project.here()
+
+
+def test_fit_gives_the_reports_law_from_its_summary_and_its_table(finished, monkeypatch):
+    monkeypatch.chdir(finished)
+    law = json.loads((finished / "results/summary.json").read_text())["laws"][0]["fit"]
+    for source in ([], ["results/scaling.csv"]):
+        found = json.loads(lehr("fit", *source, "--json"))
+        assert [found[key] for key in ("E", "A", "B", "alpha", "beta", "points")] == pytest.approx(
+            [law[key] for key in ("E", "A", "B", "alpha", "beta", "points")]
+        )
+
+
+def test_predict_answers_for_a_budget_and_for_planned_runs(finished, monkeypatch):
+    monkeypatch.chdir(finished)
+    assert re.match(r"With \S+ FLOPs \(10 times the largest run\), train \S+ \(.*\) parameters", lehr("predict"))
+    planned, odd, given = json.loads(lehr("predict", "next", "odd", "1M:30M", "--json"))["predictions"]
+    assert planned["loss"]["value"] == pytest.approx(true_loss(planned["parameters"], 2.56e6), rel=0.005)
+    assert (planned["notes"], given["tokens"]) == ([], 30e6)
+    assert "differs from the fitted runs in optimizer" in odd["notes"][0]
+    for arguments, message in (
+        (["nxt"], "Did you mean 'next'"),
+        (["--compute", "lots"], "is not FLOPs"),
+        (["1M:"], "is not PARAMETERS"),
+    ):
+        with pytest.raises(LehrError, match=message):
+            lehr("predict", *arguments)
+
+
+def test_a_law_that_is_not_pinned_down_prints_no_single_numbers(tmp_path):
+    rows = [f"{n},{d},{true_loss(n, d)}" for n in (1e5, 2e5, 4e5) for d in (1e6, 2e6, 4e6)]
+    (tmp_path / "few.csv").write_text("\n".join(["parameters,tokens,loss", *rows]))
+    printed = lehr("fit", tmp_path / "few.csv")
+    assert "do not pin a scaling law down" in printed
+    assert "Add a size of about 800k parameters" in printed
+    assert "L = " not in printed
+    (tmp_path / "few.csv").write_text("\n".join(["parameters,tokens,loss", *rows[:3]]))
+    with pytest.raises(LehrError, match="cannot determine a law"):
+        lehr("fit", tmp_path / "few.csv", "--json")
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "parameters,tokens,loss\n124000,2500000000,3.125\n1500000,1e10,2.5\n",
+        '\ufeffMy runs\r\n\r\nLoss,Parameters,Tokens\r\n3.125,"124,000",2.5B\r\n2.5,"1,500,000",10B\r\n,,\r\n',
+        "parameters;tokens;loss\n124.000;2,5E+09;3,125\n1.500.000;1,0E+10;2,500\n",
+        "parameters\ttokens\tloss\n124\u202f000\t2 500 000 000\t3,125\n1'500'000\t10_000_000_000\t2,5\n",
+    ],
+)
+def test_tables_read_the_same_however_they_were_saved(tmp_path, table):
+    (tmp_path / "runs.csv").write_bytes(table.encode())
+    found = [(each.parameters, each.tokens, each.loss) for each in read_points(tmp_path / "runs.csv").points]
+    assert found == [(124e3, 2.5e9, 3.125), (1.5e6, 1e10, 2.5)]
+
+
+@pytest.mark.parametrize("cell", ["", "nan", "inf", "-2", "0", "2.1.3", "n/a"])
+def test_a_bad_cell_is_named(tmp_path, cell):
+    (tmp_path / "runs.csv").write_text(f"parameters,tokens,loss\n1e6,1e8,2.5\n2e6,1e8,{cell}\n")
+    with pytest.raises(LehrError, match="line 3: loss should be a number above 0"):
+        read_points(tmp_path / "runs.csv")
+
+
+def test_sweep_adds_a_grid_and_changes_no_other_line(project):
+    axes = ["tokenizer=bpe,bytes", "mixture=en,en:3+de", "size=1x32,2x64", "seed=0,1"]
+    assert "Would add 16 runs" in lehr("sweep", *axes, "--from", "base", "--dry-run")
+    assert (project.root / "params.yaml").read_text() == PARAMS
+    lehr("sweep", *axes, "--from", "base")
+    lines = (project.root / "params.yaml").read_text().splitlines()
+    assert [line for line in lines if not line.startswith("    base-")] == PARAMS.splitlines()
+    assert lines[-4].startswith("    base-")
+    run = make_plan(project).params.runs["base-bytes-en3_de-l1w32-seed1"]
+    assert (run.tokenizer, run.mixture, run.model.width, run.seed) == ("bytes", {"en": 3, "de": 1}, 32, 1)
+    assert run.optimizer.lr == 3e-4
+    assert "already" in lehr("sweep", *axes, "--from", "base")
+
+
+def test_a_ladders_cooldowns_end_at_each_budget_with_the_trunks_shape(project):
+    lehr("sweep", "size=1x32,2x64", "--budgets", "5x,20x,10x")
+    models = make_plan(project).models
+    for name, times in (("l2w64-5x", 5), ("l2w64-10x", 10), ("l2w64", 20), ("l1w32-5x", 5)):
+        curve = models[name].course.curve
+        assert curve.steps * 2048 == pytest.approx(times * models[name].parameters, abs=1024)
+        assert curve.stable / curve.steps == pytest.approx(0.75, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["model.widht=32,64"], "Did you mean 'width'?"),
+        (["tokenizer=bpe,gpt"], "there is no tokenizer 'gpt'"),
+        (["seed"], "is not KEY=A,B"),
+        (["seed=0,0"], "given twice"),
+        (["size=big"], "is not LAYERSxWIDTH"),
+        (["schedule.name=cosine", "--budgets", "1M,2M"], "needs schedule.name: wsd"),
+        (["seed=1", "--budgets", "1M,1000k"], "too near another"),
+        ([f"{key}={','.join(map(str, range(40)))}" for key in ("seed", "data_seed")], "the limit is 1,000"),
+    ],
+)
+def test_a_bad_sweep_writes_nothing(project, arguments, message):
+    with pytest.raises(LehrError, match=re.escape(message)):
+        lehr("sweep", *arguments)
+    assert (project.root / "params.yaml").read_text() == PARAMS
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "runs: {}  # None yet.\nsft: {}\n",
+        "runs:   # None yet.\n\nsft: {}\n",
+        "runs: {a: {}}  # None yet.\n",
+        "runs:\n  a:  # None yet.\n\nsft: {}",
+        "runs:\n  a:\n    branch_points:\n    - 1M  # None yet.\nsft: {}\n",
+        "# None yet. 🦊\r\nsft: {}\r\n",
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_entries_go_into_any_layout(tmp_path, text, encoding):
+    (file := tmp_path / "params.yaml").write_bytes(text.encode(encoding))
+    add_entries(file, {"runs": {"b": {"seed": 1}}})
+    written = file.read_bytes().decode(encoding)
+    assert YAML(typ="safe").load(written)["runs"]["b"] == {"seed": 1}
+    assert "# None yet." in written
+    assert written.count("\r\n") == (written.count("\n") if "\r" in text else 0)
