@@ -1,7 +1,7 @@
 """Does a law fitted to small models predict a larger one?
 
 Trains five sizes to four budgets each on English novels, three of the budgets as cooldowns off one trunk, and prints
-how well the law that leaves out the largest size predicts it. About 2e13 FLOPs: some 6 minutes on one core.
+how well the law that leaves out the largest size predicts it. About 2e13 FLOPs: some 8 minutes on one core.
 """
 
 import argparse
@@ -13,10 +13,12 @@ from pathlib import Path
 
 from ruamel.yaml import YAML
 
+from lehr.evaluate.scaling import Fit
 from lehr.pipeline.engines import check, plan_for_dvc
 from lehr.pipeline.project import Project
 from lehr.pipeline.runner import run_stage
 from lehr.pipeline.scaffold import init_project
+from lehr.report.points import read_points
 
 WIDTHS = (24, 32, 48, 64, 96)
 BATCH = 2048
@@ -56,17 +58,17 @@ def build(root, params):
         plan_for_dvc(project)
         for stage in check(project)[1]:
             run_stage(project, stage)
-    return json.loads((root / "results/summary.json").read_text())
+    return root / "results"
 
 
-def show(summary):
+def show(results, metrics):
     print("| scored on | tokens | measured | predicted | error | next size down | its error |")
     print("| --- | ---: | ---: | ---: | ---: | ---: | ---: |")
-    for law in summary["laws"]:
-        for point in law["fit"]["holdout"]["points"]:
+    for metric in metrics:
+        for point in Fit(read_points(results, loss=metric).points).holdout["points"]:
             measured, predicted, naive = point["loss"], point["predicted"], point["next_size_down"]
             print(
-                f"| {law['metric']} | {point['tokens']:,.0f} | {measured:.4f} | {predicted:.4f} "
+                f"| {metric} | {point['tokens']:,.0f} | {measured:.4f} | {predicted:.4f} "
                 f"| {predicted / measured - 1:+.2%} | {naive:.4f} | {naive / measured - 1:+.2%} |"
             )
 
@@ -79,4 +81,4 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = (arguments.keep or Path(scratch) / "ladder").resolve()
-        show(build(folder, ladder(arguments.data.resolve(), arguments.steps)))
+        show(build(folder, ladder(arguments.data.resolve(), arguments.steps)), ["novels", "other-books"])

@@ -26,6 +26,7 @@ def coverage(trials, seeds, *spreads):
 @pytest.mark.parametrize(
     "study",
     [
+        ((2, 2), 100, 0.005, 0.03),
         ((3, 3), 100, 0.01, 0.0),
         ((3, 3), 100, 0.005, 0.03),
         ((3, 3), 100, 0.0, 0.03),

@@ -78,7 +78,7 @@ def test_it_opens_on_the_answer_and_every_control_works(visit, summary):
 
     for first in ("w32", NASTY):
         tab.locator("#models").get_by_role("button", name="parameters").click()
-        assert tab.locator("#models tbody th").first.text_content() == first
+        assert tab.locator("#models tbody th").first.text_content().startswith(f"{first} ")
     tab.evaluate("""() => {
         for (const menu of document.querySelectorAll("select")) {
             menu.selectedIndex = menu.options.length - 1;

@@ -62,7 +62,7 @@ def test_replicates_and_one_factor_pairs_follow_from_the_specs(summary):
         "schedule",
         "fine-tuning",
     }
-    assert [pair for pair in pairs(summary, "tokens") if pair[0].startswith("w32")] == [
+    assert sorted(pair for pair in pairs(summary, "tokens") if pair[0].startswith("w32")) == [
         ("w32-1", "w32-2"),
         ("w32-2", "w32-4"),
         ("w32-4", "w32"),

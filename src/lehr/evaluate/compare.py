@@ -75,8 +75,12 @@ def comparisons(groups: Sequence[Cell], means: dict[str, list[str]]) -> list[dic
         if factor.startswith("step ") and values[0] == "none":
             name, values = "fine-tuning" if values[1] == "sft" else "a further phase", ("before", "after")
         for side, value in zip(("first", "second"), values, strict=True):
-            result[side]["label"] = short(value) if factor.endswith("tokens") and value else shown(value)
+            result[side]["label"] = (
+                short(value) if factor.endswith("tokens") and isinstance(value, int) else shown(value)
+            )
         results.append({"factor": name, **result, "notes": notes + result["notes"]})
+    # A ladder's steps come last, as they hold few surprises, and the largest models come first.
+    results.sort(key=lambda each: (each["second"]["parameters"], each["second"]["tokens"] or 0), reverse=True)
     return sorted(results, key=lambda each: (each["factor"] in ("size", "tokens"), each["factor"]))
 
 

@@ -17,7 +17,7 @@ _FACTORS = (
 )
 # These decide what is saved or watched, and not what is learnt.
 _BOOKKEEPING = {"marks", "guards", "eval_tokens", "branch", "eval_every", "snapshot_every", "keep_snapshots"}
-_BOOKKEEPING |= {"checkpoint_every", "save_every"}
+_BOOKKEEPING |= {"checkpoint_every", "eval_examples", "require_kernels"}
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ def shown(value: Any) -> str:
 
 
 def _flat(values: dict[str, Any], skip: set[str], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         if key not in skip and (prefix or key not in _BOOKKEEPING):
             flat |= _flat(value, set(), f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lehr.console import Progress
+from lehr.data.chat import listed_stops
 from lehr.evaluate.intervals import standard_error
 from lehr.evaluate.items import Question, extracted
 from lehr.evaluate.scores import Score
@@ -91,7 +92,8 @@ def generation_score(scorer: Scorer, entry: Eval, questions: Sequence[Question])
     for length, group in groupby(order, lambda index: len(prompts[index])):
         equal, rows = list(group), max(1, 4 * scorer.tokens_a_pass // (length + entry.max_tokens))
         batches += [equal[start : start + rows] for start in range(0, len(equal), rows)]
-    mine, found = batches[scorer.ranks.rank :: scorer.ranks.size], {}
+    mine = batches[scorer.ranks.rank :: scorer.ranks.size]
+    found: dict[int, str] = {}
     progress = Progress(scorer.label or "", sum(map(len, mine)))
     for batch in mine:
         found |= dict(zip(batch, _answers(scorer, entry, [prompts[index] for index in batch]), strict=True))
@@ -117,7 +119,7 @@ QUESTION_TASKS = {"choice": choice_score, "last_word": last_word_score, "generat
 @torch.no_grad()
 def _answers(scorer: Scorer, entry: Eval, prompts: list[list[int]]) -> list[str]:
     tokenizer, ids, cache = scorer.tokenizer, torch.tensor(prompts, device=scorer.ranks.device), None
-    stops = getattr(tokenizer, "stops", {tokenizer.stop})
+    stops = listed_stops(tokenizer)
     written: list[list[int]] = [[] for _ in prompts]
     texts, open_rows = [""] * len(prompts), set(range(len(prompts)))
     for _ in range(min(entry.max_tokens, scorer.context + 1 - len(prompts[0]))):

@@ -69,7 +69,8 @@ class Scorer:
         rows = [w for i, ids in enumerate(sequences) for w in windows(i, len(ids), firsts[i], self.context, stride)]
         # The batches do not depend on the number of ranks, so neither does the score.
         batches = self.batches([row.stop - 1 - row.begin for row in rows])
-        progress, found = Progress(self.label or "", len(batches)), {}
+        progress = Progress(self.label or "", len(batches))
+        found: dict[int, list[float]] = {}
         for turn in range(0, len(batches), ranks.size):
             if turn + ranks.rank < len(batches):
                 some = [rows[index] for index in batches[turn + ranks.rank]]
@@ -103,7 +104,7 @@ class Scorer:
 
 def by_sequence(rows: Sequence[Window], numbers: NDArray[np.float64], count: int) -> NDArray[np.float64]:
     """One number a window, summed for each of `count` sequences."""
-    return np.bincount(np.array([row.sequence for row in rows], dtype=int), numbers, count)
+    return np.bincount(np.array([row.sequence for row in rows], dtype=int), numbers, count).astype(float)
 
 
 def text_figures(nats: float, size: int, tokens: int) -> dict[str, float]:

@@ -38,7 +38,8 @@ def fit_laws(models: dict[str, Any], recipes: Mapping[str, Recipe], report: Repo
         model["law"], model["not_fitted"] = None, _obstacle(model, recipes[name], twin if twin != name else None)
         if model["not_fitted"] is None:
             families[json.dumps(parts[name][0].settings, sort_keys=True)].append(name)
-    ranked, laws = sorted(families.values(), key=len, reverse=True), []
+    ranked = sorted(families.values(), key=len, reverse=True)
+    laws: list[dict[str, Any]] = []
     for names in ranked:
         apart = factors(parts[ranked[0][0]], parts[names[0]])
         if laws and len({models[name]["parameters"] for name in names}) < 2:

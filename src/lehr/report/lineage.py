@@ -5,6 +5,7 @@ from typing import Any
 
 from lehr.evaluate.recipe import Recipe, course_step, plain_step
 from lehr.params.training import Course
+from lehr.params.tuning import Sft
 
 KINDS = {"runs": "run", "cooldowns": "cooldown", "phases": "phase", "pretrained": "pretrained", "sft": "sft"}
 
@@ -44,4 +45,9 @@ class Lineage:
         before = self.recipe(base) if (base := self.base(name)) else ()
         if name in self.courses:
             return (*before, course_step(self.courses[name], self.tokenizer(name)))
-        return (*before, plain_step(self.kinds[name], self.settings(name)))
+        if self.kinds[name] == "sft":
+            return (*before, plain_step("sft", Sft.model_validate(self.settings(name)).full()))
+        # The pin tells two revisions of one model apart.
+        (pin,) = self.specs[f"models/{name}"]["files"].values()
+        version = (pin.get("revision") or pin.get("digest") or "")[:7]
+        return (plain_step("pretrained", {"from": f"{self.settings(name)['from']}@{version}"}),)

@@ -137,7 +137,7 @@ def _model(name: str, stages: Mapping[str, Stage], lineage: Lineage, built: Mapp
 
 def _bytes_per_token(mixture: Mapping[str, float], tokenizer: str, stages: Mapping[str, Stage]) -> float | None:
     shards = [stages.get(f"shards/{tokenizer}/{source}") for source in mixture]
-    facts = [each.manifest["facts"] if each else {} for each in shards]
+    facts: list[dict[str, Any]] = [each.manifest["facts"] if each else {} for each in shards]
     if not all(each.get("bytes") and each.get("tokens") for each in facts):
         return None
     return fmean([each["bytes"] / each["tokens"] for each in facts], list(mixture.values()))
@@ -145,7 +145,8 @@ def _bytes_per_token(mixture: Mapping[str, float], tokenizer: str, stages: Mappi
 
 def _results(scores: Scores, ranked_by: list[str]) -> dict[str, Any]:
     evals = {name: score.figures for name, score in scores.evals.items()}
-    values, errors = ([evals.get(name, {}).get(key) for name in ranked_by] for key in ("bpb", "stderr"))
+    values: list[Any] = [evals.get(name, {}).get("bpb") for name in ranked_by]
+    errors: list[Any] = [evals.get(name, {}).get("stderr") for name in ranked_by]
     known = bool(values) and None not in values
     stderr = math.hypot(*errors) / len(errors) if known and None not in errors else None
     return {"bpb": fmean(values) if known else None, "bpb_stderr": stderr, "evals": evals, "samples": scores.samples}

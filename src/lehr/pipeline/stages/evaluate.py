@@ -100,7 +100,7 @@ def _tagged(score: Score, **figures: Any) -> Score:
 
 def _earlier_scores(context: Context) -> dict[str, Score]:
     """By key, the scores in the store's other results of this stage. `lehr discard` deletes those too."""
-    known = {}
+    known: dict[str, Score] = {}
     for file in context.project.work.glob("*/built-*/scores.json"):
         entry = Entry(context.project, context.spec.id, file.parent.parent.name)
         record = entry.folder / "stage.json"

@@ -54,6 +54,7 @@ function lawCard({ fit, notes, parameters }) {
     ] : [
       h("div.medium", fit.verdict === "loose" ? `${fit.points} runs show a trend, but do not fix the law` : "There is no law yet"),
       list(fit.reasons),
+      fit.interval && pairs([["α, size", fit.interval.alpha], ["β, tokens", fit.interval.beta]].map(([name, [low, high]]) => [name, `${fixed(low, 2)} to ${fixed(high, 2)}`])),
     ],
     check && h("p.small", check),
     notes.map((note) => h("p.small.muted", note)));

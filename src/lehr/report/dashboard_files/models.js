@@ -8,9 +8,9 @@ function modelsSection(summary, models) {
   const rows = ranked([...models, ...references]);
   if (!rows.length) return null;
   const isBest = (row) => row.kind !== "reference" && row.name === summary.best?.model;
-  const remark = (row) => (row.kind === "reference" ? [badge("outside reference"), " ", h("small", row.note)] : [isBest(row) && badge("★ best", "good"), statusBadge(row)]);
+  const remark = (row) => (row.kind === "reference" ? badge("outside reference") : [isBest(row) && badge("★ best", "good"), statusBadge(row)]);
   const columns = used([
-    { label: "model", value: (row) => row.name },
+    { label: "model", value: (row) => row.name, cell: (row) => [row.name, " ", remark(row)] },
     { label: "bits per byte", value: (row) => row.bpb, cell: (row) => withError(row.bpb, row.bpb_stderr, MEASURES.bpb.write) },
     column("parameters", (row) => row.parameters, short),
     column("tokens", (row) => row.tokens, short),
@@ -19,7 +19,7 @@ function modelsSection(summary, models) {
     column("of optimal", (row) => row.percent_optimal, orDash((value) => `${digits(value, value < 100 ? 2 : 3)}%`)),
     column("own time", (row) => row.train_seconds, clock),
     { label: "kind", value: (row) => row.kind, left: true },
-    { label: "status", value: (row) => `${row.status} ${row.cooled}`, cell: remark, left: true },
+    { label: "note", value: (row) => row.note || null, write: (note) => note, left: true },
   ], rows);
   const body = h("div", table(columns, rows, 20));
   const input = (event) => refill(body, table(columns, rows.filter((row) => row.name.toLowerCase().includes(event.target.value.toLowerCase())), 20));
