@@ -162,6 +162,11 @@ def four_files(tmp_path, monkeypatch):
         put(tmp_path, f"in/{number}.jsonl", TEXTS[75 * number : 75 * (number + 1)])
 
 
+def test_a_copy_of_a_whole_file_is_counted(tmp_path, four_files):
+    put(tmp_path, "in/copy.jsonl", TEXTS[:75])
+    assert Corpus(tmp_path).facts["dropped"] == {"duplicate": 75}
+
+
 def test_max_bytes_takes_the_start_and_opens_no_more(tmp_path, four_files):
     write(tmp_path / "in/2.jsonl", "broken\n" * 1000)
     corpus = Corpus(tmp_path, validation=0, max_bytes=len("".join(TEXTS[:100])) + 10)

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from lehr.data.documents import settled
 from lehr.data.files import File
-from lehr.data.ingest import ingest, parquet_writer
+from lehr.data.ingest import ingest, parquet_writer, text_table
 from lehr.data.pieces import Piece, Pieces
 from lehr.data.sorting import DUPLICATE, NEAR_DUPLICATE, TRAIN, VALIDATION, Sorting
 from lehr.data.split import content_hash
@@ -72,8 +72,11 @@ def write_corpus(
                 f"the files of `{what}` hold no text{limit}.{f' Left out: {left_out}.' * bool(left_out)} "
                 "lehr reads plain text, JSON, CSV, TSV, Parquet and Arrow, but not PDF, Word, Excel or archives."
             )
-    sorting = Sorting(source, list(_parts_of(read)), list(_parts_of(held)))
-    counts = {"train": _write_training(sorting, _parts_of(read), folder), HELD_OUT: _write_held_out(sorting, folder)}
+    sorting = Sorting(source, [stem for stem, _ in _parts_of(read)], [stem for stem, _ in _parts_of(held)])
+    counts = {
+        "train": _write_training(sorting, dict(_parts_of(read)), folder),
+        HELD_OUT: _write_held_out(sorting, folder),
+    }
     dropped.update({"duplicate": sorting.count(DUPLICATE), "near duplicate": sorting.count(NEAR_DUPLICATE)})
     facts: dict[str, Any] = {key: sum(each[key] for each in counts.values()) for key in ("documents", "bytes")}
     facts |= counts | {"dropped": dict(sorted((+dropped).items()))}
@@ -81,9 +84,10 @@ def write_corpus(
     return facts | ({"message": f"warning: {label}: {sorting.notice}"} if sorting.notice else {})
 
 
-def _parts_of(pieces: Sequence[Piece]) -> dict[Path, str]:
+def _parts_of(pieces: Sequence[Piece]) -> list[tuple[Path, str]]:
+    """Each part and the hash of its file. Two copies of a file give the same part twice."""
     names = ((piece, f"{number:05d}") for piece in pieces for number in range(piece.facts["parts"]))
-    return {piece.folder / name: piece.files[f"{name}.parquet"] for piece, name in names}
+    return [(piece.folder / name, piece.files[f"{name}.parquet"]) for piece, name in names]
 
 
 def _write_training(sorting: Sorting, digests: Mapping[Path, str], folder: Path) -> dict[str, int]:
@@ -120,7 +124,7 @@ def write_held_out(texts: Sequence[str], folder: Path) -> None:
     """Store held-out documents that came from elsewhere than a corpus."""
     (folder / HELD_OUT).mkdir()
     with parquet_writer(folder / HELD_OUT / "text.parquet") as writer:
-        writer.write_table(pa.table({"text": pa.array(texts, pa.string())}), row_group_size=256)
+        writer.write_table(text_table([text.encode() for text in texts]), row_group_size=256)
     np.save(folder / HELD_OUT / "hashes.npy", np.sort(np.array([content_hash(text) for text in texts], np.uint64)))
 
 

@@ -101,6 +101,13 @@ def parquet_writer(path: Path) -> pq.ParquetWriter:
     return pq.ParquetWriter(path, SCHEMA, **options)
 
 
+def text_table(texts: Sequence[bytes]) -> pa.Table:
+    """A table of UTF-8 documents. `pa.array` would import pandas into every worker."""
+    offsets = pa.py_buffer(np.cumsum([0, *map(len, texts)], dtype=np.int32))
+    column = pa.StringArray.from_buffers(len(texts), offsets, pa.py_buffer(b"".join(texts)))
+    return pa.Table.from_arrays([column], schema=SCHEMA)
+
+
 def _write_part(documents: Iterator[Document], stem: Path, similarity: float | None, report: Callable) -> None:
     """Take documents until the part is full."""
     index, bands, size = [], [], 0
@@ -113,7 +120,7 @@ def _write_part(documents: Iterator[Document], stem: Path, similarity: float | N
                     break
             if not group:
                 break
-            writer.write_table(pa.table([pa.array([each.data for each in group], pa.string())], schema=SCHEMA))
+            writer.write_table(text_table([each.data for each in group]))
             index.append(np.array([(each.hash, each.key, len(each.data), each.at_end) for each in group], INDEX))
             bands += [_bands(group, similarity)] if similarity else []
             report()

@@ -40,11 +40,24 @@ def read_yaml(path: Path) -> dict[str, Any]:
     except YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{path.name}, line {mark.line + 1}" if mark else path.name
-        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error) else ""
-        raise LehrError(f"{where}: {getattr(error, 'problem', None) or error}.{hint}") from None
+        raise LehrError(f"{where}: {getattr(error, 'problem', None) or error}.{_hint(text, str(error))}") from None
+    except (ValueError, TypeError) as error:  # Such as a date that does not exist, or a block used as a key.
+        raise LehrError(f"{path.name}: a value cannot be read: {error}. If it is text, put it in quotes.") from None
     if not isinstance(values, dict | None):
         raise LehrError(f"{path.name} must hold sections such as `sources:` and `runs:`.")
     return values or {}
+
+
+def _hint(text: str, error: str) -> str:
+    """The usual cause of a syntax error, where the parser's own words do not give it."""
+    if "'\\t'" in error:
+        return " Indent with spaces, not tabs."
+    if unseen := re.search(r"(?m)(^ *|:)[\xa0\u2007\u202f\u3000]", text):
+        line = text.count("\n", 0, unseen.end()) + 1
+        return f" Line {line} has a no-break or wide space, as text copied from a page does. Type a plain one."
+    if "escape" in error:
+        return " Write a path with forward slashes, or in single quotes."
+    return " Put a value that holds `: `, `{` or `*` in quotes." if re.search("mapping values|block end", error) else ""
 
 
 def check_params(values: dict[str, Any], file: str = "params.yaml") -> Params:
@@ -82,6 +95,8 @@ def _explain(detail: dict[str, Any]) -> tuple[str, str]:
         message = str(cause)
     elif detail["type"] == "missing":
         message = "is required."
+    elif detail["type"] == "string_type" and isinstance(given, dict) and set(given.values()) == {None}:
+        message = f'YAML reads braces as a block. Put the template in quotes: "{{{next(iter(given))}}}".'
     elif detail["type"] == "literal_error":
         choices = re.findall(r"'([^']*)'", context["expected"])
         message = f"{given!r} is not valid. {nearest(given, choices)}"
