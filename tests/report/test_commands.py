@@ -103,6 +103,7 @@ def test_a_law_that_is_not_pinned_down_prints_no_single_numbers(tmp_path):
         "parameters,tokens,loss\n124000,2500000000,3.125\n1500000,1e10,2.5\n",
         '\ufeffMy runs\r\n\r\nLoss,Parameters,Tokens\r\n3.125,"124,000",2.5B\r\n2.5,"1,500,000",10B\r\n,,\r\n',
         "parameters;tokens;loss\n124.000;2,5E+09;3,125\n1.500.000;1,0E+10;2,500\n",
+        "parameters;tokens;loss\n124.000;2.500.000.000;3,125\n1500000;10000000000;2,5\n",
         "parameters\ttokens\tloss\n124\u202f000\t2 500 000 000\t3,125\n1'500'000\t10_000_000_000\t2,5\n",
     ],
 )

@@ -55,7 +55,8 @@ def read_points(path: Path, law: int | None = None, loss: str | None = None, siz
     loss = f"evals.{loss}" if not rows[0].has(loss) and rows[0].has(f"evals.{loss}") else loss
     kept = [row for row in rows if str(row.get("law", "")).strip() == str(law or 1)] if own else rows
     notes = [f"Using the {len(kept)} of {len(rows)} rows whose `law` is {law or 1}."] if len(kept) < len(rows) else []
-    columns = [_column(kept, name, counts=name != loss) for name in (size, "tokens", loss, *(["flops"] if own else []))]
+    mark = "," if any("," in str(row.get(loss)) for row in kept) else "."
+    columns = [_column(kept, name, mark) for name in (size, "tokens", loss, *(["flops"] if own else []))]
     return Points([Point(*values) for values in zip(*columns, strict=True)], size.replace("_", " "), notes)
 
 
@@ -87,23 +88,16 @@ def _from_summary(path: Path, number: int, loss: str | None, size: str | None) -
     return Points(points_of(models, law["models"], counted), name, notes, summary, law)
 
 
-def _column(rows: list[Record], name: str, counts: bool) -> list[float]:
-    """A column's numbers. Whether the comma or the point marks decimals is settled by all of its cells together."""
+def _column(rows: list[Record], name: str, mark: str) -> list[float]:
+    """A column's numbers. Where they read both ways, as 124.000 does, the decimal mark is `mark`, that of the loss."""
+    # The escapes are thin spaces and apostrophes between groups of digits, as Latin-1 reads them.
     cells = [re.sub(r"[\s_'’]|\xe2\x80[\xaf\x99\x89]|\xc2\xa0|\x92", "", str(row.get(name))).lower() for row in rows]
-    readings = {mark: [_number(cell, mark) for cell in cells] for mark in _STYLES}
-    whole = [values for values in readings.values() if None not in values]
-    if not whole:
-        likelier = min(readings.values(), key=lambda values: values.count(None))
-        row = rows[likelier.index(None)]
+    readings = [[_number(cell, each) for cell in cells] for each in sorted(_STYLES, key=lambda each: each != mark)]
+    values = min(readings, key=lambda each: each.count(None))
+    if None in values:
+        row = rows[values.index(None)]
         raise LehrError(f"{row.where}: {name} should be a number above 0, not {row.get(name)!r:.40}.")
-    if len(whole) == 2 and whole[0] != whole[1]:
-        # 124,000 parameters are not 124, and a loss of 2.077 is not 2,077.
-        if counts and any(cell[-1] in _UNITS for cell in cells) and any("," in cell for cell in cells):
-            row = next(row for row, one, other in zip(rows, *whole, strict=True) if one != other)
-            raise LehrError(f"{row.where}: {row.get(name)!r} can be read in two ways. Write {name} without commas.")
-        plain_counts = counts and not any(cell[-1] in _UNITS or "e" in cell for cell in cells)
-        whole.sort(key=sum, reverse=plain_counts and any("," in cell for cell in cells))  # type: ignore[arg-type]
-    return whole[0]  # type: ignore[return-value]
+    return [value for value in values if value]
 
 
 def _number(cell: str, mark: str) -> float | None:

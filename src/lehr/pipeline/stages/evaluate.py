@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 from lehr.console import warn
@@ -26,7 +27,8 @@ Work = Callable[[], Score | None]
 def run(context: Context) -> dict[str, Any]:
     """Write scores.json and items.safetensors. A score that an earlier result of this stage has is taken from it."""
     evaluation, scores = _Evaluation(context), Scores()
-    known = context.ranks.lead(lambda: _earlier_scores(context))
+    earlier = [Scores.read(Path(folder)) for folder in context.ranks.lead(lambda: _earlier_results(context))]
+    known = {each.keys[name]: score for each in earlier for name, score in each.evals.items()}
     shared = [context.digest("model"), context.settings["context"]]
     for name, (decided_by, work) in evaluation.jobs().items():
         key = digest([shared, decided_by])
@@ -98,9 +100,9 @@ def _tagged(score: Score, **figures: Any) -> Score:
     return replace(score, figures=figures | score.figures)
 
 
-def _earlier_scores(context: Context) -> dict[str, Score]:
-    """By key, the scores in the store's other results of this stage. `lehr discard` deletes those too."""
-    known: dict[str, Score] = {}
+def _earlier_results(context: Context) -> list[str]:
+    """The folders of the store's other results of this stage. `lehr discard` deletes those too."""
+    folders = []
     for file in context.project.work.glob("*/built-*/scores.json"):
         entry = Entry(context.project, context.spec.id, file.parent.parent.name)
         record = entry.folder / "stage.json"
@@ -108,6 +110,5 @@ def _earlier_scores(context: Context) -> dict[str, Score]:
             continue
         found = entry.verified(file.parent, context.code)
         if found and found.manifest["spec"]["revision"] == context.spec.revision:
-            scores = Scores.read(found.folder)
-            known |= {scores.keys[name]: score for name, score in scores.evals.items()}
-    return known
+            folders.append(str(found.folder))
+    return folders
