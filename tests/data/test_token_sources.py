@@ -109,8 +109,8 @@ def test_training_from_the_hub_gives_the_weights_of_training_from_disk(sandbox, 
     files["shards/x_val.bin"] = raw(ids_of(TEXTS[54:]))
     for name, content in files.items():
         write(sandbox.root / name, content)
-    configured(sandbox, "shards/*.bin", dtype="uint16").build("evals/small")
-    local, scores = sandbox.weights(), sandbox.read("evals/small/scores.json")["evals"]
+    configured(sandbox, "shards/*.bin", dtype="uint16").build()
+    local, scores = sandbox.weights(), sandbox.read("summary.json")["models"]["small"]["evals"]
     assert scores["ready"]["bytes"] == len("".join(TEXTS[54:]).encode())
 
     server.commit(files)

@@ -91,7 +91,7 @@ def _parts_of(pieces: Sequence[Piece]) -> list[tuple[Path, str]]:
 
 
 def _write_training(sorting: Sorting, digests: Mapping[Path, str], folder: Path) -> dict[str, int]:
-    entries, documents = [], 0
+    entries, documents = list[dict[str, Any]](), 0
     for number, stem in enumerate(sorting.stems):
         if len(rows := np.flatnonzero(sorting.fates[number] == TRAIN)):
             name, index, kept = f"{len(entries):05d}", sorting.index(number)[rows], np.empty(len(rows), _ROWS)

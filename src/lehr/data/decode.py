@@ -59,7 +59,7 @@ class Counted(io.RawIOBase):
 
 
 @contextmanager
-def unpacked(file: File) -> Iterator[tuple[io.BufferedReader, Counted]]:
+def unpacked(file: File) -> Iterator[tuple[Any, Counted]]:
     """A file's bytes, decompressed if they start as compressed data does, and the stored bytes under them."""
     with file.open(seekable=False) as stored:
         counted = Counted(stored, file.size if file.remote else 0)

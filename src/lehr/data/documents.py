@@ -41,7 +41,7 @@ class _Text(NamedTuple):
 
 def settled(source: Source, files: Sequence[File]) -> Source:
     """A source's settings, with each `auto` that depends on its files decided."""
-    changes = {}
+    changes: dict[str, str] = {}
     extensions = Counter(COMPRESSED.sub("", file.name).rpartition(".")[2].lower() for file in files)
     programs = sum(extensions[extension] for extension in _PROGRAMS.split())
     if source.format == "auto" and 2 * programs >= len(files) and not {"field", "group_by"} & set(source.chosen()):

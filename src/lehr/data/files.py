@@ -103,7 +103,7 @@ def _local(path: str, root: Path, dropped: Counter[str]) -> list[File]:
     target = local_path(path, root)
     if target.is_file():
         return [_file(target.name, str(target), target.stat())]
-    base, pattern = target, []
+    base, pattern = target, list[str]()
     while not base.is_dir():
         base, pattern = base.parent, [base.name, *pattern]
     if pattern and not _WILD.search("/".join(pattern)):

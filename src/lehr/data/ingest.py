@@ -51,7 +51,7 @@ def bundles(files: Sequence[File], ids: Mapping[str, str]) -> list[Bundle]:
 
 def ingest(source: Source, files: Sequence[File], ids: Mapping[str, str], pieces: Pieces, label: str) -> list[Piece]:
     """A piece for each bundle, up to `max_bytes`. `ids` stand for the files' content, by location."""
-    waiting, left, done = bundles(files, ids), source.max_bytes, []
+    waiting, left, done = bundles(files, ids), source.max_bytes, list[Piece]()
     stored = [sum(max(file.size, _FILE_COST) for file, _ in bundle) for bundle in waiting]
     progress, finished = Progress(label, left or sum(stored)), 0
 

@@ -26,7 +26,8 @@ def hub_files(place: HubPath, commit: str) -> dict[str, Path]:
     at: dict[str, Any] = {"repo_type": place.kind, "revision": commit}
     paths = {name: f"{place.inside}/{name}".lstrip("/") for name in TOKENIZER_FILES}
     with explained(place.at(commit)):
-        present = {file.rfilename for file in HfApi().repo_info(place.repository, **at).siblings or ()}
+        about: Any = HfApi().repo_info(place.repository, **at)
+        present = {file.rfilename for file in about.siblings or ()}
         if paths["tokenizer.json"] not in present:
             raise LehrError(f"{place.repository} has no {paths['tokenizer.json']}. {_CONVERT}")
         return {n: Path(hf_hub_download(place.repository, path, **at)) for n, path in paths.items() if path in present}

@@ -31,7 +31,7 @@ def sample(folders: Mapping[str, Path], weights: Mapping[str, float] | None, mos
 
 
 def _spread(every: Sequence[Part], quota: float) -> Iterator[str]:
-    chosen, there = [], 0
+    chosen, there = list[Part](), 0
     for number in permutation(len(every), "sample").tolist():
         if there < 16 * quota or len(chosen) < 32:  # No need to read all of a huge source.
             chosen.append(every[number])

@@ -79,6 +79,7 @@ class TokenSource:
         layout = self._layout(file)
         width = np.dtype(layout.dtype).itemsize if layout else 4
         most = most_bytes and most_bytes // width
+        entry: dict[str, Any]
         if layout and file.remote:
             place = {"url": file.location, "version": remote.current_version(file.location), "offset": layout.offset}
             entry = {"name": file.name, **place, "dtype": layout.dtype, "tokens": min(layout.tokens, most or 2**63)}

@@ -60,7 +60,8 @@ def _look(others: list[Any], probes: Probes | None, pieces: Pieces, part: Part) 
     skip = np.zeros(len(hashes), bool)
     for held in others:
         skip |= among(hashes, held)
-    return skip, *(probes.scan(part, skip, pieces) if probes and len(probes.hashes) else (nothing, nothing))
+    places, hits = probes.scan(part, skip, pieces) if probes and len(probes.hashes) else (nothing, nothing)
+    return skip, places, hits
 
 
 def _held_out_sets(context: Context) -> dict[str, Iterator[str]]:

@@ -46,7 +46,7 @@ def _locked_share(plan: Plan, key: str, source: Source, pin: Pin) -> float | Non
         return {"share": share_for_size(source, files, int(source.validation))}
 
     entry = plan.lock.remote(key, f"validation of {source.validation} bytes from {source.path}", measure)
-    return entry and entry["share"]
+    return entry["share"] if entry else None
 
 
 def add_tokenizers(plan: Plan) -> None:
