@@ -106,10 +106,10 @@ def _valid(text: str) -> str:
 
 def _show(pieces: Iterable[str]) -> str:
     """Print text as it comes. A terminal gets no control characters, which it would obey."""
-    text = ""
+    text, encoding = "", sys.stdout.encoding or "utf-8"
     for piece in pieces:
         text += piece
         shown = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", piece) if sys.stdout.isatty() else piece
-        print(shown, end="", flush=True)
+        print(shown.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
     print()
     return text

@@ -111,7 +111,7 @@ class Chat:
             raise LehrError(f"the chat template is not valid Jinja: {error}") from None
         backend = tokenizer.backend
         self.special = {t.content: id for id, t in backend.get_added_tokens_decoder().items() if t.special}
-        self.special.setdefault(backend.id_to_token(tokenizer.stop), tokenizer.stop)
+        self.special.setdefault(str(backend.id_to_token(tokenizer.stop)), tokenizer.stop)
         self.marker = re.compile("(" + "|".join(map(re.escape, sorted(self.special, key=len, reverse=True))) + ")")
         named = {key: value for key, value in tokenizer.config.items() if key.endswith("_token")}
         self.names = {"eos_token": backend.id_to_token(tokenizer.stop)} | {

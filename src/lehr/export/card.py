@@ -34,9 +34,9 @@ class Card:
     def text(self, library: str) -> str:
         """README.md, for a folder that `transformers`, `peft` or `gguf` loads."""
         root, facts = self.lineage[0], self.manifest["facts"]
-        header = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["lehr"]}
+        header: dict[str, Any] = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["lehr"]}
         header |= {"base_model": root["origin"]} if root.get("revision") else {}
-        header |= {"license": license} if (license := self.license or root.get("license")) else {}
+        header |= {"license": terms} if (terms := self.license or root.get("license")) else {}
         what = "A LoRA adapter for a" if library == "peft" else "A"
         summary = f"{what} causal language model of {short(facts['parameters'])} parameters, exported by lehr."
         if self.snapshot:

@@ -21,6 +21,7 @@ from lehr.train.ranks import Ranks
 _LONGEST_PACKED_ROW = 1024
 _ATTENTION_DOUBLES_COST_AT = 2048
 _PADDING_WORTH_A_PASS = 128
+_CPU_STREAM_FLOATS = 1 << 24  # A block keeps some 30 floats for each one of its residual stream.
 _SCORED_AT_ONCE = {"cpu": 4096, "cuda": 32_768}
 
 Row = Sequence[Example]
@@ -93,10 +94,17 @@ def packed_width(model: LanguageModel) -> int:
     return min(model.context, _LONGEST_PACKED_ROW) if model.isolates else 0
 
 
+def cpu_pass_tokens(model: LanguageModel) -> int:
+    """The tokens whose activations take about 2 GB. A CPU is no faster with more, and is killed when it runs out."""
+    return max(256, _CPU_STREAM_FLOATS // (max(1, len(model.layers())) * model.head_weight().shape[1]))
+
+
 class PairsFeed:
     """Each epoch is a fresh permutation. The last batch may be short."""
 
     uneven = True
+    most = 1 << 30
+    """A limit on the tokens in a pass of several examples, beside the micro-batch."""
 
     def __init__(self, examples: Sequence[Example], epochs: float, batch: int, seed: int, packed: int = 0) -> None:
         self.examples, self.batch, self.packed = examples, batch, packed
@@ -117,7 +125,8 @@ class PairsFeed:
 
     def batches(self, items: Sequence[int], micro_batch: int) -> Iterable[Batch]:
         """Passes that are no larger than `micro_batch` of the longest example."""
-        return passes((self.examples[item] for item in items), micro_batch, micro_batch * self.length, self.packed)
+        tokens = min(micro_batch * self.length, self.most)
+        return passes((self.examples[item] for item in items), micro_batch, tokens, self.packed)
 
     def tokens(self, steps: int) -> int:
         """Prompt and completion tokens."""

@@ -25,7 +25,7 @@ from lehr.pipeline.inputs import files
 from lehr.pipeline.training import train_stage
 from lehr.train.job import Job
 from lehr.train.optimizer import build_optimizer
-from lehr.train.pairs_feed import PairsFeed, completion_loss, packed_width
+from lehr.train.pairs_feed import PairsFeed, completion_loss, cpu_pass_tokens, packed_width
 from lehr.train.precision import autocast, choose_precision
 from lehr.train.tuning import adapter_optimizer, eight_bit_optimizer, require_mamba_kernels
 
@@ -44,6 +44,8 @@ def run(context: Context) -> dict[str, Any]:
     training, validation = _examples(context, encoder)
     packed = packed_width(model) if settings.packing else 0
     feed = PairsFeed(training, settings.epochs, settings.batch_examples, settings.seed, packed)
+    if ranks.device.type == "cpu" and context.runtime.micro_batch == "auto":
+        feed.most = cpu_pass_tokens(model)
     say(f"{name}: {len(training):,} examples, {len(validation):,} held out; {feed.steps:,} steps")
 
     def score(examples: list[Example]) -> float | None:
@@ -124,6 +126,9 @@ def _examples(context: Context, encoder: Encoder) -> tuple[list[Example], list[E
         training, validation = split(training, settings.validation)
     for sentence in encoder.reader.report():
         warn(f"{key}: {sentence}")
+    bare = [each for each in training if each.loss[1] and each.ids[0] == encoder.tokenizer.boundary]
+    if bare and settings.prompt != "":
+        warn(f"{key}: {len(bare):,} examples have an empty prompt, and are kept. The first is {bare[0].where}.")
     if not (encoder.chatted or settings.bos) and encoder.tokenizer.backend.encode("").ids:
         warn(f"{key}: other tools start a prompt for this model with a special token. To train so, set `bos: true`.")
     return training, validation
