@@ -26,7 +26,7 @@ def weights_of(sandbox, name):
 @pytest.fixture(scope="module", params=["float", "ternary"])
 def built(request, tmp_path_factory):
     sandbox = project(tmp_path_factory.mktemp("project"), request.param).set(
-        phases={"later": {"from": "small", "tokens": 1280}},
+        phases={"later": {"from": "small", "tokens": 1280, "freeze": ["embed", "blocks.0"]}},
         sft={"tuned": {"from": "small", "pairs": "data/pairs.jsonl", "method": "lora", "lr": 0.01, "validation": 0.2}},
     )
     sandbox.build()
@@ -48,6 +48,12 @@ def test_a_cooldown_from_a_checkpoint_is_exactly_the_straight_run(built, tmp_pat
     trunk = project(tmp_path, weights, tokens=1920, schedule={"decay": 0})
     trunk.set(cooldowns={"cooled": {"from": "small", "tokens": 640}}).build("models/cooled")
     assert trunk.weights()["cooled"] == built.weights()["small"]
+
+
+def test_a_phase_freezes_parts(built):
+    moved = changed(weights_of(built, "small"), weights_of(built, "later"))
+    assert {name.split(".")[1] for name in moved if name.startswith("blocks")} == {"1", "2"}
+    assert not any(name.startswith("embed") for name in moved)
 
 
 def test_lora_lowers_the_loss_and_leaves_integers_alone(built):
