@@ -129,6 +129,24 @@ def test_bad_evals_stop_the_plan(copied):
 
 
 @pytest.mark.slow
+def test_a_downloaded_model_and_its_descendants_are_scored_and_never_fitted(copied):
+    from tuning_helpers import save_tokenizer, tiny_pretrained
+
+    save_tokenizer(copied.root / "base")
+    tiny_pretrained("llama").save_pretrained(copied.root / "base")
+    phases = {"more": {"from": "base", "context": 32, "tokens": 512}}
+    copied.set(pretrained={"base": {"from": "base"}}, phases=phases, evals={"ends": {"models": ["base"]}}).build()
+    summary = copied.read("summary.json")
+    base, more = summary["models"]["base"], summary["models"]["more"]
+    assert (base["tokens"], base["law"], more["tokens"], more["percent_optimal"]) == (None, None, 512, None)
+    assert {"notes", "quiz", "last", "ends"} <= set(base["evals"])
+    (phase,) = [
+        each for each in summary["comparisons"] if ["base"] in (each["first"]["models"], each["second"]["models"])
+    ]
+    assert phase["differences"]["notes"]["value"] == pytest.approx(more["bpb"] - base["bpb"])
+
+
+@pytest.mark.slow
 def test_two_ranks_give_the_scores_of_one(copied):
     alone = copied.read("evals/small/scores.json")
     discard(copied.project, "evals/small")

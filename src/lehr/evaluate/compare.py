@@ -60,6 +60,8 @@ def comparisons(groups: Sequence[Cell], means: dict[str, list[str]]) -> list[dic
         if len(found) != 1:
             continue
         ((factor, values),) = found.items()
+        if factor.startswith("step ") and "none" not in values:  # Steps of two kinds differ in everything.
+            continue
         places = (first[0].parameters, second[0].parameters) if factor == "size" else values
         ordered = all(isinstance(place, int | float) for place in places)
         if places[0] > places[1] if ordered else len(first[0].recipe) > len(second[0].recipe):
@@ -72,7 +74,7 @@ def comparisons(groups: Sequence[Cell], means: dict[str, list[str]]) -> list[dic
     for _, factor, first, second, notes in chosen.values():
         result, values = compare(first, second, means), _factors(first[0], second[0])[0][factor]
         name = factor
-        if factor.startswith("step ") and values[0] == "none":
+        if factor.startswith("step "):
             name, values = "fine-tuning" if values[1] == "sft" else "a further phase", ("before", "after")
         for side, value in zip(("first", "second"), values, strict=True):
             result[side]["label"] = (
