@@ -9,6 +9,7 @@ a process that has imported torch. With --cold it is the engines' very command, 
 import argparse
 import contextlib
 import json
+import logging
 import multiprocessing
 import os
 import random
@@ -22,7 +23,6 @@ from typing import Any
 
 import psutil
 
-from lehr import torchrun
 from lehr.disk import file_digest
 from lehr.pipeline.engines import plan_for_dvc
 from lehr.pipeline.plan.build import make_plan
@@ -79,9 +79,19 @@ def launcher(root: Path, cold: bool) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs start deaf to it.
     arguments = Path(f".plan/launch/{STAGE}.args").read_text().split()
     if cold:
-        os.execv(sys.executable, [sys.executable, "-m", "lehr.torchrun", *arguments, "-m", "lehr.stage", STAGE])
+        command = [sys.executable, "-m", "lehr.launch", "torchrun", *arguments, "-m", "lehr.stage", STAGE]
+        os.execv(sys.executable, command)
+    from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
     Path("entry.py").write_text(ENTRY)
-    sys.exit(torchrun.main([*arguments, "--start-method", "fork", "--run-path", str(root / "entry.py"), STAGE]))
+    logging.disable(logging.ERROR)
+    forked = ["--start-method", "fork", "--run-path", str(root / "entry.py"), STAGE]
+    try:
+        torchrun.run(torchrun.parse_args([*arguments, *forked]))
+    except (SignalException, ChildFailedError):
+        sys.exit(1)
 
 
 def launch(root: Path, cold: bool) -> Any:
@@ -116,7 +126,7 @@ def kill_once(root: Path, step: int, pick: random.Random, cold: bool) -> tuple[s
             time.sleep(pause)
 
     wait_until(lambda: reached(root, started) >= step, 0.02)
-    ranks = psutil.Process(job.pid).children()
+    ranks = psutil.Process(job.pid).children(recursive=True)[-2:]
     if at_save:
         wait_until(lambda: saving(root), 0.0005)
     time.sleep(delay * (0.004 if at_save else 0.05))
@@ -158,7 +168,7 @@ def main() -> None:
     parser.add_argument("--cold", action="store_true")
     options = parser.parse_args()
     pick, span = random.Random(options.seed), STEPS_A_KILL * options.kills
-    os.environ |= {"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}  # Read when the forks' server starts.
+    os.environ |= {"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR", "GLOO_SOCKET_IFNAME": "lo"}
     with tempfile.TemporaryDirectory() as folder:
         whole, broken = Path(folder, "whole"), Path(folder, "broken")
         for root in (whole, broken):

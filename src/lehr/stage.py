@@ -1,22 +1,39 @@
 """`python -m lehr.stage ID` runs one stage. It is the command that both engines, and torchrun, launch."""
 
+import fcntl
 import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 
 from lehr.errors import LehrError
 from lehr.pipeline.project import Project
 
 
-def _die_with_launcher() -> None:
-    """torchrun puts its workers in sessions of their own, so they would outlive a SIGKILL of the job."""
-    launcher = os.getppid()
+EXPLAINED = 2
+"""The exit status of a stage that has said what went wrong."""
+LIFELINE = "LEHR_LIFELINE"
+"""The variable that names a file which lehr.launch keeps locked for as long as it lives."""
 
-    def watch() -> None:
-        while os.getppid() == launcher:
+
+def die_with_parent() -> None:
+    """torchrun puts its workers in sessions of their own, so they would outlive a SIGKILL of the job."""
+    parent = os.getppid()
+
+    def wait() -> None:
+        while os.getppid() == parent:
             time.sleep(0.1)
-        os._exit(1)
+
+    _die_after(wait)
+
+
+def _die_after(wait: Callable[[], object]) -> None:
+    def watch() -> None:
+        try:
+            wait()
+        finally:
+            os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
 
@@ -24,7 +41,10 @@ def _die_with_launcher() -> None:
 def main(stage: str) -> int:
     """Run a stage, or with `plan`, write the spec files. Returns the exit status."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
-        _die_with_launcher()
+        die_with_parent()
+    if lifeline := os.environ.pop(LIFELINE, None):
+        _die_after(lambda: fcntl.flock(os.open(lifeline, os.O_RDONLY), fcntl.LOCK_SH))
+        os.dup2(1, 2)  # torchrun's standard error is being kept back, and the stage's must not be.
     try:
         if stage == "plan":
             from lehr.pipeline.engines import plan_for_dvc
@@ -36,7 +56,7 @@ def main(stage: str) -> int:
             run_stage(Project.here(), stage)
     except LehrError as error:
         print(f"error: {error}", file=sys.stderr, flush=True)
-        return 1
+        return EXPLAINED
     except KeyboardInterrupt:
         return 130
     return 0

@@ -1,19 +1,22 @@
 """What jobs ask for, and the real launcher."""
 
 import os
+import signal
 import subprocess
 import sys
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
 from helpers import REPOSITORY
 from pydantic import ValidationError
 
-from lehr import hardware, torchrun
+from lehr import hardware
+from lehr import launch as launcher
 from lehr.errors import LehrError
 from lehr.params.runtime import Runtime
-from lehr.pipeline.engines import check, plan_for_dvc
+from lehr.pipeline.engines import check
 from lehr.pipeline.launch import Launches, cluster_resources
 from lehr.pipeline.machines import lease_gpus, node_commands
 
@@ -80,11 +83,13 @@ def test_parallel_jobs_never_share_a_gpu(four_gpus):
 def test_the_ranks_get_their_variables_and_only_their_own_gpus(sandbox, four_gpus, monkeypatch):
     sandbox.set(runtime={"devices": 2, "environment": {"NCCL_P2P_DISABLE": True, "TOKENIZERS_PARALLELISM": "false"}})
     monkeypatch.chdir(sandbox.root)
-    plan_for_dvc(sandbox.project)
+    sandbox.build("gates/models/small")
     monkeypatch.setattr(os, "environ", {})
-    monkeypatch.setattr(torchrun, "_torchrun", lambda *_: list(lease_gpus("0123", 1, "next")))
+    monkeypatch.setattr(launcher, "_torchrun", lambda *_: list(lease_gpus("0123", 1, "next")))
     with lease_gpus("0123", 1, "other")["0"]:
-        assert torchrun.main(["--standalone", "--nproc-per-node", "2", "-m", "lehr.stage", "models/small"]) == ["3"]
+        assert launcher.main(
+            ["torchrun", "--standalone", "--nproc-per-node", "2", "-m", "lehr.stage", "models/small"]
+        ) == ["3"]
     assert os.environ.items() >= {"CUDA_VISIBLE_DEVICES": "1,2", "NCCL_P2P_DISABLE": "1"}.items()
 
 
@@ -101,7 +106,9 @@ def test_other_nodes_are_started_by_ssh_or_srun(monkeypatch):
 
 def launch(sandbox, stage, **options):
     arguments = (sandbox.root / f".plan/launch/{stage}.args").read_text().split()
-    return sandbox.run(sys.executable, "-m", "lehr.torchrun", *arguments, "-m", "lehr.stage", stage, **options)
+    return sandbox.run(
+        sys.executable, "-m", "lehr.launch", "torchrun", *arguments, "-m", "lehr.stage", stage, **options
+    )
 
 
 @pytest.mark.slow
@@ -129,3 +136,25 @@ def test_a_short_soak():
     command = [sys.executable, REPOSITORY / "scripts/soak.py", "--kills", "3"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0 and "tracebacks: 0" in result.stdout, result.stdout + result.stderr
+
+
+def test_ctrl_c_saves_a_checkpoint_and_prints_no_traceback(sandbox):
+    sandbox.set(defaults={"tokens": "100M"}).build("gates/models/small")
+    command = [sys.executable, "-m", "lehr.launch", "torchrun", "--standalone", "--nproc-per-node", "1"]
+    job = subprocess.Popen(
+        [*command, "-m", "lehr.stage", "models/small"],
+        cwd=sandbox.root,
+        env=sandbox.environment(),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+    while not any(log.stat().st_size for log in sandbox.root.glob(".work/*/partial/train.jsonl")):
+        assert job.poll() is None, job.stdout.read()
+        time.sleep(0.05)
+    os.killpg(job.pid, signal.SIGINT)
+    output = job.communicate(timeout=120)[0]
+    assert job.returncode == 130
+    assert "Run the same command to go on" in output and "Traceback" not in output
+    assert sandbox.standings()["models/small"].state == "resumable"

@@ -21,7 +21,7 @@ rule pretrain:
     params:
         arguments=launches.arguments,
     shell:
-        "python -m lehr.torchrun {params.arguments} -m lehr.stage {wildcards.stage} 2>&1 | tee -ia {log}"
+        "python -m lehr.launch torchrun {params.arguments} -m lehr.stage {wildcards.stage} 2>&1 | tee -ia {log}"
 
 
 # Decay the rate from a trunk's branch point.

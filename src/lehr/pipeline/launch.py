@@ -15,7 +15,7 @@ _CLUSTER_THREADS = 4  # A process, under `threads: auto`: the machine that submi
 
 
 def torchrun_arguments(runtime: Runtime, processes: int | None = None) -> str:
-    """What comes before `-m lehr.stage`. `--standalone` picks a free port, as lehr.torchrun does for several nodes."""
+    """What comes before `-m lehr.stage`. `--standalone` picks a free port, as lehr.launch does for several nodes."""
     nodes = "--standalone" if runtime.nodes == 1 else f"--nnodes {runtime.nodes}"
     return f"{nodes} --nproc-per-node {processes or runtime.processes()}"
 

@@ -44,7 +44,7 @@ def lease_gpus(visible: Sequence[str], count: int, label: str, scope: str = "") 
 
 def node_commands(runtime: Runtime, arguments: Sequence[str]) -> list[list[str]]:
     """The commands that start a launcher on every node, the first of which is this one."""
-    launcher = [sys.executable, "-m", "lehr.torchrun", "--master-port", str(_free_port()), "--master-addr"]
+    launcher = [sys.executable, "-m", "lehr.launch", "torchrun", "--master-port", str(_free_port()), "--master-addr"]
     if not runtime.hosts:
         if "SLURM_JOB_ID" not in os.environ:
             raise LehrError(

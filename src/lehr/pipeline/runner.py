@@ -21,27 +21,43 @@ from lehr.pipeline.store import Code, Entry
 _LIBRARIES = ("torch", "numpy", "tokenizers", "pyarrow", "pandas", "scipy", "transformers", "peft", "gguf", "av")
 
 
-def run_stage(project: Project, stage: str) -> None:
-    """Bring one stage's artefact up to date with its spec file. Under torchrun, every rank calls this."""
+def _locate(project: Project, stage: str) -> tuple[Context, Entry]:
     if not project.launch_file(stage).exists():
         raise LehrError(f"{stage} has not been planned. Run it through `snakemake` or `dvc repro`.")
     spec, launch = Spec.from_essence(read_json(project.spec_file(stage))), read_json(project.launch_file(stage))
     artefacts = {need.stage: _published(project, need.stage) for need in spec.needs.values()}
     code, entry = Code(**launch["code"]), Entry(project, stage, spec.fingerprint(artefacts))
-    context = Context(project, spec, entry.partial, artefacts, code, launch)
+    return Context(project, spec, entry.partial, artefacts, code, launch), entry
 
+
+def _published_from_store(entry: Entry, code: Code) -> bool:
+    if found := entry.finished(code):
+        entry.publish(found)
+        say(f"{entry.stage}: cached")
+        _announce(found)
+    return found is not None
+
+
+def publish_if_cached(project: Project, stage: str) -> bool:
+    """Publish a stage's result if the store has it, and say whether it had."""
+    context, entry = _locate(project, stage)
+    with entry.locked():
+        return _published_from_store(entry, context.code)
+
+
+def run_stage(project: Project, stage: str) -> None:
+    """Bring one stage's artefact up to date with its spec file. Under torchrun, every rank calls this."""
+    context, entry = _locate(project, stage)
+    launch = context.launch
     with ExitStack() as held:
 
         def claim() -> bool:
             """Whether there is work to do."""
             held.enter_context(entry.locked())
-            if found := entry.finished(code):
-                entry.publish(found)
-                say(f"{stage}: cached")
-                _announce(found)
-            else:
-                entry.begin(code)
-            return found is None
+            if _published_from_store(entry, context.code):
+                return False
+            entry.begin(context.code)
+            return True
 
         # A lone process asks the store before it pays for importing torch.
         several = launch["torchrun"] and int(os.environ.get("WORLD_SIZE", 1)) > 1

@@ -1,15 +1,20 @@
-"""`python -m lehr.torchrun ARGUMENTS -m lehr.stage ID` is torchrun, with what a stage needs around it.
+"""`python -m lehr.launch torchrun ARGUMENTS -m lehr.stage ID` runs that torchrun command, as `srun` or `nice` would.
 
-It sets the stage's environment, holds its GPUs, starts the launchers of its other nodes, and ends without a
-traceback of its own when a rank has already said what went wrong.
+First it sets the stage's environment, waits for its GPUs and starts torchrun on its other nodes. Afterwards it spares
+the user torchrun's traceback when a rank has already said what went wrong.
 """
 
-import logging
+import fcntl
 import os
+import re
 import signal
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import suppress
+
+import psutil
 
 from lehr.console import say, warn
 from lehr.disk import read_json
@@ -17,23 +22,27 @@ from lehr.errors import LehrError
 from lehr.params.runtime import Runtime
 from lehr.pipeline.machines import LOOPBACK, lease_gpus, node_commands
 from lehr.pipeline.project import Project
-from lehr.stage import _die_with_launcher
+from lehr.pipeline.runner import publish_if_cached
+from lehr.stage import EXPLAINED, LIFELINE, die_with_parent
 
-_SAVE_SECONDS = 600  # For the checkpoint that follows a signal. torch 2.11 ignores this, and allows 30.
+_SAVE_SECONDS = 600  # For the checkpoint when a scheduler signals torchrun too. torch 2.11 ignores it, and allows 30.
 
 
-def main(arguments: list[str]) -> int:
+def main(command: list[str]) -> int:
     """Launch a stage, and return the exit status."""
-    stage = arguments[-1] if arguments else ""
     try:
-        if not (file := Project.here().launch_file(stage)).exists():
-            raise LehrError(f"{stage} has not been planned. Run it through `snakemake` or `dvc repro`.")
-        runtime = Runtime.model_validate(read_json(file)["runtime"])
+        if command[:1] != ["torchrun"]:
+            raise LehrError("usage: python -m lehr.launch torchrun ARGUMENTS -m lehr.stage ID")
+        project, arguments, stage = Project.here(), command[1:], command[-1]
+        # A result in the store needs no torch and no GPU.
+        if "--master-addr" not in arguments and publish_if_cached(project, stage):
+            return 0
+        runtime = Runtime.model_validate(read_json(project.launch_file(stage))["runtime"])
         os.environ.update(runtime.environment)
         if runtime.nodes > 1 and "--master-addr" not in arguments:
             return _run_nodes(node_commands(runtime, arguments))
         if runtime.nodes > 1:
-            _die_with_launcher()
+            die_with_parent()
         if runtime.nodes > 1 and "--node-rank" not in arguments:
             arguments = ["--node-rank", os.environ["SLURM_NODEID"], *arguments]
         return _run_here(stage, runtime, arguments)
@@ -67,28 +76,36 @@ def _run_here(stage: str, runtime: Runtime, arguments: list[str]) -> int:
 
 
 def _torchrun(stage: str, arguments: list[str]) -> int:
-    from torch.distributed import DistError
-    from torch.distributed import run as torchrun
-    from torch.distributed.elastic.multiprocessing.api import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    """Run torchrun, and keep its own account of a failure back unless it is the only one."""
+    signals: list[int] = []
+    with tempfile.NamedTemporaryFile() as lifeline, tempfile.TemporaryFile("w+", errors="replace") as account:
+        fcntl.flock(lifeline, fcntl.LOCK_EX)
+        path = os.pathsep.join([os.environ.get("PATH", ""), os.path.dirname(sys.executable)])
+        environment = os.environ | {LIFELINE: lifeline.name, "PATH": path}
+        # In a session of its own: told of a signal itself, torchrun 2.11 would give a checkpoint only 30 seconds.
+        torchrun = psutil.Popen(["torchrun", *arguments], stderr=account, env=environment, start_new_session=True)
 
-    if "LOGLEVEL" not in os.environ:  # torchrun's own switch, for those who want its account.
-        logging.disable(logging.ERROR)
-    try:
-        torchrun.run(torchrun.parse_args(arguments))
-    except SignalException as stop:
-        return 128 + stop.sigval
-    except ChildFailedError as error:
-        for rank, failure in sorted(error.failures.items()):
-            if failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM:  # It could not speak for itself.
-                cause = signal.Signals(-failure.exitcode).name
-                hint = ", as when a machine runs out of memory" if cause == "SIGKILL" else ""
-                say(f"error: {stage}: rank {rank} was ended by {cause}{hint}. Run the same command to go on.")
-                break
-        return 1
-    except DistError as error:
-        raise LehrError(f"{stage}: the nodes lost each other: {str(error).splitlines()[0]}") from None
-    return 0
+        def tell_the_ranks(number: int, frame: object) -> None:
+            signals.append(number)
+            with suppress(psutil.NoSuchProcess):
+                for process in torchrun.children() or [torchrun]:
+                    process.terminate()
+
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, tell_the_ranks)
+        if torchrun.wait() == 0:
+            return 0
+        account.seek(0)
+        text = account.read()
+    exits = {int(code) for code in re.findall(r"exitcode\s*: (-?\d+)", text)}
+    if signals:
+        return 128 + signals[0]
+    if causes := [signal.Signals(-code).name for code in exits if code < 0 and code != -signal.SIGTERM]:
+        hint = ", as when a machine runs out of memory" if causes[0] == "SIGKILL" else ""
+        say(f"error: {stage}: a rank was ended by {causes[0]}{hint}. Run the same command to go on.")
+    elif EXPLAINED not in exits:
+        say(text.strip())
+    return 1
 
 
 def _run_nodes(commands: list[list[str]]) -> int:
