@@ -84,7 +84,7 @@ stages:
   pretrain:
     foreach: ${runs}
     do:
-      cmd: ${env} torchrun $(cat .plan/launch/models/${key}.args) -m lehr.stage models/${key}
+      cmd: ${env} python -m lehr.launch torchrun $(cat .plan/launch/models/${key}.args) -m lehr.stage models/${key}
       deps:
         - .plan/specs/models/${key}.json
         - results/gates/models/${key}
@@ -94,7 +94,7 @@ stages:
   cooldown:
     foreach: ${cooldowns}
     do:
-      cmd: ${env} torchrun $(cat .plan/launch/models/${key}.args) -m lehr.stage models/${key}
+      cmd: ${env} python -m lehr.launch torchrun $(cat .plan/launch/models/${key}.args) -m lehr.stage models/${key}
       deps:
         - .plan/specs/models/${key}.json
         - results/models/${item.from}
@@ -117,7 +117,7 @@ stages:
   phase:
     foreach: ${phases}
     do:
-      cmd: ${env} torchrun $(cat .plan/launch/models/${key}.args) -m lehr.stage models/${key}
+      cmd: ${env} python -m lehr.launch torchrun $(cat .plan/launch/models/${key}.args) -m lehr.stage models/${key}
       deps:
         - .plan/specs/models/${key}.json
         - results/models/${item.from}
@@ -149,7 +149,7 @@ stages:
   sft:
     foreach: ${sft}
     do:
-      cmd: ${env} torchrun $(cat .plan/launch/models/${key}.args) -m lehr.stage models/${key}
+      cmd: ${env} python -m lehr.launch torchrun $(cat .plan/launch/models/${key}.args) -m lehr.stage models/${key}
       deps:
         - .plan/specs/models/${key}.json
         - results/models/${item.from}
@@ -159,7 +159,7 @@ stages:
   evaluate_run:
     foreach: ${runs}
     do:
-      cmd: ${env} torchrun $(cat .plan/launch/evals/${key}.args) -m lehr.stage evals/${key}
+      cmd: ${env} python -m lehr.launch torchrun $(cat .plan/launch/evals/${key}.args) -m lehr.stage evals/${key}
       deps:
         - .plan/specs/evals/${key}.json
         - results/models/${key}
@@ -171,7 +171,7 @@ stages:
   evaluate_cooldown:
     foreach: ${cooldowns}
     do:
-      cmd: ${env} torchrun $(cat .plan/launch/evals/${key}.args) -m lehr.stage evals/${key}
+      cmd: ${env} python -m lehr.launch torchrun $(cat .plan/launch/evals/${key}.args) -m lehr.stage evals/${key}
       deps:
         - .plan/specs/evals/${key}.json
         - results/models/${key}
@@ -183,7 +183,7 @@ stages:
   evaluate_phase:
     foreach: ${phases}
     do:
-      cmd: ${env} torchrun $(cat .plan/launch/evals/${key}.args) -m lehr.stage evals/${key}
+      cmd: ${env} python -m lehr.launch torchrun $(cat .plan/launch/evals/${key}.args) -m lehr.stage evals/${key}
       deps:
         - .plan/specs/evals/${key}.json
         - results/models/${key}
@@ -195,7 +195,7 @@ stages:
   evaluate_pretrained:
     foreach: ${pretrained}
     do:
-      cmd: ${env} torchrun $(cat .plan/launch/evals/${key}.args) -m lehr.stage evals/${key}
+      cmd: ${env} python -m lehr.launch torchrun $(cat .plan/launch/evals/${key}.args) -m lehr.stage evals/${key}
       deps:
         - .plan/specs/evals/${key}.json
         - results/models/${key}
@@ -207,7 +207,7 @@ stages:
   evaluate_sft:
     foreach: ${sft}
     do:
-      cmd: ${env} torchrun $(cat .plan/launch/evals/${key}.args) -m lehr.stage evals/${key}
+      cmd: ${env} python -m lehr.launch torchrun $(cat .plan/launch/evals/${key}.args) -m lehr.stage evals/${key}
       deps:
         - .plan/specs/evals/${key}.json
         - results/models/${key}
@@ -257,6 +257,6 @@ plots:
       x: tokens
       y: {results/curves.csv: loss}
   - Bits per byte by compute:
-      template: scatter
+      template: workflow/plots/scatter.json
       x: flops
       y: {results/scaling.csv: bpb}

@@ -214,7 +214,7 @@ def test_both_graphs_match_the_plan(sandbox):
     jobs = {}
     for block in sandbox.snakemake("--dry-run", "--quiet", "host").split("\nrule ")[1:]:
         fields = dict(
-            line.strip().split(": ", 1) for line in block.splitlines() if line.strip()[:6] in ("input:", "output")
+            line.strip().split(": ", 1) for line in block.splitlines() if line.strip().startswith(("input:", "output:"))
         )
         if "output" in fields:
             jobs[stage_of(fields["output"])] = {stage_of(p) for p in fields["input"].split(", ") if "results/" in p}

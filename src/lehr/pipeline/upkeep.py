@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from lehr.data.pieces import unused_pieces
 from lehr.disk import read_json, remove, write_json
 from lehr.errors import LehrError, nearest
 from lehr.pipeline.plan.build import make_plan
@@ -50,7 +51,15 @@ def collect_garbage(project: Project, unfinished: bool = False, dry_run: bool = 
     for stat in stats:
         links[stat.st_ino] = links.get(stat.st_ino, 0) + 1
     freed = sum({stat.st_ino: stat.st_size for stat in stats if links[stat.st_ino] == stat.st_nlink}.values())
-    return [label for folder, label in doomed.items() if dry_run or _delete(folder)], freed
+    gone = [label for folder, label in doomed.items() if dry_run or _delete(folder)]
+    # While a data stage has yet to run, it may want the pieces that no artefact links to.
+    if all(each.state == "cached" for each in standings.values() if each.spec.kind in ("source", "shards")):
+        pieces = unused_pieces(project.work / "pieces", 0 if unfinished else 3600)
+        freed += sum(file.stat().st_size for piece in pieces for file in piece.iterdir())
+        gone += [f"{len(pieces)} pieces of read or tokenised files"] if pieces else []
+        for piece in [] if dry_run else pieces:
+            remove(piece)
+    return gone, freed
 
 
 def _entries(project: Project) -> Iterator[tuple[Path, str]]:
