@@ -8,6 +8,7 @@ from tuning_helpers import shake_adapters, tiny_model, tiny_native
 
 from lehr.errors import LehrError
 from lehr.model.base import Batch
+from lehr.model.eight_bit import import_bitsandbytes
 from lehr.model.load import load_model
 from lehr.model.lora import Lora, adapters, add_adapters, merge_adapters
 from lehr.params.optimizer import OptimizerSettings
@@ -73,7 +74,8 @@ def test_missing_mamba_kernels_stop_a_run_on_a_gpu_only(monkeypatch):
 
 
 def test_8_bit_moments_follow_fp32_ones_in_less_memory():
-    pytest.importorskip("bitsandbytes")
+    if not import_bitsandbytes():
+        pytest.skip("needs the 8bit extra")
     losses, sizes = [], []
     for build in (build_optimizer, eight_bit_optimizer):
         model = tiny_native(width=128, layers=1)

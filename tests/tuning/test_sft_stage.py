@@ -12,6 +12,7 @@ from tuning_helpers import save_tokenizer, tiny_pretrained, with_base
 import lehr
 from lehr.errors import LehrError
 from lehr.model.base import LanguageModel
+from lehr.model.eight_bit import import_bitsandbytes
 from lehr.model.load import load_model
 from lehr.pipeline.examples import describe_examples
 from lehr.pipeline.upkeep import discard
@@ -56,8 +57,8 @@ def test_the_stop_token_is_learnt_though_it_is_also_the_padding(sandbox, chat):
 
 @pytest.mark.parametrize("settings", [{"dropout": 0.1}, {"method": "full", "moments": "8bit"}], ids=["lora", "8bit"])
 def test_stopping_early_and_going_on_gives_the_bits_of_one_run(sandbox, settings, monkeypatch):
-    if "moments" in settings:
-        pytest.importorskip("bitsandbytes")
+    if "moments" in settings and not import_bitsandbytes():
+        pytest.skip("needs the 8bit extra")
     with_base(sandbox, epochs=2.5, **settings).build("models/tuned")
     whole, curve = sandbox.weights()["tuned"], losses(sandbox)
     discard(sandbox.project, "tuned")

@@ -10,6 +10,7 @@ from torch.nn.utils import parametrize
 
 from lehr.errors import LehrError, missing_extra, nearest
 from lehr.model.base import LanguageModel
+from lehr.model.eight_bit import import_bitsandbytes
 from lehr.model.matmul import Linear, Projection
 
 
@@ -141,6 +142,7 @@ def _targets(model: LanguageModel, wanted: tuple[str, ...]) -> list[str]:
 
 
 def _inject(model: Any, names: list[str], lora: Lora) -> None:
+    import_bitsandbytes()  # Before peft does.
     try:
         from peft import LoraConfig, inject_adapter_in_model
     except ImportError:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lehr.errors import LehrError, missing_extra
 from lehr.model.base import LanguageModel
+from lehr.model.eight_bit import import_bitsandbytes
 from lehr.model.lora import adapters, is_mamba
 from lehr.params.optimizer import OptimizerSettings
 from lehr.train.optimizer import AdamW, Optimizer, build_optimizer
@@ -55,10 +56,8 @@ class AdamW8bit(Rule):
     """AdamW with both moments in 8 bits (Dettmers et al. 2021), by bitsandbytes' kernels. Weights stay in fp32."""
 
     def __init__(self, parameters: dict[str, Tensor], lr: float, betas: tuple[float, float], decay: float) -> None:
-        try:
-            from bitsandbytes import functional
-        except ImportError:
-            raise missing_extra("hf", "`moments: 8bit`") from None
+        if (functional := import_bitsandbytes()) is None:
+            raise missing_extra("8bit", "`moments: 8bit`, the default for full tuning on a GPU,")
         self.parameters, self.lr, self.betas, self.decay, self.kernels = parameters, lr, betas, decay, functional
         device = next(iter(parameters.values())).device
         self.codes = [functional.create_dynamic_map(signed=signed).to(device) for signed in (True, False)]
