@@ -11,6 +11,7 @@ import argparse
 import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -61,7 +62,8 @@ def lehr_worker(folder, model, runtime, settings):
     tuned = {"from": "base", "pairs": "train.jsonl", "rank": RANK, "batch_examples": BATCH, "lr": LR} | settings
     params = {"runtime": runtime, "pretrained": {"base": {"from": model}}, "sft": {"tuned": tuned}}
     Path("params.yaml").write_text(json.dumps(params))
-    with tempfile.TemporaryDirectory(dir=folder) as store:  # A fresh store, or a second run would be cached.
+    shutil.rmtree("results", ignore_errors=True)  # With a fresh store too, or a second run would be cached.
+    with tempfile.TemporaryDirectory(dir=folder) as store:
         project = Project(Path(folder), Path(store))
         plan_for_dvc(project)
         for stage in ("models/base", "models/tuned"):
