@@ -1,0 +1,39 @@
+"""Decode a source of images, audio or video, and split it."""
+
+from typing import Any
+
+from lehr.data.files import File, without
+from lehr.data.media.prepare import Preparation
+from lehr.errors import LehrError
+from lehr.params.data import Source
+from lehr.params.media import Media
+from lehr.pipeline.context import Context
+from lehr.pipeline.inputs import files
+
+
+def run(context: Context) -> dict[str, Any]:
+    """Write the source's matrices and captions, and name every file that was dropped."""
+    source, key = Source.model_validate(context.settings["source"]), f"sources.{context.spec.name}"
+    settings = getattr(Media.model_validate({source.kind: context.settings["media"]}), source.kind)
+    preparation = Preparation(source, settings, context.out)
+
+    def listed(setting: str) -> list[File]:
+        found = files(context, f"{key}.{setting}", getattr(source, setting), preparation.dropped)
+        kept = without(found, source.exclude)
+        preparation.dropped["excluded"] += len(found) - len(kept)
+        return kept
+
+    if isinstance(source.validation, str):
+        preparation.add(held_out := listed("validation"), "validation")
+        places = {file.location for file in held_out}
+        preparation.add([file for file in listed("path") if file.location not in places], "train")
+    else:
+        preparation.add(listed("path"))
+    facts = preparation.finish()
+    if not facts["train"]["documents"]:
+        dropped = "".join(f" Dropped, {reason}: {count}." for reason, count in facts["dropped"].items())
+        raise LehrError(
+            f"params.yaml: {key}.path: there is no captioned {source.kind} to train on.{dropped} Name a folder that "
+            "holds the files and a metadata.jsonl or .csv, WebDataset .tar files, Parquet, or LibriSpeech's folders."
+        )
+    return facts

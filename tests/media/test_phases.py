@@ -1,0 +1,163 @@
+"""Models that gain senses, phase by phase."""
+
+import wave
+
+import numpy as np
+import pytest
+import torch
+from helpers import Sandbox, write_jsonl
+from PIL import Image
+from safetensors.torch import load_file
+
+from lehr.data.media.encode import video_file
+from lehr.errors import LehrError
+from lehr.model.load import load_model
+from lehr.model.multimodal import Multimodal
+from lehr.params.media import VideoSettings
+
+pytestmark = pytest.mark.xdist_group("media")
+
+SECTIONS = {
+    "media": {
+        "image": {"size": 8, "patch": 4},
+        "audio": {"sample_rate": 8000, "mels": 8, "codes": 8},
+        "video": {"size": 4, "frames": 3, "latent": 4},
+    },
+    "sources": {
+        name: {"path": f"data/{name}", "kind": kind, "validation": 0.25}
+        for name, kind in (("pictures", "image"), ("tones", "audio"), ("clips", "video"))
+    },
+}
+EVERYTHING = {"notes": 1, "pictures": 1, "tones": 1, "clips": 1}
+
+
+def with_media(sandbox):
+    """Two words, each with its own side of a picture, its own pitch and its own fade."""
+    generator, rows = np.random.default_rng(0), {"pictures": [], "tones": [], "clips": []}
+    for name in rows:
+        (sandbox.root / "data" / name).mkdir()
+    for number in range(32):
+        word, sign = (("fox", 1), ("toad", -1))[number % 2]
+        pixels = 128 + sign * np.linspace(-90, 90, 8) + generator.normal(0, 9, (8, 8))
+        Image.fromarray(pixels.astype(np.uint8)).save(sandbox.root / f"data/pictures/{number}.png")
+        with wave.open(str(sandbox.root / f"data/tones/{number}.wav"), "wb") as file:
+            file.setparams((1, 2, 8000, 0, "NONE", ""))
+            pitch = (1.2 + sign * 0.9) * np.arange(1280)
+            file.writeframes((9000 * np.sin(pitch) + generator.normal(0, 99, 1280)).astype(np.int16).tobytes())
+        frames = sign * np.linspace(-0.7, 0.7, 3)[:, None] + generator.normal(0, 0.03, (3, 48))
+        (sandbox.root / f"data/clips/{number}.gif").write_bytes(video_file(frames, VideoSettings(size=4, frames=3)))
+        for name, suffix in zip(rows, ("png", "wav", "gif"), strict=True):
+            rows[name].append({"file_name": f"{number}.{suffix}", "text": word})
+    for name, metadata in rows.items():
+        write_jsonl(sandbox.root / f"data/{name}/metadata.jsonl", metadata)
+    return sandbox.set(**SECTIONS)
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    sandbox = with_media(Sandbox(tmp_path_factory.mktemp("media") / "project")).set(
+        phases={
+            "sees": {"from": "small", "mixture": {"notes": 1, "pictures": 1}, "eval_every": 2560},
+            "all": {"from": "sees", "mixture": EVERYTHING, "tokens": 10240, "freeze": ["image", "embed"]},
+        },
+        cooldowns={"early": {"from": "all", "tokens": 256}},
+        sft={"tuned": {"from": "all", "pairs": "data/pairs.jsonl"}},
+    )
+    sandbox.build()
+    return sandbox
+
+
+def test_the_model_uses_its_inputs(study):
+    scores = study.read("summary.json")["models"]["all"]["evals"]
+    for source in ("pictures", "tones"):
+        assert scores[source]["accuracy"] == 1
+        assert scores[source]["accuracy_shuffled"] < 0.8
+    assert scores["tones"]["nats_per_code"] < scores["tones"]["nats_per_code_shuffled"]
+    assert scores["clips"]["mse"] < 0.5 * min(scores["clips"]["mse_shuffled"], scores["clips"]["chance"])
+
+
+def test_each_model_is_scored_on_text_and_on_the_senses_that_it_has(study):
+    models = study.read("summary.json")["models"]
+    assert [set(models[name]["evals"]) for name in ("small", "sees")] == [{"notes"}, {"notes", "pictures"}]
+    assert all(set(models[name]["evals"]) == set(EVERYTHING) for name in ("all", "early", "tuned"))
+    assert {key for sample in models["all"]["samples"] for key in sample} == {"prompt", "text", "image", "audio"}
+    assert set(study.rows("sees")[-1]["evals"]) == {"notes", "pictures"}
+
+
+def test_a_phase_lists_its_adapters_and_the_plan_counts_them(study):
+    assert study.facts("models/sees")["added_adapters"] == ["image.caption"]
+    assert study.facts("models/all")["added_adapters"] == ["audio.transcribe", "audio.speak", "video.film"]
+    built = sum(parameter.numel() for parameter in load_model(study.results / "models/all").parameters())
+    assert study.facts("models/all")["parameters"] == study.standings()["models/all"].spec.estimate["parameters"] == built
+
+
+def test_frozen_parts_keep_their_bits(study):
+    before, after = (load_file(study.results / f"models/{name}/model.safetensors") for name in ("sees", "all"))
+    unchanged = {name for name in before if torch.equal(before[name], after[name])}
+    assert unchanged == {name for name in before if name.startswith(("image.", "embed."))}
+
+
+def test_any_other_mismatch_of_weights_is_an_error(study):
+    model = load_model(study.results / "models/sees")
+    wider = model.senses.model_copy(update={"image": model.senses.image.model_copy(update={"size": 16})})
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        Multimodal.grown(model, wider)
+
+
+def test_generate_reads_and_writes_media(study, tmp_path, monkeypatch):
+    from typer.testing import CliRunner
+
+    from lehr.cli import app
+
+    def generate(*arguments):
+        return CliRunner().invoke(app, ["generate", "all", *arguments, "--temperature", "0"], catch_exceptions=False)
+
+    monkeypatch.chdir(study.root)
+    assert generate("--image", "data/pictures/1.png").stdout.strip() == "toad"
+    assert generate("--audio", "data/tones/0.wav").stdout.strip() == "fox"
+    generate("fox", "--output", str(tmp_path / "fox.flac"))
+    assert generate("--audio", str(tmp_path / "fox.flac")).stdout.strip() == "fox"
+    generate("toad", "--output", str(tmp_path / "toad.gif"))
+    with Image.open(tmp_path / "toad.gif") as clip:
+        first = np.asarray(clip.convert("L")).mean()
+        clip.seek(2)
+        assert first > np.asarray(clip.convert("L")).mean() + 80
+    with pytest.raises(LehrError, match=r"0\.wav: corrupt"):
+        generate("--image", "data/tones/0.wav")
+
+
+@pytest.mark.parametrize("weights", ["float", "ternary"])
+def test_ranks_stay_in_step_when_their_batches_hold_different_modalities(tmp_path, weights):
+    sandbox = with_media(Sandbox(tmp_path / "project")).set(
+        runs={"small": {"mixture": EVERYTHING, "tokens": 1280, "model": {"weights": weights}}}
+    )
+    sandbox.build("models/small")
+    alone = [row["loss"] for row in sandbox.rows("small")]
+    sandbox.lehr("discard", "small")
+    sandbox.run("python", "-m", "lehr.stage", "plan")
+    sandbox.run("torchrun", "--standalone", "--nproc-per-node", "2", "-m", "lehr.stage", "models/small")
+    assert sandbox.facts("models/small")["runtime"]["ranks"] == 2
+    assert [row["loss"] for row in sandbox.rows("small")] == pytest.approx(alone, abs=1e-4 if weights == "float" else 0.1)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"media": {"image": {"size": 32}}}, "each image takes 64 positions"),
+        ({"media": {"video": {"fit_on": ["tones"]}}}, "there is no video source 'tones'"),
+        ({"tokenizers": {"bpe": {"train_on": ["tones"]}}}, "tokenizers.bpe.train_on"),
+        ({"exports": {"out": {"from": "small"}}}, "exports.out"),
+        ({"runtime": {"parallel": "fsdp"}}, "fsdp"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_the_plan(sandbox, change, message):
+    with pytest.raises(LehrError, match=message):
+        with_media(sandbox).set(runs={"small": {"mixture": EVERYTHING}}).set(**change).standings()
+
+
+def test_text_users_import_no_media_library(sandbox):
+    script = (
+        "import sys, lehr.pipeline.stages.pretrain, lehr.pipeline.stages.evaluate, lehr.pipeline.engines, lehr.cli;"
+        "assert not {'PIL', 'av'} & set(sys.modules)"
+    )
+    sandbox.run("python", "-c", script)
