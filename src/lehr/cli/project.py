@@ -1,5 +1,6 @@
 """Commands that act on a project."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -10,11 +11,13 @@ from lehr.pipeline.project import Project
 
 commands = typer.Typer()
 
+_PRESETS = "default, own-text, ladder, gpt2, race, t4, hybrid, multilingual, ternary or long-sft"
+
 
 @commands.command()
 def init(
     folder: Annotated[Path, typer.Argument(help="Where the project goes.")],
-    preset: Annotated[str, typer.Option(help="The params.yaml to start from.")] = "default",
+    preset: Annotated[str, typer.Option(help=f"The params.yaml to start from: {_PRESETS}.")] = "default",
 ) -> None:
     """Make a project folder in which Snakemake and DVC both run."""
     from lehr.pipeline.scaffold import init_project
@@ -29,6 +32,33 @@ def plan() -> None:
     from lehr.pipeline.overview import show_plan
 
     show_plan(Project.here())
+
+
+@commands.command()
+def smoke() -> None:
+    """Run the whole job at a tiny size, to find its faults before you pay for it."""
+    from lehr.pipeline import smoke
+
+    smoke.smoke(Project.here())
+
+
+@commands.command()
+def schema(markdown: Annotated[bool, typer.Option("--markdown", help="Print it as a page.")] = False) -> None:
+    """Print the JSON Schema of params.yaml."""
+    from lehr.params import reference
+
+    print(reference.markdown().rstrip() if markdown else json.dumps(reference.json_schema(), indent=1))
+
+
+@commands.command()
+def gpu_check(
+    micro_batch: Annotated[int | None, typer.Option(min=1, help="Sequences a pass in the timing.")] = None,
+) -> None:
+    """Check the GPU paths, and time a 124M model beside transformers' Llama. It needs no project and no network."""
+    from lehr.train.gpu_check import report
+
+    for line in report(micro_batch):
+        print(line, flush=True)
 
 
 @commands.command()

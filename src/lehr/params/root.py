@@ -7,6 +7,7 @@ from pydantic import model_validator
 
 from lehr.params.base import KeyProblem, Name, Settings, merged
 from lehr.params.data import Source, TokenizerSettings
+from lehr.params.media import Media
 from lehr.params.results import Eval, Report
 from lehr.params.runtime import Runtime
 from lehr.params.training import Cooldown, Phase, Run, Training
@@ -20,17 +21,31 @@ class Params(Settings):
     """params.yaml, with `defaults` merged into each run and phase, and `runtime` into each model."""
 
     runtime: Runtime = Runtime()
+    """How to run. Changing it recomputes nothing."""
     sources: dict[Name, Source] = {}
+    """The data. Each source's validation split is scored under its name."""
+    media: Media = Media()
+    """How images, audio and video are prepared."""
     tokenizers: dict[Name, TokenizerSettings] = {}
+    """Tokenizers to train or fetch."""
     defaults: Run = Run()
+    """What every run and phase starts from."""
     runs: dict[Name, Run] = {}
+    """Models trained from scratch."""
     cooldowns: dict[Name, Cooldown] = {}
+    """Decays that branch from a run or a phase."""
     phases: dict[Name, Phase] = {}
+    """Any model, trained on with another mixture, schedule or frozen parts."""
     pretrained: dict[Name, Pretrained] = {}
+    """Models from the Hub or a folder."""
     sft: dict[Name, Sft] = {}
+    """Fine-tunes."""
     evals: dict[Name, Eval] = {}
+    """Measurements beside the validation splits."""
     exports: dict[Name, Export] = {}
+    """Models in the formats that other tools load."""
     report: Report = Report()
+    """What the summary ranks by, fits and samples."""
 
     @model_validator(mode="before")
     @classmethod
