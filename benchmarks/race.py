@@ -1,0 +1,227 @@
+"""Time to a given score, and tokens a second, beside litgpt. Run it on an idle machine.
+
+race         the `race` preset on three seeds, interleaved with the unit U; and the mark on Tiny Shakespeare
+throughput   both sides at one shape and optimiser, in alternating slices
+fairness     each side at the other's shape, and a corpus that nothing was tuned on
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from common import REPOSITORY, build, parser, table
+
+from lehr.data.corpus import documents
+from lehr.data.tokenizer import Tokenizer
+from lehr.model.matmul import product
+from lehr.params.base import merged
+from lehr.params.load import read_yaml
+from lehr.params.model import Shape
+from lehr.train.feed import MixtureFeed
+from lehr.train.keeper import Keeper
+from lehr.train.loop import Loop
+
+UNIT = {"layers": 4, "width": 128, "heads": 2, "feed_forward": 384, "context": 256}
+BATCH, MILLION = 2048, 488
+LITGPT_RATE = 0.004
+SHAKESPEARE = {
+    "tokenizers": {"bpe": {"vocab_size": 1024}},
+    "runs": {
+        "race": {
+            "model": {"layers": 1, "width": 96, "heads": 2, "feed_forward": 192, "context": 64},
+            "batch_tokens": 1024,
+            "tokens": 204_800,
+            "short_context": None,
+        }
+    },
+}
+
+
+class Worker:
+    """One side in a process of its own, which waits between slices."""
+
+    def __init__(self, python, script, **job):
+        command = [python, Path(__file__).parent / "peers" / script, json.dumps({"rows": 8, **job})]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self.compile_seconds = json.loads(self.process.stdout.readline())["compile_seconds"]
+        self.seconds = self.peak = 0
+
+    def ask(self, line):
+        print(line, file=self.process.stdin, flush=True)
+        return json.loads(self.process.stdout.readline())
+
+    def train(self, steps):
+        answer = self.ask(steps)
+        self.seconds, self.peak = self.seconds + answer["seconds"], answer["peak_bytes"]
+        return self
+
+    def end(self):
+        self.process.communicate()
+
+
+class Track:
+    """A corpus, with lehr's project on it, and the same tokens for the peer."""
+
+    def __init__(self, folder, litgpt, **source):
+        self.root, self.litgpt = folder, litgpt
+        preset = read_yaml(REPOSITORY / "workflow/presets/race.yaml")
+        self.params = merged(preset, {"sources": {"corpus": source}, "runtime": {"compile": True}})
+
+    def ours(self, **changes):
+        """The run's entry in the summary, with the share of its loop that went on data, logging and checkpoints."""
+        spent = Counter()
+
+        def timed(owner, name, key):
+            real = getattr(owner, name)
+
+            def wrapper(*arguments, **options):
+                started = time.perf_counter()
+                result = real(*arguments, **options)
+                result = list(result) if name == "batches" else result
+                spent[key] += time.perf_counter() - started
+                return result
+
+            return patch.object(owner, name, wrapper)
+
+        with (
+            timed(MixtureFeed, "batches", "aside"),
+            timed(Loop, "_write_rows", "aside"),
+            timed(Keeper, "save", "aside"),
+            timed(Loop, "_steps", "loop"),
+        ):
+            model = build(self.root, merged(self.params, changes))["models"]["race"]
+        torch._dynamo.reset()
+        return model | {"aside": spent["aside"] / spent["loop"]}
+
+    def job(self):
+        """The files and the vocabulary of the peer's job."""
+        if not (self.root / "train.npy").exists():
+            build(self.root, self.params, until="gates/models/race")
+            tokenizer, source = Tokenizer(self.root / "results/tokenizers/bpe"), self.root / "results/sources/corpus"
+            texts = {split: list(documents(source, split)) for split in ("train", "validation")}
+            ids = {s: [[tokenizer.boundary, *each] for each in tokenizer.encode_all(texts[s])] for s in texts}
+            np.save(self.root / "train.npy", np.concatenate(ids["train"]).astype(np.uint16))
+            size = sum(len(text.encode()) for text in texts["validation"])
+            (self.root / "validation.json").write_text(json.dumps({"documents": ids["validation"], "bytes": size}))
+        files = {"train": str(self.root / "train.npy"), "validation": str(self.root / "validation.json")}
+        return files | {"vocab_size": 4096}
+
+    def peer(self, shape, steps, lr=LITGPT_RATE, compile=True):
+        return Worker(self.litgpt, "litgpt_worker.py", **self.job(), **shape, steps=steps, lr=lr, compile=compile)
+
+
+def finished(worker):
+    score = worker.ask("score")["bpb"]
+    worker.end()
+    return score
+
+
+def race(novels, shakespeare):
+    unit, runs = novels.peer(UNIT, MILLION), {}
+    for seed in range(3):
+        unit.train(MILLION // 4)
+        runs[f"lehr, seed {seed}"] = novels.ours(runs={"race": {"seed": seed}})
+    unit.train(MILLION // 4)
+    runs["lehr, eager"] = novels.ours(runs={"race": {"seed": 3}}, runtime={"compile": False})
+    runs["lehr, eager, on Tiny Shakespeare"] = shakespeare.ours(**SHAKESPEARE, runtime={"compile": False})
+    one = unit.seconds * 1e6 / (MILLION * BATCH)
+    rows = [["litgpt", f"{MILLION * BATCH:,}", f"{finished(unit):.4f}", f"{one:.1f}", 1, f"{unit.compile_seconds:.0f}", ""]]
+    for name, run in runs.items():
+        seconds, compiling = run["train_seconds"], run["facts"]["compile_seconds"]
+        figures = [f"{run['bpb']:.4f}", f"{seconds:.1f}", f"{seconds / one:.3f}", f"{compiling:.0f}", f"{run['aside']:.1%}"]
+        rows.append([name, f"{run['tokens']:,}", *figures])
+    table(["", "tokens", "bits per byte", "seconds", "U", "compiling, s", "data, log, checkpoints"], rows)
+
+
+def matrix_rate():
+    """The machine's fp32 FLOPs a second on a large product, through torch's own library and through lehr's choice."""
+    square, rates = torch.randn(2048, 2048), []
+    for multiply in (lambda: square @ square.T, lambda: product(square, square)):
+        times = []
+        for _ in range(6):
+            started = time.perf_counter()
+            multiply()
+            times.append(time.perf_counter() - started)
+        rates.append(2 * 2048**3 / min(times))
+    return rates
+
+
+def throughput(novels, rounds=3, steps=12):
+    plain, best = matrix_rate()
+    print(f"fp32 matrix rate: {plain / 1e9:.0f} GFLOP/s through torch.mm, {best / 1e9:.0f} through lehr's product\n")
+    rows = []
+    for width in (128, 256):
+        shape = UNIT | {"width": width, "heads": width // 64, "feed_forward": 3 * width}
+        job, sides = {**novels.job(), **shape, "steps": MILLION, "lr": 0.001}, {}
+        for compiled in (False, True):
+            way = "compiled" if compiled else "eager"
+            sides[f"litgpt, {way}"] = Worker(novels.litgpt, "litgpt_worker.py", **job, compile=compiled)
+            sides[f"lehr, {way}"] = Worker(sys.executable, "lehr_worker.py", **job, compile=compiled)
+        for _ in range(rounds):
+            for worker in sides.values():
+                worker.train(steps)
+        fastest = min(worker.seconds for name, worker in sides.items() if name.startswith("litgpt"))
+        for name, worker in sides.items():
+            speed = rounds * steps * BATCH / worker.seconds
+            share = speed * Shape(**shape).flops_per_token(4096) / max(plain, best)
+            figures = [f"{speed:,.0f}", f"{fastest / worker.seconds:.2f}", f"{share:.0%}", f"{worker.peak / 1e6:.0f}"]
+            rows.append([width, name, *figures])
+            worker.end()
+    table(["width", "", "tokens/s", "× litgpt's faster", "of the matrix rate", "peak MB"], rows)
+
+
+def fairness(novels, speeches):
+    preset, rows = novels.params["runs"]["race"], []
+
+    def ours(name, run):
+        rows.append([name, f"{run['tokens']:,}", f"{run['bpb']:.4f}", f"{run['train_seconds']:.1f}"])
+
+    def theirs(name, track, shape, steps, lr=LITGPT_RATE):
+        worker = track.peer(shape, steps, lr).train(steps)
+        rows.append([name, f"{steps * BATCH:,}", f"{finished(worker):.4f}", f"{worker.seconds:.1f}"])
+
+    ours("lehr at litgpt's shape", novels.ours(runs={"race": {"model": UNIT, "tokens": MILLION * BATCH}}))
+    for lr in (LITGPT_RATE / 2, LITGPT_RATE, LITGPT_RATE * 2):
+        theirs(f"litgpt at lehr's shape, rate {lr}", novels, preset["model"], preset["tokens"] // BATCH, lr)
+    ours("lehr on the speeches", speeches.ours())
+    theirs("litgpt on the speeches", speeches, UNIT, MILLION)
+    table(["", "tokens", "bits per byte", "seconds"], rows)
+
+
+def litgpt_python():
+    """litgpt pins an old huggingface_hub, so it gets an environment of its own."""
+    python = REPOSITORY / ".peers/litgpt/bin/python"
+    if not (python.parent / "litgpt").exists():
+        subprocess.run([sys.executable, "-m", "venv", python.parent.parent], check=True)
+        pins = [f"torch=={torch.__version__.partition('+')[0]}", "litgpt==0.5.13"]
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *pins], check=True)
+    return python
+
+
+if __name__ == "__main__":
+    flags = parser(__doc__)
+    flags.add_argument("parts", nargs="*", default=["race", "throughput", "fairness"])
+    flags.add_argument("--litgpt", help="The python of an environment with litgpt. The default is made in .peers/.")
+    arguments = flags.parse_args()
+    data, litgpt = arguments.data, arguments.litgpt or litgpt_python()
+    with tempfile.TemporaryDirectory() as scratch:
+        sources = {
+            "novels": {"path": f"{data}/novels/train.jsonl.gz", "validation": f"{data}/novels/valid.jsonl"},
+            "shakespeare": {"path": f"{data}/tinyshakespeare/*.txt", "validation": 0.1, "split": "end"},
+            "speeches": {},
+        }
+        novels, shakespeare, speeches = (Track(Path(scratch) / n, litgpt, **each) for n, each in sources.items())
+        parts = {
+            "race": lambda: race(novels, shakespeare),
+            "throughput": lambda: throughput(novels),
+            "fairness": lambda: fairness(novels, speeches),
+        }
+        for part in arguments.parts:
+            parts[part]()
