@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: run install test test-all lint bench
+.PHONY: run install test test-all lint docs bench
 
 run: .venv/.installed
 	snakemake --cores all
@@ -22,6 +22,10 @@ lint: .venv/.installed-dev
 	mypy
 	lint-imports
 	snakemake --lint
+
+docs: .venv/.installed
+	lehr schema > workflow/params.schema.json
+	lehr schema --markdown > docs/settings.md
 
 bench: .venv/.installed-dev
 	python benchmarks/race.py

@@ -69,12 +69,23 @@ stages:
     outs:
       - results/shards/${item.tokenizer}/${item.source}
 
+  codec:
+    foreach: [audio, video]
+    do:
+      cmd: ${env} python -m lehr.stage codecs/${item}
+      deps:
+        - .plan/specs/codecs/${item}.json
+        - results/sources
+      outs:
+        - results/codecs/${item}
+
   mixture_gate:
     foreach: ${runs}
     do:
       cmd: ${env} python -m lehr.stage gates/models/${key}
       deps:
         - .plan/specs/gates/models/${key}.json
+        - results/codecs
         - results/sources
         - results/tokenizers
         - results/shards
@@ -108,6 +119,7 @@ stages:
       cmd: ${env} python -m lehr.stage gates/models/${key}
       deps:
         - .plan/specs/gates/models/${key}.json
+        - results/codecs
         - results/sources
         - results/tokenizers
         - results/shards
@@ -234,6 +246,7 @@ stages:
       - results/sources
       - results/tokenizers
       - results/shards
+      - results/codecs
       - results/gates
       - results/audits
       - results/models

@@ -24,6 +24,8 @@ from lehr.params.optimizer import OptimizerSettings
 from lehr.params.schedule import Schedule
 from lehr.train.optimizer import build_optimizer
 
+RATES = OptimizerSettings(lr=0.02, embedding_lr=0.2, head_lr=0.006, vector_lr=0.004, betas=(0.8, 0.95))
+
 
 def row(*cells):
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
@@ -103,7 +105,7 @@ def novels(options):
     header("model", "parameters", "active", "tokens", "bits per byte", "against the transformer", "expert load")
     scores = []
     for name, shape in shapes.items():
-        model, _ = train(shape, vocab_size, OptimizerSettings(), Schedule(), ids, options.steps, 8, options.seed)
+        model, _ = train(shape, vocab_size, RATES, Schedule(), ids, options.steps, 8, options.seed)
         scores.append(bits(model, valid) / len(held_out.encode()))
         counts = shape.parameters(vocab_size), shape.active_parameters(vocab_size), options.steps * 8 * shape.context
         load = "{expert_load_min:.2f} to {expert_load_max:.2f}".format(**model.statistics()) if shape.routed else ""

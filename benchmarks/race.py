@@ -2,6 +2,7 @@
 
 race         the `race` preset on three seeds, interleaved with the unit U; and the mark on Tiny Shakespeare
 throughput   both sides at one shape and optimiser, in alternating slices
+rates        whether the default rate is still the best at other widths and batch sizes
 fairness     each side at the other's shape, and a corpus that nothing was tuned on
 """
 
@@ -132,10 +133,18 @@ def race(novels, shakespeare):
     runs["lehr, eager"] = novels.ours(runs={"race": {"seed": 3}}, runtime={"compile": False})
     runs["lehr, eager, on Tiny Shakespeare"] = shakespeare.ours(**SHAKESPEARE, runtime={"compile": False})
     one = unit.seconds * 1e6 / (MILLION * BATCH)
-    rows = [["litgpt", f"{MILLION * BATCH:,}", f"{finished(unit):.4f}", f"{one:.1f}", 1, f"{unit.compile_seconds:.0f}", ""]]
+    rows = [
+        ["litgpt", f"{MILLION * BATCH:,}", f"{finished(unit):.4f}", f"{one:.1f}", 1, f"{unit.compile_seconds:.0f}", ""]
+    ]
     for name, run in runs.items():
         seconds, compiling = run["train_seconds"], run["facts"]["compile_seconds"]
-        figures = [f"{run['bpb']:.4f}", f"{seconds:.1f}", f"{seconds / one:.3f}", f"{compiling:.0f}", f"{run['aside']:.1%}"]
+        figures = [
+            f"{run['bpb']:.4f}",
+            f"{seconds:.1f}",
+            f"{seconds / one:.3f}",
+            f"{compiling:.0f}",
+            f"{run['aside']:.1%}",
+        ]
         rows.append([name, f"{run['tokens']:,}", *figures])
     table(["", "tokens", "bits per byte", "seconds", "U", "compiling, s", "data, log, checkpoints"], rows)
 
@@ -195,6 +204,16 @@ def fairness(novels, speeches):
     table(["", "tokens", "bits per byte", "seconds"], rows)
 
 
+def rates(novels):
+    rows = []
+    for width, batch in ((64, BATCH), (256, BATCH), (128, 4 * BATCH)):
+        model = {"width": width, "heads": width // 64, "feed_forward": 3 * width}
+        run = {"model": model, "batch_tokens": batch, "tokens": 200 * BATCH, "short_context": None}
+        runs = [{"race": run | {"optimizer": {"lr": lr}}} for lr in (0.015, 0.03, 0.06)]
+        rows.append([width, batch, *(f"{novels.ours(runs=r, runtime={'compile': False})['bpb']:.4f}" for r in runs)])
+    table(["width", "batch", "rate 0.015", "0.03, the default", "0.06"], rows)
+
+
 def litgpt_python():
     """litgpt pins an old huggingface_hub, so it gets an environment of its own."""
     python = REPOSITORY / ".peers/litgpt/bin/python"
@@ -207,7 +226,7 @@ def litgpt_python():
 
 if __name__ == "__main__":
     flags = parser(__doc__)
-    flags.add_argument("parts", nargs="*", default=["race", "throughput", "fairness"])
+    flags.add_argument("parts", nargs="*", default=["race", "throughput", "rates", "fairness"])
     flags.add_argument("--litgpt", help="The python of an environment with litgpt. The default is made in .peers/.")
     arguments = flags.parse_args()
     data, litgpt = arguments.data, arguments.litgpt or litgpt_python()
@@ -221,6 +240,7 @@ if __name__ == "__main__":
         parts = {
             "race": lambda: race(novels, shakespeare),
             "throughput": lambda: throughput(novels),
+            "rates": lambda: rates(novels),
             "fairness": lambda: fairness(novels, speeches),
         }
         for part in arguments.parts:

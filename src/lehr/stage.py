@@ -10,7 +10,6 @@ from collections.abc import Callable
 from lehr.errors import LehrError
 from lehr.pipeline.project import Project
 
-
 EXPLAINED = 2
 """The exit status of a stage that has said what went wrong."""
 LIFELINE = "LEHR_LIFELINE"

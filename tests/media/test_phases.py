@@ -1,19 +1,16 @@
 """Models that gain senses, phase by phase."""
 
-import wave
-
 import numpy as np
 import pytest
 import torch
-from helpers import Sandbox, write_jsonl
+from helpers import Sandbox
+from media.material import write_media
 from PIL import Image
 from safetensors.torch import load_file
 
-from lehr.data.media.encode import video_file
 from lehr.errors import LehrError
 from lehr.model.load import load_model
 from lehr.model.multimodal import Multimodal
-from lehr.params.media import VideoSettings
 
 pytestmark = pytest.mark.xdist_group("media")
 
@@ -32,24 +29,7 @@ EVERYTHING = {"notes": 1, "pictures": 1, "tones": 1, "clips": 1}
 
 
 def with_media(sandbox):
-    """Two words, each with its own side of a picture, its own pitch and its own fade."""
-    generator, rows = np.random.default_rng(0), {"pictures": [], "tones": [], "clips": []}
-    for name in rows:
-        (sandbox.root / "data" / name).mkdir()
-    for number in range(32):
-        word, sign = (("fox", 1), ("toad", -1))[number % 2]
-        pixels = 128 + sign * np.linspace(-90, 90, 8) + generator.normal(0, 9, (8, 8))
-        Image.fromarray(pixels.astype(np.uint8)).save(sandbox.root / f"data/pictures/{number}.png")
-        with wave.open(str(sandbox.root / f"data/tones/{number}.wav"), "wb") as file:
-            file.setparams((1, 2, 8000, 0, "NONE", ""))
-            pitch = (1.2 + sign * 0.9) * np.arange(1280)
-            file.writeframes((9000 * np.sin(pitch) + generator.normal(0, 99, 1280)).astype(np.int16).tobytes())
-        frames = sign * np.linspace(-0.7, 0.7, 3)[:, None] + generator.normal(0, 0.03, (3, 48))
-        (sandbox.root / f"data/clips/{number}.gif").write_bytes(video_file(frames, VideoSettings(size=4, frames=3)))
-        for name, suffix in zip(rows, ("png", "wav", "gif"), strict=True):
-            rows[name].append({"file_name": f"{number}.{suffix}", "text": word})
-    for name, metadata in rows.items():
-        write_jsonl(sandbox.root / f"data/{name}/metadata.jsonl", metadata)
+    write_media(sandbox.root / "data")
     return sandbox.set(**SECTIONS)
 
 
@@ -88,7 +68,9 @@ def test_a_phase_lists_its_adapters_and_the_plan_counts_them(study):
     assert study.facts("models/sees")["added_adapters"] == ["image.caption"]
     assert study.facts("models/all")["added_adapters"] == ["audio.transcribe", "audio.speak", "video.film"]
     built = sum(parameter.numel() for parameter in load_model(study.results / "models/all").parameters())
-    assert study.facts("models/all")["parameters"] == study.standings()["models/all"].spec.estimate["parameters"] == built
+    assert (
+        study.facts("models/all")["parameters"] == study.standings()["models/all"].spec.estimate["parameters"] == built
+    )
 
 
 def test_frozen_parts_keep_their_bits(study):
@@ -137,7 +119,9 @@ def test_ranks_stay_in_step_when_their_batches_hold_different_modalities(tmp_pat
     sandbox.run("python", "-m", "lehr.stage", "plan")
     sandbox.run("torchrun", "--standalone", "--nproc-per-node", "2", "-m", "lehr.stage", "models/small")
     assert sandbox.facts("models/small")["runtime"]["ranks"] == 2
-    assert [row["loss"] for row in sandbox.rows("small")] == pytest.approx(alone, abs=1e-4 if weights == "float" else 0.1)
+    assert [row["loss"] for row in sandbox.rows("small")] == pytest.approx(
+        alone, abs=1e-4 if weights == "float" else 0.1
+    )
 
 
 @pytest.mark.parametrize(
@@ -147,7 +131,7 @@ def test_ranks_stay_in_step_when_their_batches_hold_different_modalities(tmp_pat
         ({"media": {"video": {"fit_on": ["tones"]}}}, "there is no video source 'tones'"),
         ({"tokenizers": {"bpe": {"train_on": ["tones"]}}}, "tokenizers.bpe.train_on"),
         ({"exports": {"out": {"from": "small"}}}, "exports.out"),
-        ({"runtime": {"parallel": "fsdp"}}, "fsdp"),
+        ({"runtime": {"parallelism": "fsdp"}}, "fsdp"),
     ],
 )
 def test_what_cannot_work_is_refused_by_the_plan(sandbox, change, message):

@@ -25,7 +25,7 @@ from lehr.train.loop import Interrupted, train
 from lehr.train.ranks import Ranks
 
 VOCABULARY, CONTEXT = 37, 8
-MUON = {"name": "muon", "lr": 0.02, "embedding_lr": 0.01, "head_lr": 0.003, "vector_lr": 0.002}
+MUON = {"name": "muon", "lr": 0.02, "embedding_lr": 0.01, "head_lr": 0.003, "vector_lr": 0.002, "betas": (0.8, 0.95)}
 
 
 @dataclass

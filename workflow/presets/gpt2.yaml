@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=workflow/params.schema.json
 # A model of GPT-2's size, 124M parameters, on FineWeb-Edu, scored beside OpenAI's. The latter needs lehr's `hf` extra.
 # `lehr smoke` checks the whole job first, at a tiny size, and `lehr gpu-check` measures your GPU on this shape.
 
@@ -13,7 +14,7 @@ tokenizers:
 runs:
   base:
     model: {layers: 12, width: 768, heads: 12, feed_forward: 2048, context: 1024, tied_embeddings: true}
-    optimizer: {name: muon, lr: 0.02}
+    optimizer: {name: muon}
     schedule: {name: wsd, warmup: 25M, decay: 0.6}
     batch_tokens: 524288
     tokens: 20x

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=workflow/params.schema.json
 # A sub-quadratic model at 20 tokens a parameter, after FELA: three spectral layers, then one of gated linear attention.
 # `lehr smoke` checks the whole job first, at a tiny size.
 

@@ -1,5 +1,6 @@
+# yaml-language-server: $schema=workflow/params.schema.json
 # A scaling study for one GPU: six sizes, each to four budgets. Three of the budgets are cooldowns off the size's
-# trunk, so they cost a quarter of what runs of their own would. Then ask `lehr budget 10x` what to train next.
+# trunk, so they cost a quarter of what runs of their own would. Then ask `lehr predict` what to train next.
 # `lehr plan` gives the FLOPs, and `lehr smoke` checks the whole job first, at a tiny size.
 
 runtime:
@@ -13,7 +14,7 @@ tokenizers:
 
 defaults:
   model: {context: 1024}
-  optimizer: {name: muon, lr: 0.02}
+  optimizer: {name: muon}
   schedule: {name: wsd, warmup: 5M, decay: 0.25}
   batch_tokens: 65536
   tokens: 1.6B

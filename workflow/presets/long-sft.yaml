@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=workflow/params.schema.json
 # Fine-tunes IBM's Granite 4.0 H Micro, a hybrid Mamba model of 3.2B parameters, on examples of up to 126,000 tokens.
 # It needs lehr's `hf` extra, and on a GPU the Mamba kernels: pip install mamba-ssm causal-conv1d
 # `lehr examples tuned` shows which tokens carry loss. `lehr smoke` takes two steps first.

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=workflow/params.schema.json
 # A tokenizer × mixture study, after XScript-Pretraining: five languages alone and English with each of the others,
 # under a tokenizer of hundreds of languages and one of five. Each cell is 30B tokens on about 1B parameters.
 # With one seed a cell, a difference may be luck: `lehr sweep seed=0,1,2` adds replicates.

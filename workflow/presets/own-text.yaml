@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=workflow/params.schema.json
 # From a folder of your own text to a small model that chats in llama.cpp. Put there:
 #   data/text/         your text: .txt, .md, .jsonl, .csv or .parquet, in any subfolders
 #   data/chat.jsonl    examples of replies: {"prompt": ..., "completion": ...} or {"messages": [...]} on each line

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=workflow/params.schema.json
 # The quickest known way to a given score on two CPU cores: docs/benchmarks.md races it against litgpt on English novels.
 # Point `corpus` at your own text. With several megabytes or more, nothing else needs changing.
 

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=workflow/params.schema.json
 # About 100M parameters on two free 16 GB GPUs, with a small disk and a machine that may disappear at any time.
 # Before you start, set `mirror`, and put a Hub token into HF_TOKEN or Kaggle's secrets. The next machine then
 # resumes with the same command. `lehr smoke` checks the whole job first, at a tiny size.

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=workflow/params.schema.json
 # A byte-level model without float weights, taught text, code, images, audio and video in five phases.
 # It needs lehr's `media` extra, and runs faster on a GPU with the `triton` extra. StarCoder's data is gated, so accept
 # its terms on the Hub and log in. `lehr smoke` checks the whole job first, at a tiny size.

@@ -67,6 +67,13 @@ use rule source as shards with:
         stage=plan.stages("shards"),
 
 
+# Fit the audio quantiser or the video encoder.
+use rule source as codec with:
+    wildcard_constraints:
+        stage=plan.stages("codec"),
+    threads: 1
+
+
 # Record the shards of a model's mixture, and keep held-out text out of it.
 use rule source as mixture_gate with:
     wildcard_constraints:

@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -23,18 +24,32 @@ Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1. The def
 @commands.command()
 def generate(
     model: Model,
-    prompt: Annotated[str, typer.Argument(help="The text to continue, or - to read it from standard input.")],
+    prompt: Annotated[str, typer.Argument(help="The text to continue, or - to read it from standard input.")] = "",
+    image: Annotated[Path | None, typer.Option(help="An image to caption.")] = None,
+    audio: Annotated[Path | None, typer.Option(help="A recording to transcribe.")] = None,
+    output: Annotated[
+        Path | None, typer.Option(help="Write the prompt as audio or video, by this file's suffix.")
+    ] = None,
     max_tokens: MaxTokens = 256,
     temperature: Temperature = 0.8,
     top_p: TopP = 0.95,
     seed: Seed = 0,
     device: Device = None,
 ) -> None:
-    """Print a model's continuation of a prompt."""
+    """Print a model's continuation of a prompt, describe an image or a recording, or make audio or video."""
     from lehr.model.speaker import load
 
     speaker, text = load(model, device), sys.stdin.read() if prompt == "-" else prompt
-    _show(speaker.stream(_valid(text), max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed))
+    sampling, text = {"temperature": temperature, "top_p": top_p, "seed": seed}, _valid(text)
+    if sum(file is not None for file in (image, audio, output)) > 1:
+        raise typer.BadParameter("give just one of --image, --audio and --output.")
+    if output:
+        speaker.render(text, output, **sampling)
+        say(f"Wrote {output}.")
+    elif file := image or audio:
+        _show([speaker.describe(file, "image" if image else "audio", text, max_tokens=max_tokens, **sampling)])
+    else:
+        _show(speaker.stream(text, max_tokens=max_tokens, **sampling))
 
 
 @commands.command()

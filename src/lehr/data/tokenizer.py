@@ -24,6 +24,8 @@ TOKENIZER_FILES = (
     "vocab.json",
     "merges.txt",
     "tokenizer.model",
+    "audio-codec.safetensors",  # A codec is to sound or video what the tokenizer is to text.
+    "video-codec.safetensors",
 )
 
 

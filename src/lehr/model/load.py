@@ -9,7 +9,9 @@ from safetensors.torch import load_file
 from lehr.disk import read_json
 from lehr.errors import LehrError, check_format
 from lehr.model.base import LanguageModel
+from lehr.model.multimodal import Multimodal
 from lehr.model.transformer import FORMAT, Transformer
+from lehr.params.media import Senses
 from lehr.params.model import Shape
 
 
@@ -24,7 +26,8 @@ def load_model(folder: Path, dtype: torch.dtype = torch.float32) -> LanguageMode
 
         return load_pretrained(folder, config, dtype)
     check_format(config.get("format"), FORMAT, folder / "config.json")
-    model = Transformer(Shape.model_validate(config["model"]), config["vocab_size"])
+    size = Shape.model_validate(config["model"]), config["vocab_size"]
+    model = Multimodal(*size, Senses.model_validate(config["senses"])) if "senses" in config else Transformer(*size)
     try:
         model.load_state_dict(load_file(folder / "model.safetensors"))
     except (OSError, RuntimeError, SafetensorError) as error:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -13,6 +14,7 @@ from lehr.errors import LehrError, nearest
 from lehr.model.base import LanguageModel
 from lehr.model.generate import generate
 from lehr.model.load import load_model
+from lehr.model.media_use import MediaModel
 
 _HELD_BACK = 8  # Tokens to wait for the rest of a character. After that, its bytes are just not valid.
 
@@ -56,6 +58,31 @@ class Speaker:
         while len(ids := self._chat.prompt(turns)) > room and len(turns) > kept + 2:
             del turns[kept : kept + 2]
         return self._write(ids, self._chat.stops(), **sampling)  # type: ignore[arg-type]
+
+    def describe(self, file: str | Path, modality: str = "image", start: str = "", **sampling: Any) -> str:
+        """The caption of an `image` or the transcript of some `audio`, going on from `start`."""
+        from lehr.data.media.decode import Unusable, decode
+
+        task, media = {"image": "caption", "audio": "transcribe"}[modality], MediaModel(self.model, self.tokenizer)
+        try:
+            rows = decode(Path(file).read_bytes(), media.require(task))
+        except (OSError, Unusable) as error:
+            raise LehrError(f"{file}: {getattr(error, 'strerror', error)}.") from None
+        return self.tokenizer.decode(list(media.describe(task, rows, self.tokenizer.encode(start), **sampling)))
+
+    def render(self, text: str, file: str | Path, **sampling: Any) -> None:
+        """Write audio or video for a text. The file's suffix says which, and in what format."""
+        from lehr.data.media.encode import audio_file, modality_of, video_file
+
+        media, suffix = MediaModel(self.model, self.tokenizer), Path(file).suffix
+        if modality_of(suffix) == "audio":
+            content = audio_file(media.speak(text, **sampling), media.require("speak"), suffix)
+        else:
+            content = video_file(media.film(text), media.require("film"), suffix)
+        try:
+            Path(file).write_bytes(content)
+        except OSError as error:
+            raise LehrError(f"{file} cannot be written: {error.strerror}.") from None
 
     def prompt_ids(self, prompt: str) -> list[int]:
         """The ids that the model reads for a raw prompt."""

@@ -61,7 +61,7 @@ class Source(Reading):
 
     path: str = Field(min_length=1)
     """A file, a folder, a glob, an fsspec URL, or `package://NAME/...` for files inside an installed package."""
-    kind: Literal["text", "tokens"] = "text"
+    kind: Literal["text", "tokens", "image", "audio", "video"] = "text"
     """What the files hold."""
     exclude: list[str] = []
     """Files to leave out, by patterns for their names or folders, such as `*.min.js` or `node_modules`."""
@@ -93,8 +93,11 @@ class Source(Reading):
         chosen = self.chosen()
         if self.kind == "tokens" and self.tokenizer is None:
             raise KeyProblem("tokenizer", "is required for `kind: tokens`. Name the tokenizer that made them.")
-        for_text = ("split", "group_by", "near_duplicates", "overlap", "overlap_words", *Reading.model_fields)
-        for key in for_text if self.kind == "tokens" else ("dtype", "tokenizer"):
+        for_text, for_tokens = ("split", "near_duplicates", "overlap", "overlap_words"), ("dtype", "tokenizer")
+        unread = {"text": for_tokens, "tokens": (*for_text, "group_by", *Reading.model_fields)}
+        if self.kind not in unread and isinstance(self.validation, int):
+            raise KeyProblem("validation", f"must be a share or a path for `kind: {self.kind}`, and not a size.")
+        for key in unread.get(self.kind, (*for_text, *for_tokens, "job_bytes", "format")):
             if key in chosen:
                 raise KeyProblem(key, f"does not apply to `kind: {self.kind}`.")
         for key in ("split", "group_by"):

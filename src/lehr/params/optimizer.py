@@ -13,7 +13,7 @@ class OptimizerSettings(Settings):
     name: Literal["muon", "adamw"] = "muon"
     """`muon` is Muon for the blocks' matrices and AdamW for the rest. `adamw` is AdamW alone."""
     lr: Positive | None = None
-    """Peak rate. The default is 0.02 for Muon, and 0.003 × (width / 128)^-0.5 for AdamW."""
+    """Peak rate. The default is 0.03 for Muon, and 0.003 × (width / 128)^-0.5 for AdamW."""
     embedding_lr: Positive | None = None
     """Under Muon, AdamW's rate for embeddings at width 768; it scales by width^-0.5. The default follows `lr`."""
     head_lr: Positive | None = None
@@ -21,7 +21,7 @@ class OptimizerSettings(Settings):
     vector_lr: Positive | None = None
     """The same for norms and other vectors."""
     betas: tuple[Fraction, Fraction] | None = None
-    """AdamW's betas. The default is 0.8 and 0.95 under Muon, and 0.9 and 0.95 alone."""
+    """AdamW's betas. The default is 0.7 and 0.995 under Muon, and 0.9 and 0.95 alone."""
     weight_decay: float = Field(0.0, ge=0)
     """Decoupled decay of the matrices: under Muon, of the blocks' matrices only."""
     clip: Positive | None = None

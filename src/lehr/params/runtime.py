@@ -64,7 +64,7 @@ class Runtime(Settings):
     """The time limit that a cluster job asks for: minutes, or a span such as `12h`. The default is 4 hours."""
     threads: PositiveInt | Literal["auto"] = "auto"
     """CPU threads a process. `auto` shares the cores between the processes."""
-    environment: Annotated[dict[str, str], BeforeValidator(_variables)] = {}
+    environment: Annotated[dict[str, str], BeforeValidator(_variables), WithJsonSchema({"type": "object"})] = {}
     """Environment variables of the training processes, such as `NCCL_P2P_DISABLE: 1`."""
     parallelism: Literal["ddp", "fsdp"] = "ddp"
     """`ddp` keeps the whole model on each device. `fsdp` shards its weights, gradients and optimiser state."""

@@ -4,7 +4,8 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from lehr.params.base import Budget, Count, Name, Positive, Seed, Settings
+from lehr.params.base import Budget, Count, Name, Positive, Seed, Settings, Span
+from lehr.params.media import Senses
 from lehr.params.model import Shape
 from lehr.params.optimizer import OptimizerSettings
 from lehr.params.runtime import Runtime
@@ -33,6 +34,15 @@ class Interval(Settings):
     """The token count at which the next row takes over."""
 
 
+class ShortContext(Settings):
+    """The `short_context` block."""
+
+    context: Count
+    """Tokens a sequence at first. It must divide the model's context."""
+    until: Span
+    """Tokens that are trained on in this way, or below 1 a share of the run."""
+
+
 Table = Count | list[Interval]
 
 
@@ -45,6 +55,8 @@ class Training(Settings):
     """Tokens to train on, or with an `x`, tokens a parameter."""
     batch_tokens: Count = 2048
     """Tokens a step, over all ranks. A multiple of the context."""
+    short_context: ShortContext | None = None
+    """Start with more and shorter sequences of the same text: attention costs less, and a batch is more varied."""
     optimizer: OptimizerSettings = OptimizerSettings()
     """See `optimizer`."""
     schedule: Schedule = Schedule()
@@ -126,6 +138,9 @@ class Course(Settings):
     """A run, cooldown or phase as the plan resolves it. It is not written by users."""
 
     model: Shape | None = None
+    senses: Senses | None = None
+    short_context: tuple[int, int] | None = None
+    """The shorter length, and the step at which it ends."""
     context: int
     sequences: int
     mixture: dict[str, float]

@@ -12,7 +12,7 @@ from lehr.pipeline.project import Project
 from lehr.pipeline.survey import Standing, survey
 
 # DVC stages depend on these folders, and DVC refuses a dependency that does not exist.
-_SHARED_FOLDERS = ("sources", "tokenizers", "shards", "gates", "audits", "models", "evals", "exports")
+_SHARED_FOLDERS = ("sources", "tokenizers", "shards", "codecs", "gates", "audits", "models", "evals", "exports")
 
 
 def check(project: Project, overrides: dict[str, Any] | None = None) -> tuple[Plan, dict[str, Standing]]:

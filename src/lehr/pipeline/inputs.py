@@ -57,10 +57,10 @@ def pieces(context: Context) -> Pieces:
 
 
 def training_windows(context: Context, course: Course) -> dict[str, Windows]:
-    """The windows of each source in a course's mixture, without the documents that its gate leaves out."""
+    """The windows of each source of text in a course's mixture, without the documents that its gate leaves out."""
     stages, record = gated(context), context.need("gate").folder / "skipped.json"
     skipped, windows = read_json(record, 1)["sources"] if record.exists() else {}, {}
-    for name in course.mixture:
+    for name in [name for name in course.mixture if f"shards:{name}" in stages]:
         folder, order = context.project.folder(stages[f"shards:{name}"]), (course.data_seed, course.shuffle_shards)
         listing = read_listing(folder)
         if "url" in listing["shards"][0]:

@@ -12,7 +12,8 @@ from lehr.pipeline.code import PACKAGE
 
 # A wheel carries the checkout's own files here. An editable install reads them where they lie.
 TEMPLATE = PACKAGE / "template" if (PACKAGE / "template").exists() else PACKAGE.parent.parent
-_COPIED = ("Snakefile", "dvc.yaml", "profiles", "workflow/rules", "workflow/envs", "workflow/plots")
+_SCHEMA = "workflow/params.schema.json"
+_COPIED = ("Snakefile", "dvc.yaml", "profiles", "workflow/rules", "workflow/envs", "workflow/plots", _SCHEMA)
 
 
 def presets() -> dict[str, Path]:

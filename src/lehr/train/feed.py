@@ -68,3 +68,27 @@ class MixtureFeed:
             "mixture": {name: round(count / (steps * self.sequences), 6) for name, count in served.items()},
             "epochs": {name: round(count / len(self.sources[name]), 6) for name, count in served.items()},
         }
+
+
+class ShortFirstFeed(MixtureFeed):
+    """The same tokens, with the first `steps` steps cut into rows of `short` tokens.
+
+    Where a window has k pieces, k steps in a row share their windows, and each takes one piece of every window. So a
+    batch draws on k times as many places in the text.
+    """
+
+    def __init__(self, feed: MixtureFeed, short: int, steps: int) -> None:
+        super().__init__(feed.sources, feed.mixture, feed.sequences, feed.length)
+        self.short, self.pieces = short, feed.length // short
+        self.steps = steps - steps % self.pieces
+
+    def batches(self, items: Sequence[int], micro_batch: int) -> Iterable[Batch]:
+        """As many tokens a pass as there would be in whole windows."""
+        if not items or (step := items[0] // self.sequences) >= self.steps:
+            yield from super().batches(items, micro_batch)
+            return
+        piece, pieces = step % self.pieces, self.pieces
+        first, columns = (step - piece) * self.sequences, slice(piece * self.short, (piece + 1) * self.short)
+        windows = [first + item % self.sequences * pieces + index for item in items for index in range(pieces)]
+        for batch in super().batches(windows, micro_batch * pieces):
+            yield Batch(batch.inputs[:, columns].contiguous(), batch.targets[:, columns].contiguous())

@@ -79,12 +79,16 @@ def measure(
     peak = meter.peak_flops(device, precision)
 
     def ours() -> Callable[[int], object]:
-        stepper = _stepper(shape, vocab_size, sequences, OptimizerSettings(), device, compile=compiled, micro_batch=micro_batch)
+        stepper = _stepper(
+            shape, vocab_size, sequences, OptimizerSettings(), device, compile=compiled, micro_batch=micro_batch
+        )
         return lambda step: stepper.step(step, 0.1, 0)
 
     sides = {"lehr, with Muon": ours}
     if find_spec("transformers"):
-        sides["transformers' Llama, with AdamW"] = lambda: _llama(device, shape, vocab_size, sequences, micro_batch, compiled)
+        sides["transformers' Llama, with AdamW"] = lambda: _llama(
+            device, shape, vocab_size, sequences, micro_batch, compiled
+        )
     for name, build in sides.items():
         try:
             seconds = _seconds_a_step(build(), device)
@@ -112,7 +116,9 @@ def report(micro_batch: int | None) -> Iterator[str]:
     rows = micro_batch or (32 if torch.cuda.get_device_properties(device).total_memory > 60e9 else 4)
     yield f"124M parameters, compiled, context {GPT2.context}, 8 passes of {rows} sequences a step:"
     for side in measure(device, GPT2, 50_257, 8 * rows, rows):
-        figures = f"{side['tokens_per_second']:>10,.0f} tokens/s  {side['mfu']:5.1%} MFU  {side['memory'] / 2**30:5.1f} GiB"
+        figures = (
+            f"{side['tokens_per_second']:>10,.0f} tokens/s  {side['mfu']:5.1%} MFU  {side['memory'] / 2**30:5.1f} GiB"
+        )
         yield f"{figures}  {side['side']}"
     if not find_spec("transformers"):
         yield "Install lehr's `hf` extra to see transformers' Llama beside it."

@@ -18,8 +18,8 @@ from lehr.train.rule import Rule
 from lehr.train.sharded import is_sharded, local, on_whole_matrices, rows_of
 from lehr.train.special_rules import special_rules
 
-MUON_LR = 0.02
-_ADAM_RATES = {"embedding": 0.2, "head": 0.006, "vector": 0.004}  # Beside MUON_LR, at the reference width.
+MUON_LR = 0.03
+_ADAM_RATES = {"embedding": 0.15, "head": 0.0045, "vector": 0.006}  # Beside MUON_LR, at the reference width.
 _REFERENCE_WIDTH = 768
 
 
@@ -164,5 +164,5 @@ def build_optimizer(model: LanguageModel, settings: OptimizerSettings, dtype: to
             rules.append(Muon(group, lr, settings, torch.bfloat16 if dtype == torch.bfloat16 else torch.float32))
         else:
             rate = getattr(settings, f"{role}_lr") or _ADAM_RATES[role] * lr / MUON_LR
-            rules.append(AdamW(group, rate * (width / _REFERENCE_WIDTH) ** -0.5, settings.betas or (0.8, 0.95), 0.0))
+            rules.append(AdamW(group, rate * (width / _REFERENCE_WIDTH) ** -0.5, settings.betas or (0.7, 0.995), 0.0))
     return Optimizer(rules, lr, settings.clip)

@@ -8,7 +8,7 @@ from lehr.params.root import Params
 from lehr.params.training import Cooldown, Phase, Run
 from lehr.params.tuning import Pretrained, Sft
 from lehr.pipeline.lock import Lock
-from lehr.pipeline.plan import data, results, training, tuning
+from lehr.pipeline.plan import data, media, results, training, tuning
 from lehr.pipeline.plan.draft import Plan, problem, require
 from lehr.pipeline.project import Project
 
@@ -27,6 +27,7 @@ def plan(params: Params, lock: Lock) -> Plan:
     data.add_tokenizers(draft)
     _add_models(draft)
     data.add_unused_shards(draft)
+    media.add_unused_codecs(draft)
     results.add_evaluations(draft)
     tuning.add_exports(draft)
     results.add_report(draft)

@@ -8,6 +8,7 @@ from lehr.data.files import is_remote, list_files, local_path, without
 from lehr.errors import LehrError
 from lehr.params.data import Source, TokenizerSettings
 from lehr.pipeline.lock import Pin, pin_files
+from lehr.pipeline.plan import media
 from lehr.pipeline.plan.draft import Plan, problem, require
 from lehr.pipeline.spec import Need, Spec
 
@@ -18,6 +19,9 @@ _FOR_OTHER_STAGES = ("overlap", "overlap_words", "job_bytes", "parallel", "parit
 def add_sources(plan: Plan) -> None:
     """A stage for each source."""
     for name, source in plan.params.sources.items():
+        if media.is_media(plan, name):
+            media.add_source(plan, name, source)
+            continue
         key, settings = f"sources.{name}", _own(source.chosen())
         if source.tokenizer is not None:
             require(
@@ -113,7 +117,10 @@ def add_mixture(plan: Plan, model: str, tokenizer: str, sources: list[str]) -> N
         if source.kind == "tokens" and _made_by(plan, source) != tokenizer:
             message = f"these tokens are {source.tokenizer}'s, so {model} cannot train on them with {tokenizer}."
             raise problem(f"sources.{name}.tokenizer", message)
-        needs |= {f"shards:{name}": _add_shards(plan, tokenizer, name)} | validation_needs(plan, name)
+        if media.is_media(plan, name):
+            needs |= media.mixture_needs(plan, tokenizer, needs["tokenizer"], name)
+        else:
+            needs |= {f"shards:{name}": _add_shards(plan, tokenizer, name)} | validation_needs(plan, name)
     checks = {name: source.overlap for name, source in entries.items() if source.kind == "text"}
     needs |= {f"text:{name}": Need(f"sources/{name}") for name in checks}
     words = [entries[name].overlap_words for name, mode in checks.items() if mode != "ignore"]
@@ -172,7 +179,7 @@ def validation_needs(plan: Plan, source: str) -> dict[str, Need]:
 def estimated_tokens(plan: Plan, tokenizer: str, source: str) -> float | None:
     """About how many training tokens a source has, if that can be told."""
     entry, size = plan.params.sources[source], plan.specs[f"sources/{source}"].estimate.get("bytes")
-    if not size:
+    if not size or media.is_media(plan, source):
         return None
     vocab_size = plan.vocab_sizes.get(tokenizer) or 4096
     if entry.kind == "tokens":

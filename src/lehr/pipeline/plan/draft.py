@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from lehr.errors import LehrError, nearest
+from lehr.params.media import Senses
 from lehr.params.model import Shape
 from lehr.params.root import Params
 from lehr.params.training import Course
@@ -22,6 +23,7 @@ class Outline:
     """None for a downloaded model and its descendants."""
     parameters: int | None = None
     flops_per_token: int | None = None
+    senses: Senses | None = None
     course: Course | None = None
     """For a run or a phase, which cooldowns can branch from."""
 

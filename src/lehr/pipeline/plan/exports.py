@@ -27,6 +27,8 @@ def add_exports(plan: Plan) -> None:
 
 def _check_formats(plan: Plan, key: str, entry: Export, lora: bool) -> None:
     shape = plan.models[entry.origin].shape
+    if plan.models[entry.origin].senses:
+        raise problem(key, f"{entry.origin} has adapters for images, audio or video, which no format can express.")
     for kind in entry.formats:
         if kind == "adapter" and not lora:
             raise problem(key, f"{entry.origin} has no adapter, as it is not a fine-tune with `method: lora`.")

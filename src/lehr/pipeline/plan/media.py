@@ -1,11 +1,12 @@
 """The stages that prepare images, audio and video."""
 
-from collections.abc import Iterable
+from dataclasses import replace
 from importlib.util import find_spec
 
 from lehr.errors import missing_extra
 from lehr.params.data import Source
 from lehr.params.media import MODALITIES, Senses
+from lehr.params.training import Training
 from lehr.pipeline.plan.draft import Outline, Plan, problem, require
 from lehr.pipeline.spec import Need, Spec
 
@@ -53,11 +54,12 @@ def add_unused_codecs(plan: Plan) -> None:
             plan.add(Spec(f"codecs/{modality}", "codec", 1, {"unused": True}))
 
 
-def senses_of(plan: Plan, key: str, mixture: Iterable[str], outline: Outline) -> Senses | None:
-    """The adapters of a model: its parent's, and those that its mixture calls for."""
-    kinds = {plan.params.sources[source].kind for source in mixture if is_media(plan, source)}
+def with_senses(plan: Plan, key: str, entry: Training, outline: Outline) -> Outline:
+    """A model with its adapters: its parent's, and those that its mixture calls for."""
+    sources = plan.params.sources
+    kinds = {sources[name].kind for name in entry.mixture or sources if name in sources and is_media(plan, name)}
     if not kinds:
-        return outline.senses
+        return outline
     if outline.shape is None:
         raise problem(f"{key}.mixture", "images, audio and video need one of lehr's own models, not a downloaded one.")
     media = plan.params.media
@@ -65,7 +67,10 @@ def senses_of(plan: Plan, key: str, mixture: Iterable[str], outline: Outline) ->
         if kind in kinds and positions + 3 > outline.context:
             message = f"each {kind} takes {positions} positions, which leaves a context of {outline.context} no room"
             raise problem(f"{key}.mixture", f"{message} for text. Raise the context, or shrink media.{kind}.")
-    return (outline.senses or Senses()).model_copy(update={kind: getattr(media, kind) for kind in kinds})
+    before = outline.senses or Senses()
+    senses = before.model_copy(update={kind: getattr(media, kind) for kind in kinds})
+    added = senses.parameters(outline.shape.width) - before.parameters(outline.shape.width)
+    return replace(outline, senses=senses, parameters=outline.parameters and outline.parameters + added)
 
 
 def _add_codec(plan: Plan, modality: str) -> Need:

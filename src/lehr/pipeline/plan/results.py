@@ -6,7 +6,7 @@ from lehr.data.decode import BadRow
 from lehr.data.files import is_remote, list_files
 from lehr.params.results import Eval
 from lehr.params.training import Run
-from lehr.pipeline.plan import data
+from lehr.pipeline.plan import data, media
 from lehr.pipeline.plan.draft import Plan, problem, require
 from lehr.pipeline.project import REPORT
 from lehr.pipeline.spec import Need, Spec
@@ -28,18 +28,21 @@ def add_evaluations(plan: Plan) -> None:
         files[name] = {key: plan.lock.pin(key, path) for key, path in paths.items()}
         if not any(is_remote(path) or key in plan.lock.absent for key, path in paths.items()):
             _check_files(plan, name, entry, sum(pin["bytes"] for pin in files[name].values()))
-    held_out = {role: need for source in params.sources for role, need in data.validation_needs(plan, source).items()}
+    texts = [name for name in params.sources if not media.is_media(plan, name)]
+    held_out = {role: need for source in texts for role, need in data.validation_needs(plan, source).items()}
     for _, name, model_entry in params.models():
         outline = plan.models[name]
         evals = {key: each for key, each in params.evals.items() if each.models is None or name in each.models}
         settings = {
-            "sources": list(params.sources),
+            "sources": texts,
             "evals": {key: _without(each.chosen(), {"models"}) for key, each in evals.items()},
             **{key: getattr(report, key) for key in sorted(_FOR_SCORING)},
         }
         longest = report.context or (outline.context if outline.shape else _DOWNLOADED_CONTEXT)
         settings["context"] = min(outline.context, longest)
         needs = {"model": Need(f"models/{name}"), **held_out}
+        sensed = [key for key, source in params.sources.items() if getattr(outline.senses, source.kind, None)]
+        needs |= {f"clips:{source}": Need(f"sources/{source}") for source in sensed}
         pins = {key: pin for each in evals for key, pin in files[each].items()}
         plan.add(Spec(f"evals/{name}", "evaluate", 2, settings, needs, pins, runtime=model_entry.runtime))
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from lehr.params.schedule import Decay, snap
 from lehr.params.training import Cooldown, Course, Marks, Phase, Run, Table, Training
-from lehr.pipeline.plan import data
+from lehr.pipeline.plan import data, media
 from lehr.pipeline.plan.draft import Outline, Plan, problem, require
 from lehr.pipeline.spec import Need, Spec
 
@@ -22,7 +22,7 @@ def add_run(plan: Plan, name: str, run: Run) -> Outline:
     require(_inherited(plan, key, "tokenizer", run), tokenizer, "tokenizer", tokenizers)
     vocab_size, shape = plan.vocab_sizes[tokenizer], run.model
     sizes = (shape.parameters(vocab_size), shape.flops_per_token(vocab_size)) if vocab_size else (None, None)
-    outline = Outline(tokenizer, shape.context, shape, *sizes)
+    outline = media.with_senses(plan, key, run, Outline(tokenizer, shape.context, shape, *sizes))
     course = _course(plan, key, run, outline, model=shape)
     gate = data.add_mixture(plan, name, tokenizer, list(course.mixture))
     return _add(plan, name, "pretrain", run, replace(outline, course=course), {"gate": gate})
@@ -32,7 +32,7 @@ def add_phase(plan: Plan, name: str, phase: Phase) -> Outline:
     """Any model, trained on with another mixture and schedule."""
     parent = plan.models[phase.origin]
     context = phase.context or (parent.context if parent.shape else min(parent.context, 2048))
-    outline = replace(parent, context=context)
+    outline = media.with_senses(plan, f"phases.{name}", phase, replace(parent, context=context))
     course = _course(plan, f"phases.{name}", phase, outline, freeze=tuple(phase.freeze))
     needs = {"gate": data.add_mixture(plan, name, parent.tokenizer, list(course.mixture))}
     needs["model"] = needs["base"] = Need(f"models/{phase.origin}")
@@ -75,6 +75,8 @@ def add_cooldown(plan: Plan, name: str, cooldown: Cooldown) -> Outline:
 def _add(plan: Plan, name: str, rule: str, entry: Any, outline: Outline, needs: dict[str, Need]) -> Outline:
     course = outline.course
     assert course is not None
+    if course.senses and entry.runtime.parallelism == "fsdp":
+        raise problem(f"{name}: runtime.parallelism", "fsdp does not work with images, audio or video. Use ddp.")
     steps = course.curve.steps - course.branch
     estimate: dict[str, float] = {"steps": steps, "tokens": steps * course.batch_tokens}
     if outline.parameters and outline.flops_per_token:
@@ -126,6 +128,8 @@ def _course(plan: Plan, key: str, entry: Training, outline: Outline, **extra: An
         keep_snapshots=entry.keep_snapshots,
     )
     return Course(
+        senses=outline.senses,
+        short_context=_short_context(key, entry, outline, steps),
         context=context,
         sequences=batch // context,
         mixture=entry.mixture or dict.fromkeys(sources, 1.0),
@@ -139,6 +143,21 @@ def _course(plan: Plan, key: str, entry: Training, outline: Outline, **extra: An
         eval_tokens=entry.eval_tokens,
         **extra,
     )
+
+
+def _short_context(key: str, entry: Training, outline: Outline, steps: int) -> tuple[int, int] | None:
+    if (short := entry.short_context) is None:
+        return None
+    if outline.senses:
+        raise problem(f"{key}.short_context", "is for models of text alone.")
+    if outline.context % short.context:
+        raise problem(f"{key}.short_context.context", f"must divide the context, {outline.context}.")
+    until = round(short.until * steps if short.until < 1 else short.until / entry.batch_tokens)
+    if until >= steps:
+        raise problem(
+            f"{key}.short_context.until", "is not before the run's end, so the full context would go unlearnt."
+        )
+    return short.context, until
 
 
 def _in_steps(key: str, table: Table | None, batch: int) -> tuple[tuple[float, float | None], ...]:

@@ -23,7 +23,9 @@ def run(context: Context) -> dict[str, Any]:
     if "codes" in settings:
         codec = Quantiser.fit(rows, settings["codes"])
     else:
-        codec = FrameEncoder.fit(rows, settings["latent"]) if settings["encoder"] == "pca" else FrameEncoder.passing(rows)
+        codec = (
+            FrameEncoder.fit(rows, settings["latent"]) if settings["encoder"] == "pca" else FrameEncoder.passing(rows)
+        )
     save_codec(codec, context.out, context.spec.name)
     lost = np.square(codec.decode(codec.encode(rows)) - scaled(rows)).mean()
     return {"rows": len(rows), "error": float(lost / max(scaled(rows).var(0).mean(), 1e-12))}

@@ -7,14 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from lehr.console import warn
+from lehr.data.media.clips import Clips
 from lehr.data.tokenizer import Tokenizer
 from lehr.disk import digest, read_json
 from lehr.evaluate.items import EvalSet, sample_of
+from lehr.evaluate.media import HeldOut
 from lehr.evaluate.scores import Score, Scores
 from lehr.evaluate.tasks import QUESTION_TASKS, text_score
 from lehr.evaluate.text import Scorer
 from lehr.model.generate import generate
 from lehr.model.load import load_model
+from lehr.model.media_use import MediaModel
 from lehr.params.results import Eval
 from lehr.pipeline.context import Context
 from lehr.pipeline.inputs import files, validation_texts
@@ -36,6 +39,7 @@ def run(context: Context) -> dict[str, Any]:
             scores.evals[name], scores.keys[name] = score, key
     if context.ranks.leader:
         scores.samples = [evaluation.sample(prompt) for prompt in context.settings["prompts"]]
+        scores.samples += [sample for source in evaluation.media for sample in evaluation.held_out(source).samples()]
         scores.write(context.out)
     return {}
 
@@ -43,6 +47,7 @@ def run(context: Context) -> dict[str, Any]:
 class _Evaluation:
     def __init__(self, context: Context) -> None:
         self.context, self.settings = context, context.settings
+        self.media = [role.removeprefix("clips:") for role in context.spec.needs if role.startswith("clips:")]
 
     def jobs(self) -> dict[str, tuple[Any, Work]]:
         """For each score, what decides it apart from the model, and how to get it."""
@@ -51,6 +56,8 @@ class _Evaluation:
         for source in self.settings["sources"]:
             held_out = [context.digest(role) for role in context.spec.needs if role.endswith(f":{source}")]
             jobs[source] = [held_out, self.settings["validation_bytes"]], partial(self._source, source)
+        for source in self.media:
+            jobs[source] = context.digest(f"clips:{source}"), partial(self._media_score, source)
         for name, values in self.settings["evals"].items():
             entry = Eval.model_validate(values)
             decided_by = [values, {key: context.spec.files[f"evals.{name}.{key}"] for key in entry.paths()}]
@@ -77,6 +84,14 @@ class _Evaluation:
     def _scorer(self) -> Scorer:
         folder, ranks = self.context.need("model").folder, self.context.ranks
         return Scorer(load_model(folder).to(ranks.device), Tokenizer(folder), ranks, self.settings["context"])
+
+    def held_out(self, source: str) -> HeldOut:
+        """A source of media, as this model reads it."""
+        model = MediaModel(self._scorer.model, self._scorer.tokenizer)
+        return HeldOut(Clips(self.context.need(f"clips:{source}").folder), model)
+
+    def _media_score(self, source: str) -> Score | None:
+        return self.held_out(source).score(self.context.ranks)
 
     def _for(self, name: str) -> Scorer:
         return replace(self._scorer, label=f"{self.context.spec.name} on {name}")

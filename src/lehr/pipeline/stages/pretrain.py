@@ -15,10 +15,12 @@ from lehr.model.transformer import Transformer
 from lehr.params.training import Course
 from lehr.pipeline.context import Context
 from lehr.pipeline.inputs import gated, training_windows, validation_texts
+from lehr.pipeline.media_training import MediaTraining
 from lehr.pipeline.training import train_stage
 from lehr.train.checkpoint import Checkpoint
-from lehr.train.feed import MixtureFeed
+from lehr.train.feed import Feed, MixtureFeed, ShortFirstFeed
 from lehr.train.job import Job
+from lehr.train.media_feed import MediaFeed
 
 
 def run(context: Context) -> dict[str, Any]:
@@ -28,19 +30,20 @@ def run(context: Context) -> dict[str, Any]:
     tokenizer = Tokenizer(origin)
     torch.manual_seed(course.seed)
     model = Transformer(course.model, tokenizer.size) if course.model else load_model(origin)
+    media = MediaTraining(context, course, model, tokenizer) if course.senses else None
+    model = media.model if media else model
     _freeze(model, course, context.spec.name)
-    mixture = Mixture(course.mixture, course.data_seed)
     job = Job(
         name=context.spec.name,
         model=model,
-        feed=MixtureFeed(training_windows(context, course), mixture, course.sequences, course.context),
+        feed=_feed(context, course, media),
         optimizer=course.optimizer,
         curve=course.curve,
         identity=_identity(context, course),
         seed=course.seed,
         marks=course.marks,
         guards=course.guards,
-        validate=_validator(context, course, tokenizer),
+        validate=_validator(context, course, tokenizer, media),
         branch=Checkpoint(next(context.need("model").folder.glob(needs["model"].folder))) if course.branch else None,
         keep_optimizer=course.keep_optimizer,
     )
@@ -48,7 +51,17 @@ def run(context: Context) -> dict[str, Any]:
     if context.ranks.leader and facts["status"] == "done":
         model.save(context.out)
         copy_tokenizer(origin, context.out)
-    return facts | model.sizes()
+        if media:
+            media.publish()
+    return facts | model.sizes() | (media.facts() if media else {})
+
+
+def _feed(context: Context, course: Course, media: MediaTraining | None) -> Feed:
+    windows, mixture = training_windows(context, course), Mixture(course.mixture, course.data_seed)
+    if media:
+        return MediaFeed(windows | media.sources, mixture, course.sequences, course.context, media.usable)
+    feed = MixtureFeed(windows, mixture, course.sequences, course.context)
+    return ShortFirstFeed(feed, *course.short_context) if course.short_context else feed
 
 
 def _identity(context: Context, course: Course) -> object:
@@ -71,8 +84,19 @@ def _freeze(model: LanguageModel, course: Course, name: str) -> None:
             parameter.requires_grad_(False)
 
 
-def _validator(context: Context, course: Course, tokenizer: Tokenizer) -> Callable[..., dict[str, float]] | None:
+def _validator(
+    context: Context, course: Course, tokenizer: Tokenizer, media: MediaTraining | None
+) -> Callable[..., dict[str, float]] | None:
     if not (course.marks.evals or course.marks.snapshots):
         return None
-    fixed = {n: first_texts(validation_texts(context, n), tokenizer, course.eval_tokens) for n in course.mixture}
-    return lambda model: {n: score_text(model, tokenizer, t, context.ranks)["bpb"] for n, t in fixed.items() if t}
+    texts = [name for name in course.mixture if not (media and name in media.sources)]
+    fixed = {name: first_texts(validation_texts(context, name), tokenizer, course.eval_tokens) for name in texts}
+    others = media.scorers() if media else {}
+
+    def validate(model: LanguageModel) -> dict[str, float]:
+        scores = {
+            name: score_text(model, tokenizer, some, context.ranks)["bpb"] for name, some in fixed.items() if some
+        }
+        return scores | {name: score() for name, score in others.items()}
+
+    return validate

@@ -1,0 +1,127 @@
+"""Every preset plans at its real size without a network, and runs shrunk through the real DAG."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+import torch
+from helpers import REPOSITORY, Sandbox, stories, write_jsonl
+from media.material import write_media
+
+from lehr.data.tokenizer import Tokenizer, train_bpe
+from lehr.params.load import check_params, read_yaml
+from lehr.params.shrink import shrunk
+from lehr.pipeline.lock import Lock
+from lehr.pipeline.plan.build import plan
+from lehr.pipeline.scaffold import presets
+from lehr.pipeline.smoke import write_trial
+
+PINS = {"vocab_size": 50_257, "context": 131_072, "revision": "0" * 40, "digest": "0", "files": 1, "bytes": 10**12}
+SIZES = {  # A model of each, its parameters, and its own steps.
+    "default": ("large", 754e3, 586),
+    "race": ("race", 1.47e6, 560),
+    "own-text": ("base", 1.47e6, 977),
+    "t4": ("t4", 104e6, 10_000),
+    "gpt2": ("base", 124e6, 4714),
+    "ladder": ("w640", 74e6, 24_414),
+    "hybrid": ("hybrid", 345e6, 26_300),
+    "multilingual": ("five-en-ar", 1.09e9, 30_017),
+    "ternary": ("code", 284e6, 1_000_000),
+}
+
+
+def with_own_files(sandbox):
+    write_jsonl(sandbox.root / "data/text/stories.jsonl", [{"text": text} for text in stories(300)])
+    (sandbox.root / "data/chat.jsonl").write_bytes((sandbox.root / "data/pairs.jsonl").read_bytes())
+    return sandbox
+
+
+def test_the_presets_are_these():
+    assert set(presets()) == {*SIZES, "long-sft"}
+
+
+@pytest.mark.parametrize("name", presets())
+def test_a_preset_plans_at_full_size_without_a_network(sandbox, monkeypatch, name):
+    params = check_params(read_yaml(presets()[name]))
+    with_own_files(sandbox)
+
+    def unreachable(lock, key, pinned, resolve):
+        lock.unresolved[key] = "no network"
+
+    monkeypatch.setattr(Lock, "remote", unreachable)
+    assert {f"models/{model}" for _, model, _ in params.models()} <= set(plan(params, Lock(sandbox.project)).specs)
+
+    monkeypatch.setattr(Lock, "remote", lambda *_: PINS | {"share": 0.001})
+    planned = plan(params, Lock(sandbox.project))
+    if name in SIZES:
+        model, parameters, steps = SIZES[name]
+        estimate = planned.specs[f"models/{model}"].estimate
+        assert (estimate["parameters"], estimate["steps"]) == pytest.approx((parameters, steps), rel=0.01)
+    assert len(plan(check_params(shrunk(params)), Lock(sandbox.project)).models) <= 6
+
+
+def test_a_trial_keeps_away_from_mirrors_and_finds_the_projects_files(sandbox):
+    sandbox.set(runtime={"mirror": "hf://me/real"}, runs={"small": {"runtime": {"trackers": ["wandb"]}}, "twin": {}})
+    trial = check_params(read_yaml(write_trial(sandbox.project) / "params.yaml"))
+    assert (trial.runs["small"].runtime.mirror, trial.runs["small"].runtime.trackers) == (None, [])
+    assert (sandbox.root / ".smoke" / trial.sources["notes"].path).samefile(sandbox.root / "data/notes.jsonl")
+
+
+def stand_ins(root):
+    """Small local files in the shapes of the Hub's, by a pattern for the Hub's names."""
+    from transformers import GraniteMoeHybridConfig, GraniteMoeHybridForCausalLM
+
+    fields = ("text", "content", "page", "instruction", "output", "context", "response")
+    write_jsonl(root / "data/rows.jsonl", [dict.fromkeys(fields, text) for text in stories(300, sentences=3)])
+    write_media(root / "data")
+    (folder := root / "data/model").mkdir()
+    train_bpe(stories(100), 320, folder)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "shared_intermediate_size": 32, "num_attention_heads": 2}
+    mamba = {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16, "num_local_experts": 0}
+    layers = {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"], "max_position_embeddings": 131_072}
+    config = GraniteMoeHybridConfig(vocab_size=320, num_experts_per_tok=0, **sizes, **mamba, **layers)
+    GraniteMoeHybridForCausalLM(config).save_pretrained(folder)
+    (root / "data/shards").mkdir()
+    for seed, name in enumerate(("fineweb_train_000001.bin", "fineweb_val_000000.bin")):
+        ids = np.concatenate([[0, *each] for each in Tokenizer(folder).encode_all(stories(99, seed))])
+        header = np.pad(np.array([20240520, 1, len(ids)], np.int32), (0, 253))
+        (root / "data/shards" / name).write_bytes(header.tobytes() + ids.astype(np.uint16).tobytes())
+    return {
+        r'"hf://[^"]*\.bin"': "data/shards",
+        r'"hf://[^"]*\.tar"': "data/pictures",
+        r'"hf://[^"]*librispeech[^"]*"': "data/tones",
+        r'"hf://[^"]*Video[^"]*"': "data/clips",
+        r'"hf://[^"]*"': "data/rows.jsonl",
+        r"openai-community/gpt2|ibm-granite/[\w.-]+": "data/model",
+        r"devices: \d+": "devices: 1",
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", presets())
+def test_a_preset_runs_shrunk(tmp_path, name):
+    sandbox, text = with_own_files(Sandbox(tmp_path / "project")), presets()[name].read_text()
+    for pattern, local in stand_ins(sandbox.root).items():
+        text = re.sub(pattern, local, text)
+    (sandbox.root / "params.yaml").write_text(text)
+    assert "The smoke run passed" in sandbox.lehr("smoke")
+    models = json.loads((sandbox.root / ".smoke/results/summary.json").read_text())["models"]
+    assert {model["status"] for model in models.values()} == {"done"}
+    assert not sandbox.results.exists()
+
+
+def test_the_shipped_schema_and_reference_are_current_and_take_every_preset():
+    import jsonschema
+
+    from lehr.params import reference
+
+    schema = json.loads((REPOSITORY / "workflow/params.schema.json").read_text())
+    assert schema == reference.json_schema(), "run `make docs`"
+    assert (REPOSITORY / "docs/settings.md").read_text() == reference.markdown(), "run `make docs`"
+    assert all(all(reference.descriptions(block).values()) for block in reference.blocks())
+    for file in presets().values():
+        jsonschema.validate(read_yaml(file), schema)
+    with pytest.raises(jsonschema.ValidationError, match="widht"):
+        jsonschema.validate({"runs": {"small": {"model": {"widht": 64}}}}, schema)
