@@ -1,6 +1,7 @@
 """lehr takes text to a trained, fine-tuned, measured and exported language model.
 
-`lehr.load(path)` gives a model with `generate`, `stream`, `chat` and `stream_chat`.
+These names are its Python API, and docs/formats.md says what is promised of them. Each is imported on first use, since
+some need torch.
 """
 
 from importlib import import_module
@@ -8,9 +9,19 @@ from typing import Any
 
 __version__ = "0.1.0"
 
+_API = {
+    "load": "lehr.model.speaker",
+    "Speaker": "lehr.model.speaker",
+    "load_params": "lehr.params.load",
+    "read_summary": "lehr.report.summary",
+    "Fit": "lehr.evaluate.scaling",
+    "Point": "lehr.evaluate.scaling",
+    "LehrError": "lehr.errors",
+}
+__all__ = list(_API)
+
 
 def __getattr__(name: str) -> Any:
-    """`load` comes on first use, since it imports torch."""
-    if name == "load":
-        return import_module("lehr.model.speaker").load
-    raise AttributeError(f"module 'lehr' has no attribute '{name}'")
+    if name not in _API:
+        raise AttributeError(f"module 'lehr' has no attribute '{name}'")
+    return getattr(import_module(_API[name]), name)

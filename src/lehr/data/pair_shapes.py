@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from lehr.data.files import File
@@ -177,7 +178,7 @@ class PairReader(Reader):
 
     def contents(self, files: Sequence[File]) -> Iterator[tuple[Pair | Conversation, str]]:
         """Each usable record's example, with its file and line."""
-        for record in self.all(files):
+        for record in islice(self.all(files), self.settings.limit):
             try:
                 yield shape(record, self.settings), record.where
             except Unusable as problem:

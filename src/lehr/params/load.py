@@ -17,9 +17,9 @@ MAX_BYTES = 4_000_000
 MAX_DEPTH = 32
 
 
-def load_params(path: Path, overrides: dict[str, Any] | None = None) -> Params:
+def load_params(path: str | Path, overrides: dict[str, Any] | None = None) -> Params:
     """Read and check a params file. `overrides` is what Snakemake's `--config` gave."""
-    return check_params(merged(read_yaml(path), _retyped(overrides or {})), path.name)
+    return check_params(merged(read_yaml(Path(path)), _retyped(overrides or {})), Path(path).name)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

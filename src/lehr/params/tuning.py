@@ -45,6 +45,8 @@ class Sft(Reading):
     """Put the tokenizer's start token before each raw prompt."""
     bad_rows: Literal["stop", "skip"] = "skip"
     """Whether a malformed example stops the stage, or is counted and reported."""
+    limit: Count | None = None
+    """Read only this many records, from the start. The default is all."""
     max_length: Count | None = None
     """The most tokens in an example. Longer ones are counted and dropped. The default is the model's context."""
     validation: Validation = 0.1

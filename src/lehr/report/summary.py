@@ -89,9 +89,9 @@ def write_summary(path: Path, summary: dict[str, Any]) -> None:
     write_text(path, re.sub(r"\[\n[-+\d.e,nul\s]+\]", lambda match: re.sub(r"\s", "", match[0]), text) + "\n")
 
 
-def read_summary(path: Path) -> dict[str, Any]:
+def read_summary(path: str | Path) -> dict[str, Any]:
     """A summary.json, or a results folder's."""
-    path = path / "summary.json" if path.is_dir() else path
+    path = Path(path, "summary.json") if Path(path).is_dir() else Path(path)
     summary = read_json(path, FORMAT)
     models = summary.get("models")
     if not isinstance(models, dict) or not all(isinstance(model, dict) for model in models.values()):
