@@ -64,7 +64,7 @@ def _run_here(stage: str, runtime: Runtime, arguments: list[str]) -> int:
     # Slurm numbers each job's own GPUs from 0, so there the names are shared only within a job.
     held = lease_gpus(visible, processes, stage, os.environ.get("SLURM_JOB_ID", "")) if visible else {}
     if held:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(held)
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["LEHR_GPUS"] = ",".join(held)
     if held or processes * runtime.nodes > 1:
         say(f"{stage}: torchrun {' '.join(arguments[:-3])}" + (f", on GPU {', '.join(held)}" if held else ""))
     os.environ.setdefault("OMP_NUM_THREADS", str(runtime.threads_each()))

@@ -95,6 +95,11 @@ def test_a_clip_shorter_than_a_window_gives_one_row():
     assert decode(tone(seconds=0.005), AUDIO).shape == (1, AUDIO.features)
 
 
+def test_mp3_is_written_at_any_sample_rate():
+    odd = AudioSettings(sample_rate=10_000)
+    assert len(decode(audio_file(decode(tone(), odd), odd, ".mp3"), odd)) in range(15, 20)
+
+
 def test_written_sound_has_the_pitch_of_its_frames():
     with wave.open(io.BytesIO(audio_file(decode(tone(700), AUDIO), AUDIO))) as file:
         samples = np.frombuffer(file.readframes(file.getnframes()), np.int16)

@@ -37,6 +37,7 @@ def with_media(sandbox):
 def study(tmp_path_factory):
     sandbox = with_media(Sandbox(tmp_path_factory.mktemp("media") / "project")).set(
         phases={
+            "longer": {"from": "small", "mixture": {"pictures": 1}, "context": 64, "tokens": 256},
             "sees": {"from": "small", "mixture": {"notes": 1, "pictures": 1}, "eval_every": 2560},
             "all": {"from": "sees", "mixture": EVERYTHING, "tokens": 10240, "freeze": ["image", "embed"]},
         },
@@ -73,6 +74,10 @@ def test_a_phase_lists_its_adapters_and_the_plan_counts_them(study):
     )
 
 
+def test_a_phase_can_lengthen_the_context(study):
+    assert [load_model(study.results / "models" / name).context for name in ("small", "longer")] == [32, 64]
+
+
 def test_frozen_parts_keep_their_bits(study):
     before, after = (load_file(study.results / f"models/{name}/model.safetensors") for name in ("sees", "all"))
     unchanged = {name for name in before if torch.equal(before[name], after[name])}
@@ -82,7 +87,7 @@ def test_frozen_parts_keep_their_bits(study):
 def test_any_other_mismatch_of_weights_is_an_error(study):
     model = load_model(study.results / "models/sees")
     wider = model.senses.model_copy(update={"image": model.senses.image.model_copy(update={"size": 16})})
-    with pytest.raises(RuntimeError, match="size mismatch"):
+    with pytest.raises(LehrError, match="size mismatch"):
         Multimodal.grown(model, wider)
 
 
@@ -130,6 +135,7 @@ def test_ranks_stay_in_step_when_their_batches_hold_different_modalities(tmp_pat
         ({"media": {"image": {"size": 32}}}, "each image takes 64 positions"),
         ({"media": {"video": {"fit_on": ["tones"]}}}, "there is no video source 'tones'"),
         ({"tokenizers": {"bpe": {"train_on": ["tones"]}}}, "tokenizers.bpe.train_on"),
+        ({"phases": {"later": {"from": "small", "freeze": ["imag"]}}}, "Did you mean 'image'"),
         ({"exports": {"out": {"from": "small"}}}, "exports.out"),
         ({"runtime": {"parallelism": "fsdp"}}, "fsdp"),
     ],

@@ -47,7 +47,8 @@ def _parquet(parquet: pq.ParquetFile, wanted: Sequence[str]) -> Iterator[tuple[p
     names, about = parquet.schema_arrow.names, parquet.metadata
     found = [[n for n in names if spelling(n) in (spelling(w), spelling(w.split(".")[0]))] for w in wanted]
     # If a column is missing, all are read, so that the message can list them.
-    columns = sorted({name for each in found for name in each}) if found and all(found) else None
+    unasked = {name for name in names if spelling(name) in ("system", "tools")}  # A conversation uses these if present.
+    columns = sorted(unasked.union(*found)) if found and all(found) else None
     size = sum(about.row_group(index).total_byte_size for index in range(about.num_row_groups))
     rows, done = max(1, min(1024, _BATCH_BYTES * about.num_rows // max(size, 1))), 0
     for batch in parquet.iter_batches(rows, columns=columns, use_threads=False):

@@ -7,9 +7,10 @@ from fractions import Fraction
 from itertools import chain
 from typing import NamedTuple
 
+from lehr.console import warn
 from lehr.data.decode import COMPRESSED, BadRow, NotText
 from lehr.data.files import File
-from lehr.data.records import Reader, format_of
+from lehr.data.records import Reader, as_text, format_of
 from lehr.data.split import content_hash
 from lehr.errors import LehrError
 from lehr.params.data import Source
@@ -51,6 +52,8 @@ def settled(source: Source, files: Sequence[File]) -> Source:
     if source.split == "auto":
         alone = len(files) == 1 and format_of(files[0], source) == "text"
         changes["split"] = "end" if alone and not isinstance(source.validation, str) else "hash"
+        if changes["split"] == "end" and source.validation and not source.path.endswith(files[0].name):
+            warn(f"{source.path} has one file, so its end is held out. Set `split: end` before you add more.")
     return source.model_copy(update=changes)
 
 
@@ -120,7 +123,7 @@ class Documents:
         for record in reader.records(file):
             try:
                 text = record.text(source.field)
-                group = str(record.get(source.group_by)).strip() if source.group_by and text else None
+                group = (as_text(record.get(source.group_by)).strip() or None) if source.group_by and text else None
             except BadRow as error:
                 hint = " Set `field`, or `format: text` to take files whole, or `exclude` this one."
                 reader.reject(BadRow(f"{error}{hint * (error.reason == 'missing field')}", error.reason))

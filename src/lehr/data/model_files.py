@@ -49,7 +49,9 @@ def describe(name: str, config: Any, present: Collection[str]) -> dict[str, Any]
     code = [file for file in present if needs_own_code(config) and re.fullmatch(r"\w+\.py", file)]
     facts = {"model_type": config["model_type"], "names": sorted(["config.json", *weights, *others, *code])}
     facts["vocab_size"] = (config.get("text_config") or config).get("vocab_size")
-    return facts | ({"shape": config["model"]} if config["model_type"] == "lehr" else {"context": context_of(config)})
+    if config["model_type"] == "lehr":
+        return facts | {"shape": config["model"], "senses": config.get("senses")}
+    return facts | {"context": context_of(config)}
 
 
 def describe_folder(folder: Path) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from lehr.data.files import File
-from lehr.data.records import BadRow, Reader, Record
+from lehr.data.records import BadRow, Reader, Record, as_text
 from lehr.params.tuning import Sft
 
 Message = dict[str, Any]
@@ -86,8 +86,8 @@ def _shape(record: Record, settings: Sft) -> Pair | Conversation:
         if column:
             return _conversation(_parsed(record.get(column), column), record, settings)
         if record.has("instruction") and (answer := next(filter(record.has, ("output", "response")), None)):
-            parts = (_text(record.get(key, None)) for key in ("instruction", "input", "context"))
-            return _exchange("\n\n".join(filter(str.strip, parts)), _text(record.get(answer)), record, settings)
+            parts = (as_text(record.get(key, None)) for key in ("instruction", "input", "context"))
+            return _exchange("\n\n".join(filter(str.strip, parts)), as_text(record.get(answer)), record, settings)
         if not (record.has("prompt") or record.has("completion")):
             if any(map(record.has, _CHAT_FIELDS)):
                 raise Unusable("empty", "it has no messages")
@@ -104,7 +104,7 @@ def _shape(record: Record, settings: Sft) -> Pair | Conversation:
         if any(isinstance(half, list | dict) for half in halves):
             raise Unusable("malformed", "its prompt and completion are neither both text nor both lists of messages")
     templates = _templates(settings)
-    values = [_text(record.get(name)) for name in _PLACEHOLDER.findall(templates[1]) if name]
+    values = [as_text(record.get(name)) for name in _PLACEHOLDER.findall(templates[1]) if name]
     prompt, completion = map(record.fill, templates)
     if values and not "".join(values).strip():
         raise Unusable("empty", "its completion is empty")
@@ -117,12 +117,6 @@ def _templates(settings: Sft) -> tuple[str, str]:
 
 def _blank(value: Any) -> bool:
     return value is None or value == "" or (isinstance(value, float) and math.isnan(value))
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return "" if _blank(value) else str(value)
 
 
 def _parsed(value: Any, name: str) -> Any:
@@ -147,7 +141,7 @@ def _conversation(turns: Any, record: Record, settings: Sft) -> Conversation:
         raise Unusable("empty", "it has no reply of the assistant")
     if not all(each["content"].strip() or each.get("tool_calls") for each in replies):
         raise Unusable("empty", "a reply of the assistant is empty")
-    system = _text(record.get("system", None)) or settings.system
+    system = as_text(record.get("system", None)) or settings.system
     if system and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
     return Conversation(messages, _parsed(record.get("tools", None) or None, "tools"))
@@ -165,7 +159,7 @@ def _message(turn: Any, number: int) -> Message:
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
             raise Unusable("malformed", f"message {number} has a part that is not text")
         content = "".join(part["text"] for part in content)
-    return given | {"role": role, "content": _text(content)}
+    return given | {"role": role, "content": as_text(content)}
 
 
 class PairReader(Reader):

@@ -1,6 +1,7 @@
 """The one reader of users' files: sources, pairs and evaluation sets all come through here."""
 
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -68,10 +69,9 @@ class Record:
         """A template with each `{field}` replaced. `{{` and `}}` stand for braces, and nothing is evaluated."""
 
         def written(match: re.Match[str]) -> str:
-            value = match[0][0] if match[1] is None else self.get(match[1])
-            if isinstance(value, dict | list | bool):
-                return json.dumps(value, ensure_ascii=False, default=str)
-            return "" if value is None else str(value)
+            if match[1] is None:
+                return match[0][0]
+            return self.text(match[1]) if isinstance(value := self.get(match[1]), bytes) else as_text(value)
 
         return _PLACEHOLDER.sub(written, template)
 
@@ -86,6 +86,18 @@ class Record:
         if len(alike) > 1:
             raise BadRow(f"{self.where}: both '{alike[0]}' and '{alike[1]}' could be '{step}'.", "ambiguous field")
         return value[alike[0]] if alike else _ABSENT
+
+
+def as_text(value: Any) -> str:
+    """A value as a template writes it. Null, and the NaN that pandas has in its place, are empty."""
+    if isinstance(value, dict | list | bool):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            raise BadRow("a field holds bytes that are not UTF-8.", "not text") from None
+    return "" if value is None or (isinstance(value, float) and math.isnan(value)) else str(value)
 
 
 def format_of(file: File, options: Reading) -> str:

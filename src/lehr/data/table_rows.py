@@ -91,8 +91,9 @@ def _layout(head: list[str], delimiters: str, wanted: Sequence[str]) -> tuple[di
         least = max(min(width, 2), fills[len(fills) // 2] - 1, min(3, fills[len(fills) // 2]))
         wide = [index for index, row in used if len(row) >= width and _filled(row) >= least]
         named = [index for index, row in used if names & set(map(spelling, row))]
-        # With no field asked for, `text` is only a hint, and may just as well be a value.
-        named = [index for index in named if wanted or not wide or index <= wide[0] or width == 1]
+        # Below a row that could be the header, a name may just as well be a value: surely so beside a number.
+        heading = [index for index in named if wanted and not any(cell.strip().isdecimal() for cell in rows[index])]
+        named = [index for index in named if index in heading or not wide or index <= wide[0] or width == 1]
         start = (named or wide or [used[0][0]])[0]
         below = [row for index, row in used if index >= start]
         even = sum(len(row) == len(rows[start]) for row in below) / len(used)

@@ -149,7 +149,7 @@ def _question(entry: Eval, record: Record, label: Record | None) -> Question:
             raise BadRow(f"{where}: {cause}.", "no answer")
         return Question(prompt, answer)
     choices = _choices(entry, record)
-    right = _place(answer.strip(), choices, entry.first_label, where)
+    right = _place(answer.strip(), choices, entry, where)
     return Question(prompt, choices[right], choices, right)
 
 
@@ -171,15 +171,20 @@ def _choices(entry: Eval, record: Record) -> tuple[str, ...]:
     return tuple(map(str, found))
 
 
-def _place(answer: str, choices: tuple[str, ...], first: int, where: str) -> int:
-    """The choice that an answer names: by number if it can be one, else by letter, else by its text."""
-    texts, letters = [choice.strip() for choice in choices], list(ascii_uppercase[: len(choices)])
-    if re.fullmatch(r"\d{1,9}(\.0*)?", answer) and 0 <= int(float(answer)) - first < len(choices):
-        return int(float(answer)) - first
-    if answer in letters:
-        return letters.index(answer)
-    if answer in texts:
-        return texts.index(answer)
+def _place(answer: str, choices: tuple[str, ...], entry: Eval, where: str) -> int:
+    """The choice that an answer names, by its number, its letter or its text."""
+    texts, letters, first = [c.strip() for c in choices], list(ascii_uppercase[: len(choices)]), entry.first_label
+    readings = {
+        "number": int(float(answer)) - first if re.fullmatch(r"\d{1,9}(\.0*)?", answer) else -1,
+        "letter": letters.index(answer) if answer in letters else -1,
+        "text": texts.index(answer) if answer in texts else -1,
+    }
+    places = {way: at for way, at in readings.items() if 0 <= at < len(choices) and entry.answer_is in ("auto", way)}
+    if len(set(places.values())) > 1:
+        ways = " and another's ".join(places)
+        raise LehrError(f"{where}: the answer {answer!r} is one choice's {ways}. Say which with `answer_is`.")
+    if places:
+        return next(iter(places.values()))
     hint = " If the numbers start at 1, set first_label: 1." if answer == str(len(choices)) and not first else ""
     raise BadRow(
         f"{where}: the answer {answer!r:.60} is not a number from {first} to {len(choices) - 1 + first}, "

@@ -31,7 +31,9 @@ class HeldOut:
     def __init__(self, clips: Clips, model: MediaModel, most: int = MOST_EXAMPLES) -> None:
         self.model, self.modality = model, clips.modality
         self.split = "validation" if clips.parts["validation"] else "train"
-        found = list(islice(clips.examples(self.split), most))
+        total = sum(len(clips.captions(part)) for part in clips.parts[self.split])
+        self.sampled = total > most
+        found = list(islice(clips.examples(self.split), 0, None, -(-total // most)))
         texts = model.tokenizer.encode_all([caption for _, caption in found])
         pairs = [(rows, ids) for (rows, _), ids in zip(found, texts, strict=True)]
         self.examples: list[Example] = [(r, ids) for r, ids in pairs if len(r) + len(ids) + 2 <= model.model.context]
@@ -52,6 +54,7 @@ class HeldOut:
         swaps = zip(order, order[1:] + order[:1], strict=True)
         shuffled = [(self.examples[other][0], self.examples[one][1]) for one, other in swaps]
         figures: dict[str, Any] = {"task": self.modality, "split": self.split, "items": len(self.examples)}
+        figures["sampled"] = self.sampled
         figures["dropped"] = {"overlong": self.overlong} if self.overlong else {}
         ratios: dict[str, Array] = {}
         for task in self.tasks:

@@ -7,7 +7,7 @@ from typing import Any
 from lehr.params.training import Course
 
 SIZE = {f"model.{key}" for key in ("layers", "width", "heads", "kv_heads", "feed_forward", "expert_width", "codes")}
-LENGTHS = {"schedule.warmup", "schedule.decay"}
+LENGTHS = {"schedule.warmup", "schedule.decay", "short_context.until"}
 # A factor, the settings that lead it, and the start of those that are expected to move along with them.
 _FACTORS = (
     ("size", {"model.layers", "model.width"}, tuple(SIZE)),
@@ -51,7 +51,9 @@ def course_step(course: Course, tokenizer: str) -> Step:
         "schedule.decay": "all" if whole_cosine else (curve.steps - curve.decays[0].start) * batch if decay else 0,
         "schedule.floor": decay.floor if decay else 1,
     }
-    rest = _flat(course.full(), {"curve", "mixture", "sequences", "context", "seed", "data_seed"})
+    short, until = course.short_context or (None, 0)
+    settings |= {"short_context.context": short, "short_context.until": until * batch} if short else {}
+    rest = _flat(course.full(), {"curve", "short_context", "mixture", "sequences", "context", "seed", "data_seed"})
     return Step("pretraining" if course.model else "phase", settings | rest, (course.seed, course.data_seed))
 
 

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from lehr.disk import read_json, write_json
+from lehr.errors import LehrError
 from lehr.model.base import Batch
 from lehr.model.loss import IGNORE, summed_loss
 from lehr.model.transformer import Cache, Transformer
@@ -78,7 +79,10 @@ class Multimodal(Transformer):
         had = model.senses.tasks() if isinstance(model, Multimodal) else []
         added = [f"{MODALITY[task]}.{task}" for task in senses.tasks() if task not in had]
         fresh = {key: value for key, value in grown.state_dict().items() if key.startswith(tuple(added))}
-        grown.load_state_dict(model.state_dict() | fresh)
+        try:
+            grown.load_state_dict(model.state_dict() | fresh)
+        except RuntimeError as error:
+            raise LehrError(f"The model's adapters do not fit the `media` settings: {error}") from None
         return grown, added
 
     def adapter(self, task: str) -> Any:

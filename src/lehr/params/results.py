@@ -14,7 +14,7 @@ _READS = {
     "text": {"field", "stride"},
     "parallel": {"field", "stride", "languages"},
     "last_word": {"field", "boundary"},
-    "choice": {*_ASKING, "choices", "first_label", "separator"},
+    "choice": {*_ASKING, "choices", "first_label", "answer_is", "separator"},
     "generate": {*_ASKING, "separator", "max_tokens", "stop", "pattern", "ignore"},
 }
 _REQUIRES = {
@@ -51,6 +51,8 @@ class Eval(Reading):
     """A template for the right answer: for `choice`, its number, letter or text. The default is `{answer}`."""
     labels: str | None = None
     """A file with each record's answer on a line of its own, in place of `answer`."""
+    answer_is: Literal["auto", "number", "letter", "text"] = "auto"
+    """How an answer names its choice. `auto` takes any, and stops at an answer that could name two."""
     first_label: Literal[0, 1] = 0
     """The number of the first choice."""
     separator: str = " "

@@ -1,5 +1,6 @@
 """The same job at a size that takes a minute: every kind of stage and setting, and little of each."""
 
+import re
 from typing import Any
 
 from lehr.disk import digest
@@ -37,7 +38,7 @@ def shrunk(params: Params) -> Values:
         elif section == "sft":
             small |= {"limit": 16, "batch_examples": 4, "epochs": 1, "stop_after": 2}
         entries[section][name] = small | {"runtime": _written(entry.runtime, *_NOT_HERE)}
-    stands_for = _merge_alike(entries)
+    stands_for = _merge_alike(entries, params.sources)
     exports = {name: _written(each, "at") | {"from": stands_for[each.origin]} for name, each in params.exports.items()}
     return values | entries | {"exports": exports}
 
@@ -60,7 +61,8 @@ def _training(entry: Training, context: int) -> Values:
     small |= {"tokens": _STEPS * batch, "batch_tokens": batch, "eval_tokens": 512}
     small["schedule"] = _written(entry.schedule) | {"warmup": 2 * batch, "decay": 0.5}
     if not isinstance(entry, Run):
-        return small | {"context": context}
+        freeze = [re.sub(r"^blocks\.\d+", "blocks.0", part) for part in getattr(entry, "freeze", ())]
+        return small | {"context": context, "freeze": freeze}
     shape = entry.model
     tiny = {"layers": max(2, len(shape.pattern)), "width": 32, "heads": 2}
     grouped = {"kv_heads": 1} if shape.key_heads < shape.query_heads else {}
@@ -75,8 +77,8 @@ def _context(params: Params, name: str) -> int:
     return 128 if name in params.pretrained else getattr(entry, "context", 0) or _context(params, entry.origin)
 
 
-def _merge_alike(entries: dict[str, Values]) -> dict[str, str]:
-    """Of models that now differ in their mixtures at most, keep one, with all their sources. Returns each one's."""
+def _merge_alike(entries: dict[str, Values], sources: dict[str, Source]) -> dict[str, str]:
+    """Of models that now differ in their sources at most, keep one, with all of those. Returns each one's."""
     stands_for: dict[str, str] = {}
     kept: dict[str, str] = {}
 
@@ -86,7 +88,8 @@ def _merge_alike(entries: dict[str, Values]) -> dict[str, str]:
             entry = entries[section][name]
             if section not in ("runs", "pretrained"):
                 entry["from"] = settle(entry["from"])
-            stands_for[name] = first = kept.setdefault(digest([section, entry | {"mixture": None}]), name)
+            kinds = sorted({sources[source].kind for source in entry.get("mixture", ())})
+            stands_for[name] = first = kept.setdefault(digest([section, entry | {"mixture": kinds}]), name)
             if first != name and (mixture := entries[section].pop(name).get("mixture")):
                 entries[section][first]["mixture"] = mixture | entries[section][first].get("mixture", {})
         return stands_for[name]

@@ -38,6 +38,7 @@ def init_project(folder: Path, preset: str = "default") -> None:
     shutil.copyfile(presets()[preset], folder / "params.yaml")
     write_json(folder / "sources.lock", {"format": lock.FORMAT, "paths": {}})
     with (folder / ".gitignore").open("a", encoding="utf-8") as ignored:
+        ignored.write("\n" * bool(ignored.tell()))  # The last line there may lack its end.
         ignored.write((TEMPLATE / "workflow" / "gitignore").read_text(encoding="utf-8"))
     set_up_engines(folder, [*_COPIED, "params.yaml", "sources.lock", ".gitignore"])
 

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from lehr.params.runtime import Runtime
 
 FORMAT = 1
-_LOGS = ("train.jsonl", "checkpoint.json")  # They hold timings, which differ between two equal runs.
+# Timings, and the names of files that were left out, differ between two equal results.
+_LOGS = ("train.jsonl", "checkpoint.json", "dropped.jsonl")
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,8 @@ class Feed(Protocol):
     """The most tokens in an item."""
     uneven: bool
     """Whether items differ in size. One that does not fit in memory on its own is then skipped."""
+    fixed_shapes: bool
+    """Whether its passes repeat a few shapes, so that compiling for each pays."""
 
     def items(self, step: int) -> Sequence[int]:
         """The global batch of a step. It is the same on every rank."""
@@ -37,7 +39,7 @@ class Feed(Protocol):
 class MixtureFeed:
     """Windows of text from a weighted mixture. An item is a position in the stream."""
 
-    uneven = False
+    uneven, fixed_shapes = False, True
 
     def __init__(self, sources: Mapping[str, Windows], mixture: Mixture, sequences: int, context: int) -> None:
         self.sources, self.mixture, self.sequences, self.length = sources, mixture, sequences, context

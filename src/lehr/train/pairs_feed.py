@@ -102,7 +102,7 @@ def cpu_pass_tokens(model: LanguageModel) -> int:
 class PairsFeed:
     """Each epoch is a fresh permutation. The last batch may be short."""
 
-    uneven = True
+    uneven, fixed_shapes = True, False
     most = 1 << 30
     """A limit on the tokens in a pass of several examples, beside the micro-batch."""
 

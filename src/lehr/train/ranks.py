@@ -107,6 +107,11 @@ def join(threads: int, store: Any = None) -> Iterator[Ranks]:
     torch.set_flush_denormal(True)  # Small probabilities and moments otherwise slow a CPU many times over.
     torch.set_num_threads(threads)
     device, local = torch.device("cpu"), int(os.environ.get("LOCAL_RANK", 0))
+    if os.environ.get("LEHR_GPUS") and not torch.cuda.is_available():
+        raise LehrError(
+            f"nvidia-smi shows GPUs, and torch {torch.__version__} cannot use them. Install a torch that fits the "
+            "driver, or set runtime.accelerator: cpu."
+        )
     if torch.cuda.is_available():
         wanted = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         if wanted > torch.cuda.device_count():

@@ -75,10 +75,13 @@ class Stepper:
         if self.sharded and on_gpu and self.runtime.micro_batch == "auto":
             self._grow(self._share(step))
         wanted = self.runtime.compile
-        if wanted is True or (wanted == "auto" and not self.feed.uneven and accelerate.compile_repays(flops, device)):
+        if wanted is True or (wanted == "auto" and self.feed.fixed_shapes and accelerate.compile_repays(flops, device)):
             self.changes.callback(accelerate.uncompile, self.model)
             self.compiled = accelerate.compile_model(
-                self.model, lambda: self._trial(self._share(step)), dynamic=self.feed.uneven, retriable=not self.sharded
+                self.model,
+                lambda: self._trial(self._share(step)),
+                dynamic=not self.feed.fixed_shapes,
+                retriable=not self.sharded,
             )
         if on_gpu and not self.compiled:
             self._trial(self._share(step))

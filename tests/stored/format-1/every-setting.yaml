@@ -186,6 +186,7 @@ evals:
     choices: ["{completion}", "{prompt}"]
     labels: data/labels.txt
     first_label: 1
+    answer_is: number
     separator: ""
     shots: 1
   generate:

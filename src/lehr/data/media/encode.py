@@ -29,7 +29,9 @@ def audio_file(rows: NDArray[Any], settings: AudioSettings, suffix: str = ".wav"
     """A sound file from rows of log-mel frames."""
     frame = av.AudioFrame.from_ndarray(sound(rows, settings)[None], format="flt", layout="mono")
     frame.sample_rate = settings.sample_rate
-    return _muxed([frame], *_AUDIO[suffix.lower()], settings.sample_rate, layout="mono")
+    container, codec = _AUDIO[suffix.lower()]
+    rates = av.Codec(codec, "w").audio_rates or [settings.sample_rate]  # MP3 has only a few.
+    return _muxed([frame], container, codec, min(rates, key=lambda r: abs(r - settings.sample_rate)), layout="mono")
 
 
 def video_file(rows: NDArray[Any], settings: VideoSettings, suffix: str = ".gif") -> bytes:

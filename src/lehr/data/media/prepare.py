@@ -41,11 +41,14 @@ class Preparation:
         self.sides: dict[bytes, str] = {}
         self.seen: set[bytes] = set()
         self.named = 0
+        self.split_by_folder = False
 
     def add(self, files: Sequence[File], split: str | None = None) -> None:
         """Take in some files. Without a `split`, each item's own decides, or else its hash."""
         field = self.source.field if "field" in self.source.model_fields_set else None
         items = Layouts(self.source.kind, field, Reader(self.source, self.dropped), self.drop).items(files)
+        tops = {file.name.partition("/")[0].lower() for file in files if "/" in file.name}
+        self.split_by_folder = any(map(_HELD_OUT.match, tops)) and any(top.startswith("train") for top in tops)
         limit = self.source.max_bytes if split != "validation" else None
         progress, done = Progress("decoding", min(sum(file.size for file in files), limit or float("inf"))), 0
         for item, result in _decoded(items, self.settings):
@@ -94,8 +97,8 @@ class Preparation:
     def _side(self, item: Item, content: bytes) -> str:
         source = self.source
         if not source.model_fields_set & {"validation", "group_by"}:
-            folder = item.content.name.rpartition("/")[0].lower() if isinstance(item.content, File) else ""
-            own = str(item.record.get("split", None) or folder).strip().lower()
+            folder = item.content.name if self.split_by_folder and isinstance(item.content, File) else ""
+            own = str(item.record.get("split", None) or folder.rpartition("/")[0]).strip().lower()
             if _HELD_OUT.match(own) or own.startswith("train"):
                 return "train" if own.startswith("train") else "validation"
         key = str(item.record.get(source.group_by)) if source.group_by else content.hex()

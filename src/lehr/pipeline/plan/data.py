@@ -121,6 +121,8 @@ def add_mixture(plan: Plan, model: str, tokenizer: str, sources: list[str]) -> N
             needs |= media.mixture_needs(plan, tokenizer, needs["tokenizer"], name)
         else:
             needs |= {f"shards:{name}": _add_shards(plan, tokenizer, name)} | validation_needs(plan, name)
+    if {"text", "tokens"} <= {source.kind for source in entries.values()}:
+        plan.warnings.append(f"{model}: ready-made tokens are not checked against what its text sources hold out.")
     checks = {name: source.overlap for name, source in entries.items() if source.kind == "text"}
     needs |= {f"text:{name}": Need(f"sources/{name}") for name in checks}
     words = [entries[name].overlap_words for name, mode in checks.items() if mode != "ignore"]

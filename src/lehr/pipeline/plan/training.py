@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from lehr.params.media import MODALITIES
 from lehr.params.schedule import Decay, snap
 from lehr.params.training import Cooldown, Course, Marks, Phase, Run, Table, Training
 from lehr.pipeline.plan import data, media
@@ -32,6 +33,11 @@ def add_phase(plan: Plan, name: str, phase: Phase) -> Outline:
     """Any model, trained on with another mixture and schedule."""
     parent = plan.models[phase.origin]
     context = phase.context or (parent.context if parent.shape else min(parent.context, 2048))
+    for part in phase.freeze if parent.shape else ():
+        # Only the built model knows its inner names, so the stage checks those.
+        parts = ["embed", "norm", "head", "bottleneck", *MODALITIES, "blocks"]
+        parts += [f"blocks.{layer}" for layer in range(parent.shape.layers if parent.shape else 0)]
+        require(f"phases.{name}.freeze", ".".join(part.split(".")[: 1 + part.startswith("blocks.")]), "part", parts)
     outline = media.with_senses(plan, f"phases.{name}", phase, replace(parent, context=context))
     course = _course(plan, f"phases.{name}", phase, outline, freeze=tuple(phase.freeze))
     needs = {"gate": data.add_mixture(plan, name, parent.tokenizer, list(course.mixture))}

@@ -11,6 +11,7 @@ from lehr.data.model_files import describe_folder, describe_hub
 from lehr.data.pair_shapes import PairReader, Unusable, shape
 from lehr.disk import digest
 from lehr.errors import LehrError, missing_extra
+from lehr.params.media import Senses
 from lehr.params.model import Shape
 from lehr.params.tuning import Pretrained, Sft
 from lehr.pipeline.hashes import remembered
@@ -42,7 +43,8 @@ def add_pretrained(plan: Plan, name: str, entry: Pretrained) -> Outline:
     plan.add(Spec(f"models/{name}", "pretrained", 1, {"from": origin}, files={key: pin}, estimate=estimate))
     plan.vocab_sizes[f"{name}.model"] = pin.get("vocab_size")
     context = own.context if own else pin.get("context", _UNPINNED_CONTEXT)
-    return Outline(f"{name}.model", context, own, parameters, parameters and 6 * parameters)
+    senses = Senses.model_validate(pin["senses"]) if pin.get("senses") else None
+    return Outline(f"{name}.model", context, own, parameters, parameters and 6 * parameters, senses)
 
 
 def _pin_folder(plan: Plan, key: str, entry: Pretrained, folder: Path) -> dict[str, Any]:

@@ -30,6 +30,8 @@ def run(context: Context) -> dict[str, Any]:
     tokenizer = Tokenizer(origin)
     torch.manual_seed(course.seed)
     model = Transformer(course.model, tokenizer.size) if course.model else load_model(origin)
+    if isinstance(model, Transformer) and course.context > model.context:  # A phase may lengthen it.
+        model.shape, model.context = model.shape.model_copy(update={"context": course.context}), course.context
     media = MediaTraining(context, course, model, tokenizer) if course.senses else None
     model = media.model if media else model
     _freeze(model, course, context.spec.name)

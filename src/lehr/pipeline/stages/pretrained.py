@@ -8,7 +8,6 @@ import torch
 
 from lehr.data.model_files import download
 from lehr.data.tokenizer import Tokenizer
-from lehr.disk import link
 from lehr.errors import LehrError
 from lehr.model.load import load_model
 from lehr.pipeline.context import Context
@@ -20,10 +19,9 @@ def run(context: Context) -> dict[str, Any]:
     origin, revision = context.settings["from"], pin.get("revision")
     try:
         for name in pin["names"]:
-            if revision:
-                link(download(origin, revision, name), context.out / name)
-            else:  # A copy, since its owner may write into the original.
-                shutil.copyfile(context.project.root / Path(origin).expanduser() / name, context.out / name)
+            # A copy and not a link: the original's owner may write into it, and DVC makes its outputs read-only.
+            folder = context.project.root / Path(origin).expanduser()
+            shutil.copyfile(download(origin, revision, name) if revision else folder / name, context.out / name)
         model = load_model(context.out, torch.bfloat16 if (pin.get("parameters") or 0) > 1e9 else torch.float32)
         if not (context.out / "tokenizer.json").exists():
             _convert_tokenizer(context.out)

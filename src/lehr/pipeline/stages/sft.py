@@ -9,6 +9,7 @@ import torch
 
 from lehr.console import say, warn
 from lehr.data.chat import ADD_BOS, generation_config, listed_stops
+from lehr.data.files import File
 from lehr.data.pairs import Encoder, Example, split
 from lehr.data.tokenizer import Tokenizer, copy_tokenizer
 from lehr.disk import read_json, write_json
@@ -111,14 +112,17 @@ def _load(context: Context, settings: Sft, precision: str) -> LanguageModel:
 def _examples(context: Context, encoder: Encoder) -> tuple[list[Example], list[Example]]:
     key, settings = f"sft.{context.spec.name}", encoder.settings
 
-    def read(setting: str, path: str) -> list[Example]:
-        if not (examples := list(encoder.examples(files(context, f"{key}.{setting}", path)))):
+    own = files(context, f"{key}.validation", settings.validation) if isinstance(settings.validation, str) else []
+
+    def read(setting: str, listed: list[File]) -> list[Example]:
+        if not (examples := list(encoder.examples(listed))):
             raise LehrError(f"params.yaml: {key}.{setting}: no example is left. {' '.join(encoder.reader.report())}")
         return examples
 
-    training = read("pairs", settings.pairs)
+    held = {file.location for file in own}  # They may lie in the folder that `pairs` names.
+    training = read("pairs", [f for f in files(context, f"{key}.pairs", settings.pairs) if f.location not in held])
     if isinstance(settings.validation, str):
-        validation = read("validation", settings.validation)
+        validation = read("validation", own)
         prompts = {example.key for example in training}
         if shared := sum(example.key in prompts for example in validation):
             warn(f"{key}: {shared:,} of {len(validation):,} held-out prompts are among the training examples too.")
