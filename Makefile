@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: run install test test-all lint docs bench
+.PHONY: run install test test-slow lint docs bench
 
 run: .venv/.installed
 	snakemake --cores all
@@ -13,8 +13,8 @@ install: .venv/.installed
 test: .venv/.installed-dev
 	pytest -n 2 --dist loadgroup -m "not slow"
 
-test-all: .venv/.installed-dev
-	pytest -n 2 --dist loadgroup
+test-slow: .venv/.installed-dev
+	pytest -n 2 --dist loadgroup -m slow
 
 lint: .venv/.installed-dev
 	ruff check .
