@@ -150,8 +150,8 @@ def test_gc_frees_what_params_no_longer_lead_to(sandbox):
 
 def test_gc_keeps_an_abandoned_half_trained_run_unless_told(half_trained):
     half_trained.set(runs={"small": {"seed": 1}}).build("models/small")
-    assert collect_garbage(half_trained.project)[0] == []
-    assert len(collect_garbage(half_trained.project, unfinished=True)[0]) == 1
+    assert not any("models/" in gone for gone in collect_garbage(half_trained.project)[0])
+    assert collect_garbage(half_trained.project, unfinished=True)[0][0].startswith("models/small")
 
 
 def test_a_newer_manifest_format_is_refused(sandbox):

@@ -7,6 +7,7 @@ import time
 
 import torch
 
+from lehr.model.matmul import product
 from lehr.train.precision import DTYPES
 
 # Dense 16-bit TFLOPs a second, from NVIDIA's data sheets. The first name that matches counts.
@@ -38,7 +39,7 @@ def peak_flops(device: torch.device, precision: str) -> float:
     matrix = torch.full((side, side), 1 / side, device=device, dtype=DTYPES[precision if on_gpu else "fp32"])
     for _ in range(4):
         started = time.perf_counter()
-        float(torch.mm(matrix, matrix)[0, 0])
+        float(product(matrix, matrix)[0, 0])
         times.append(time.perf_counter() - started)
     return 2 * side**3 / min(times)
 
