@@ -1,9 +1,7 @@
 from lehr.pipeline import shard_jobs
 
-# lehr reads the first of these, and the tokenizers library the second.
-CORES = "LEHR_CORES={threads} RAYON_NUM_THREADS={threads} "
 
-
+# Of the two variables in these commands, lehr reads the first, and the tokenizers library the second.
 rule source:
     """Read a source, and split it by the hashes of its documents."""
     input:
@@ -18,7 +16,8 @@ rule source:
         "../envs/lehr.yaml"
     threads: workflow.cores
     shell:
-        CORES + "python -m lehr.stage {wildcards.stage} 2>&1 | tee -ia {log}"
+        "LEHR_CORES={threads} RAYON_NUM_THREADS={threads} "
+        "python -m lehr.stage {wildcards.stage} 2>&1 | tee -ia {log}"
 
 
 # Record the sources that a tokenizer trains on.
@@ -55,7 +54,8 @@ rule shard_job:
         "../envs/lehr.yaml"
     threads: workflow.cores
     shell:
-        CORES + "python -m lehr.pipeline.shard_jobs {wildcards.stage} {wildcards.job} {wildcards.jobs} 2>&1 | tee -ia {log}"
+        "LEHR_CORES={threads} RAYON_NUM_THREADS={threads} "
+        "python -m lehr.pipeline.shard_jobs {wildcards.stage} {wildcards.job} {wildcards.jobs} 2>&1 | tee -ia {log}"
 
 
 # Tokenise a source.

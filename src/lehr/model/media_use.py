@@ -60,7 +60,8 @@ class MediaModel:
         self.require("speak")
         model, cache, choose = self.model, self.model.new_cache(), _chooser(**sampling)
         adapter, batch = model.adapter("speak"), self._prompted("speak", [], text)
-        state, codes = model.states(batch, cache)[-1], []
+        state = model.states(batch, cache)[-1]
+        codes: list[int] = []
         while not codes or cache.length <= model.context:
             logits = adapter.head(state[None])[0]
             if (code := choose(logits if codes else logits[:-1])) == self.marks.speech:

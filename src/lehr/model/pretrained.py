@@ -213,7 +213,7 @@ def load_pretrained(folder: Path, config: dict[str, Any], dtype: torch.dtype) ->
     if config.get("model_type") not in transformers.CONFIG_MAPPING and needs_own_code(config) and not trusted:
         raise LehrError(f"{folder} needs its own Python code to run. Read that, and to allow it, set {TRUST}=1.")
     try:
-        inner, report = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=dtype,
             use_safetensors=True,
@@ -224,6 +224,7 @@ def load_pretrained(folder: Path, config: dict[str, Any], dtype: torch.dtype) ->
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
         cause = str(error).strip().splitlines()[0]
         raise LehrError(f"{folder} does not load as a causal language model: {cause}") from None
+    inner, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise LehrError(f"the weights in {folder} lack {missing[0]} ({len(missing)} tensors in all).")
     return Pretrained(inner, folder).eval()

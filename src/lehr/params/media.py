@@ -99,7 +99,7 @@ class Senses(Settings):
 
     def tasks(self, modality: str | None = None) -> list[str]:
         """The objectives of one modality, or of all. Each has an adapter of its name."""
-        tasks = {
+        tasks: dict[str, list[str]] = {
             "image": ["caption"] if self.image else [],
             "audio": list(dict.fromkeys(self.audio.objectives)) if self.audio else [],
             "video": ["film"] if self.video else [],

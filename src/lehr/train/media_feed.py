@@ -34,7 +34,7 @@ class Examples:
         if not self.order.size:
             shortest = min(int(sizes.sum(1).min()) for sizes in self.sizes) + 2
             raise LehrError(f"sources.{name}: no example fits a context of {context}. The shortest takes {shortest}.")
-        mean = sum(s[fit].sum(0) for s, fit in zip(self.sizes, self.fitting, strict=True)) / self.order.size
+        mean = np.sum([s[fit].sum(0) for s, fit in zip(self.sizes, self.fitting, strict=True)], 0) / self.order.size
         self.at_once = max(1, round(context / (mean.sum() + 1)))
         self.scales = {task: float(context / self.at_once / _targets(task, *mean)) for task in tasks}
 

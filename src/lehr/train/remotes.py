@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from lehr.disk import remove
 from lehr.errors import LehrError
@@ -155,7 +155,7 @@ class HubFolder:
         """One commit, since the Hub limits their number an hour."""
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
-        operations = [
+        operations: list[Any] = [
             *(CommitOperationAdd(f"{self.root}/{name}", source) for name, source in add.items()),
             *(CommitOperationDelete(f"{self.root}/{name}") for name in delete),
         ]

@@ -11,7 +11,8 @@ from lehr.train.checkpoint import Checkpoint
 
 def expand(table: Sequence[tuple[float, float | None]], first: int, last: int) -> list[int]:
     """The steps in (first, last] that a table of (every, until) marks. Rounding does not add up along the way."""
-    steps, start = set(), 0.0
+    steps: set[int] = set()
+    start = 0.0
     for every, until in table:
         every, end = max(every, 1.0), last + 0.5 if until is None else min(until, last + 0.5)
         count = math.floor((end - start) / every + 1e-9)
