@@ -26,9 +26,9 @@ defaults:                # What every run starts from.
   model: {context: 128}
   optimizer: {name: muon, lr: 0.03}
   schedule: {name: wsd, decay: 0.5}
-  tokens: 1.2M
+  tokens: 640k
   batch_tokens: 2048
-  branch_points: [150k, 300k]
+  branch_points: [80k, 160k]
   seed: 0
 
 runs:                    # Three sizes.
@@ -43,12 +43,12 @@ runs:                    # Three sizes.
     optimizer: {lr: 0.03}
 
 cooldowns:               # Shorter budgets at half the price: each branches off its trunk and only decays.
-  small-300k: {from: small, at: 150k, tokens: 150k}
-  small-600k: {from: small, at: 300k, tokens: 300k}
-  medium-300k: {from: medium, at: 150k, tokens: 150k}
-  medium-600k: {from: medium, at: 300k, tokens: 300k}
-  large-300k: {from: large, at: 150k, tokens: 150k}
-  large-600k: {from: large, at: 300k, tokens: 300k}
+  small-160k: {from: small, at: 80k, tokens: 80k}
+  small-320k: {from: small, at: 160k, tokens: 160k}
+  medium-160k: {from: medium, at: 80k, tokens: 80k}
+  medium-320k: {from: medium, at: 160k, tokens: 160k}
+  large-160k: {from: large, at: 80k, tokens: 80k}
+  large-320k: {from: large, at: 160k, tokens: 160k}
 
 sft:
   tuned:

@@ -73,7 +73,7 @@ class Track:
     def __init__(self, folder, litgpt, **source):
         self.root, self.litgpt = folder, litgpt
         preset = read_yaml(REPOSITORY / "workflow/presets/race.yaml")
-        self.params = merged(preset, {"sources": {"corpus": source}, "runtime": {"compile": True}})
+        self.params = merged(preset, {"sources": {"corpus": source}})
 
     def ours(self, **changes):
         """The run's entry in the summary, with the share of its loop that went on data, logging and checkpoints."""
@@ -98,7 +98,6 @@ class Track:
             timed(Loop, "_steps", "loop"),
         ):
             model = build(self.root, merged(self.params, changes))["models"]["race"]
-        torch._dynamo.reset()
         return model | {"aside": spent["aside"] / spent["loop"]}
 
     def job(self):
@@ -130,8 +129,7 @@ def race(novels, shakespeare):
         unit.train(MILLION // 4)
         runs[f"lehr, seed {seed}"] = novels.ours(runs={"race": {"seed": seed}})
     unit.train(MILLION // 4)
-    runs["lehr, eager"] = novels.ours(runs={"race": {"seed": 3}}, runtime={"compile": False})
-    runs["lehr, eager, on Tiny Shakespeare"] = shakespeare.ours(**SHAKESPEARE, runtime={"compile": False})
+    runs["lehr on Tiny Shakespeare"] = shakespeare.ours(**SHAKESPEARE)
     one = unit.seconds * 1e6 / (MILLION * BATCH)
     rows = [
         ["litgpt", f"{MILLION * BATCH:,}", f"{finished(unit):.4f}", f"{one:.1f}", 1, f"{unit.compile_seconds:.0f}", ""]
@@ -193,7 +191,7 @@ def fairness(novels, speeches):
         rows.append([name, f"{run['tokens']:,}", f"{run['bpb']:.4f}", f"{run['train_seconds']:.1f}"])
 
     def theirs(name, track, shape, steps, lr=LITGPT_RATE):
-        worker = track.peer(shape, steps, lr).train(steps)
+        worker = track.peer(shape, steps, lr, compile=False).train(steps)
         rows.append([name, f"{steps * BATCH:,}", f"{finished(worker):.4f}", f"{worker.seconds:.1f}"])
 
     ours("lehr at litgpt's shape", novels.ours(runs={"race": {"model": UNIT, "tokens": MILLION * BATCH}}))
@@ -210,7 +208,7 @@ def rates(novels):
         model = {"width": width, "heads": width // 64, "feed_forward": 3 * width}
         run = {"model": model, "batch_tokens": batch, "tokens": 200 * BATCH, "short_context": None}
         runs = [{"race": run | {"optimizer": {"lr": lr}}} for lr in (0.015, 0.03, 0.06)]
-        rows.append([width, batch, *(f"{novels.ours(runs=r, runtime={'compile': False})['bpb']:.4f}" for r in runs)])
+        rows.append([width, batch, *(f"{novels.ours(runs=r)['bpb']:.4f}" for r in runs)])
     table(["width", "batch", "rate 0.015", "0.03, the default", "0.06"], rows)
 
 

@@ -3,5 +3,5 @@ rerun-triggers: [mtime]  # The plan's fingerprints decide what is stale, and ren
 rerun-incomplete: true   # A killed job resumes from the store.
 nolock: true             # Snakemake's lock outlives a kill, so the Snakefile takes a flock instead.
 keep-going: true
-quiet: [rules, progress, host]  # Each stage prints its own progress.
+quiet: [rules, host]
 scheduler: greedy

@@ -19,7 +19,7 @@ from lehr.pipeline.smoke import write_trial
 
 PINS = {"vocab_size": 50_257, "context": 131_072, "revision": "0" * 40, "digest": "0", "files": 1, "bytes": 10**12}
 SIZES = {  # A model of each, its parameters, and its own steps.
-    "default": ("large", 754e3, 586),
+    "default": ("large", 754e3, 313),
     "race": ("race", 1.47e6, 560),
     "own-text": ("base", 1.47e6, 977),
     "t4": ("t4", 104e6, 10_000),

@@ -1,5 +1,6 @@
 """The plan, in the terms that the Snakefile's rules use."""
 
+import logging
 import os
 import re
 import sys
@@ -14,6 +15,17 @@ from lehr.pipeline.project import MANIFEST, REPORT, Project
 from lehr.pipeline.store import artefact_if_any, try_lock
 
 
+# The scheduler says these for every job, and no setting silences them alone.
+_CHATTER = (
+    "Select jobs to",
+    "Execute ",
+    "Finished jobid",
+    "Using shell",
+    "Conda environments",
+    "Assuming unrestricted",
+)
+
+
 class Workflow:
     """Every rule has one wildcard, `stage`: the id of a stage in the plan."""
 
@@ -21,6 +33,7 @@ class Workflow:
         self.project = Project.here()
         # Jobs must find the python and torchrun of the environment that runs Snakemake, activated or not.
         os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}"
+        logging.getLogger("snakemake.logging").addFilter(lambda record: not str(record.msg).startswith(_CHATTER))
         try:
             self.plan, self.standings = check(self.project, config)
             # Snakemake's own lock outlives a kill, and this one does not.
