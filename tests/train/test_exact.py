@@ -170,3 +170,20 @@ def test_the_golden_loss_curve(tmp_path, name):
     """If this changes on purpose, bump REVISION in pipeline/plan/training.py: stored models are then out of date."""
     losses = run(tmp_path, make_job(25, 10, OPTIMIZERS[name])).losses
     assert losses[4::5] == pytest.approx(GOLDEN[name], abs=2e-3)
+
+
+def test_a_short_context_serves_the_same_tokens_from_more_places():
+    from lehr.train.feed import ShortFirstFeed
+
+    plain = make_job().feed
+    short = ShortFirstFeed(plain, plain.length // 4, steps=9)
+
+    def rows(feed, steps, share=slice(None)):
+        batches = [batch for step in steps for batch in feed.batches(feed.items(step)[share], 2)]
+        return torch.cat([torch.stack([batch.inputs, batch.targets], -1) for batch in batches])
+
+    whole = rows(plain, range(4, 8))
+    assert sorted(rows(short, range(4, 8)).tolist()) == sorted(whole.view(-1, short.short, 2).tolist())
+    assert torch.equal(rows(short, [4]), whole[:, : short.short])
+    assert torch.equal(rows(short, [5], slice(1, None)), rows(short, [5])[4:])
+    assert torch.equal(rows(short, [8]), rows(plain, [8]))
