@@ -4,20 +4,12 @@ Trains five sizes to four budgets each on English novels, three of the budgets a
 how well the law that leaves out the largest size predicts it. About 2e13 FLOPs: some 8 minutes on one core.
 """
 
-import argparse
-import contextlib
-import json
-import os
 import tempfile
 from pathlib import Path
 
-from ruamel.yaml import YAML
+from common import build, parser
 
 from lehr.evaluate.scaling import Fit
-from lehr.pipeline.engines import check, plan_for_dvc
-from lehr.pipeline.project import Project
-from lehr.pipeline.runner import run_stage
-from lehr.pipeline.scaffold import init_project
 from lehr.report.points import read_points
 
 WIDTHS = (24, 32, 48, 64, 96)
@@ -32,7 +24,7 @@ def ladder(data, steps):
         "sources": {"novels": {"path": str(data / "novels/train.jsonl.gz"), "validation": 0.02}},
         "tokenizers": {"bpe": {"train_on": ["novels"], "vocab_size": 512}},
         "defaults": {
-            "optimizer": {"name": "muon", "lr": 0.02},
+            "optimizer": {"lr": 0.02, "embedding_lr": 0.2, "head_lr": 0.006, "betas": [0.8, 0.95]},
             "schedule": {"name": "wsd", "decay": 0.5},
             "tokens": steps * BATCH,
             "batch_tokens": BATCH,
@@ -48,19 +40,6 @@ def ladder(data, steps):
     }
 
 
-def build(root, params):
-    """Run every stage in this process, which spares each its own start-up."""
-    if not (root / "params.yaml").exists():
-        init_project(root)
-    YAML().dump(json.loads(json.dumps(params)), root / "params.yaml")
-    project = Project(root, root / ".work")
-    with contextlib.chdir(root):
-        plan_for_dvc(project)
-        for stage in check(project)[1]:
-            run_stage(project, stage)
-    return root / "results"
-
-
 def show(results, metrics):
     print("| scored on | tokens | measured | predicted | error | next size down | its error |")
     print("| --- | ---: | ---: | ---: | ---: | ---: | ---: |")
@@ -74,11 +53,10 @@ def show(results, metrics):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=os.environ.get("LEHR_DATA", "../shared/data"))
-    parser.add_argument("--keep", type=Path, help="A folder to build in, so that the dashboard outlives the run.")
-    parser.add_argument("--steps", type=int, default=1600, help="Steps of the longest run; a multiple of 16.")
-    arguments = parser.parse_args()
+    flags = parser(__doc__)
+    flags.add_argument("--keep", type=Path, help="A folder to build in, so that the dashboard outlives the run.")
+    flags.add_argument("--steps", type=int, default=1600, help="Steps of the longest run; a multiple of 16.")
+    arguments = flags.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = (arguments.keep or Path(scratch) / "ladder").resolve()
-        show(build(folder, ladder(arguments.data.resolve(), arguments.steps)), ["novels", "other-books"])
+        show(build(folder, ladder(arguments.data, arguments.steps)), ["novels", "other-books"])

@@ -14,7 +14,6 @@ from lehr.pipeline.engines import check, tell, write_plan
 from lehr.pipeline.project import MANIFEST, REPORT, Project
 from lehr.pipeline.store import artefact_if_any, try_lock
 
-
 # The scheduler says these for every job, and no setting silences them alone.
 _CHATTER = (
     "Select jobs to",
