@@ -59,4 +59,5 @@ if __name__ == "__main__":
     arguments = flags.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = (arguments.keep or Path(scratch) / "ladder").resolve()
-        show(build(folder, ladder(arguments.data, arguments.steps)), ["novels", "other-books"])
+        build(folder, ladder(arguments.data, arguments.steps))
+        show(folder / "results/summary.json", ["novels", "other-books"])

@@ -29,6 +29,7 @@ def pytest_runtest_setup(item):
     import torch
 
     torch.set_num_threads(1)
+    torch.set_flush_denormal(False)  # A stage that ran in this process switched it on, and hypothesis refuses that.
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
     if item.get_closest_marker("hub") and not _hub_is_reachable():
