@@ -1,4 +1,4 @@
-"""Tokenising in bulk. lehr's own vocabularies go through tiktoken, which is faster and gives the same ids."""
+"""Tokenising in bulk. lehr's own vocabularies and GPT-2's kind go through tiktoken, which is faster and gives the same ids."""
 
 import json
 import unicodedata
@@ -13,6 +13,7 @@ from lehr.data.tokenizer import SPLIT_PATTERN, Tokenizer, byte_letters, byte_lev
 
 _UNSEEN, _OTHER, _SPACE, _TOO_NEW = range(4)
 _LONGEST_RUN = 10_000
+_GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
 class BulkEncoder:
@@ -58,8 +59,11 @@ def _as_tiktoken(tokenizer: Tokenizer) -> Any:
     """
     saved, ours = json.loads(tokenizer.backend.to_str()), json.loads(byte_level().to_str())
     vocabulary, merges = saved["model"].pop("vocab", None), saved["model"].pop("merges", None)
-    del ours["model"]["vocab"], ours["model"]["merges"]
-    if any(saved[key] != ours[key] for key in ("normalizer", "pre_tokenizer", "model")):
+    first = saved["pre_tokenizer"] or {}
+    as_gpt2 = first.get("type") == "ByteLevel" and first["use_regex"] and not first["add_prefix_space"]
+    pattern = SPLIT_PATTERN if first == ours["pre_tokenizer"] else _GPT2_PATTERN if as_gpt2 else None
+    options = {key: value for key, value in saved["model"].items() if value}
+    if pattern is None or saved["normalizer"] is not None or options != {"type": "BPE"}:
         return None
     merged = ["".join(pair) for pair in merges]
     ids, letters = [vocabulary.get(token, -1) for token in merged], byte_letters()
@@ -74,4 +78,4 @@ def _as_tiktoken(tokenizer: Tokenizer) -> Any:
     import tiktoken
 
     ranks = {bytes(map(values.__getitem__, token)): vocabulary[token] for token in (*letters, *merged)}
-    return tiktoken.Encoding("lehr", pat_str=SPLIT_PATTERN, mergeable_ranks=ranks, special_tokens={})
+    return tiktoken.Encoding("lehr", pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
