@@ -1,4 +1,4 @@
-"""Tokenising in bulk. lehr's own vocabularies and GPT-2's kind go through tiktoken, which is faster and gives the same ids."""
+"""Tokenising in bulk. Where tiktoken must give the same ids, it does the work, since it is faster."""
 
 import json
 import unicodedata
