@@ -96,6 +96,7 @@ def stand_ins(root):
         r'"hf://[^"]*"': "data/rows.jsonl",
         r"openai-community/gpt2|ibm-granite/[\w.-]+": "data/model",
         r"devices: \d+": "devices: 1",
+        r"validation: \d+MB": "validation: 3kB",
     }
 
 
