@@ -7,6 +7,7 @@ fairness     each side at the other's shape, and a corpus that nothing was tuned
 """
 
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -52,16 +53,20 @@ class Worker:
         command = [python, Path(__file__).parent / "peers" / script, json.dumps({"rows": 8, **job})]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         self.compile_seconds = json.loads(self.process.stdout.readline())["compile_seconds"]
-        self.seconds = self.peak = 0
+        self.seconds = 0
 
     def ask(self, line):
         print(line, file=self.process.stdin, flush=True)
         return json.loads(self.process.stdout.readline())
 
     def train(self, steps):
-        answer = self.ask(steps)
-        self.seconds, self.peak = self.seconds + answer["seconds"], answer["peak_bytes"]
+        self.seconds += self.ask(steps)["seconds"]
         return self
+
+    @property
+    def peak(self):
+        """Its most resident bytes. getrusage would count those of this process, which it was forked from."""
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1])
 
     def end(self):
         self.process.communicate()

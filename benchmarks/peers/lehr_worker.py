@@ -1,7 +1,6 @@
 """lehr's side of the throughput benchmark, with the protocol of litgpt_worker.py, and the same shape and optimiser."""
 
 import json
-import resource
 import sys
 import time
 
@@ -31,7 +30,7 @@ class Tokens:
 
 
 job = json.loads(sys.argv[1])
-runtime = Runtime(compile=job["compile"])
+runtime = Runtime(compile=job["compile"], micro_batch=job.get("micro", "auto"), threads=job.get("threads","auto"))
 with join(runtime.threads_each()) as ranks:
     shape = Shape(**{key: job[key] for key in ("layers", "width", "heads", "feed_forward", "context")}, qk_norm=False)
     windows = Windows("text", [Tokens(job["train"])], shape.context, 0, None)
@@ -48,5 +47,4 @@ with join(runtime.threads_each()) as ranks:
         for step in range(done, done + int(line)):
             stepper.step(step, curve.multiplier(step), 0)
         done += int(line)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        print(json.dumps({"seconds": time.perf_counter() - started, "peak_bytes": peak}), flush=True)
+        print(json.dumps({"seconds": time.perf_counter() - started}), flush=True)

@@ -6,7 +6,6 @@ line of JSON. Waiting between slices is what lets the benchmark interleave the t
 
 import json
 import math
-import resource
 import sys
 import time
 
@@ -83,5 +82,4 @@ for line in sys.stdin:
         optimizer.step()
         optimizer.zero_grad()
     done += int(line)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print(json.dumps({"seconds": time.perf_counter() - started, "peak_bytes": peak}), flush=True)
+    print(json.dumps({"seconds": time.perf_counter() - started}), flush=True)

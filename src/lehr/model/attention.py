@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lehr.model.fused import rotate
 from lehr.model.parts import Parts
 from lehr.params.model import Shape
 
@@ -38,8 +39,7 @@ class Places:
 
     def rotate(self, heads: Tensor) -> Tensor:
         """Apply RoPE to [rows, length, heads, size], pairing each channel with the one half a head away."""
-        first, second = heads.chunk(2, -1)
-        return torch.addcmul(heads * self.cos, torch.cat([second, first], -1), self.sin).to(heads.dtype)
+        return rotate(heads, self.cos, self.sin).to(heads.dtype)
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, window: int | None = None) -> Tensor:

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lehr.model.eager import eagerly
+from lehr.model.fused import swiglu
 from lehr.model.norm import EPSILON
 from lehr.model.parts import Parts
 from lehr.model.probe import Tally
@@ -25,8 +26,7 @@ class FeedForward(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Transform each position on its own."""
-        gate, value = self.gate_up(inputs).chunk(2, -1)
-        return self.down(F.silu(gate) * value)
+        return self.down(swiglu(self.gate_up(inputs)))
 
 
 class Balance(Tally):

@@ -12,14 +12,17 @@ from lehr.model.matmul import outer_sum, product
 IGNORE = -100
 """The target of a position that carries no loss."""
 
-_LOGITS_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 28}  # On a CPU, what stays in cache. On a GPU, what fills it.
+_LOGITS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 28}  # On a CPU, what stays in cache. On a GPU, what fills it.
 _PAD_TO = 64  # Tensor cores run much slower on a dimension such as GPT-2's 50,257.
 
 Softmax = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
 
 
 def softmax_gradient(logits: Tensor, targets: Tensor, vocab_size: int) -> tuple[Tensor, Tensor]:
-    """The summed loss of some rows, and its gradient by their logits. Columns past `vocab_size` are padding."""
+    """The summed loss of some rows, and its gradient by their logits, which it may overwrite.
+
+    Columns past `vocab_size` are padding.
+    """
     counted = (targets != IGNORE)[:, None]
     index = targets.clamp(min=0)[:, None]
     scores = logits.float()
@@ -30,9 +33,11 @@ def softmax_gradient(logits: Tensor, targets: Tensor, vocab_size: int) -> tuple[
         gradient = torch.where(counted & (columns < vocab_size), gradient, 0)
         return ((total - scores.gather(1, index)) * counted).sum(), gradient.to(logits.dtype)
     scores[:, vocab_size:] = -torch.inf
-    log_chances = scores.log_softmax(1)
-    loss = -(log_chances.gather(1, index) * counted).sum()
-    gradient = log_chances.exp_().scatter_add_(1, index, -counted.float())
+    # The target's own chance may round to zero, so its logarithm is found from the likeliest token's.
+    behind = scores.amax(1, keepdim=True) - scores.gather(1, index)
+    chances = torch.softmax(scores, 1, out=scores if scores.device.type == "cpu" else None)
+    loss = ((behind - chances.amax(1, keepdim=True).log()) * counted).sum()
+    gradient = chances.scatter_add_(1, index, -counted.float())
     if gradient.device.type != "cpu" or not counted.all():
         gradient *= counted
     return loss, gradient.to(logits.dtype)

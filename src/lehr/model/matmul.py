@@ -1,7 +1,8 @@
 """Matrix products, through the fastest library for this CPU.
 
-torch sends fp32 products to MKL, which runs at less than half of oneDNN's rate on AMD's processors. The choice
-goes by the vendor and never by a timing, because the two libraries give different bits.
+torch sends fp32 products to MKL, which on AMD's processors with AVX-512 runs at less than half of oneDNN's rate. On
+those without, MKL is as fast, and faster at weights' gradients. The choice goes by the processor and never by a
+timing, because the two libraries give different bits.
 """
 
 from pathlib import Path
@@ -16,7 +17,7 @@ _SMALLEST = 1 << 20  # Multiply-adds below which oneDNN's set-up costs more than
 
 def _prefer_onednn() -> bool:
     cpuinfo = Path("/proc/cpuinfo")
-    if not (torch.backends.mkldnn.is_available() and cpuinfo.exists()):
+    if not (torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_supported() and cpuinfo.exists()):
         return False
     with cpuinfo.open() as lines:
         return "AuthenticAMD" in lines.read(200)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from lehr.disk import digest
 from lehr.errors import LehrError
+from lehr.train.cpu import tune_cpu
 
 T = TypeVar("T")
 
@@ -104,8 +105,7 @@ def _unpacked(packed: dict[str, Any]) -> Any:
 @contextmanager
 def join(threads: int, store: Any = None) -> Iterator[Ranks]:
     """Set torch up in a process of a torchrun job, or in a lone one. `store` stands in for torchrun's."""
-    torch.set_flush_denormal(True)  # Small probabilities and moments otherwise slow a CPU many times over.
-    torch.set_num_threads(threads)
+    tune_cpu(threads)
     device, local = torch.device("cpu"), int(os.environ.get("LOCAL_RANK", 0))
     if os.environ.get("LEHR_GPUS") and not torch.cuda.is_available():
         raise LehrError(

@@ -1,0 +1,20 @@
+"""What a process needs in order to train at speed on a CPU."""
+
+import ctypes
+import platform
+
+import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
+
+
+def tune_cpu(threads: int) -> None:
+    """Set the threads, flush denormals and keep freed memory. Call it before torch starts its threads."""
+    torch.set_flush_denormal(True)  # Small probabilities and moments otherwise slow a CPU many times over.
+    torch.set_num_threads(threads)
+    if platform.libc_ver()[0] == "glibc":
+        # glibc hands freed activations back to the kernel, and the next step pays a page fault for each 4 kB of them.
+        # Blocks above 32 MB still go back, so that a few huge ones cannot fragment the heap.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
