@@ -26,13 +26,14 @@ from lehr.model.matmul import product
 from lehr.params.base import merged
 from lehr.params.load import read_yaml
 from lehr.params.model import Shape
-from lehr.train.feed import MixtureFeed
 from lehr.train.keeper import Keeper
 from lehr.train.loop import Loop
+from lehr.train.prefetch import Prefetcher
 
 UNIT = {"layers": 4, "width": 128, "heads": 2, "feed_forward": 384, "context": 256}
 BATCH, MILLION = 2048, 488
 LITGPT_RATE = 0.004
+COLUMNS = ["", "tokens", "bits per byte", "seconds", "U", "compiling, s", "data, log, checkpoints"]
 SHAKESPEARE = {
     "tokenizers": {"bpe": {"vocab_size": 1024}},
     "runs": {
@@ -53,15 +54,16 @@ class Worker:
         command = [python, Path(__file__).parent / "peers" / script, json.dumps({"rows": 8, **job})]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         self.compile_seconds = json.loads(self.process.stdout.readline())["compile_seconds"]
-        self.seconds = 0
+        self.planned, self.steps, self.seconds = job["steps"], 0, 0
 
     def ask(self, line):
         print(line, file=self.process.stdin, flush=True)
         return json.loads(self.process.stdout.readline())
 
     def train(self, steps):
-        self.seconds += self.ask(steps)["seconds"]
-        return self
+        seconds = self.ask(steps)["seconds"]
+        self.steps, self.seconds = self.steps + steps, self.seconds + seconds
+        return seconds
 
     @property
     def peak(self):
@@ -80,30 +82,32 @@ class Track:
         preset = read_yaml(REPOSITORY / "workflow/presets/race.yaml")
         self.params = merged(preset, {"sources": {"corpus": source}})
 
-    def ours(self, **changes):
-        """The run's entry in the summary, with the share of its loop that went on data, logging and checkpoints."""
-        spent = Counter()
+    def ours(self, unit=None, steps=1, **changes):
+        """The run's entry in the summary, with the share of its loop that went on data, logging and checkpoints.
 
-        def timed(owner, name, key):
+        The worker `unit` takes `steps` steps after each log line, when lehr's clock is stopped.
+        """
+        spent, taken = Counter(), []
+
+        def timed(owner, name):
             real = getattr(owner, name)
 
             def wrapper(*arguments, **options):
                 started = time.perf_counter()
                 result = real(*arguments, **options)
                 result = list(result) if name == "batches" else result
-                spent[key] += time.perf_counter() - started
+                spent[name] += time.perf_counter() - started
+                if unit and name == "_write_rows":
+                    taken.append(unit.train(steps) / steps)
                 return result
 
             return patch.object(owner, name, wrapper)
 
-        with (
-            timed(MixtureFeed, "batches", "aside"),
-            timed(Loop, "_write_rows", "aside"),
-            timed(Keeper, "save", "aside"),
-            timed(Loop, "_steps", "loop"),
-        ):
+        with timed(Prefetcher, "batches"), timed(Loop, "_write_rows"), timed(Keeper, "save"):
             model = build(self.root, merged(self.params, changes))["models"]["race"]
-        return model | {"aside": spent["aside"] / spent["loop"]}
+        seconds = model["train_seconds"]
+        aside = spent.total() / (seconds + spent.total() - spent["batches"])
+        return model | {"aside": aside, "U": unit and in_units(seconds, taken)}
 
     def job(self):
         """The files and the vocabulary of the peer's job."""
@@ -118,38 +122,34 @@ class Track:
         files = {"train": str(self.root / "train.npy"), "validation": str(self.root / "validation.json")}
         return files | {"vocab_size": 4096}
 
-    def peer(self, shape, steps, lr=LITGPT_RATE, compile=True):
-        return Worker(self.litgpt, "litgpt_worker.py", **self.job(), **shape, steps=steps, lr=lr, compile=compile)
+    def peer(self, shape, steps, lr=LITGPT_RATE):
+        return Worker(self.litgpt, "litgpt_worker.py", **self.job(), **shape, steps=steps, lr=lr, compile=True)
 
 
-def finished(worker):
-    score = worker.ask("score")["bpb"]
+def in_units(seconds, unit_steps):
+    """A time in U, given the times of the unit's steps that were taken in between."""
+    return seconds / (np.mean(unit_steps) * 1e6 / BATCH)
+
+
+def our_row(name, run):
+    figures = [f"{run['bpb']:.4f}", f"{run['train_seconds']:.1f}", f"{run['U']:.3f}"]
+    return [name, f"{run['tokens']:,}", *figures, f"{run['facts']['compile_seconds']:.0f}", f"{run['aside']:.1%}"]
+
+
+def their_row(name, worker, units=1.0):
+    """Ends the worker. Its rate is zero past its last step, so further steps count for the time of one alone."""
+    score, seconds = worker.ask("score")["bpb"], worker.seconds * worker.planned / worker.steps
     worker.end()
-    return score
+    figures = [f"{score:.4f}", f"{seconds:.1f}", f"{units:.3f}", f"{worker.compile_seconds:.0f}", ""]
+    return [name, f"{worker.planned * BATCH:,}", *figures]
 
 
 def race(novels, shakespeare):
-    unit, runs = novels.peer(UNIT, MILLION), {}
-    for seed in range(3):
-        unit.train(MILLION // 4)
-        runs[f"lehr, seed {seed}"] = novels.ours(runs={"race": {"seed": seed}})
-    unit.train(MILLION // 4)
-    runs["lehr on Tiny Shakespeare"] = shakespeare.ours(**SHAKESPEARE)
-    one = unit.seconds * 1e6 / (MILLION * BATCH)
-    rows = [
-        ["litgpt", f"{MILLION * BATCH:,}", f"{finished(unit):.4f}", f"{one:.1f}", 1, f"{unit.compile_seconds:.0f}", ""]
-    ]
-    for name, run in runs.items():
-        seconds, compiling = run["train_seconds"], run["facts"]["compile_seconds"]
-        figures = [
-            f"{run['bpb']:.4f}",
-            f"{seconds:.1f}",
-            f"{seconds / one:.3f}",
-            f"{compiling:.0f}",
-            f"{run['aside']:.1%}",
-        ]
-        rows.append([name, f"{run['tokens']:,}", *figures])
-    table(["", "tokens", "bits per byte", "seconds", "U", "compiling, s", "data, log, checkpoints"], rows)
+    unit = novels.peer(UNIT, MILLION)
+    rows = [our_row(f"lehr, seed {seed}", novels.ours(unit, 3, runs={"race": {"seed": seed}})) for seed in range(3)]
+    rows.append(our_row("lehr on Tiny Shakespeare", shakespeare.ours(unit, **SHAKESPEARE)))
+    unit.train(max(0, MILLION - unit.steps))
+    table(COLUMNS, [their_row("litgpt", unit), *rows])
 
 
 def matrix_rate():
@@ -157,7 +157,7 @@ def matrix_rate():
     square, rates = torch.randn(2048, 2048), []
     for multiply in (lambda: square @ square.T, lambda: product(square, square)):
         times = []
-        for _ in range(6):
+        for _ in range(12):
             started = time.perf_counter()
             multiply()
             times.append(time.perf_counter() - started)
@@ -165,7 +165,7 @@ def matrix_rate():
     return rates
 
 
-def throughput(novels, rounds=3, steps=12):
+def throughput(novels, rounds=12, steps=3):
     plain, best = matrix_rate()
     print(f"fp32 matrix rate: {plain / 1e9:.0f} GFLOP/s through torch.mm, {best / 1e9:.0f} through lehr's product\n")
     rows = []
@@ -184,27 +184,24 @@ def throughput(novels, rounds=3, steps=12):
             speed = rounds * steps * BATCH / worker.seconds
             share = speed * Shape(**shape).flops_per_token(4096) / max(plain, best)
             figures = [f"{speed:,.0f}", f"{fastest / worker.seconds:.2f}", f"{share:.0%}", f"{worker.peak / 1e6:.0f}"]
-            rows.append([width, name, *figures])
+            rows.append([width, name, *figures, f"{worker.compile_seconds:.0f}"])
             worker.end()
-    table(["width", "", "tokens/s", "× litgpt's faster", "of the matrix rate", "peak MB"], rows)
+    table(["width", "", "tokens/s", "× litgpt's faster", "of the matrix rate", "peak MB", "compiling, s"], rows)
 
 
 def fairness(novels, speeches):
-    preset, rows = novels.params["runs"]["race"], []
-
-    def ours(name, run):
-        rows.append([name, f"{run['tokens']:,}", f"{run['bpb']:.4f}", f"{run['train_seconds']:.1f}"])
-
-    def theirs(name, track, shape, steps, lr=LITGPT_RATE):
-        worker = track.peer(shape, steps, lr, compile=False).train(steps)
-        rows.append([name, f"{steps * BATCH:,}", f"{finished(worker):.4f}", f"{worker.seconds:.1f}"])
-
-    ours("lehr at litgpt's shape", novels.ours(runs={"race": {"model": UNIT, "tokens": MILLION * BATCH}}))
+    preset, unit = novels.params["runs"]["race"], speeches.peer(UNIT, MILLION)
+    rows = [our_row("lehr on the speeches", speeches.ours(unit, 2))]
+    at_their_shape = {"race": {"model": UNIT, "tokens": MILLION * BATCH}}
+    rows.append(our_row("lehr at litgpt's shape", novels.ours(unit, 2, runs=at_their_shape)))
     for lr in (LITGPT_RATE / 2, LITGPT_RATE, LITGPT_RATE * 2):
-        theirs(f"litgpt at lehr's shape, rate {lr}", novels, preset["model"], preset["tokens"] // BATCH, lr)
-    ours("lehr on the speeches", speeches.ours())
-    theirs("litgpt on the speeches", speeches, UNIT, MILLION)
-    table(["", "tokens", "bits per byte", "seconds"], rows)
+        worker, taken = novels.peer(preset["model"], preset["tokens"] // BATCH, lr), []
+        while worker.steps < worker.planned:
+            worker.train(min(10, worker.planned - worker.steps))
+            taken.append(unit.train(2) / 2)
+        rows.append(their_row(f"litgpt at lehr's shape, rate {lr}", worker, in_units(worker.seconds, taken)))
+    unit.train(max(0, MILLION - unit.steps))
+    table(COLUMNS, [their_row("litgpt on the speeches", unit), *rows])
 
 
 def rates(novels):

@@ -30,7 +30,7 @@ class Tokens:
 
 
 job = json.loads(sys.argv[1])
-runtime = Runtime(compile=job["compile"], micro_batch=job.get("micro", "auto"), threads=job.get("threads","auto"))
+runtime = Runtime(compile=job["compile"])
 with join(runtime.threads_each()) as ranks:
     shape = Shape(**{key: job[key] for key in ("layers", "width", "heads", "feed_forward", "context")}, qk_norm=False)
     windows = Windows("text", [Tokens(job["train"])], shape.context, 0, None)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from model_helpers import VOCABULARY, scrambled, some_ids
 from torch.testing import assert_close
 
-from lehr.model import loss, matmul
+from lehr.model import fused, loss, matmul
 from lehr.model.norm import RMSNorm
 
 NAMES = {
@@ -70,7 +70,7 @@ def same_with_gradients(got, expected, leaves):
     assert_close(*(torch.autograd.grad(each, leaves, weights) for each in (got, expected)), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("rows", "vocab_size"), [(5, 11), (600, 4099)])
+@pytest.mark.parametrize(("rows", "vocab_size"), [(5, 11), (2100, 4099)])
 def test_the_chunked_loss(rows, vocab_size):
     torch.manual_seed(0)
     hidden, head = torch.randn(rows, 8, requires_grad=True), torch.randn(vocab_size, 8, requires_grad=True)
@@ -96,3 +96,31 @@ def test_the_product(monkeypatch, onednn, inputs, outputs):
     rows = torch.randn(2, 70, 2 * inputs, requires_grad=True)
     weight = torch.randn(outputs, inputs, requires_grad=True)
     same_with_gradients(matmul.linear(rows[..., ::2], weight), F.linear(rows[..., ::2], weight), [rows, weight])
+
+
+def plain_swiglu(both):
+    return F.silu(both[..., :4]) * both[..., 4:]
+
+
+def plain_rotation(heads, angles):
+    turned = torch.complex(heads[..., :4], heads[..., 4:]) * torch.polar(torch.ones_like(angles), angles)
+    return torch.cat([turned.real, turned.imag], -1)
+
+
+def test_the_fused_steps_and_their_gradients():
+    torch.manual_seed(0)
+    inputs, angles = (
+        torch.randn(2, 5, 3, 16, dtype=torch.float64)[..., :8].requires_grad_(),
+        torch.randn(5, 1, 4).double(),
+    )
+    cos, sin = angles.cos().repeat(1, 1, 2), torch.cat([-angles.sin(), angles.sin()], -1)
+    assert_close(fused.swiglu(inputs), plain_swiglu(inputs))
+    assert_close(fused.rotate(inputs, cos, sin), plain_rotation(inputs, angles))
+    assert torch.autograd.gradcheck(fused.swiglu, inputs, fast_mode=True)
+    assert torch.autograd.gradcheck(lambda heads: fused.rotate(heads, cos, sin), inputs, fast_mode=True)
+
+
+def test_the_loss_of_a_target_whose_chance_rounds_to_zero():
+    nats, gradient = loss.softmax_gradient(torch.tensor([[500.0, 0.0, 500.0]]), torch.tensor([1]), 3)
+    assert float(nats) == pytest.approx(500.693, abs=1e-3)
+    assert gradient.tolist() == [[0.5, -1, 0.5]]

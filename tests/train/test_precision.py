@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from train.tiny import assert_same, make_job, run, terminate
+from train.tiny import CONTEXT, assert_same, make_job, run, terminate
 
 from lehr.train import precision
+from lehr.train.feed import ShortFirstFeed
 from lehr.train.meter import data_sheet_flops
 
 
@@ -93,6 +94,15 @@ def test_what_was_saved_compiled_goes_on_plain(tmp_path, plain, backend):
     run(tmp_path, make_job(events={5: terminate}), compile=True)
     assert graphs
     assert run(tmp_path).losses == pytest.approx(plain.losses, abs=1e-4)
+
+
+def test_a_run_that_starts_short_compiles_both_lengths_before_its_clock_starts(tmp_path, backend):
+    job, compiled_at = make_job(), []
+    backend(lambda graph, inputs: compiled_at.append((tmp_path / "train.jsonl").read_text()) or graph)
+    job.feed = ShortFirstFeed(job.feed, CONTEXT // 2, 4)
+    assert run(tmp_path, job, compile=True, log_every=1).facts["runtime"]["compiled"]
+    assert compiled_at
+    assert not any(compiled_at)
 
 
 def test_one_eager_rank_never_imports_the_compiler(tmp_path):

@@ -63,7 +63,7 @@ class Runtime(Settings):
     time: Minutes | None = None
     """The time limit that a cluster job asks for: minutes, or a span such as `12h`. The default is 4 hours."""
     threads: PositiveInt | Literal["auto"] = "auto"
-    """CPU threads a process. `auto` shares the cores between the processes."""
+    """CPU threads a process. `auto` shares the cores between the processes, and gives a brief evaluation one."""
     environment: Annotated[dict[str, str], BeforeValidator(_variables), WithJsonSchema({"type": "object"})] = {}
     """Environment variables of the training processes, such as `NCCL_P2P_DISABLE: 1`."""
     parallelism: Literal["ddp", "fsdp"] = "ddp"

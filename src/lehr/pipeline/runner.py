@@ -14,6 +14,7 @@ from lehr.console import say, warn
 from lehr.disk import read_json
 from lehr.errors import LehrError
 from lehr.pipeline.context import Context
+from lehr.pipeline.imports import lasting
 from lehr.pipeline.project import MANIFEST, Project
 from lehr.pipeline.spec import FORMAT, Artefact, Spec
 from lehr.pipeline.store import Code, Entry
@@ -64,7 +65,8 @@ def run_stage(project: Project, stage: str) -> None:
         if not several and not claim():
             return
         if launch["torchrun"]:
-            from lehr.train.ranks import join
+            with lasting():
+                from lehr.train.ranks import join
 
             context.joined = held.enter_context(join(context.runtime.threads_each()))
         if several and not context.ranks.lead(claim):
@@ -81,7 +83,9 @@ def _build(context: Context, fingerprint: str) -> dict[str, Any]:
     if "model" in spec.needs and (parent := context.need("model")).status != "done":
         facts = {"status": "skipped", "reason": f"{parent.manifest['stage']} {parent.status}"}
     else:
-        facts = importlib.import_module(f"lehr.pipeline.stages.{spec.kind}").run(context)
+        with lasting():
+            module = importlib.import_module(f"lehr.pipeline.stages.{spec.kind}")
+        facts = module.run(context)
     versions = {name: metadata.version(name) for name in _LIBRARIES if name in sys.modules}
     return {
         "format": FORMAT,

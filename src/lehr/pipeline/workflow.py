@@ -11,6 +11,7 @@ from typing import Any
 from lehr.console import say
 from lehr.errors import LehrError
 from lehr.pipeline.engines import check, tell, write_plan
+from lehr.pipeline.imports import lasting
 from lehr.pipeline.project import MANIFEST, REPORT, Project
 from lehr.pipeline.store import artefact_if_any, try_lock
 
@@ -20,6 +21,7 @@ _CHATTER = (
     "Execute ",
     "Finished jobid",
     "Using shell",
+    "Rules claiming",
     "Conda environments",
     "Assuming unrestricted",
 )
@@ -34,7 +36,8 @@ class Workflow:
         os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}"
         logging.getLogger("snakemake.logging").addFilter(lambda record: not str(record.msg).startswith(_CHATTER))
         try:
-            self.plan, self.standings = check(self.project, config)
+            with lasting():
+                self.plan, self.standings = check(self.project, config)
             # Snakemake's own lock outlives a kill, and this one does not.
             self.lock = try_lock(self.project.work / "snakemake.lock") if main_process else None
             if self.lock is not None:

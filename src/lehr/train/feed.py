@@ -17,8 +17,8 @@ class Feed(Protocol):
     """The most tokens in an item."""
     uneven: bool
     """Whether items differ in size. One that does not fit in memory on its own is then skipped."""
-    fixed_shapes: bool
-    """Whether its passes repeat a few shapes, so that compiling for each pays."""
+    shape_steps: tuple[int, ...]
+    """If its passes repeat a few shapes, so that compiling for each pays: the steps at which new ones begin."""
 
     def items(self, step: int) -> Sequence[int]:
         """The global batch of a step. It is the same on every rank."""
@@ -39,7 +39,8 @@ class Feed(Protocol):
 class MixtureFeed:
     """Windows of text from a weighted mixture. An item is a position in the stream."""
 
-    uneven, fixed_shapes = False, True
+    uneven = False
+    shape_steps: tuple[int, ...] = (0,)
 
     def __init__(self, sources: Mapping[str, Windows], mixture: Mixture, sequences: int, context: int) -> None:
         self.sources, self.mixture, self.sequences, self.length = sources, mixture, sequences, context
@@ -83,6 +84,7 @@ class ShortFirstFeed(MixtureFeed):
         super().__init__(feed.sources, feed.mixture, feed.sequences, feed.length)
         self.short, self.pieces = short, feed.length // short
         self.steps = steps - steps % self.pieces
+        self.shape_steps = (0, self.steps)
 
     def batches(self, items: Sequence[int], micro_batch: int) -> Iterable[Batch]:
         """As many tokens a pass as there would be in whole windows."""

@@ -102,7 +102,8 @@ def cpu_pass_tokens(model: LanguageModel) -> int:
 class PairsFeed:
     """Each epoch is a fresh permutation. The last batch may be short."""
 
-    uneven, fixed_shapes = True, False
+    uneven = True
+    shape_steps: tuple[int, ...] = ()
     most = 1 << 30
     """A limit on the tokens in a pass of several examples, beside the micro-batch."""
 

@@ -74,13 +74,14 @@ class Stepper:
         on_gpu = device.type == "cuda"
         if self.sharded and on_gpu and self.runtime.micro_batch == "auto":
             self._grow(self._share(step))
-        wanted = self.runtime.compile
-        if wanted is True or (wanted == "auto" and self.feed.fixed_shapes and accelerate.compile_repays(flops, device)):
+        wanted, shapes = self.runtime.compile, self.feed.shape_steps
+        if wanted is True or (wanted == "auto" and shapes and accelerate.compile_repays(flops, device)):
+            steps = [step, *(later for later in shapes if later > step)]
             self.changes.callback(accelerate.uncompile, self.model)
             self.compiled = accelerate.compile_model(
                 self.model,
-                lambda: self._trial(self._share(step)),
-                dynamic=not self.feed.fixed_shapes,
+                lambda: self._trial(*map(self._share, steps)),
+                dynamic=not shapes,
                 retriable=not self.sharded,
             )
         if on_gpu and not self.compiled:
@@ -154,12 +155,13 @@ class Stepper:
     def _share(self, step: int) -> Sequence[int]:
         return self.ranks.share(self.feed.items(step))
 
-    def _trial(self, items: Sequence[int]) -> None:
+    def _trial(self, *shares: Sequence[int]) -> None:
         """Passes that leave no trace, but for a smaller micro-batch."""
         saved = self.model.state_dict(keep_vars=True).values()
         buffers = [(each, each.clone()) for each in saved if not isinstance(each, nn.Parameter)]
         try:
-            self._accumulate(items, 1.0, reduce=False)
+            for items in shares:
+                self._accumulate(items, 1.0, reduce=False)
         finally:
             self._forget_passes()
             for buffer, before in buffers:

@@ -188,4 +188,9 @@ def estimated_tokens(plan: Plan, tokenizer: str, source: str) -> float | None:
         return size / (2 if entry.dtype == "uint16" or (entry.dtype is None and vocab_size <= 1 << 16) else 4)
     pin = plan.specs[f"sources/{source}"].files[f"sources.{source}.path"]
     text = pin["bytes"] + 2 * pin.get("compressed", 0)  # Text packs to about a third.
-    return min(text, entry.max_bytes or text) / (1 if vocab_size < 512 else 3.5)
+    return min(text, entry.max_bytes or text) / bytes_a_token(plan, tokenizer)
+
+
+def bytes_a_token(plan: Plan, tokenizer: str) -> float:
+    """A guess, for a tokenizer that may not exist yet."""
+    return 1 if (plan.vocab_sizes.get(tokenizer) or 4096) < 512 else 3.5
