@@ -8,9 +8,13 @@ import pytest
 import torch
 from train.tiny import CONTEXT, assert_same, make_job, run, terminate
 
+from lehr.params.runtime import Runtime
 from lehr.train import precision
 from lehr.train.feed import ShortFirstFeed
+from lehr.train.keeper import Site
+from lehr.train.loop import train
 from lehr.train.meter import data_sheet_flops
+from lehr.train.ranks import Ranks
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +104,7 @@ def test_a_run_that_starts_short_compiles_both_lengths_before_its_clock_starts(t
     job, compiled_at = make_job(), []
     backend(lambda graph, inputs: compiled_at.append((tmp_path / "train.jsonl").read_text()) or graph)
     job.feed = ShortFirstFeed(job.feed, CONTEXT // 2, 4)
-    assert run(tmp_path, job, compile=True, log_every=1).facts["runtime"]["compiled"]
+    assert train(job, Runtime(compile=True, log_every=1), Ranks(), Site(tmp_path))["runtime"]["compiled"]
     assert compiled_at
     assert not any(compiled_at)
 

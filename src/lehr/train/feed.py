@@ -83,12 +83,12 @@ class ShortFirstFeed(MixtureFeed):
     def __init__(self, feed: MixtureFeed, short: int, steps: int) -> None:
         super().__init__(feed.sources, feed.mixture, feed.sequences, feed.length)
         self.short, self.pieces = short, feed.length // short
-        self.steps = steps - steps % self.pieces
-        self.shape_steps = (0, self.steps)
+        self.until = steps - steps % self.pieces
+        self.shape_steps = (0, self.until)
 
     def batches(self, items: Sequence[int], micro_batch: int) -> Iterable[Batch]:
         """As many tokens a pass as there would be in whole windows."""
-        if not items or (step := items[0] // self.sequences) >= self.steps:
+        if not items or (step := items[0] // self.sequences) >= self.until:
             yield from super().batches(items, micro_batch)
             return
         piece, pieces = step % self.pieces, self.pieces
