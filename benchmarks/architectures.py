@@ -5,16 +5,14 @@ novels    the hybrid and the experts against the dense transformer, at equal par
 timing    training speed of the hybrid and the transformer, at a short and a long context
 """
 
-import argparse
 import gzip
 import json
 import math
-import os
 import statistics
 import time
-from pathlib import Path
 
 import torch
+from common import header, parser, row
 from tokenizers import ByteLevelBPETokenizer
 
 from lehr.model.base import Batch
@@ -22,18 +20,10 @@ from lehr.model.transformer import Transformer
 from lehr.params.model import Shape
 from lehr.params.optimizer import OptimizerSettings
 from lehr.params.schedule import Schedule
+from lehr.train.cpu import tune_cpu
 from lehr.train.optimizer import build_optimizer
 
 RATES = OptimizerSettings(lr=0.02, embedding_lr=0.2, head_lr=0.006, vector_lr=0.004, betas=(0.8, 0.95))
-
-
-def row(*cells):
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def header(*cells):
-    row(*cells)
-    row(*["---"] * len(cells))
 
 
 def step(model, optimizer, windows, multiplier=1.0):
@@ -136,28 +126,21 @@ def timing(options):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    commands = parser.add_subparsers(required=True)
     defaults = {
-        ternary: {"steps": 500, "seed": 0},
-        novels: {"steps": 1000, "seed": 0, "width": 64, "vocab_size": 1024},
-        timing: {"short": 1024, "long": 16_384, "width": 128, "repeats": 3},
+        "ternary": {"steps": 500, "seed": 0},
+        "novels": {"steps": 1000, "seed": 0, "width": 64, "vocab_size": 1024},
+        "timing": {"short": 1024, "long": 16_384, "width": 128, "repeats": 3},
     }
-    for run, numbers in defaults.items():
-        command = commands.add_parser(run.__name__)
-        command.set_defaults(run=run)
-        for name, default in (numbers | {"threads": torch.get_num_threads()}).items():
-            command.add_argument(f"--{name.replace('_', '-')}", type=int, default=default)
-        if run is timing:
-            command.add_argument(
-                "--cpu-time", action="store_true", help="count this process's CPU time, not the wall's"
-            )
-        else:
-            command.add_argument("--data", type=Path, default=os.environ.get("LEHR_DATA", "../shared/data"))
-    options = parser.parse_args()
-    torch.set_flush_denormal(True)
-    torch.set_num_threads(options.threads)
-    options.run(options)
+    flags = parser(__doc__)
+    flags.add_argument("command", choices=defaults)
+    flags.add_argument("--threads", type=int, default=torch.get_num_threads())
+    flags.add_argument("--cpu-time", action="store_true", help="for timing: this process's CPU time, not the wall's")
+    for name in dict.fromkeys(name for numbers in defaults.values() for name in numbers):
+        flags.add_argument(f"--{name.replace('_', '-')}", type=int)
+    flags.set_defaults(**defaults[flags.parse_args().command])
+    options = flags.parse_args()
+    tune_cpu(options.threads)
+    globals()[options.command](options)
 
 
 if __name__ == "__main__":

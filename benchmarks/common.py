@@ -1,9 +1,12 @@
-"""What the benchmarks share: their flags, and a project whose stages run without an engine."""
+"""What the benchmarks share: flags, tables, peers' environments, and a project that runs without an engine."""
 
 import argparse
 import contextlib
 import json
 import os
+import subprocess
+import sys
+from importlib.metadata import version
 from pathlib import Path
 
 from ruamel.yaml import YAML
@@ -42,7 +45,28 @@ def build(root, params, until=None):
     return json.loads((root / "results/summary.json").read_text())
 
 
+def row(*cells):
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def header(*cells):
+    row(*cells)
+    row(*["---"] * len(cells))
+
+
 def table(heading, rows):
-    for cells in (heading, ["---"] * len(heading), *rows):
-        print(f"| {' | '.join(map(str, cells))} |", flush=True)
+    header(*heading)
+    for cells in rows:
+        row(*cells)
     print()
+
+
+def peer_python(name, *packages):
+    """The python of a peer's own environment under .peers/, which is made on first use, with our torch."""
+    folder = REPOSITORY / ".peers" / name
+    if not (folder / "ready").exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        torch = f"torch=={version('torch').partition('+')[0]}"
+        subprocess.run([folder / "bin/python", "-m", "pip", "install", "--quiet", torch, *packages], check=True)
+        (folder / "ready").touch()
+    return folder / "bin/python"

@@ -7,7 +7,6 @@ files   a source of many small files
 The text is the novels' paragraphs, drawn at random into distinct documents.
 """
 
-import argparse
 import gzip
 import json
 import os
@@ -21,6 +20,7 @@ from pathlib import Path
 
 import psutil
 import tokenizers
+from common import header, parser, row
 
 from lehr.data.corpus import documents, parts
 from lehr.data.pieces import Pieces
@@ -30,15 +30,6 @@ from lehr.pipeline.scaffold import init_project
 
 DATA_STAGES = ["plan", "sources/web", "gates/tokenizers/bpe", "tokenizers/bpe", "shards/bpe/web", "gates/models/tiny"]
 ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-
-
-def row(*cells):
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def header(*cells):
-    row(*cells)
-    row(*["---"] * len(cells))
 
 
 def drawn(data, paragraphs_each):
@@ -169,13 +160,11 @@ def files(work, data):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("command", choices=["speed", "growth", "files"])
-    default = Path(__file__).resolve().parents[2] / "shared/data"
-    parser.add_argument("--data", type=Path, default=os.environ.get("LEHR_DATA", default))
-    parser.add_argument("--megabytes", type=float, default=100, help="the smaller size")
-    parser.add_argument("--files", type=int, default=100_000)
-    parser.add_argument("--vocab-size", type=int, default=32_768)
-    ARGS = parser.parse_args()
+    flags = parser(__doc__)
+    flags.add_argument("command", choices=["speed", "growth", "files"])
+    flags.add_argument("--megabytes", type=float, default=100, help="the smaller size")
+    flags.add_argument("--files", type=int, default=100_000)
+    flags.add_argument("--vocab-size", type=int, default=32_768)
+    ARGS = flags.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         globals()[ARGS.command](Path(scratch), ARGS.data)

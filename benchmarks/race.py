@@ -18,7 +18,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from common import REPOSITORY, build, parser, table
+from common import REPOSITORY, build, parser, peer_python, table
 
 from lehr.data.corpus import documents
 from lehr.data.tokenizer import Tokenizer
@@ -153,21 +153,17 @@ def race(novels, shakespeare):
 
 
 def matrix_rate():
-    """The machine's fp32 FLOPs a second on a large product, through torch's own library and through lehr's choice."""
-    square, rates = torch.randn(2048, 2048), []
-    for multiply in (lambda: square @ square.T, lambda: product(square, square)):
-        times = []
-        for _ in range(12):
-            started = time.perf_counter()
-            multiply()
-            times.append(time.perf_counter() - started)
-        rates.append(2 * 2048**3 / min(times))
-    return rates
+    """The machine's fp32 FLOPs a second in its fastest of some large products, by torch's library or lehr's choice."""
+    square, times = torch.randn(2048, 2048), []
+    for multiply in (lambda: square @ square.T, lambda: product(square, square)) * 12:
+        started = time.perf_counter()
+        multiply()
+        times.append(time.perf_counter() - started)
+    return 2 * 2048**3 / min(times)
 
 
 def throughput(novels, rounds=12, steps=3):
-    plain, best = matrix_rate()
-    print(f"fp32 matrix rate: {plain / 1e9:.0f} GFLOP/s through torch.mm, {best / 1e9:.0f} through lehr's product\n")
+    print(f"fp32 matrix rate: {(best := matrix_rate()) / 1e9:.0f} GFLOP/s\n")
     rows = []
     for width in (128, 256):
         shape = UNIT | {"width": width, "heads": width // 64, "feed_forward": 3 * width}
@@ -182,7 +178,7 @@ def throughput(novels, rounds=12, steps=3):
         fastest = min(worker.seconds for name, worker in sides.items() if name.startswith("litgpt"))
         for name, worker in sides.items():
             speed = rounds * steps * BATCH / worker.seconds
-            share = speed * Shape(**shape).flops_per_token(4096) / max(plain, best)
+            share = speed * Shape(**shape).flops_per_token(4096) / best
             figures = [f"{speed:,.0f}", f"{fastest / worker.seconds:.2f}", f"{share:.0%}", f"{worker.peak / 1e6:.0f}"]
             rows.append([width, name, *figures, f"{worker.compile_seconds:.0f}"])
             worker.end()
@@ -194,7 +190,7 @@ def fairness(novels, speeches):
     rows = [our_row("lehr on the speeches", speeches.ours(unit, 2))]
     at_their_shape = {"race": {"model": UNIT, "tokens": MILLION * BATCH}}
     rows.append(our_row("lehr at litgpt's shape", novels.ours(unit, 2, runs=at_their_shape)))
-    for lr in (LITGPT_RATE / 2, LITGPT_RATE, LITGPT_RATE * 2):
+    for lr in (LITGPT_RATE / 4, LITGPT_RATE / 2, LITGPT_RATE):
         worker, taken = novels.peer(preset["model"], preset["tokens"] // BATCH, lr), []
         while worker.steps < worker.planned:
             worker.train(min(10, worker.planned - worker.steps))
@@ -214,22 +210,12 @@ def rates(novels):
     table(["width", "batch", "rate 0.015", "0.03, the default", "0.06"], rows)
 
 
-def litgpt_python():
-    """litgpt pins an old huggingface_hub, so it gets an environment of its own."""
-    python = REPOSITORY / ".peers/litgpt/bin/python"
-    if not (python.parent / "litgpt").exists():
-        subprocess.run([sys.executable, "-m", "venv", python.parent.parent], check=True)
-        pins = [f"torch=={torch.__version__.partition('+')[0]}", "litgpt==0.5.13"]
-        subprocess.run([python, "-m", "pip", "install", "--quiet", *pins], check=True)
-    return python
-
-
 if __name__ == "__main__":
     flags = parser(__doc__)
     flags.add_argument("parts", nargs="*", default=["race", "throughput", "rates", "fairness"])
     flags.add_argument("--litgpt", help="The python of an environment with litgpt. The default is made in .peers/.")
     arguments = flags.parse_args()
-    data, litgpt = arguments.data, arguments.litgpt or litgpt_python()
+    data, litgpt = arguments.data, arguments.litgpt or peer_python("litgpt", "litgpt==0.5.13")
     with tempfile.TemporaryDirectory() as scratch:
         sources = {
             "novels": {"path": f"{data}/novels/train.jsonl.gz", "validation": f"{data}/novels/valid.jsonl"},

@@ -7,7 +7,6 @@
 Each prints a Markdown table, and fails if its target is missed. All run on the CPU.
 """
 
-import argparse
 import json
 import math
 import os
@@ -18,7 +17,6 @@ import tempfile
 import time
 from pathlib import Path
 
-REPOSITORY = Path(__file__).resolve().parent.parent
 RANK, BATCH, LR = 16, 16, 2e-4
 # What decides TRL's speed. Its defaults of gradient checkpointing and bf16 are off unless named here.
 TRL_SETTINGS = {
@@ -174,26 +172,15 @@ def long_model_worker(folder, kind):
     save_bytes_tokenizer(Path(folder))
 
 
-def trl_python(given):
-    python = Path(given) if given else REPOSITORY / ".peers/trl/bin/python"
-    if not given and not (python.parent.parent / "ready").exists():
-        from importlib.metadata import version
-
-        subprocess.run([sys.executable, "-m", "venv", python.parent.parent], check=True)
-        packages = [f"torch=={version('torch').partition('+')[0]}", "trl", "peft"]
-        subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
-        (python.parent.parent / "ready").touch()
-    return python
-
-
 def speed(options, folder):
     """Each of TRL's settings runs once. Its best and lehr then run again, and each keeps its better time."""
     import torch
+    from common import peer_python
 
     from lehr.train.precision import has_bf16
 
     write_rows(folder / "train.jsonl", gsm8k(options.data, options.examples or 32))
-    python, best, tokens = trl_python(options.trl), {}, 0
+    python, best, tokens = options.trl or peer_python("trl", "trl", "peft"), {}, 0
     print("| precision | trainer | settings | tokens a second |\n| --- | --- | --- | ---: |")
     for precision in ("fp32", "bf16") if has_bf16(torch.device("cpu")) else ("fp32",):
 
@@ -258,15 +245,16 @@ def main():
     if sys.argv[1:2] == ["worker"]:
         name, *arguments = json.loads(sys.argv[2])
         return print(json.dumps(globals()[f"{name}_worker"](*arguments)))
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("check", choices=["speed", "agreement", "memory"])
-    parser.add_argument("--data", default=os.environ.get("LEHR_DATA", REPOSITORY.parent / "shared" / "data"))
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--examples", type=int, help="training examples: 32 for speed, 200 for agreement")
-    parser.add_argument("--tokens", type=int, default=32_000, help="the long prompt's tokens")
-    parser.add_argument("--threads", type=int, default=os.cpu_count())
-    parser.add_argument("--trl", help="the python of an environment with TRL; by default one is made in .peers/")
-    options = parser.parse_args()
+    from common import parser  # Only here: it imports lehr, which TRL's environment lacks.
+
+    flags = parser(__doc__)
+    flags.add_argument("check", choices=["speed", "agreement", "memory"])
+    flags.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    flags.add_argument("--examples", type=int, help="training examples: 32 for speed, 200 for agreement")
+    flags.add_argument("--tokens", type=int, default=32_000, help="the long prompt's tokens")
+    flags.add_argument("--threads", type=int, default=os.cpu_count())
+    flags.add_argument("--trl", help="the python of an environment with TRL; by default one is made in .peers/")
+    options = flags.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         return sys.exit(0 if globals()[options.check](options, Path(folder)) else "The target is missed.")
 

@@ -33,7 +33,7 @@ def duration(seconds: float) -> str:
 
 
 class Progress:
-    """Prints how far a job is, and its ETA, every few seconds at first and every minute later on."""
+    """Prints a job's bar and its ETA, every few seconds at first and every minute later on."""
 
     def __init__(self, label: str, total: float, done: float = 0) -> None:
         self.label, self.total, self.first = label, total, done
@@ -47,5 +47,6 @@ class Progress:
             return
         self.printed = now
         left = elapsed * max(0, self.total - done) / (done - self.first)
-        parts = (f"{self.label}: {min(1, done / max(self.total, 1)):4.0%}", detail, f"ETA {duration(left)}")
+        share = min(1, done / max(self.total, 1))
+        parts = (f"{self.label}: [{'#' * round(10 * share):.<10}] {share:4.0%}", detail, f"ETA {duration(left)}")
         say("  ".join(part for part in parts if part))

@@ -78,7 +78,7 @@ def test_mistakes_are_found_before_any_request(hub, export, monkeypatch):
         push.push_export(export.with_name("oat"), "me/model")
     with pytest.raises(LehrError, match="OWNER/NAME"):
         push.push_export(export, "model")
-    monkeypatch.setattr(push, "get_token", lambda: None)
+    monkeypatch.setattr(push, "hub_token", lambda: None)
     with pytest.raises(LehrError, match="HF_TOKEN"):
         push.push_export(export, "me/model")
     assert "created" not in hub

@@ -6,10 +6,12 @@ import types
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 from helpers import Sandbox
-from huggingface_hub import constants
+from huggingface_hub import constants, get_token
 from train.hub_server import Hub
 from train.tiny import assert_same, make_job, run, saved_steps, scorer, terminate
 
+from lehr.data import hub as hub_access
+from lehr.data.remote import explained
 from lehr.errors import LehrError
 from lehr.train import mirror, remotes
 from lehr.train.ranks import Ranks
@@ -162,9 +164,9 @@ def test_a_mirror_that_stays_down_does_not_cost_the_result(tmp_path, hub, capsys
 
 def test_the_token_comes_from_the_environment_then_the_login_then_kaggle(tmp_path, hub, monkeypatch):
     (tmp_path / "login").write_text("from-login")
-    assert remotes.hub_token() == TOKEN
+    assert hub_access.hub_token() == TOKEN
     monkeypatch.delenv("HF_TOKEN")
-    assert remotes.hub_token() == "from-login"
+    assert hub_access.hub_token() == "from-login"
     with pytest.raises(LehrError, match="no access to me/runs") as caught:
         run(tmp_path / "run", mirror="hf://me/runs")
     assert "from-login" not in str(caught.value)
@@ -173,7 +175,9 @@ def test_the_token_comes_from_the_environment_then_the_login_then_kaggle(tmp_pat
         run(tmp_path / "run", mirror="hf://me/runs")
     client = types.SimpleNamespace(get_secret={"HF_TOKEN": "from-kaggle"}.get)
     monkeypatch.setitem(sys.modules, "kaggle_secrets", types.SimpleNamespace(UserSecretsClient=lambda: client))
-    assert remotes.hub_token() == "from-kaggle"
+    monkeypatch.setattr(hub_access, "find_kaggle_token", hub_access.find_kaggle_token.__wrapped__)
+    with explained("hf://datasets/me/private-shards"):
+        assert get_token() == "from-kaggle"
 
 
 def test_an_empty_project_rebuilds_a_trunk_and_its_cooldown_from_the_hub(tmp_path, hub, capsys):

@@ -5,7 +5,7 @@
 
 runtime:
   devices: auto
-  trackers: []                     # [tensorboard] writes events too, with the `trackers` extra.
+  trackers: [tensorboard]          # Events go to logs/tensorboard/. This needs the `trackers` extra.
 
 sources:                           # Each can be a local file or folder instead.
   text: {path: "hf://datasets/HuggingFaceFW/fineweb/sample/10BT/*.parquet", max_bytes: 20GB, validation: 5MB}

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from lehr.data.hub import http_status, hub_token
 from lehr.data.tokenizer import TOKENIZER_FILES
 from lehr.disk import read_json
 from lehr.errors import LehrError
@@ -97,6 +98,7 @@ def _hub_errors(repository: str, revision: str | None) -> Iterator[None]:
     """Tell a wrong name, which raises LehrError, from an outage, which raises ConnectionError."""
     from huggingface_hub import errors
 
+    hub_token()
     try:
         yield
     except errors.RevisionNotFoundError:
@@ -106,8 +108,7 @@ def _hub_errors(repository: str, revision: str | None) -> Iterator[None]:
     except LehrError:
         raise
     except Exception as error:  # Which library's errors these are depends on the Hub client's version.
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+        if http_status(error) in (401, 403, 404) or isinstance(error, errors.HFValidationError):
             message = "is neither a folder nor a Hub model that can be read from here. A private one needs HF_TOKEN."
             raise LehrError(f"'{repository}' {message}") from None
         raise ConnectionError(f"{str(error).strip().partition(chr(10))[0] or type(error).__name__}") from None

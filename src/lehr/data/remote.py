@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO, NamedTuple
 from urllib.parse import unquote
 
+from lehr.data.hub import http_status, hub_token
 from lehr.errors import LehrError
 
 _HUB = re.compile(r"hf://(?:(dataset|space|model)s/)?([^/@]+(?:/[^/@]+)?)(?:@(refs/\w+/[\w.-]+|[^/]+))?(?:/(.*))?")
@@ -49,6 +50,8 @@ class HubPath(NamedTuple):
 @contextmanager
 def explained(url: str) -> Iterator[None]:
     """Turn whatever a client library raises into an Outage, or a LehrError for a name that is wrong."""
+    if url.startswith("hf://"):
+        hub_token()
     try:
         yield
     except LehrError:
@@ -60,11 +63,11 @@ def explained(url: str) -> Iterator[None]:
         while (cause := causes[-1].__cause__) and cause not in causes:
             causes.append(cause)
         for cause in reversed(causes):
-            status = getattr(getattr(cause, "response", None), "status_code", None) or getattr(cause, "status", None)
+            status = http_status(cause)
             if status in (401, 403, 404):
                 hint = " If it is private or gated, set HF_TOKEN." if url.startswith("hf://") else ""
                 raise LehrError(f"{url} does not exist, or is closed to you (HTTP {status}).{hint}") from None
-            if isinstance(status, int) and (status in (408, 429) or status >= 500):
+            if status and (status in (408, 429) or status >= 500):
                 raise Outage(f"{url} is not available now (HTTP {status}).") from None
             if any(_NETWORK_ERRORS.search(kind.__name__) for kind in type(cause).__mro__):
                 raise Outage(f"{url} did not answer ({type(cause).__name__}).") from None

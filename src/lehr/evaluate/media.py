@@ -87,7 +87,7 @@ class HeldOut:
                 if senses.image and task == "caption":
                     sample["image"] = _uri("image/png", image_file(rows, senses.image))
                 elif senses.audio and task == "speak":
-                    start = model.speak(caption, temperature=0.8)[: 200 // senses.audio.stack]  # Two seconds.
+                    start = model.speak(caption, 200 // senses.audio.stack, temperature=0.8)  # Two seconds.
                     sample["audio"] = _uri("audio/mpeg", audio_file(start, senses.audio, ".mp3"))
                 elif senses.video and task == "film" and senses.video.encoder != "none":
                     sample["image"] = _uri("image/gif", video_file(model.film(caption), senses.video))

@@ -16,8 +16,6 @@ from lehr.model.base import LanguageModel
 from lehr.model.lora import Lora, adapters, stores_transposed
 from lehr.model.transformer import Transformer
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
 
 def write_model(model: LanguageModel, chat: Chat, folder: Path, dtype: torch.dtype) -> None:
     """The weights, config, tokenizer, chat template and generation config. A transformers model is cast in place."""

@@ -3,9 +3,10 @@
 import re
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, HfApi, get_token
+from huggingface_hub import CommitOperationAdd, HfApi
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
+from lehr.data.hub import http_status, hub_token
 from lehr.disk import files_under
 from lehr.errors import LehrError, nearest
 
@@ -26,7 +27,7 @@ def push_export(export: Path, repository: str, private: bool = True) -> str:
         raise LehrError(f"there is no built export '{export.name}'. {nearest(export.name, built)}")
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository):
         raise LehrError(f"'{repository}' is not a repository's name. Write OWNER/NAME.")
-    if not get_token():
+    if not hub_token():
         raise LehrError("pushing needs a token that may write. Set HF_TOKEN, or run `hf auth login`.")
     api = HfApi()
 
@@ -46,16 +47,12 @@ def push_export(export: Path, repository: str, private: bool = True) -> str:
         return patience(upload)
     except Exception as error:  # Which library's errors these are depends on the Hub client's version.
         refused = f"the Hub refused the token. It must be allowed to write to {repository}."
-        cause = refused if _status(error) in (401, 403) else str(error).strip().partition("\n")[0]
+        cause = refused if http_status(error) in (401, 403) else str(error).strip().partition("\n")[0]
         raise LehrError(f"could not push to {repository}: {cause}") from None
-
-
-def _status(error: BaseException) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)
 
 
 def _passing(error: BaseException) -> bool:
     """Whether trying again may help: a rate limit, a server's fault, or no answer at all."""
-    if (status := _status(error)) is not None:
+    if (status := http_status(error)) is not None:
         return status == 429 or status >= 500
     return isinstance(error, Exception) and not isinstance(error, ValueError)

@@ -1,5 +1,6 @@
 """A multimodal model together with its tokenizer and codecs: from stored rows to examples, and generation."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -55,14 +56,14 @@ class MediaModel:
             logits = model.decode(torch.tensor([[token]], device=logits.device), cache)[0][0]
 
     @torch.no_grad()
-    def speak(self, text: str, **sampling: Any) -> NDArray[Any]:
-        """Rows of log-mel frames for a text, up to the end of the context."""
+    def speak(self, text: str, most: float = math.inf, **sampling: Any) -> NDArray[Any]:
+        """At most so many rows of log-mel frames for a text, up to the end of the context."""
         self.require("speak")
         model, cache, choose = self.model, self.model.new_cache(), _chooser(**sampling)
         adapter, batch = model.adapter("speak"), self._prompted("speak", [], text)
         state = model.states(batch, cache)[-1]
         codes: list[int] = []
-        while not codes or cache.length <= model.context:
+        while not codes or (cache.length <= model.context and len(codes) < most):
             logits = adapter.head(state[None])[0]
             if (code := choose(logits if codes else logits[:-1])) == self.marks.speech:
                 break

@@ -11,14 +11,22 @@ from lehr.params.training import Run, Training
 
 Values = dict[str, Any]
 _STEPS, _SEQUENCES, _SOURCE_BYTES = 8, 2, 2_000_000
-_NOT_HERE = ("mirror", "trackers", "nodes", "hosts", "compile")  # A trial must never reach the real run's mirror.
+_NOT_HERE = (
+    "mirror",
+    "trackers",
+    "nodes",
+    "hosts",
+    "compile",
+    "threads",
+)  # A trial must never reach the real run's mirror.
 _FROM_WIDTH = ("heads", "kv_heads", "feed_forward", "expert_width", "codes")
 
 
 def shrunk(params: Params) -> Values:
     """The values of a params.yaml for a trial. Downloaded models stay as they are, and contexts keep their length."""
     values: Values = {
-        "runtime": _written(params.runtime, *_NOT_HERE) | {"compile": False},
+        # Tiny jobs mostly start up, on one core. With one thread each, they run side by side.
+        "runtime": _written(params.runtime, *_NOT_HERE) | {"compile": False, "threads": 1},
         "sources": {name: _source(source) for name, source in params.sources.items()},
         "media": _written(params.media),
         "tokenizers": {

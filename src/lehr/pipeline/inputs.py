@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from lehr.data.files import File, is_remote, list_files
+from lehr.data.files import File, is_remote, list_files, without
 from lehr.data.pieces import Pieces
 from lehr.data.records import Reader, Record, read_lines
 from lehr.data.shards import open_shards, read_listing
 from lehr.data.stream import Windows
 from lehr.disk import read_json
 from lehr.errors import LehrError
-from lehr.params.data import Reading
+from lehr.params.data import Reading, Source
 from lehr.params.training import Course
 from lehr.pipeline.context import Context
 from lehr.pipeline.lock import pin_files
@@ -27,6 +27,18 @@ def files(context: Context, key: str, path: str, dropped: Counter[str] | None = 
         cure = "Run `lehr repin` to take them as they are now." if is_remote(path) else "Run the pipeline again."
         raise LehrError(f"params.yaml: {key}: the files have changed since sources.lock recorded them. {cure}")
     return found
+
+
+def source_files(context: Context, source: Source, dropped: Counter[str]) -> tuple[list[File], list[File]]:
+    """The files of the stage's source without those that it excludes, and apart from them those of `validation`."""
+    key = f"sources.{context.spec.name}"
+    own = files(context, f"{key}.validation", source.validation, dropped) if isinstance(source.validation, str) else []
+    held = {file.location for file in own}
+    every = [file for file in files(context, f"{key}.path", source.path, dropped) if file.location not in held]
+    if not (kept := without(every, source.exclude)):
+        raise LehrError(f"params.yaml: {key}: `exclude` and `validation` leave none of its files to train on.")
+    dropped["excluded file"] += len(every) - len(kept)
+    return kept, own
 
 
 def records(

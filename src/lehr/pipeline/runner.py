@@ -22,7 +22,8 @@ from lehr.pipeline.store import Code, Entry
 _LIBRARIES = ("torch", "numpy", "tokenizers", "pyarrow", "pandas", "scipy", "transformers", "peft", "gguf", "av")
 
 
-def _locate(project: Project, stage: str) -> tuple[Context, Entry]:
+def locate(project: Project, stage: str) -> tuple[Context, Entry]:
+    """A planned stage, and its place in the store."""
     if not project.launch_file(stage).exists():
         raise LehrError(f"{stage} has not been planned. Run it through `snakemake` or `dvc repro`.")
     spec, launch = Spec.from_essence(read_json(project.spec_file(stage))), read_json(project.launch_file(stage))
@@ -41,14 +42,14 @@ def _published_from_store(entry: Entry, code: Code) -> bool:
 
 def publish_if_cached(project: Project, stage: str) -> bool:
     """Publish a stage's result if the store has it, and say whether it had."""
-    context, entry = _locate(project, stage)
+    context, entry = locate(project, stage)
     with entry.locked():
         return _published_from_store(entry, context.code)
 
 
 def run_stage(project: Project, stage: str) -> None:
     """Bring one stage's artefact up to date with its spec file. Under torchrun, every rank calls this."""
-    context, entry = _locate(project, stage)
+    context, entry = locate(project, stage)
     launch = context.launch
     with ExitStack() as held:
 

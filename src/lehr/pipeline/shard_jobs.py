@@ -8,13 +8,10 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from lehr.disk import read_json
 from lehr.errors import LehrError
-from lehr.pipeline.context import Context
 from lehr.pipeline.project import Project
-from lehr.pipeline.spec import Artefact, Spec
+from lehr.pipeline.runner import locate
 from lehr.pipeline.stages import shards
-from lehr.pipeline.store import Code, Entry
 
 if TYPE_CHECKING:
     from lehr.pipeline.survey import Standing
@@ -35,11 +32,9 @@ def marks(standings: Mapping[str, "Standing"]) -> Callable[[Any], list[str]]:
 
 def run_job(project: Project, stage: str, job: int, jobs: int) -> None:
     """Tokenise one share, counted from 1, unless the store has the whole stage."""
-    spec, launch = Spec.from_essence(read_json(project.spec_file(stage))), read_json(project.launch_file(stage))
-    artefacts = {need.stage: Artefact.at(project.folder(need.stage)) for need in spec.needs.values()}
-    code, entry = Code(**launch["code"]), Entry(project, stage, spec.fingerprint(artefacts))
-    if entry.finished(code) is None:
-        shards.run(Context(project, spec, entry.partial, artefacts, code, launch), job - 1, jobs)
+    context, entry = locate(project, stage)
+    if entry.finished(context.code) is None:
+        shards.run(context, job - 1, jobs)
 
 
 if __name__ == "__main__":

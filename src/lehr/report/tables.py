@@ -168,6 +168,8 @@ def _findings(summary: dict[str, Any]) -> list[str]:
     if best := summary["best"]:
         lines.append(f"Best: {best['model']}, at {summary['models'][best['model']]['bpb']:.4f} bits per byte.")
     for law in summary["laws"][:1]:
+        if len({summary["models"][name]["parameters"] for name in law["models"]}) < 2 and not law["notes"]:
+            continue  # Runs of one size are no scaling study, and need no advice on one.
         size = "parameters" if law["parameters"] == "all" else "non-embedding parameters"
         lines += law_lines(law["fit"], size) + law["notes"]
         if law["fit"]["verdict"] == "pinned":

@@ -14,8 +14,9 @@ from lehr.model.base import LanguageModel
 from lehr.model.loss import softmax_gradient
 from lehr.train.ranks import Ranks
 
-# The training FLOPs from which compiling saves more time than it takes.
-_REPAYS = {"cpu": 5e13, "cuda": 5e15}
+# The training FLOPs from which compiling saves more time than it takes. On a CPU it takes 20 s or more, and saves 1 to
+# 2% at 1e11 FLOPs a second. The GPU's figure is an estimate: a minute, for a quarter of the time on a T4.
+_REPAYS = {"cpu": 2e14, "cuda": 5e15}
 
 
 def compile_repays(flops: float, device: torch.device) -> bool:

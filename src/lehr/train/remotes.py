@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
+from lehr.data.hub import hub_token
 from lehr.disk import remove
 from lehr.errors import LehrError
 
@@ -88,20 +89,6 @@ class FsspecFolder:
 
 def _last(path: str) -> str:
     return path.rstrip("/").rpartition("/")[2]
-
-
-def hub_token() -> str | None:
-    """The token from HF_TOKEN, else from the Hub's login, else from Kaggle's secret HF_TOKEN."""
-    from huggingface_hub import get_token
-
-    if token := get_token():
-        return token
-    try:
-        from kaggle_secrets import UserSecretsClient
-
-        return UserSecretsClient().get_secret("HF_TOKEN").strip()
-    except Exception:  # This is not Kaggle, or the notebook lacks the secret. The caller says what to set.
-        return None
 
 
 class HubFolder:

@@ -12,12 +12,12 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from lehr import hardware
 from lehr.console import Progress, warn
 from lehr.data.files import File
 from lehr.data.media import clips
 from lehr.data.media.decode import Unusable, decode
 from lehr.data.media.layouts import MAX_FILE_BYTES, Item, Layouts
+from lehr.data.pieces import granted_cores
 from lehr.data.records import Reader
 from lehr.data.split import held_out
 from lehr.disk import write_json
@@ -130,6 +130,6 @@ def _decoded(items: Iterable[Item], settings: Any) -> Iterator[tuple[Item, tuple
             return error
 
     remaining = iter(items)
-    with ThreadPoolExecutor(hardware.cores()) as pool:
-        while some := list(islice(remaining, 8 * hardware.cores())):
+    with ThreadPoolExecutor(granted_cores()) as pool:
+        while some := list(islice(remaining, 8 * granted_cores())):
             yield from zip(some, pool.map(work, some), strict=True)

@@ -10,7 +10,7 @@ from lehr.data.tokenizer import Tokenizer
 from lehr.disk import read_json, write_text
 from lehr.errors import LehrError
 from lehr.export.card import Card
-from lehr.export.hf import DTYPES, write_adapter, write_model
+from lehr.export.hf import write_adapter, write_model
 from lehr.model.base import LanguageModel
 from lehr.model.load import load_model
 from lehr.model.lora import Lora, add_adapters, merge_adapters
@@ -18,6 +18,7 @@ from lehr.model.transformer import Transformer
 from lehr.params.tuning import Export
 from lehr.pipeline.context import Context
 from lehr.train.checkpoint import LOG, WEIGHTS, Checkpoint
+from lehr.train.precision import DTYPES
 
 
 def run(context: Context) -> dict[str, Any]:

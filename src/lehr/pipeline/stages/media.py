@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from lehr.data.files import File, without
 from lehr.data.media.prepare import Preparation
 from lehr.errors import LehrError
 from lehr.params.data import Source
 from lehr.params.media import Media
 from lehr.pipeline.context import Context
-from lehr.pipeline.inputs import files
+from lehr.pipeline.inputs import source_files
 
 
 def run(context: Context) -> dict[str, Any]:
@@ -16,19 +15,10 @@ def run(context: Context) -> dict[str, Any]:
     source, key = Source.model_validate(context.settings["source"]), f"sources.{context.spec.name}"
     settings = getattr(Media.model_validate({source.kind: context.settings["media"]}), source.kind)
     preparation = Preparation(source, settings, context.out)
-
-    def listed(setting: str) -> list[File]:
-        found = files(context, f"{key}.{setting}", getattr(source, setting), preparation.dropped)
-        kept = without(found, source.exclude)
-        preparation.dropped["excluded"] += len(found) - len(kept)
-        return kept
-
-    if isinstance(source.validation, str):
-        preparation.add(held_out := listed("validation"), "validation")
-        places = {file.location for file in held_out}
-        preparation.add([file for file in listed("path") if file.location not in places], "train")
-    else:
-        preparation.add(listed("path"))
+    files, own = source_files(context, source, preparation.dropped)
+    if own:
+        preparation.add(own, "validation")
+    preparation.add(files, "train" if own else None)
     facts = preparation.finish()
     if not facts["train"]["documents"]:
         dropped = "".join(f" Dropped, {reason}: {count}." for reason, count in facts["dropped"].items())
