@@ -204,7 +204,7 @@ def rates(novels):
     rows = []
     for width, batch in ((64, BATCH), (256, BATCH), (128, 4 * BATCH)):
         model = {"width": width, "heads": width // 64, "feed_forward": 3 * width}
-        run = {"model": model, "batch_tokens": batch, "tokens": 200 * BATCH, "short_context": None}
+        run = {"model": model, "batch_tokens": batch, "tokens": 200 * batch, "short_context": None}
         runs = [{"race": run | {"optimizer": {"lr": lr}}} for lr in (0.015, 0.03, 0.06)]
         rows.append([width, batch, *(f"{novels.ours(runs=r)['bpb']:.4f}" for r in runs)])
     table(["width", "batch", "rate 0.015", "0.03, the default", "0.06"], rows)

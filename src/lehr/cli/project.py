@@ -23,7 +23,7 @@ def init(
     from lehr.pipeline.scaffold import init_project
 
     init_project(folder, preset)
-    print(f"Made {folder}. In it, edit params.yaml, then run `snakemake --cores all` or `dvc repro`.")
+    print(f"Made {folder}. Edit its params.yaml, check it with `lehr plan`, and run `snakemake --cores all`.")
 
 
 @commands.command()

@@ -8,7 +8,7 @@ import pandas as pd
 
 from lehr.console import short
 from lehr.evaluate.scores import measure_of
-from lehr.report.answers import law_lines, optimum_line
+from lehr.report.answers import comparison_lines, law_lines, optimum_line
 
 _COLUMNS = ["model", "kind", "status", "cooled", "parameters", "non_embedding_parameters", "tokens", "bytes_seen"]
 _COLUMNS += ["flops", "percent_optimal", "bpb", "bpb_stderr", "law", "note"]
@@ -50,10 +50,13 @@ def scaling_csv(summary: dict[str, Any]) -> str:
 
 def scaling_markdown(summary: dict[str, Any]) -> str:
     """The table, and what follows from it."""
-    escaped = _cells(summary, lambda text: re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", text))
-    lines = [_HEADINGS, ["---", *["---:"] * 5, "---"], *escaped]
+
+    def escape(text: str) -> str:
+        return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", text)
+
+    lines = [_HEADINGS, ["---", *["---:"] * 5, "---"], *_cells(summary, escape)]
     table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
-    return "\n\n".join([table, *(line.strip() for line in _findings(summary))]) + "\n"
+    return "\n\n".join([table, *(escape(line.strip()) for line in _findings(summary))]) + "\n"
 
 
 def scaling_latex(summary: dict[str, Any]) -> str:
@@ -167,9 +170,10 @@ def _findings(summary: dict[str, Any]) -> list[str]:
     lines = _captions(summary)
     if best := summary["best"]:
         lines.append(f"Best: {best['model']}, at {summary['models'][best['model']]['bpb']:.4f} bits per byte.")
-    for law in summary["laws"][:1]:
-        if len({summary["models"][name]["parameters"] for name in law["models"]}) < 2 and not law["notes"]:
-            continue  # Runs of one size are no scaling study, and need no advice on one.
+    lines += comparison_lines(summary["comparisons"], summary["metric"]["name"])
+    # Runs of one size are no scaling study, and need no advice on one.
+    sizes = {model["parameters"] for model in summary["models"].values() if model["percent_optimal"]}
+    for law in summary["laws"][: len(sizes) > 1]:
         size = "parameters" if law["parameters"] == "all" else "non-embedding parameters"
         lines += law_lines(law["fit"], size) + law["notes"]
         if law["fit"]["verdict"] == "pinned":
