@@ -13,7 +13,7 @@ from lehr.data.tokenizer import Tokenizer, train_bpe
 from lehr.params.load import check_params, read_yaml
 from lehr.params.shrink import shrunk
 from lehr.pipeline.lock import Lock
-from lehr.pipeline.plan.build import plan
+from lehr.pipeline.plan.build import make_plan, plan
 from lehr.pipeline.scaffold import presets
 from lehr.pipeline.smoke import write_trial
 
@@ -66,6 +66,13 @@ def test_a_trial_keeps_away_from_mirrors_and_finds_the_projects_files(sandbox):
     trial = check_params(read_yaml(write_trial(sandbox.project) / "params.yaml"))
     assert (trial.runs["small"].runtime.mirror, trial.runs["small"].runtime.trackers) == (None, [])
     assert (sandbox.root / ".smoke" / trial.sources["notes"].path).samefile(sandbox.root / "data/notes.jsonl")
+
+
+def test_only_a_brief_evaluation_takes_one_thread(sandbox):
+    sandbox.set(runs={"vast": {"model": {"layers": 48, "width": 4096, "heads": 32}}})
+    specs = make_plan(sandbox.project).specs
+    threads = [specs[stage].runtime.threads for stage in ("evals/small", "evals/vast", "models/small")]
+    assert threads == [1, "auto", "auto"]
 
 
 def stand_ins(root):

@@ -11,9 +11,9 @@ def hub_token() -> str | None:
     """
     from huggingface_hub import get_token
 
-    if get_token() is None and find_kaggle_token():
-        os.environ["HF_TOKEN"] = find_kaggle_token()
-    return get_token()
+    if (token := get_token()) is None and (token := find_kaggle_token()):
+        os.environ["HF_TOKEN"] = token
+    return token or None
 
 
 @cache

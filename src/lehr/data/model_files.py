@@ -98,8 +98,8 @@ def _hub_errors(repository: str, revision: str | None) -> Iterator[None]:
     """Tell a wrong name, which raises LehrError, from an outage, which raises ConnectionError."""
     from huggingface_hub import errors
 
-    hub_token()
     try:
+        hub_token()
         yield
     except errors.RevisionNotFoundError:
         raise LehrError(f"{repository} has no revision '{revision}'.") from None

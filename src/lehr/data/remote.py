@@ -50,9 +50,9 @@ class HubPath(NamedTuple):
 @contextmanager
 def explained(url: str) -> Iterator[None]:
     """Turn whatever a client library raises into an Outage, or a LehrError for a name that is wrong."""
-    if url.startswith("hf://"):
-        hub_token()
     try:
+        if url.startswith("hf://"):
+            hub_token()
         yield
     except LehrError:
         raise

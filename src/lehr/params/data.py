@@ -64,7 +64,7 @@ class Source(Reading):
     kind: Literal["text", "tokens", "image", "audio", "video"] = "text"
     """What the files hold."""
     exclude: list[str] = []
-    """Files to leave out, by patterns for their names or folders, such as `*.min.js` or `node_modules`."""
+    """Files of `path` to leave out, by patterns for their names or folders, such as `*.min.js` or `node_modules`."""
     field: str = "text"
     """The field or column that holds a record's text. For `kind: tokens`, the default is `tokens`."""
     max_bytes: Size | None = None

@@ -11,22 +11,17 @@ from lehr.params.training import Run, Training
 
 Values = dict[str, Any]
 _STEPS, _SEQUENCES, _SOURCE_BYTES = 8, 2, 2_000_000
-_NOT_HERE = (
-    "mirror",
-    "trackers",
-    "nodes",
-    "hosts",
-    "compile",
-    "threads",
-)  # A trial must never reach the real run's mirror.
+# A trial must never reach the real run's mirror.
+_NOT_HERE = ("mirror", "trackers", "nodes", "hosts", "compile", "threads")
 _FROM_WIDTH = ("heads", "kv_heads", "feed_forward", "expert_width", "codes")
 
 
 def shrunk(params: Params) -> Values:
     """The values of a params.yaml for a trial. Downloaded models stay as they are, and contexts keep their length."""
+    # Tiny jobs mostly start up, on one core, so they run side by side. Downloaded models take turns in memory.
+    threads = "auto" if params.pretrained else 1
     values: Values = {
-        # Tiny jobs mostly start up, on one core. With one thread each, they run side by side.
-        "runtime": _written(params.runtime, *_NOT_HERE) | {"compile": False, "threads": 1},
+        "runtime": _written(params.runtime, *_NOT_HERE) | {"compile": False, "threads": threads},
         "sources": {name: _source(source) for name, source in params.sources.items()},
         "media": _written(params.media),
         "tokenizers": {

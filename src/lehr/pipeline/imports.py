@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def lasting() -> Iterator[None]:
-    """For a block that imports much. The collector stays off in it, and afterwards passes over all that exists.
+    """For a block that imports much. The collector stays off in it, and afterwards ignores all that exists.
 
     Where torch is imported, that saves about a second, half of it at exit.
     """

@@ -1,6 +1,7 @@
 """Comparisons, laws and predictions in words. A law that is not pinned down gives ranges, and no single number."""
 
 from collections.abc import Callable
+from itertools import chain, groupby
 from typing import Any
 
 from lehr.console import short
@@ -12,8 +13,9 @@ _TOLD_BY_THE_TABLE = ("size", "tokens", "fine-tuning", "a further phase")
 def comparison_lines(comparisons: list[dict[str, Any]], metric: str | None) -> list[str]:
     """What each choice does to the score that the table ranks by."""
     asked = [each for each in comparisons if each["factor"] not in _TOLD_BY_THE_TABLE and metric in each["differences"]]
+    by_factor = [list(group) for _, group in groupby(asked, lambda each: each["factor"])]
     lines = []
-    for each in asked[:_MOST_COMPARISONS]:
+    for each in chain.from_iterable(group[: max(1, _MOST_COMPARISONS // len(by_factor))] for group in by_factor):
         first, second, found = each["first"], each["second"], each["differences"][metric]
         line = (
             f"{each['factor']} {first['label']} to {second['label']}, from {first['models'][0]}: {found['value']:+.4f}"
@@ -22,7 +24,7 @@ def comparison_lines(comparisons: list[dict[str, Any]], metric: str | None) -> l
             line += f" ({found['low']:+.4f} to {found['high']:+.4f} over {' and '.join(found['over'])})"
             line += {"first": ", worse", "second": ", better", None: ", no clear difference"}[found["better"]]
         lines.append(" ".join(f"{line}. {' '.join(each['notes'])}".split()))
-    lines += [f"The dashboard has all {len(asked)}."] * (len(asked) > _MOST_COMPARISONS)
+    lines += [f"The dashboard has all {len(asked)}."] * (len(asked) > len(lines))
     return ["What one change does, with 95% intervals:", *(f"  {line}" for line in lines)] if lines else []
 
 

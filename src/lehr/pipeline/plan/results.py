@@ -55,13 +55,17 @@ def add_evaluations(plan: Plan) -> None:
 
 def _scoring_flops(plan: Plan, outline: Outline, sources: list[str]) -> float:
     """About what it takes to score a model on some sources' validation splits."""
-    most, size = plan.params.report.validation_bytes, 0.0
+    per_token, tokens = data.bytes_a_token(plan, outline.tokenizer), 0.0
     for name in sources:
-        spec = plan.specs[f"sources/{name}"]
-        if isinstance(held := plan.params.sources[name].validation, float):
-            held *= spec.estimate["bytes"]
-        size += min(most, spec.files[f"sources.{name}.validation"]["bytes"] if isinstance(held, str) else held)
-    return size / data.bytes_a_token(plan, outline.tokenizer) * (outline.flops_per_token or math.inf) / 3
+        held = plan.params.sources[name].validation
+        if isinstance(held, float):
+            size = held * (data.estimated_tokens(plan, outline.tokenizer, name) or math.inf) * per_token if held else 0
+        elif isinstance(held, str):
+            size = plan.specs[f"sources/{name}"].files[f"sources.{name}.validation"]["bytes"]
+        else:
+            size = held
+        tokens += min(size, plan.params.report.validation_bytes) / per_token
+    return tokens * (outline.flops_per_token or math.inf) / 3
 
 
 def add_report(plan: Plan) -> None:
