@@ -69,7 +69,7 @@ def test_a_trial_keeps_away_from_mirrors_and_finds_the_projects_files(sandbox):
 
 
 def test_only_a_brief_evaluation_takes_one_thread(sandbox):
-    sandbox.set(runs={"vast": {"model": {"layers": 48, "width": 4096, "heads": 32}}})
+    sandbox.set(runtime={"threads": "auto"}, runs={"vast": {"model": {"layers": 48, "width": 4096, "heads": 32}}})
     specs = make_plan(sandbox.project).specs
     threads = [specs[stage].runtime.threads for stage in ("evals/small", "evals/vast", "models/small")]
     assert threads == [1, "auto", "auto"]
