@@ -62,7 +62,7 @@ def _targets(task: str, rows: float, tokens: float) -> float:
 class MediaFeed(MixtureFeed):
     """Each task of each source gets forward passes of its own."""
 
-    shape_steps = ()
+    shape_steps: tuple[int, ...] = ()
 
     def __init__(
         self, sources: Mapping[str, Any], mixture: Mixture, sequences: int, context: int, model: MediaModel
