@@ -49,10 +49,17 @@ class HubPath(NamedTuple):
 
 @contextmanager
 def explained(url: str) -> Iterator[None]:
-    """Turn whatever a client library raises into an Outage, or a LehrError for a name that is wrong."""
-    try:
+    """For calls about a URL: the Hub's token is at hand, and errors are lehr's."""
+    with _translated(url):
         if url.startswith("hf://"):
             hub_token()
+        yield
+
+
+@contextmanager
+def _translated(url: str) -> Iterator[None]:
+    """Turn whatever a client library raises into an Outage, or a LehrError for a name that is wrong."""
+    try:
         yield
     except LehrError:
         raise
@@ -118,7 +125,7 @@ def opened(url: str, seekable: bool) -> Iterator[BinaryIO]:
     fetch = stream.read
 
     def read(*size: int) -> bytes:
-        with explained(url):
+        with _translated(url):
             return fetch(*size)
 
     stream.read = read

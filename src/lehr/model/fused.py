@@ -1,6 +1,6 @@
 """Elementwise steps with their gradients written out, for a CPU without the compiler.
 
-There torch has no fused kernels, and these make about half the passes over memory that autograd would.
+There torch has no fused kernels, and these make fewer passes over memory than autograd would.
 """
 
 from typing import Any

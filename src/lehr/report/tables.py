@@ -173,7 +173,8 @@ def _findings(summary: dict[str, Any]) -> list[str]:
     lines += comparison_lines(summary["comparisons"], summary["metric"]["name"])
     # Runs of one size are no scaling study, and need no advice on one.
     sizes = {model["parameters"] for model in summary["models"].values() if model["percent_optimal"]}
-    for law in summary["laws"][: len(sizes) > 1]:
+    if summary["laws"] and len(sizes) > 1:
+        law = summary["laws"][0]
         size = "parameters" if law["parameters"] == "all" else "non-embedding parameters"
         lines += law_lines(law["fit"], size) + law["notes"]
         if law["fit"]["verdict"] == "pinned":

@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 
 from lehr.data.corpus import write_corpus
+from lehr.data.files import File
 from lehr.data.token_source import TokenSource
 from lehr.errors import LehrError
 from lehr.params.data import Source
@@ -17,9 +18,11 @@ def run(context: Context) -> dict[str, Any]:
     source, key = Source.model_validate(context.settings), f"sources.{context.spec.name}"
     dropped: Counter[str] = Counter()
     files, own = inputs.source_files(context, source, dropped)
-    ids: dict[str, str] = {}
-    for path, listed in ((source.path, files), *([(str(source.validation), own)] if own else [])):
-        ids.update(zip((file.location for file in listed), content_ids(context.project, path, listed), strict=True))
+
+    def by_location(path: str, listed: list[File]) -> dict[str, str]:
+        return dict(zip((file.location for file in listed), content_ids(context.project, path, listed), strict=True))
+
+    ids = by_location(source.path, files) | (by_location(str(source.validation), own) if own else {})
     try:
         pieces, label = inputs.pieces(context), context.spec.id
         if source.kind == "tokens":
