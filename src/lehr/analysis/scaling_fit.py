@@ -1,28 +1,29 @@
-"""A scaling law with its intervals, a check on a model that it has not seen, and a verdict on how far to trust it."""
+"""A scaling law with its intervals and its advice, and a verdict that rests on predicting runs that it has not seen."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from lehr.analysis.scaling_law import EXPONENT_LIMITS, NAMES, Array, Law, Problem
+from lehr.analysis import law_checks
+from lehr.analysis.ladder import Ladder, Point
+from lehr.analysis.resampling import Resampled, resample_runs, simulate_studies
+from lehr.analysis.scaling_law import NAMES, Array, Law
 from lehr.console import short
 from lehr.errors import LehrError
-
-Levels = NDArray[np.int64]
 
 SAMPLES = 1000
 """The number of bootstrap samples."""
 MOST_POINTS = 5000
-_FEWEST_POINTS = 6  # The law has five numbers.
-_FEWEST_LEVELS = 3  # Each of the law's two curves takes three points.
-_LEVEL_WIDTH = 0.05  # Sizes, or token counts, that are closer than this in their logarithm count as one level.
+MOST_EPOCHS = 4
+"""Up to here, repeated text is nearly as good as new text (Muennighoff et al. 2023). The law cannot tell them apart."""
+_MANY_SIZES = 100  # A table with so many different sizes is no ladder, and its runs count as independent.
 # A law is pinned down if it stays within both of these.
-_MAX_EXPONENT_RATIO = 2.0  # Between the ends of an exponent's interval.
 _MAX_HOLDOUT_ERROR = 0.03
+_MAX_SCORE_RATIO = 1.25  # Between the ends of the score's interval, at ten times the compute.
+_MAX_SIZE_RATIO = 10  # Likewise for the best size. Beyond it, a law that predicts well gets a caution.
 
 
 class Undetermined(LehrError):
@@ -34,36 +35,24 @@ class Undetermined(LehrError):
         self.advice = advice
 
 
-@dataclass(frozen=True)
-class Point:
-    """A finished run."""
-
-    parameters: float
-    tokens: float
-    loss: float
-    flops: float | None = None
-    """The default is 6 × parameters × tokens."""
-
-
 class Fit:
     """The scaling law through some runs, as the report, `lehr fit` and `lehr predict` use it.
 
-    `Problem` finds the law. This class adds bootstrap intervals, a held-out check, and advice on which runs to add.
+    `text_tokens` is how many tokens a run can read before it repeats any, if that is known.
     """
 
-    def __init__(self, points: Sequence[Point]) -> None:
+    def __init__(self, points: Sequence[Point], text_tokens: float | None = None) -> None:
         if len(points) > MOST_POINTS:
             raise LehrError(f"a law is fitted to at most {MOST_POINTS:,} points, not {len(points):,}.")
-        # Sorted, the points give the same fit in whatever order they come.
-        rows = sorted(_as_row(point) for point in points)
-        self.parameters, self.tokens, self.loss, self.flops = np.array(rows, dtype=float).reshape(-1, 4).T
-        self._size_levels = _levels(self.parameters)
-        self._token_levels = _levels(self.tokens)
-        reasons = self._why_undetermined(np.ones(len(rows), bool))
+        self.ladder = ladder = Ladder(points)
+        self.parameters, self.tokens, self.loss, self.flops = ladder.parameters, ladder.tokens, ladder.loss, ladder.flops
+        self.text_tokens = text_tokens
+        self.most_tokens = MOST_EPOCHS * text_tokens if text_tokens else np.inf
+        reasons = ladder.why_undetermined()
         if reasons:
-            raise Undetermined(reasons, self._advice())
+            raise Undetermined(reasons, ladder.advice(self.most_tokens))
 
-        self._problem = Problem(self.parameters, self.tokens, self.loss)
+        self._problem = ladder.problem()
         self._best_position = self._problem.best()
         self.law = self._problem.law(self._best_position)
 
@@ -74,92 +63,103 @@ class Fit:
         """A token costs `cost` × parameters^`power` FLOPs."""
 
     @cached_property
+    def _resampled(self) -> Resampled:
+        if len(np.unique(self.parameters)) >= _MANY_SIZES:
+            return resample_runs(self._problem, self._best_position, SAMPLES)
+        return simulate_studies(self._problem, self._best_position, self.ladder.sizes, SAMPLES)
+
+    @property
     def samples(self) -> Law:
-        """The laws of bootstrap samples of the points. A sample that could not determine a law is drawn again."""
-        point_count = len(self.loss)
-        equal_chances = np.full(point_count, 1 / point_count)
-        random = np.random.default_rng(0)
-        kept: list[Array] = []
-        for _ in range(200):  # Six points pass once in 65 draws.
-            draws = random.multinomial(point_count, equal_chances, SAMPLES)  # [samples, points]: how often each is in.
-            usable = (draws > 0).sum(1) >= _FEWEST_POINTS
-            usable &= _levels_drawn(draws, self._size_levels) >= _FEWEST_LEVELS
-            usable &= _levels_drawn(draws, self._token_levels) >= _FEWEST_LEVELS
-            kept += list(draws[usable])
-            if len(kept) >= SAMPLES:
-                break
-        counts = np.array(kept[:SAMPLES], dtype=float)
-        starts = np.tile(self._best_position, (len(counts), 1))
-        positions, _ = self._problem.solve(starts, counts)
-        return self._problem.law(positions)
+        """The laws of the bootstrap samples."""
+        return self._resampled.laws
 
     def predict(self, parameters: float, tokens: float) -> dict[str, Any]:
-        """Return the loss of a planned run with its 95% interval, and how far that run lies beyond the points."""
-        loss = _estimate(self.law.loss(parameters, tokens), self.samples.loss(parameters, tokens))
+        """Return a planned run's loss, with a 95% interval that includes its own luck, and how far out it lies."""
+        sampled_loss = self.samples.loss(parameters, tokens) * self._resampled.luck
         return {
             "parameters": parameters,
             "tokens": tokens,
-            "loss": loss,
+            "loss": _estimate(self.law.loss(parameters, tokens), sampled_loss),
             "times_parameters": parameters / float(self.parameters.max()),
             "times_tokens": tokens / float(self.tokens.max()),
+            "epochs": tokens / self.text_tokens if self.text_tokens else None,
         }
 
     def optimal(self, flops: float) -> dict[str, Any]:
-        """Return the compute-optimal size and tokens for a budget, and their loss, each with its 95% interval."""
-        budget = flops / self.cost
-        parameters, tokens = self.law.optimal(budget, self.power)
-        sampled_parameters, sampled_tokens = self.samples.optimal(budget, self.power)
-        loss = self.law.loss(parameters, tokens)
+        """Return the compute-optimal size and tokens for a budget, and their expected loss, with 95% intervals."""
+        parameters, tokens = self._best_run(self.law, flops)
+        sampled_parameters, sampled_tokens = self._best_run(self.samples, flops)
         sampled_loss = self.samples.loss(sampled_parameters, sampled_tokens)
         return {
             "flops": flops,
             "times": flops / float(self.flops.max()),
             "parameters": _estimate(parameters, sampled_parameters),
             "tokens": _estimate(tokens, sampled_tokens),
-            "loss": _estimate(loss, sampled_loss),
+            "loss": _estimate(self.law.loss(parameters, tokens), sampled_loss),
+            "limited_by_text": bool(tokens >= self.most_tokens),
         }
+
+    def _best_run(self, law: Law, flops: float) -> tuple[Any, Any]:
+        """Return the best parameters and tokens. What the text is too short for goes into a larger model."""
+        budget = flops / self.cost
+        _, tokens = law.optimal(budget, self.power)
+        tokens = np.minimum(tokens, self.most_tokens)
+        return (budget / tokens) ** (1 / self.power), tokens
 
     @cached_property
     def holdout(self) -> dict[str, Any] | None:
         """How well the largest size is predicted by a law that has not seen it, if the rest can determine one."""
-        largest = self._size_levels == self._size_levels.max()
-        rest = ~largest
-        if self._why_undetermined(rest):
-            return None
-        problem = Problem(self.parameters[rest], self.tokens[rest], self.loss[rest])
-        law = problem.law(problem.best())
-        tokens = self.tokens[largest]
-        loss = self.loss[largest]
-        predicted = law.loss(self.parameters[largest], tokens)
-        baseline = self._loss_of_next_size_down(tokens)
+        return law_checks.largest_size_left_out(self.ladder)
 
-        errors = np.abs(predicted / loss - 1)
-        baseline_errors = np.abs(baseline / loss - 1)
-        columns = ("tokens", "loss", "predicted", "next_size_down")
-        rows = np.stack([tokens, loss, predicted, baseline], 1).tolist()
-        return {
-            "parameters": float(self.parameters.max()),
-            "error": float(errors.mean()),
-            "worst_error": float(errors.max()),
-            "next_size_down_error": float(baseline_errors.mean()),
-            "points": [dict(zip(columns, row, strict=True)) for row in rows],
-        }
+    @cached_property
+    def longest_holdout(self) -> dict[str, Any] | None:
+        """The same for the runs of the most tokens."""
+        return law_checks.longest_runs_left_out(self.ladder)
+
+    @cached_property
+    def measured_frontier(self) -> list[dict[str, Any]]:
+        """The sizes that scored best for their compute, beside those that the law picks."""
+        return law_checks.measured_frontier(self.ladder, self.law)
 
     @cached_property
     def doubts(self) -> list[str]:
         """The reasons why the law is not pinned down. There are none when it is."""
         doubts = []
-        for name, quantity in (("alpha", "size"), ("beta", "tokens")):
-            low, high = _interval(getattr(self.samples, name))
-            is_wide = high > _MAX_EXPONENT_RATIO * low
-            reaches_limit = low <= EXPONENT_LIMITS[0] or high >= EXPONENT_LIMITS[1]
-            if is_wide or reaches_limit:
-                doubts.append(f"The exponent of {quantity}, {name}, could be anything from {low:.2f} to {high:.2f}.")
-        if self.holdout is None:
+        score = self._at_ten_times["loss"]
+        if score["high"] > _MAX_SCORE_RATIO * score["low"]:
+            ends = f"{score['low']:.3g} to {score['high']:.3g}"
+            doubts.append(f"At ten times the compute, the score could be anything from {ends}.")
+
+        largest, longest = self.holdout, self.longest_holdout
+        if largest is None:
             doubts.append("Without the largest size too few points are left, so the law's predictions are untested.")
-        elif self.holdout["error"] > _MAX_HOLDOUT_ERROR:
-            doubts.append(f"Left out, the largest size is predicted with an error of {self.holdout['error']:.1%}.")
+        elif largest["error"] > _MAX_HOLDOUT_ERROR:
+            doubts.append(f"Left out, the largest size is predicted with an error of {largest['error']:.1%}.")
+        elif largest["error"] >= largest["next_size_down_error"]:
+            doubts.append("Left out, the largest size is predicted no better than by copying the next size down.")
+        if longest and longest["error"] > _MAX_HOLDOUT_ERROR:
+            doubts.append(f"Left out, the longest runs are predicted with an error of {longest['error']:.1%}.")
         return doubts
+
+    @cached_property
+    def cautions(self) -> list[str]:
+        """What a reader should know of the law's advice, whatever the verdict."""
+        cautions = law_checks.frontier_cautions(self.measured_frontier)
+        cautions += law_checks.misfit_cautions(self.ladder, self._best_position)
+        size = self._at_ten_times["parameters"]
+        if size["high"] > _MAX_SIZE_RATIO * size["low"]:
+            cautions.append(f"The runs cannot tell the best size to within a factor of {_MAX_SIZE_RATIO}.")
+        if self.text_tokens and self.tokens.max() > self.most_tokens:
+            epochs = self.tokens.max() / self.text_tokens
+            cautions.append(
+                f"The longest runs read the text's {short(self.text_tokens)} tokens {epochs:.3g} times. "
+                "The law takes every token for a new one, so it understates what more text would gain."
+            )
+        return cautions
+
+    @cached_property
+    def _at_ten_times(self) -> dict[str, Any]:
+        return self.optimal(10 * float(self.flops.max()))
 
     def describe(self) -> dict[str, Any]:
         """Return the law, its intervals and the verdict on it, as JSON values."""
@@ -171,61 +171,17 @@ class Fit:
             "interval": {name: _interval(samples[name]) for name in NAMES},
             "verdict": "loose" if self.doubts else "pinned",
             "reasons": self.doubts,
-            "advice": self._advice() if self.doubts else [],
+            "advice": self.ladder.advice(self.most_tokens) if self.doubts else [],
+            "cautions": self.cautions,
             "points": len(self.loss),
-            "sizes": _count_distinct(self._size_levels),
-            "budgets": _count_distinct(self._token_levels),
+            "sizes": self.ladder.size_count,
+            "budgets": self.ladder.budget_count,
             "error": float(np.abs(relative_errors).mean()),
             "cost": {"factor": self.cost, "power": self.power},
             "holdout": self.holdout,
+            "longest_holdout": self.longest_holdout,
+            "measured_frontier": self.measured_frontier,
         }
-
-    def _loss_of_next_size_down(self, tokens: Array) -> Array:
-        """Return the second largest size's loss at some token counts: the guess that a law has to beat."""
-        second_largest = self._size_levels == self._size_levels.max() - 1
-        known_tokens = np.unique(self.tokens[second_largest])
-        mean_losses = [self.loss[second_largest & (self.tokens == count)].mean() for count in known_tokens]
-        return np.interp(np.log(tokens), np.log(known_tokens), mean_losses)
-
-    def _why_undetermined(self, chosen: NDArray[np.bool_]) -> list[str]:
-        """Return the reasons why the chosen points cannot determine a law. There are none if they can."""
-        size_levels = self._size_levels[chosen]
-        token_levels = self._token_levels[chosen]
-        different_runs = len(set(zip(size_levels, token_levels, strict=True)))
-        requirements = (
-            ("different runs", different_runs, _FEWEST_POINTS),
-            ("model sizes", _count_distinct(size_levels), _FEWEST_LEVELS),
-            ("token budgets", _count_distinct(token_levels), _FEWEST_LEVELS),
-        )
-        lacking = [f"{needed} {what} (not {count})" for what, count, needed in requirements if count < needed]
-        if lacking:
-            return [f"It takes {_listed(lacking)}."]
-        correlation = np.corrcoef(np.log([self.parameters[chosen], self.tokens[chosen]]))[0, 1]
-        if abs(correlation) > 0.99:
-            return ["Tokens move in step with size, so their effects cannot be told apart."]
-        return []
-
-    def _advice(self) -> list[str]:
-        """Name the runs that would help most. A wider range pins both terms, and the corners tell them apart."""
-        if not len(self.loss):
-            return ["Train four sizes, each to four token budgets."]
-        advice = []
-        smallest_and_longest = (self.parameters.min(), self.tokens.max())
-        largest_and_shortest = (self.parameters.max(), self.tokens.min())
-        for parameters, tokens in (smallest_and_longest, largest_and_shortest):
-            if not self._has_run_near(parameters, tokens):
-                advice.append(f"Train the model of {short(parameters)} parameters on {short(tokens)} tokens.")
-
-        new_sizes = _levels_to_add(self.parameters, _count_distinct(self._size_levels))
-        new_tokens = _levels_to_add(self.tokens, _count_distinct(self._token_levels))
-        noun = "sizes" if len(new_sizes) > 1 else "a size"
-        advice.append(f"Add {noun} of about {_listed(new_sizes)} parameters.")
-        advice.append(f"Train every size on {_listed(new_tokens)} tokens as well.")
-        return advice
-
-    def _has_run_near(self, parameters: float, tokens: float) -> bool:
-        log_distances = np.abs(np.log([self.parameters / parameters, self.tokens / tokens]))  # [2, points]
-        return bool((log_distances.max(0) < 0.5).any())
 
 
 def frontier(fit: Fit, times: float = 100) -> list[dict[str, Any]]:
@@ -235,50 +191,6 @@ def frontier(fit: Fit, times: float = 100) -> list[dict[str, Any]]:
     last_step = round(steps_per_decade * np.log10(times))
     largest_flops = float(fit.flops.max())
     return [fit.optimal(largest_flops * 10 ** (step / steps_per_decade)) for step in range(first_step, last_step + 1)]
-
-
-def _as_row(point: Point) -> tuple[float, float, float, float]:
-    flops = point.flops or 6 * point.parameters * point.tokens
-    return point.parameters, point.tokens, point.loss, flops
-
-
-def _levels_to_add(values: Array, level_count: int) -> list[str]:
-    """Name values that would bring the levels to four, or else one more. Those below the others come cheap."""
-    candidates = [values.max() * 2, values.min() / 2, values.max() * 4]
-    wanted = max(1, 4 - level_count)
-    return [short(value) for value in sorted(candidates[:wanted])]
-
-
-def _listed(words: list[str]) -> str:
-    if len(words) == 1:
-        return words[0]
-    return f"{', '.join(words[:-1])} and {words[-1]}"
-
-
-def _levels(values: Array) -> Levels:
-    """Return each value's level: the rank of its group of near-equal values."""
-    levels = np.zeros(len(values), int)
-    level = -1
-    log_of_level_start = -np.inf
-    for index in values.argsort():
-        log_value = np.log(values[index])
-        if log_value > log_of_level_start + _LEVEL_WIDTH:
-            level += 1
-            log_of_level_start = log_value
-        levels[index] = level
-    return levels
-
-
-def _levels_drawn(draws: NDArray[np.int64], levels: Levels) -> NDArray[np.int64]:
-    """Count the distinct levels in each bootstrap sample. `draws` is [samples, points]."""
-    order = levels.argsort()
-    _, level_starts = np.unique(levels[order], return_index=True)
-    draws_per_level = np.add.reduceat(draws[:, order], level_starts, axis=1)  # [samples, levels]
-    return (draws_per_level > 0).sum(1)
-
-
-def _count_distinct(levels: Levels) -> int:
-    return len(np.unique(levels))
 
 
 def _interval(samples: Array) -> list[float]:

@@ -5,7 +5,7 @@ The loss of a model of N parameters after D tokens is L = E + A / N^alpha + B / 
 
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,6 +49,17 @@ class Law:
         return parameters, budget / parameters**power
 
 
+class _Data(NamedTuple):
+    """What differs between fits that are solved together. Each array is [fits, points]."""
+
+    counts: Array
+    log_loss: Array
+
+    def of(self, fits: Any) -> "_Data":
+        """Return the rows of some of the fits."""
+        return _Data(self.counts[fits], self.log_loss[fits])
+
+
 class Problem:
     """The points that a law is fitted to. `Fit` solves it many times over: from many starts, and for the bootstrap."""
 
@@ -87,24 +98,38 @@ class Problem:
 
         `starts` is [fits, 5]. `counts` is [fits, points], and says how often each point counts in each fit.
         """
+        return self._solve(starts, _Data(counts, np.broadcast_to(self._log_loss, counts.shape)))
+
+    def refit(self, position: Array, noise: Array) -> Array:
+        """Return the positions, [fits, 5], that fit a position's own log losses plus each row of `noise`."""
+        log_loss = np.log(sum(self._terms(position[None]))) + noise
+        minima, _ = self._solve(np.tile(position, (len(noise), 1)), _Data(np.ones_like(noise), log_loss))
+        return minima
+
+    def linearised(self, position: Array) -> tuple[Array, Array]:
+        """Return how far a position's log losses are above the points', and their derivatives as [points, 5]."""
+        log_loss, jacobian = self._log_loss_and_jacobian(position[None])
+        return log_loss[0] - self._log_loss, jacobian[0].T
+
+    def _solve(self, starts: Array, data: _Data) -> tuple[Array, Array]:
         fits_at_once = max(1, _CELLS_AT_ONCE // len(self._log_loss))
         minima = []
         costs = []
         for first in range(0, len(starts), fits_at_once):
             chunk = slice(first, first + fits_at_once)
-            chunk_minima, chunk_costs = self._descend(starts[chunk], counts[chunk])
+            chunk_minima, chunk_costs = self._descend(starts[chunk], data.of(chunk))
             minima.append(chunk_minima)
             costs.append(chunk_costs)
         return np.concatenate(minima), np.concatenate(costs)
 
-    def _descend(self, starts: Array, counts: Array) -> tuple[Array, Array]:
+    def _descend(self, starts: Array, data: _Data) -> tuple[Array, Array]:
         """Run Levenberg-Marquardt with reweighting, on all fits at once: a thousand calls of scipy take far longer."""
         positions = starts.copy()
-        costs = self._cost(starts, counts)
+        costs = self._cost(starts, data)
         damping = np.full(len(starts), 1e-3)
         active = np.arange(len(starts))  # The fits that have not converged.
         for _ in range(_MAX_STEPS):
-            new_positions, new_costs = self._best_trial(positions[active], counts[active], damping[active])
+            new_positions, new_costs = self._best_trial(positions[active], data.of(active), damping[active])
             gain = costs[active] - new_costs
             improved = gain > 0
             positions[active[improved]] = new_positions[improved]
@@ -119,12 +144,12 @@ class Problem:
                 break
         return positions, costs
 
-    def _best_trial(self, positions: Array, counts: Array, damping: Array) -> tuple[Array, Array]:
+    def _best_trial(self, positions: Array, data: _Data, damping: Array) -> tuple[Array, Array]:
         """Try one step of each fit at three lengths, and return the best position of the three, and its cost."""
-        step = self._step(positions, counts, damping)
+        step = self._step(positions, data, damping)
         # Reweighting takes short steps along a valley, so longer ones are tried as well.
         trials = np.stack([np.clip(positions + stretch * step, _LOWEST, _HIGHEST) for stretch in (1, 2, 6)])
-        trial_costs = np.stack([self._cost(trial, counts) for trial in trials])  # [3, fits]
+        trial_costs = np.stack([self._cost(trial, data) for trial in trials])  # [3, fits]
         best_trials = trials[trial_costs.argmin(0), np.arange(len(positions))]
         return best_trials, trial_costs.min(0)
 
@@ -136,25 +161,29 @@ class Problem:
         token_term = np.exp(log_token_term - beta * self._log_tokens)
         return floor, size_term, token_term
 
-    def _cost(self, positions: Array, counts: Array) -> Array:
+    def _cost(self, positions: Array, data: _Data) -> Array:
         """Return each fit's Huber loss, summed over the points."""
         floor, size_term, token_term = self._terms(positions)
-        error = np.abs(np.log(floor + size_term + token_term) - self._log_loss)
+        error = np.abs(np.log(floor + size_term + token_term) - data.log_loss)
         quadratic_part = np.minimum(error, DELTA)
-        return (counts * quadratic_part * (error - quadratic_part / 2)).sum(1)
+        return (data.counts * quadratic_part * (error - quadratic_part / 2)).sum(1)
 
-    def _step(self, positions: Array, counts: Array, damping: Array) -> Array:
-        """Return each fit's damped Gauss-Newton step, as [fits, 5]."""
+    def _log_loss_and_jacobian(self, positions: Array) -> tuple[Array, Array]:
+        """Return each fit's log losses, [fits, points], and their derivatives by the position, [fits, 5, points]."""
         floor, size_term, token_term = self._terms(positions)
         predicted = floor + size_term + token_term
-        residuals = np.log(predicted) - self._log_loss  # [fits, points]
         derivatives = np.broadcast_arrays(
             floor, size_term, token_term, -self._log_parameters * size_term, -self._log_tokens * token_term
         )
-        jacobian = np.stack(derivatives, 1) / predicted[:, None]  # [fits, 5, points]
+        return np.log(predicted), np.stack(derivatives, 1) / predicted[:, None]
+
+    def _step(self, positions: Array, data: _Data, damping: Array) -> Array:
+        """Return each fit's damped Gauss-Newton step, as [fits, 5]."""
+        log_loss, jacobian = self._log_loss_and_jacobian(positions)
+        residuals = log_loss - data.log_loss
 
         # Under these weights, least squares has the Huber loss's gradient (iteratively reweighted least squares).
-        weights = counts * DELTA / np.maximum(np.abs(residuals), DELTA)
+        weights = data.counts * DELTA / np.maximum(np.abs(residuals), DELTA)
         weighted_jacobian = jacobian * weights[:, None]
         downhill = -(weighted_jacobian @ residuals[:, :, None])[:, :, 0]  # [fits, 5]
 
