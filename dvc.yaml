@@ -278,6 +278,8 @@ stages:
       - results/manifest.json
       - results/summary.json: {cache: false}
       - results/dashboard.html
+      - results/figures
+      - results/tables
       - results/scaling.csv: {cache: false}
       - results/scaling.md: {cache: false}
       - results/scaling.tex: {cache: false}

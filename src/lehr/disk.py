@@ -65,6 +65,13 @@ def link(source: Path, target: Path) -> None:
         shutil.copy2(source, target)
 
 
+def cache_folder() -> Path:
+    """Return the user's folder for what any project can reuse, and none depends on."""
+    if os.environ.get("LEHR_CACHE"):
+        return Path(os.environ["LEHR_CACHE"])
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lehr"
+
+
 def files_under(folder: Path) -> list[str]:
     """List the files below a folder, as sorted relative paths."""
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())

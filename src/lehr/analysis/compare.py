@@ -19,9 +19,17 @@ from lehr.analysis.intervals import Difference, Scored, difference
 from lehr.analysis.recipe import Differences, Recipe, factors, identity, shown
 from lehr.analysis.scores import MEASURES, Score, measure_of
 from lehr.console import short
-from lehr.params.tuning import FINE_TUNES
+from lehr.params.tuning import FINE_TUNES, PREFERENCES
 
 _EQUAL = 0.02  # Amounts of training that differ by less than this share count as equal.
+HELD_OUT = "held-out loss"  # No score of the user's can have this name.
+OWN_SCORES = (PREFERENCES, HELD_OUT)
+"""A fine-tune's scores on its own held-out examples."""
+# The settings of a fine-tune that decide which examples those are, and which of their tokens count.
+_EXAMPLE_KEYS = (
+    *("pairs", "validation", "limit", "max_length", "prompt", "completion", "chosen", "rejected", "messages"),
+    *("chat", "chat_template", "system", "bos"),
+)
 
 
 @dataclass(frozen=True)
@@ -135,7 +143,7 @@ def _neighbours(pairs: Sequence[_Pair]) -> list[_Pair]:
 def _comparison(pair: _Pair, means: dict[str, list[str]]) -> dict[str, Any]:
     """Return a pair's entry in summary.json."""
     factor = pair.factor
-    labels = [_label(factor, value) for value in pair.values]
+    labels = [value_label(factor, value) for value in pair.values]
     if _is_a_step(factor):
         factor = "fine-tuning" if pair.values[1] in FINE_TUNES else "a further phase"
         labels = ["before", "after"]
@@ -145,7 +153,8 @@ def _comparison(pair: _Pair, means: dict[str, list[str]]) -> dict[str, Any]:
     return {"factor": factor, **result}
 
 
-def _label(factor: str, value: Any) -> str:
+def value_label(factor: str, value: Any) -> str:
+    """Write a factor's value for people."""
     if factor.endswith("tokens") and isinstance(value, int):
         return short(value)
     return shown(value)
@@ -217,6 +226,8 @@ def _difference(first: Cell, second: Cell, names: list[str], paired: bool) -> di
         return None
     if measure == "nats_per_token" and first[0].tokenizer != second[0].tokenizer:
         return None
+    if names[0] in OWN_SCORES and not same_examples(first[0].recipe[-1].settings, second[0].recipe[-1].settings):
+        return None
     found = difference([_scored(first, second, name, measure) for name in names], paired)
     first_mean = fmean(subject.scores[name].figures[measure] for subject in first for name in names)
     return {
@@ -226,6 +237,11 @@ def _difference(first: Cell, second: Cell, names: list[str], paired: bool) -> di
         **asdict(found),
         "better": better_side(found, measure),
     }
+
+
+def same_examples(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    """Whether two fine-tunes hold out the same examples, going by their settings."""
+    return all(first.get(key) == second.get(key) for key in _EXAMPLE_KEYS)
 
 
 def _common_measure(subjects: Sequence[Subject], names: list[str]) -> str | None:

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
 
+_BLOCKS = 32
+
 
 def standard_error(values: Array, sizes: Array) -> float | None:
     """Return the standard error of sum(values) / sum(sizes), had the items been drawn afresh. It is never zero.
@@ -44,6 +46,13 @@ def uncertainty(values: Array, sizes: Array) -> dict[str, float | None]:
         margin = float(stdtrit(_degrees_of_freedom(sizes), 0.975)) * error
         low, high = max(0.0, score - margin), score + margin  # No loss is below zero.
     return {"stderr": error, "low": low, "high": high}
+
+
+def pooled(items: Array) -> list[list[float]]:
+    """Sum [2, items] into blocks of neighbours: few enough for JSON, and still enough for a paired interval."""
+    count = items.shape[1]
+    starts = np.unique(np.arange(_BLOCKS) * count // _BLOCKS)
+    return [[float(f"{total:.8g}") for total in row] for row in np.add.reduceat(items, starts, axis=1)]
 
 
 def is_rounding(spread: float, score: float) -> bool:

@@ -77,11 +77,11 @@ class Ladder:
             if not self._has_run_near(parameters, tokens):
                 advice.append(f"Train the model of {short(parameters)} parameters on {short(tokens)} tokens.")
 
+        new_budgets = _levels_to_add(self.tokens, self.budget_count, most_tokens)
+        advice.append(f"Train every size on {listed([short(tokens) for tokens in new_budgets])} tokens as well.")
         new_sizes = self.sizes_to_add()
         noun = "sizes" if len(new_sizes) > 1 else "a size"
         advice.append(f"Add {noun} of about {listed([short(size) for size in new_sizes])} parameters.")
-        new_budgets = _levels_to_add(self.tokens, self.budget_count, most_tokens)
-        advice.append(f"Train every size on {listed([short(tokens) for tokens in new_budgets])} tokens as well.")
         return advice
 
     def sizes_to_add(self) -> list[float]:

@@ -13,12 +13,11 @@ from lehr.analysis.resampling import Resampled, resample_runs, simulate_studies
 from lehr.analysis.scaling_law import NAMES, Array, Law
 from lehr.console import short
 from lehr.errors import LehrError
+from lehr.params.scaled_recipe import HARMLESS_EPOCHS
 
 SAMPLES = 1000
 """The number of bootstrap samples."""
 MOST_POINTS = 5000
-MOST_EPOCHS = 4
-"""Up to here, repeated text is nearly as good as new text (Muennighoff et al. 2023). The law cannot tell them apart."""
 _MANY_SIZES = 100  # A table with so many different sizes is no ladder, and its runs count as independent.
 # A law is pinned down if it stays within both of these.
 _MAX_HOLDOUT_ERROR = 0.03
@@ -45,9 +44,17 @@ class Fit:
         if len(points) > MOST_POINTS:
             raise LehrError(f"a law is fitted to at most {MOST_POINTS:,} points, not {len(points):,}.")
         self.ladder = ladder = Ladder(points)
-        self.parameters, self.tokens, self.loss, self.flops = ladder.parameters, ladder.tokens, ladder.loss, ladder.flops
+        self.parameters, self.tokens, self.loss, self.flops = (
+            ladder.parameters,
+            ladder.tokens,
+            ladder.loss,
+            ladder.flops,
+        )
         self.text_tokens = text_tokens
-        self.most_tokens = MOST_EPOCHS * text_tokens if text_tokens else np.inf
+        self.most_tokens = np.inf
+        """The longest run that is advised. A ladder that repeats its text more often sets its own limit."""
+        if text_tokens:
+            self.most_tokens = max(HARMLESS_EPOCHS * text_tokens, ladder.tokens.max(initial=0))
         reasons = ladder.why_undetermined()
         if reasons:
             raise Undetermined(reasons, ladder.advice(self.most_tokens))
@@ -149,7 +156,7 @@ class Fit:
         size = self._at_ten_times["parameters"]
         if size["high"] > _MAX_SIZE_RATIO * size["low"]:
             cautions.append(f"The runs cannot tell the best size to within a factor of {_MAX_SIZE_RATIO}.")
-        if self.text_tokens and self.tokens.max() > self.most_tokens:
+        if self.text_tokens and self.tokens.max() > HARMLESS_EPOCHS * self.text_tokens:
             epochs = self.tokens.max() / self.text_tokens
             cautions.append(
                 f"The longest runs read the text's {short(self.text_tokens)} tokens {epochs:.3g} times. "

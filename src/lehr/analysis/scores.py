@@ -14,6 +14,7 @@ from lehr.disk import read_json, write_json
 FORMAT = 1
 MEASURES = {"bpb": -1, "accuracy": 1, "mse": -1, "nats_per_token": -1}
 """A score's main figure is the first of these that it has. The sign says whether more is better."""
+UNITS = {"bpb": "bits per byte", "accuracy": "accuracy", "mse": "squared error", "nats_per_token": "nats a token"}
 
 
 def measure_of(figures: dict[str, Any]) -> str | None:

@@ -5,12 +5,14 @@ from typing import Annotated
 
 import typer
 
+from lehr.errors import LehrError
 from lehr.pipeline.project import Project
 
 commands = typer.Typer()
 
 SUMMARY = Path("results/summary.json")
 _POINTS = "A table with the columns parameters, tokens and loss, or a summary.json."
+_STUDIES = "What to show or compare: summary files, project folders, git revisions, DVC experiments, or `workspace`."
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Law = Annotated[int | None, typer.Option(min=1, help="Which of a project's laws. The default is the first.")]
 Loss = Annotated[str | None, typer.Option(help="Another column, or another of a project's text scores, to fit.")]
@@ -40,11 +42,18 @@ def predict(
     law: Law = None,
     loss: Loss = None,
     size: Size = None,
+    add: Annotated[bool, typer.Option("--add", help="Write the advised run into params.yaml.")] = False,
+    name: Annotated[str | None, typer.Option(help="That run's name. The default is made of its shape.")] = None,
 ) -> None:
     """Predict a planned run's score, or say what to train with a budget (by default, ten times the compute)."""
-    from lehr.commands.predict import predict_text
+    from lehr.commands.predict import add_advised_runs, predict_text
 
-    print(predict_text(Project.here(), table, runs or [], compute or [], as_json, law=law, loss=loss, size=size))
+    if (add or name) and (runs or as_json or not add):
+        raise LehrError("--add writes the run for a --compute budget. It takes --name, but neither runs nor --json.")
+    if add:
+        print(add_advised_runs(Project.here(), table, compute or [], name, law=law, loss=loss, size=size))
+    else:
+        print(predict_text(Project.here(), table, runs or [], compute or [], as_json, law=law, loss=loss, size=size))
 
 
 @commands.command()
@@ -63,7 +72,7 @@ def sweep(
 
 @commands.command()
 def dashboard(
-    summaries: Annotated[list[Path] | None, typer.Argument(help="One summary.json, or several to compare.")] = None,
+    summaries: Annotated[list[Path] | None, typer.Argument(help=_STUDIES)] = None,
     out: Annotated[Path, typer.Option("--out", "-o", help="The page to write.")] = Path("dashboard.html"),
 ) -> None:
     """Draw the dashboard from summaries alone or, while this project trains, from how far it has come."""

@@ -8,18 +8,22 @@ from typing import Any
 
 from lehr.analysis.recipe import Step, factors
 from lehr.analysis.scaling_fit import Fit
+from lehr.console import short
 from lehr.errors import LehrError, nearest
 from lehr.params.base import parse_count
 from lehr.pipeline.project import Project
 from lehr.report import answers
 from lehr.report.laws import shared_part
+from lehr.report.next_run import Adviser
 from lehr.report.points import Points, read_points
+
+_VERDICT = ("verdict", "reasons", "advice", "cautions")
 
 
 def fit_text(path: Path, as_json: bool, **choice: Any) -> str:
     """Fit a scaling law to a table or a summary, and return what `lehr fit` prints."""
     table = read_points(path, **choice)
-    fit = Fit(table.points)
+    fit = table.fit()
     law = fit.describe()
     optimum = fit.optimal(10 * float(fit.flops.max()))
     if as_json:
@@ -37,11 +41,8 @@ def predict_text(
     A run is a name in params.yaml, or PARAMETERS:TOKENS.
     """
     table = read_points(path, **choice)
-    fit = Fit(table.points)
-    if not runs and not budgets:
-        budgets = ["10x"]
-    largest_flops = float(fit.flops.max())
-    optima = [fit.optimal(_flops(budget, largest_flops)) for budget in budgets]
+    fit = table.fit()
+    optima = _optima(table, fit, budgets) if budgets or not runs else []
 
     planned = _planned(project, table, [run for run in runs if ":" not in run])
     predictions = []
@@ -54,13 +55,57 @@ def predict_text(
             predictions.append({**fit.predict(size, tokens), "notes": []})
 
     if as_json:
-        verdict = {key: value for key, value in fit.describe().items() if key in ("verdict", "reasons", "advice")}
+        verdict = {key: value for key, value in fit.describe().items() if key in _VERDICT}
         return json.dumps(verdict | {"optima": optima, "predictions": predictions}, indent=1, allow_nan=False)
     trusted = not fit.doubts
-    lines = [answers.optimum_line(optimum, trusted) for optimum in optima]
+    lines = []
+    for optimum in optima:
+        lines.append(answers.optimum_line(optimum, trusted))
+        if "run" in optimum:
+            lines.append(answers.nearest_run_line(optimum["run"]))
     lines += [answers.prediction_line(prediction, trusted) for prediction in predictions]
     basis = [*table.notes, *answers.law_lines(fit.describe(), table.size)]
-    return "\n".join([*lines, "Ranges are 95% intervals, and assume that the law's form holds that far.", "", *basis])
+    if trusted or predictions:
+        lines.append("Ranges are 95% intervals, and assume that the law's form holds that far.")
+    if any("run" in optimum for optimum in optima):
+        lines.append("With --add, such a run is written into params.yaml.")
+    return "\n".join([*lines, "", *basis])
+
+
+def add_advised_runs(project: Project, path: Path, budgets: Sequence[str], name: str | None, **choice: Any) -> str:
+    """Write the best run for each compute budget into params.yaml, and return what `lehr predict --add` prints."""
+    from lehr.commands.sweep import add_models, resized_run
+
+    table = read_points(path, **choice)
+    fit = table.fit()
+    if fit.doubts:
+        raise LehrError("\n".join([*answers.law_lines(fit.describe(), table.size), "Nothing was written."]))
+    optima = _optima(table, fit, budgets)
+    if name and len(optima) > 1:
+        raise LehrError("--name is for one run, and there are several --compute budgets.")
+    runs, lines = {}, []
+    for optimum in optima:
+        if "run" not in optimum:
+            cause = "lehr cannot resize plug-in layers" if table.law else "a table does not say how its runs were made"
+            raise LehrError(f"--add: {cause}. {answers.optimum_line(optimum, pinned=True)}")
+        run = optimum["run"]
+        label = f"l{run['model']['layers']}w{run['model']['width']}-{short(run['tokens']).replace('.', 'p')}"
+        runs[name or label] = resized_run(project, run["like"], run["model"], run["tokens"])
+        lines += [f"# {line}" for line in answers.next_run_lines(optimum)]
+    added = add_models(project, runs, {}, dry_run=False)
+    for run_name, (_, _, notes) in _planned(project, table, list(runs)).items():
+        lines += [f"# {run_name}: {note}" for note in notes]
+    return "\n".join([added, *lines])
+
+
+def _optima(table: Points, fit: Fit, budgets: Sequence[str]) -> list[dict[str, Any]]:
+    """Return the best use of each budget. A project's law that is pinned down also names a `run` that can be built."""
+    optima = [fit.optimal(_flops(budget, float(fit.flops.max()))) for budget in budgets or ["10x"]]
+    if table.summary is None or table.law is None or fit.doubts:
+        return optima
+    models = {name: table.summary["models"][name] for name in table.law["models"]}
+    adviser = Adviser.of(models, "non_embedding" if table.size.startswith("non") else "all")
+    return [optimum | {"run": adviser.run(fit, optimum)} for optimum in optima] if adviser else optima
 
 
 def _flops(budget: str, largest: float) -> float:

@@ -31,15 +31,20 @@ def sweep(project: Project, axes: Sequence[str], origin: str | None, prefix: str
 
     Nothing is written unless the whole file, with the new entries, can be planned.
     """
-    file = project.root / "params.yaml"
-    values = read_yaml(file)
+    values = read_yaml(project.root / "params.yaml")
     check_params(values)
     ladder = [budget.strip() for budget in budgets.split(",") if budget.strip()]
     base = _base_run(values, origin)
     runs = _grid_runs(_grid(axes, ladder), base, prefix or origin)
     cooldowns = _add_ladder(project, values, runs, ladder) if ladder else {}
-    new = {"runs": _missing(values, "runs", runs), "cooldowns": _missing(values, "cooldowns", cooldowns)}
+    return add_models(project, runs, cooldowns, dry_run)
 
+
+def add_models(project: Project, runs: dict[str, Any], cooldowns: dict[str, Any], dry_run: bool) -> str:
+    """Write those of some runs and cooldowns into params.yaml that it lacks, and return what to print."""
+    file = project.root / "params.yaml"
+    values = read_yaml(file)
+    new = {"runs": _missing(values, "runs", runs), "cooldowns": _missing(values, "cooldowns", cooldowns)}
     specs = _plan(project, values, new).specs
     new_models = [*new["runs"], *new["cooldowns"]]
     if not new_models:
@@ -48,6 +53,22 @@ def sweep(project: Project, axes: Sequence[str], origin: str | None, prefix: str
     if not dry_run:
         add_entries(file, new)
     return _summary(new, flops, dry_run)
+
+
+def resized_run(project: Project, origin: str, sizes: dict[str, Any], tokens: int) -> dict[str, Any]:
+    """Return the settings of one of a project's runs, for another shape and length."""
+    values = read_yaml(project.root / "params.yaml")
+    params = check_params(values)
+    if origin not in params.runs:
+        raise LehrError(f"params.yaml no longer has the run {origin}, whose settings the new run would take.")
+    run = merged(_base_run(values, origin), {"model": sizes, "tokens": tokens})
+    config = _plan(project, values, {}).models[origin].course
+    assert config is not None
+    curve = config.curve
+    decay_is_in_tokens = isinstance(params.runs[origin].schedule.decay, int)
+    if decay_is_in_tokens:  # The law's runs spend a share of their length on the decay, and so must this one.
+        run = merged(run, {"schedule": {"decay": round(1 - curve.stable / curve.steps, 2)}})
+    return run
 
 
 def _base_run(values: dict[str, Any], origin: str | None) -> dict[str, Any]:

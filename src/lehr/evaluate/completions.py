@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lehr.analysis.intervals import Array, Scored, difference, standard_error
+from lehr.analysis.intervals import Array, Scored, difference, pooled, standard_error
 from lehr.data.sft.pairs import Example
 from lehr.model.language_model import LanguageModel
 from lehr.train.loaders.pairs_feed import example_losses
@@ -39,4 +39,5 @@ class HeldOutCompletions:
         if not np.array_equal(tokens, tokens_after):  # Some examples fitted in memory only once.
             return {"completion_stderr": errors}
         change = difference([Scored(before[None], after[None], tokens)], paired=True)
-        return {"completion_stderr": errors, "completion_change": asdict(change)}
+        blocks = pooled(self._measured[1])  # For comparing this fine-tune with another on the same examples.
+        return {"completion_stderr": errors, "completion_change": asdict(change), "completion_blocks": blocks}

@@ -13,6 +13,8 @@ RecipeName = Literal["scaled"]
 OPTIMIZER_KEYS = ("lr", "weight_decay", "embedding_decay")
 """What the recipe sets in the `optimizer` block, unless the user has."""
 DROPOUT_KEYS = ("dropout", "embedding_dropout")
+HARMLESS_EPOCHS = 4
+"""Up to here, repeated text is nearly as good as new text (Muennighoff et al. 2023)."""
 
 # The formulas scale from a run of a million tokens, which is cheap enough to tune well.
 _BASE_TOKENS = 1_000_000

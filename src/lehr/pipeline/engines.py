@@ -13,7 +13,7 @@ from lehr.pipeline.launch import torchrun_arguments
 from lehr.pipeline.memory.limits import memory_warnings
 from lehr.pipeline.plan.build import Plan, make_plan
 from lehr.pipeline.plan.training_specs import repeats_in_plan
-from lehr.pipeline.project import REPORT, Project
+from lehr.pipeline.project import Project
 from lehr.pipeline.stage_secrets import hand_down_secrets
 from lehr.pipeline.stage_status import StageStatus, stage_statuses
 from lehr.pipeline.store.contents import discard_counts
@@ -134,5 +134,4 @@ def plan_for_dvc(project: Project) -> None:
     tell_memory(standings, on_cluster=False)
     write_plan(project, plan, standings)
     for stage in standings:
-        if stage != REPORT:  # DVC knows the report's files one by one, and leaves the rest of results/ alone.
-            keep_aside(project, stage, added_files(project, stage), "DVC empties the folders that it writes")
+        keep_aside(project, stage, added_files(project, stage), "DVC empties the folders that it writes")

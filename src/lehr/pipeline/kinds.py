@@ -54,7 +54,7 @@ KINDS = {
         StageKind("dpo", 1, "models", sections=("dpo",), rules=("dpo",), trains=True),
         StageKind("evaluate", 2, "evals", sections=("evals", "report"), rules=("evaluate",)),
         StageKind("export", 1, "exports", sections=("exports",), rules=("export",)),
-        StageKind("report", 2, None, sections=("report",), rules=("report",)),
+        StageKind("report", 3, None, sections=("report",), rules=("report",)),
     )
 }
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 REPORT = "report"
+REPORT_FOLDERS = ("figures", "tables")
+"""The folders in results/ that the report writes. Its other files lie beside the other stages' folders."""
 MANIFEST = "manifest.json"
 
 

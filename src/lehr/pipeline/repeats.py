@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping
 
+from lehr.params.scaled_recipe import HARMLESS_EPOCHS
 from lehr.params.training import TrainingConfig
 
-_MOST_EPOCHS = 4  # Up to here, repeated text is nearly as good as new text (Muennighoff et al. 2023).
 MOST_EPOCHS_WITH_DROPOUT = 40
 
 
 def repeat_warnings(name: str, config: TrainingConfig, tokens_by_source: Mapping[str, float | None]) -> list[str]:
     """Return a warning for each source of a model's mixture that has too few tokens, of those whose size is known."""
-    most_epochs = MOST_EPOCHS_WITH_DROPOUT if config.dropout or config.recipe else _MOST_EPOCHS
+    most_epochs = MOST_EPOCHS_WITH_DROPOUT if config.dropout or config.recipe else HARMLESS_EPOCHS
     total_tokens = config.curve.steps * config.batch_tokens
     total_weight = sum(config.mixture.values())
     warnings = []

@@ -1,4 +1,4 @@
-"""The ranking, comparisons, laws and predictions in words. A law that is not pinned down gives only ranges."""
+"""The ranking, comparisons, laws and predictions in words. A law that is not pinned down gives no advice."""
 
 from collections.abc import Callable
 from itertools import groupby
@@ -6,6 +6,7 @@ from typing import Any
 
 from lehr.analysis.checks import Flag, explained, flags_of, flags_on
 from lehr.console import short
+from lehr.params.scaled_recipe import HARMLESS_EPOCHS
 
 _MAX_COMPARISONS = 8
 _MAX_NAMES = 5
@@ -13,6 +14,7 @@ _TOLD_BY_THE_TABLE = ("size", "tokens", "fine-tuning", "a further phase")
 # By which side is better, what the change from the first to the second does.
 _VERDICTS = {"first": "worse", "second": "better", None: "no clear difference"}
 _EXTRAPOLATION = 1.05  # A prediction at more than this many times the largest fitted run says so.
+_LIMITED = "The text is too short for a longer run. With more text, a smaller model on more tokens would score better."
 
 
 def best_lines(summary: dict[str, Any]) -> list[str]:
@@ -25,7 +27,7 @@ def best_lines(summary: dict[str, Any]) -> list[str]:
             sentences.append(f"It is not clearly ahead of {best['runner_up']}.")
     unranked = [name for name, model in models.items() if model.get("not_ranked")]
     if unranked:
-        sentences.append(f"Not ranked: {_first_few(unranked)}.")
+        sentences.append(f"Not ranked: {first_few(unranked)}.")
     return [" ".join(sentences)] if sentences else []
 
 
@@ -43,12 +45,13 @@ def flag_lines(summary: dict[str, Any]) -> list[str]:
         first, *others = flag_of_model
         line = explained(first, flag_of_model[first])
         if others:
-            line += f" The same goes for {_first_few(others)}."
+            line += f" The same goes for {first_few(others)}."
         lines.append(line)
     return lines
 
 
-def _first_few(names: list[str]) -> str:
+def first_few(names: list[str]) -> str:
+    """List some names, and count those that would make the list long."""
     text = ", ".join(names[:_MAX_NAMES])
     if len(names) > _MAX_NAMES:
         text += f" and {len(names) - _MAX_NAMES} more"
@@ -96,13 +99,27 @@ def law_lines(fit: dict[str, Any], size: str = "parameters") -> list[str]:
     basis = f"{fit['points']} runs of {fit['sizes']} sizes"
     if fit["verdict"] == "loose":
         return [f"The {basis} do not pin a scaling law down.", *_indented(fit["reasons"]), *_advice(fit)]
-    formula = f"{fit['E']:.4f} + {fit['A']:.4g} / N^{fit['alpha']:.4f} + {fit['B']:.4g} / D^{fit['beta']:.4f}"
-    holdout = fit["holdout"]
-    return [
-        f"L = {formula}, from {basis} (N: {size}, D: tokens).",
-        f"Left out, the largest size is predicted with a mean error of {holdout['error']:.2%}. "
-        f"Copying the next size down is off by {holdout['next_size_down_error']:.2%}.",
+    return [*check_lines(fit), *fit.get("cautions", []), f"{formula(fit)}, from {basis} (N: {size}, D: tokens)."]
+
+
+def formula(fit: dict[str, Any]) -> str:
+    """Write a law with enough digits that its predictions can be worked out from the text."""
+    return f"L = {fit['E']:.5f} + {fit['A']:.6g} / N^{fit['alpha']:.5f} + {fit['B']:.6g} / D^{fit['beta']:.5f}"
+
+
+def check_lines(fit: dict[str, Any]) -> list[str]:
+    """Say how well a law predicts the runs that were left out of it."""
+    largest, longest = fit["holdout"], fit.get("longest_holdout")
+    lines = [
+        f"Left out, the largest size is predicted with a mean error of {largest['error']:.2%}. "
+        f"Copying the next size down is off by {largest['next_size_down_error']:.2%}."
     ]
+    if longest:
+        tokens = short(longest["tokens"])
+        lines.append(
+            f"Left out, the runs of {tokens} tokens are predicted with a mean error of {longest['error']:.2%}."
+        )
+    return lines
 
 
 def number_lines(fit: dict[str, Any]) -> list[str]:
@@ -123,8 +140,45 @@ def optimum_line(optimum: dict[str, Any], pinned: bool) -> str:
     tokens = _estimate(optimum["tokens"], short, pinned)
     loss = _estimate(optimum["loss"], "{:.4g}".format, pinned)
     budget = f"{optimum['flops']:.2g} FLOPs ({optimum['times']:.3g} times the largest run)"
-    verb = "train" if pinned else "the best run could have"
-    return f"With {budget}, {verb} {size} parameters on {tokens} tokens, for a loss of {loss}."
+    if not pinned:
+        return f"These runs cannot tell what to train with {budget}."
+    sentence = f"With {budget}, train {size} parameters on {tokens} tokens, for a loss of {loss}."
+    return f"{sentence} {_LIMITED}" if optimum.get("limited_by_text") else sentence
+
+
+def next_run_lines(optimum: dict[str, Any]) -> list[str]:
+    """Name the run that is nearest to an optimum, what it will score, and how well its size is known."""
+    run, sizes = optimum["run"], optimum["parameters"]
+    loss = run["loss"]
+    lines = [
+        f"With {optimum['times']:.3g} times the compute of the largest run, train {_run_name(run)}.",
+        f"Expect {loss['value']:.3f} bits per byte (95% interval: {loss['low']:.3f} to {loss['high']:.3f}).",
+    ]
+    if optimum["limited_by_text"]:
+        lines.append(_LIMITED)
+    else:
+        lines[-1] += f" The best size is between {short(sizes['low'])} and {short(sizes['high'])}."
+    return lines + _repeats(run)
+
+
+def nearest_run_line(run: dict[str, Any]) -> str:
+    """Follow an `optimum_line` with the run that can be built."""
+    loss = _estimate(run["loss"], "{:.4g}".format, pinned=True)
+    return " ".join([f"The nearest run is {_run_name(run)}, which should score {loss}.", *_repeats(run)])
+
+
+def _run_name(run: dict[str, Any]) -> str:
+    layers = run["model"]["layers"]
+    shape = f"{layers} {'layer' if layers == 1 else 'layers'} of width {run['model']['width']}"
+    return f"{shape} ({short(run['parameters'])} parameters) on {short(run['tokens'])} tokens"
+
+
+def _repeats(prediction: dict[str, Any]) -> list[str]:
+    epochs = prediction.get("epochs")
+    if not epochs or epochs < _EXTRAPOLATION:
+        return []
+    effect = "a little worse" if epochs < HARMLESS_EPOCHS * _EXTRAPOLATION else "clearly worse"
+    return [f"It reads the text {epochs:.3g} times. The law counts every token as new, so the score may be {effect}."]
 
 
 def prediction_line(prediction: dict[str, Any], pinned: bool) -> str:
@@ -139,7 +193,7 @@ def prediction_line(prediction: dict[str, Any], pinned: bool) -> str:
     beyond = [f"{ratio:.3g} times the {quantity}" for quantity, ratio in ratios.items() if ratio > _EXTRAPOLATION]
     if beyond:
         sentences.append(f"That is {' and '.join(beyond)} of any run that was fitted.")
-    return " ".join([*sentences, *prediction.get("notes", [])])
+    return " ".join([*sentences, *_repeats(prediction), *prediction.get("notes", [])])
 
 
 def _advice(fit: dict[str, Any]) -> list[str]:

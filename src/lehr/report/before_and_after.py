@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
-from lehr.analysis.compare import Subject, better_side, compare
+from lehr.analysis.compare import OWN_SCORES, Subject, better_side, compare
 from lehr.analysis.intervals import Difference
+from lehr.analysis.scores import UNITS
 from lehr.console import printable
 from lehr.params.tuning import PREFERENCES
 
-_MOST_FINE_TUNES = 4  # In the terminal. A sweep may have dozens.
-_QUOTED_CHARACTERS = 100
-_UNITS = {"bpb": "bits per byte", "nats_per_token": "nats a token", "mse": "squared error"}
+_MOST_FINE_TUNES = 2  # In the terminal. A sweep may have dozens.
+_QUOTED_CHARACTERS = 80
 _VERDICTS = {"second": "better", "first": "worse", None: "no clear difference"}
 
 
@@ -19,8 +19,8 @@ def against_parent(model: Mapping[str, Any], tuned: Subject, parent: Subject) ->
     """Return a fine-tune's `against_parent` in summary.json. `model` is the rest of its entry."""
     # Whether either has cooled down matters when two recipes are ranked. Here the question is what one step did.
     comparison = compare([replace(parent, cooled=None)], [replace(tuned, cooled=None)], means={})
-    # A parent's own preferences are other pairs, against another reference.
-    scores = {name: change for name, change in comparison["differences"].items() if name != PREFERENCES}
+    # A parent's own held-out examples are other ones.
+    scores = {name: change for name, change in comparison["differences"].items() if name not in OWN_SCORES}
     for name in scores:
         if parent.scores[name].figures.get("chat_template") != tuned.scores[name].figures.get("chat_template"):
             scores[name]["note"] = f"{parent.name} has no chat template, and was asked in raw text."
@@ -60,9 +60,39 @@ def _judged(measure: str, before: float, after: float, change: Difference) -> di
     return scores | asdict(change) | {"better": better_side(change, measure)}
 
 
+def fine_tunes(summary: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fine-tunes that could be set against their parents. The winners of sweeps come first."""
+    winners = [
+        series["levels"][series["best"]]["models"][0]
+        for sweep in summary.get("sweeps", [])
+        for series in sweep["series"]
+        if sweep["score"] in OWN_SCORES
+    ]
+    models = summary["models"]
+    return {name: models[name] for name in [*winners, *models] if models[name].get("against_parent")}
+
+
+def fine_tune_headline(tuned: Mapping[str, Any]) -> str:
+    """Say whether some fine-tunes did what they are for."""
+    changes = {name: model["against_parent"]["held_out"] for name, model in tuned.items()}
+    improved = [name for name, change in changes.items() if change and change["better"] == "second"]
+    if len(tuned) > 1:
+        return f"{len(improved)} of {len(tuned)} fine-tunes clearly improve on the model before them"
+    ((name, change),) = changes.items()
+    parent = tuned[name]["parent"]
+    if change is None:
+        return f"{name} is fine-tuned from {parent}, with no held-out examples to judge it by"
+    verbs = {"second": "improves on", "first": "is worse than", None: "is no clear improvement on"}
+    if change["measure"] == "accuracy":
+        figures = f"it ranks {change['second']:.0%} of held-out pairs right"
+    else:
+        figures = f"the held-out loss goes from {change['first']:.2f} to {change['second']:.2f}"
+    return f"{name} {verbs[change['better']]} {parent}: {figures}"
+
+
 def fine_tune_lines(summary: Mapping[str, Any]) -> list[str]:
     """Set each fine-tune against its parent, in a few lines."""
-    tuned = {name: model for name, model in summary["models"].items() if model.get("against_parent")}
+    tuned = fine_tunes(summary)
     lines = []
     for name, model in list(tuned.items())[:_MOST_FINE_TUNES]:
         details = _details(name, model)
@@ -85,16 +115,19 @@ def _details(name: str, model: Mapping[str, Any]) -> list[str]:
     elif against["held_out"]:
         lines.append(_change_line("held-out loss", against["held_out"]))
     for score, change in against["scores"].items():
-        lines.append(_change_line(score, change, worse="worse, so it forgot some"))
+        lines.append(_change_line(score, change, worse="worse, so it forgot"))
     for reply in against["replies"][:1]:
-        lines.append(f"Asked {_quoted(reply['prompt'])}")
+        lines.append(
+            f"A held-out prompt: {_quoted(reply['prompt'])}, for which the data has {_quoted(reply['wanted'])}"
+        )
         lines += [f"  {model['parent']}: {_quoted(reply['before'])}", f"  {name}: {_quoted(reply['after'])}"]
     return lines
 
 
 def _change_line(what: str, change: Mapping[str, Any], worse: str = "worse") -> str:
     style = ".1%" if change["measure"] == "accuracy" else ".4f"
-    figures = f"{change['first']:{style}} to {change['second']:{style}} {_UNITS.get(change['measure'], '')}".strip()
+    unit = "" if change["measure"] == "accuracy" else UNITS[change["measure"]]
+    figures = f"{change['first']:{style}} to {change['second']:{style}} {unit}".strip()
     interval = _interval(change, lambda value: f"{value:+{style}}")
     verdict = worse if change["better"] == "first" else _VERDICTS[change["better"]]
     line = f"{what}: {figures}, a change of {change['value']:+{style}}{interval}: {verdict}."

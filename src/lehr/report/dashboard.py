@@ -3,44 +3,55 @@
 import base64
 import hashlib
 import json
-import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from lehr.disk import write_text
+import vl_convert
+
+from lehr.disk import cache_folder, write_text
 from lehr.errors import LehrError
-from lehr.report.summary import read_summary
+from lehr.report.named_summaries import read_named
+from lehr.report.page_data import page_data
 
 _FILES = Path(__file__).with_name("dashboard_files")
-_SCRIPTS = ("parts.js", "chart.js", "answer.js", "training.js", "models.js", "tuning.js", "data.js", "main.js")
+_SCRIPTS = ("parts", "choices", "table", "chart", "answer", "scaling", "tuning", "training", "models", "data", "main")
 
 
 def page(summaries: Mapping[str, dict[str, Any]]) -> str:
     """Build the page for some summaries, which are given by their labels."""
-    script = "\n".join(['"use strict";', *(_read(name) for name in _SCRIPTS)])
-    script_hash = hashlib.sha256(script.encode()).digest()
-    data = json.dumps(list(summaries.items()), allow_nan=False, separators=(",", ":"))
+    scripts = {"vega": _vega(), "script": "\n".join(_read(f"{name}.js") for name in _SCRIPTS)}
+    hashes = [base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts.values()]
+    data = json.dumps(page_data(summaries), allow_nan=False, separators=(",", ":"))
     parts = {
         "style": _read("style.css"),
-        "script": script,
-        # The page's content security policy lets no script run but this one.
-        "hash": base64.b64encode(script_hash).decode(),
+        **scripts,
+        # The page's content security policy lets no script run but these.
+        "hashes": " ".join(f"'sha256-{each}'" for each in hashes),
         # Without a `<`, no text can end the element that holds it.
         "data": data.replace("<", "\\u003c"),
     }
     return re.sub(r"\{\{(\w+)\}\}", lambda placeholder: parts[placeholder[1]], _read("page.html"))
 
 
+@cache
+def _vega() -> str:
+    """Return the script that draws Vega-Lite. Putting it together takes two seconds, so it is kept for next time."""
+    file = cache_folder() / f"vega-{vl_convert.__version__}.js"  # type: ignore[attr-defined]
+    with suppress(OSError):
+        return file.read_text(encoding="utf-8")
+    script = vl_convert.javascript_bundle()  # type: ignore[call-arg]
+    with suppress(OSError):  # A cluster's nodes may have no home folder to write in.
+        write_text(file, script)
+    return script
+
+
 def write_dashboard(paths: Sequence[Path], out: Path) -> None:
-    """Write the page for some summary files, or for the folders that hold them."""
-    files: list[Path] = []
-    for path in paths:
-        file = Path(os.path.abspath(path / "summary.json" if path.is_dir() else path))
-        if file not in files:
-            files.append(file)
-    write_page({label: read_summary(file) for label, file in zip(_labels(files), files, strict=True)}, out)
+    """Write the page for some summary files, folders that hold one, git revisions or DVC experiments."""
+    write_page(read_named(paths), out)
 
 
 def write_page(summaries: Mapping[str, dict[str, Any]], out: Path) -> None:
@@ -52,18 +63,6 @@ def write_page(summaries: Mapping[str, dict[str, Any]], out: Path) -> None:
         write_text(out, text)
     except OSError as error:
         raise LehrError(f"cannot write {out}: {error.strerror}.") from None
-
-
-def _labels(files: list[Path]) -> list[str]:
-    """Label each file by the parts of its path that set it apart, or if those are not enough, by its whole path."""
-    shared = set.intersection(*(set(file.with_suffix("").parts) for file in files))
-    labels = []
-    for file in files:
-        distinct = [part for part in file.with_suffix("").parts if part not in shared]
-        labels.append("/".join(distinct) or file.parent.name)
-    if len(set(labels)) < len(labels):
-        return [os.path.relpath(file) for file in files]
-    return labels
 
 
 def _read(name: str) -> str:

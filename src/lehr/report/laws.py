@@ -8,9 +8,11 @@ from typing import Any
 
 from lehr.analysis.checks import flags_of, obstacle
 from lehr.analysis.compare import decay_share
+from lehr.analysis.ladder import Ladder, listed
 from lehr.analysis.recipe import LENGTHS, SIZE, Recipe, factors, shown
 from lehr.analysis.scaling_fit import Fit, Point, Undetermined, frontier
 from lehr.params.results import Report
+from lehr.report.next_run import Adviser
 
 SIZE_KEYS = {"all": "parameters", "non_embedding": "non_embedding_parameters"}
 
@@ -70,9 +72,10 @@ def fit_laws(
             "models": names,
             "recipe": recipe[0].settings,
             "differs": {key: shown(value) for key, (_, value) in differences.items()},
+            "text_tokens": models[names[0]].get("text_tokens"),
             "notes": _decay_notes([recipes[name] for name in names]),
         }
-        laws.append(law | _fit(points_of(models, names, report.parameters)))
+        laws.append(law | _fit({name: models[name] for name in names}, report.parameters))
 
     if len(families) > 1 and laws[0]["fit"]["verdict"] == "undetermined":
         laws[0]["notes"].append(
@@ -129,12 +132,21 @@ def _decay_notes(recipes: list[Recipe]) -> list[str]:
     return []
 
 
-def _fit(points: list[Point]) -> dict[str, Any]:
+def _fit(members: Mapping[str, Any], counted: str) -> dict[str, Any]:
+    """Return a law's `fit` and `frontier`, with their advice in shapes that can be built."""
+    points = points_of(members, list(members), counted)
+    adviser = Adviser.of(members, counted)
     try:
-        fit = Fit(points)
+        fit = Fit(points, next(iter(members.values())).get("text_tokens"))
     except Undetermined as refusal:
-        return {
-            "fit": {"verdict": "undetermined", "reasons": refusal.reasons, "advice": refusal.advice},
-            "frontier": [],
-        }
-    return {"fit": fit.describe(), "frontier": frontier(fit)}
+        described = {"verdict": "undetermined", "reasons": refusal.reasons, "advice": refusal.advice}
+        optima = []
+    else:
+        described = fit.describe()
+        optima = frontier(fit)
+        if adviser and not fit.doubts:
+            optima = [each | {"run": adviser.run(fit, each)} if each["times"] > 0.99 else each for each in optima]
+    if adviser and described["advice"]:
+        shapes = [adviser.shape_name(size) for size in Ladder(points).sizes_to_add()]
+        described["advice"] = [*described["advice"], f"As layers x width x heads, that is {listed(shapes)}."]
+    return {"fit": described, "frontier": optima}

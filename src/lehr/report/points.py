@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from lehr.analysis.checks import explained, flags_of, obstacle
-from lehr.analysis.scaling_fit import MOST_POINTS, Point
+from lehr.analysis.scaling_fit import MOST_POINTS, Fit, Point
 from lehr.data.io.files import list_files
 from lehr.data.io.records import Reader, Record, format_of
 from lehr.errors import LehrError
@@ -58,6 +58,10 @@ class Points:
     notes: list[str] = field(default_factory=list)
     summary: dict[str, Any] | None = None
     law: dict[str, Any] | None = None
+
+    def fit(self) -> Fit:
+        """Fit the law, within the text that the runs were trained on if that is known."""
+        return Fit(self.points, self.law.get("text_tokens") if self.law else None)
 
 
 def read_points(path: Path, law: int | None = None, loss: str | None = None, size: str | None = None) -> Points:

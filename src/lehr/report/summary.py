@@ -9,15 +9,19 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Protocol
 
+import numpy as np
+
 import lehr
 from lehr.analysis.checks import check
-from lehr.analysis.compare import Subject, cells, comparisons
+from lehr.analysis.compare import HELD_OUT, Subject, cells, comparisons
+from lehr.analysis.intervals import pooled
 from lehr.analysis.recipe import Recipe
-from lehr.analysis.scores import Scores, finite
+from lehr.analysis.scores import Score, Scores, finite
+from lehr.analysis.sweeps import SCALES, sweeps
 from lehr.disk import read_json, write_text
 from lehr.errors import LehrError
 from lehr.params.results import Report
-from lehr.params.tuning import FINE_TUNES
+from lehr.params.tuning import FINE_TUNES, PREFERENCES
 from lehr.report.before_and_after import against_parent
 from lehr.report.curves import read_curve
 from lehr.report.laws import fit_laws
@@ -76,9 +80,16 @@ def summarise(stages: Mapping[str, Stage], sections: Mapping[str, str], report: 
         if model["kind"] in FINE_TUNES and name in subjects and model["parent"] in subjects:
             model["against_parent"] = against_parent(model, subjects[name], subjects[model["parent"]])
             model["facts"].pop("replies", None)
+        model["blocks"] = _blocks(subjects[name], metric["scores"]) if name in subjects else {}
+        model["facts"].pop("completion_blocks", None)
     groups = cells(list(subjects.values()))
     means = {MEAN: metric["scores"]} if metric["name"] == MEAN else {}
     laws = fit_laws(models, recipes, report, metric["name"], metric["scores"])
+    pairs = comparisons(groups, means)
+    # A law says all that there is to say about sizes and budgets.
+    has_law = bool(laws) and laws[0]["fit"]["verdict"] != "undetermined"
+    swept = [pair for pair in pairs if not (has_law and pair["factor"] in SCALES)]
+    unranked = {name for name, model in models.items() if model["not_ranked"]}
     summary = {
         "format": FORMAT,
         "lehr": lehr.__version__,
@@ -87,7 +98,8 @@ def summarise(stages: Mapping[str, Stage], sections: Mapping[str, str], report: 
         "models": models,
         "laws": laws,
         "replicates": [[subject.name for subject in cell] for cell in groups if len(cell) > 1],
-        "comparisons": comparisons(groups, means),
+        "comparisons": pairs,
+        "sweeps": sweeps(groups, swept, metric["name"], means, unranked),
         "compute": _compute(models),
         "tokens_per_parameter": report.tokens_per_parameter,
         "may_vary": report.may_vary,
@@ -174,6 +186,7 @@ def _trained_model(name: str, stages: Mapping[str, Stage], lineage: Lineage, bas
         "tokenizer": lineage.tokenizer(name),
         **copied,
         **_totals(name, stages, lineage, base),
+        "text_tokens": _text_tokens(name, stages, lineage),
         "curve": read_curve(stage.folder / "train.jsonl", tokens_before_log, trunk_steps),
         "data": gate.manifest["facts"] if gate else {},
         "facts": {key: value for key, value in facts.items() if key not in (*_COPIED, "checkpoints", "message")},
@@ -216,6 +229,20 @@ def _bytes_per_token(mixture: Mapping[str, float], tokenizer: str, stages: Mappi
     return fmean(ratios, weights=list(mixture.values()))
 
 
+def _text_tokens(name: str, stages: Mapping[str, Stage], lineage: Lineage) -> int | None:
+    """Return how many tokens of its mixture a model can read before a source starts again, if that is known."""
+    if name not in lineage.courses:
+        return None
+    mixture = {source: weight for source, weight in lineage.courses[name].mixture.items() if weight}
+    limits = []
+    for source, weight in mixture.items():
+        shards = stages.get(f"shards/{lineage.tokenizer(name)}/{source}")
+        tokens = shards.manifest["facts"].get("tokens") if shards else None
+        if tokens:
+            limits.append(round(tokens * sum(mixture.values()) / weight))
+    return min(limits, default=None)
+
+
 def _results(scores: Scores, ranked_by: list[str]) -> dict[str, Any]:
     """Return a model's scores and samples, with its mean over the scores that it is ranked by."""
     evals = {name: score.figures for name, score in scores.evals.items()}
@@ -252,8 +279,23 @@ def _subject(name: str, model: dict[str, Any], recipe: Recipe, scores: Scores) -
         parameters=model["parameters"],
         tokens=model["tokens"],
         bytes_seen=model["bytes_seen"],
-        scores=scores.evals,
+        scores=scores.evals | _held_out_loss(model["facts"]),
     )
+
+
+def _held_out_loss(facts: Mapping[str, Any]) -> dict[str, Score]:
+    """Return a fine-tune's loss on its held-out completions as one more score, by which to compare it with others."""
+    loss = (facts.get("completion_loss") or {}).get("after")
+    if loss is None:
+        return {}
+    blocks = facts.get("completion_blocks")  # An older stage did not keep them.
+    return {HELD_OUT: Score({"nats_per_token": loss}, np.array(blocks) if blocks else None)}
+
+
+def _blocks(subject: Subject, ranked_by: list[str]) -> dict[str, Any]:
+    """Return enough of a model's items to pair it with a model of another summary."""
+    items = {name: subject.scores[name].items for name in (*ranked_by, HELD_OUT, PREFERENCES) if name in subject.scores}
+    return {name: pooled(found) for name, found in items.items() if found is not None and found.size}
 
 
 def _compute(models: dict[str, Any]) -> dict[str, Any]:

@@ -18,7 +18,7 @@ import lehr
 from lehr import hardware
 from lehr.commands.timing.work import Work
 from lehr.console import say
-from lehr.disk import digest, read_json, write_json
+from lehr.disk import cache_folder, digest, read_json, write_json
 from lehr.errors import LehrError
 from lehr.params.runtime import Runtime
 
@@ -64,7 +64,7 @@ class Machine:
         gpus = runtime.gpus()[:1]
         # A cluster's machines share a home folder, and so this cache.
         machine = [platform.node(), _processor(), hardware.cores(), gpus, metadata.version("torch"), lehr.__version__]
-        file = _cache_folder() / f"speed-{digest([machine, probed])}.json"
+        file = cache_folder() / f"speed-{digest([machine, probed])}.json"
         if not self.afresh:
             with suppress(LehrError, TypeError):  # There is none, or it is torn.
                 speed = Speed(**read_json(file))
@@ -99,9 +99,3 @@ def _processor() -> str:
         lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
         return "\n".join(line for line in lines if line.startswith(("model", "cpu family")))
     return platform.processor()
-
-
-def _cache_folder() -> Path:
-    if os.environ.get("LEHR_CACHE"):
-        return Path(os.environ["LEHR_CACHE"])
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lehr"

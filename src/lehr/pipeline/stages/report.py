@@ -1,4 +1,4 @@
-"""Gather every stage's facts into the summary, the tables and the dashboard."""
+"""Gather every stage's facts into the summary, the tables, the figures and the dashboard."""
 
 from typing import Any
 
@@ -6,7 +6,9 @@ from lehr.disk import write_json, write_text
 from lehr.params.results import Report
 from lehr.pipeline.context import Context
 from lehr.report import tables
+from lehr.report.charts.figure_files import figure_files
 from lehr.report.dashboard import page
+from lehr.report.paper_tables import table_files
 from lehr.report.summary import summarise, write_summary
 
 
@@ -21,4 +23,10 @@ def run(context: Context) -> dict[str, Any]:
     write_text(out / "scaling.tex", tables.scaling_latex(summary))
     write_text(out / "curves.csv", tables.curves_csv(summary))
     write_text(out / "dashboard.html", page({"results": summary}))
-    return {"message": f"\n{tables.terminal_text(summary)}\n\nDashboard: results/dashboard.html"}
+    for name, text in table_files(summary).items():
+        write_text(out / "tables" / name, text)
+    (out / "figures").mkdir(exist_ok=True)
+    for name, contents in figure_files(summary).items():
+        (out / "figures" / name).write_bytes(contents)
+    places = "Dashboard: results/dashboard.html. For a paper: results/figures/ and results/tables/."
+    return {"message": f"\n{tables.terminal_text(summary)}\n\n{places}"}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lehr.console import warn
 from lehr.disk import files_under, link, remove
-from lehr.pipeline.project import MANIFEST, REPORT, Project
+from lehr.pipeline.project import MANIFEST, REPORT, REPORT_FOLDERS, Project
 from lehr.pipeline.spec import Artefact
 from lehr.pipeline.store.contents import StoreContents, artefact_if_any
 
@@ -20,9 +20,8 @@ def publish(project: Project, stage: str, artefact: Artefact) -> None:
     """Link a finished artefact into results/, in place of the stage's earlier one."""
     target = project.folder(stage)
     unpublish(project, stage)
-    if stage != REPORT:
-        in_the_way = [name for name in artefact.manifest["files"] if (target / name).is_file()]
-        keep_aside(project, stage, in_the_way, "lehr writes a file of that name")
+    in_the_way = [name for name in _files_in_folders(project, stage) if name in artefact.manifest["files"]]
+    keep_aside(project, stage, in_the_way, "lehr writes a file of that name")
     link_artefact(artefact, target)
     for manifest in (target / MANIFEST, artefact.folder / MANIFEST):  # They are two files where links are copies.
         os.utime(manifest)
@@ -31,26 +30,35 @@ def publish(project: Project, stage: str, artefact: Artefact) -> None:
 def unpublish(project: Project, stage: str) -> None:
     """Take a stage's artefact out of results/, manifest first. Files that lehr did not write stay."""
     folder = project.folder(stage)
-    if stage == REPORT:  # Its folder is results/ itself.
-        remove(folder / MANIFEST)
-        return
     theirs = set(added_files(project, stage))
     remove(folder / MANIFEST)
-    if not theirs:
+    if not theirs and stage != REPORT:
         remove(folder)
         return
-    for name in files_under(folder):
+    for name in _files_in_folders(project, stage):
         if name not in theirs:
             remove(folder / name)
+    if stage == REPORT:
+        return
     for below in sorted(folder.rglob("*"), reverse=True):  # Each folder comes after its contents.
         if below.is_dir() and not below.is_symlink() and not any(below.iterdir()):
             below.rmdir()
 
 
+def _files_in_folders(project: Project, stage: str) -> list[str]:
+    """List the files in the folders that a stage writes. results/ itself is not the report's alone."""
+    folder = project.folder(stage)
+    if stage == REPORT:
+        return [f"{inner}/{name}" for inner in REPORT_FOLDERS for name in files_under(folder / inner)]
+    return files_under(folder)
+
+
 def added_files(project: Project, stage: str) -> list[str]:
     """List the files in a stage's folder under results/ that lehr did not write."""
     folder = project.folder(stage)
-    present = [name for name in files_under(folder) if name != MANIFEST and Path(name).name != ".DS_Store"]
+    present = [
+        name for name in _files_in_folders(project, stage) if name != MANIFEST and Path(name).name != ".DS_Store"
+    ]
     published = artefact_if_any(folder)
     if published is not None:
         return [name for name in present if name not in published.manifest["files"]]

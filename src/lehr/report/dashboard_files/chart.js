@@ -1,129 +1,125 @@
-// Line and point charts, drawn as SVG at the width that they are given.
+// Draws the Vega-Lite charts that report/charts/ defines, and lets the pointer and the keys read their points.
 
-const MARKS = [
-  "M-4,0a4,4 0 1,0 8,0a4,4 0 1,0 -8,0", "M-3.6,-3.6h7.2v7.2h-7.2z", "M0,-5L4.8,3.6h-9.6z", "M0,-5.2L5.2,0L0,5.2L-5.2,0z",
-  "M0,5L4.8,-3.6h-9.6z", "M-1.6,-5h3.2v3.4h3.4v3.2h-3.4v3.4h-3.2v-3.4h-3.4v-3.2h3.4z",
-];
-/** Seven colours and six marks, so that 42 series in a row differ in one or the other. */
-const look = (index) => ({ colour: `var(--c${index % 7})`, mark: MARKS[index % MARKS.length] });
-const FAILED = { colour: "var(--bad)", mark: "M-5,-3l2,-2l3,3l3,-3l2,2l-3,3l3,3l-2,2l-3,-3l-3,3l-2,-2l3,-3z" };
-let chartCount = 0;
+// With `ast`, Vega interprets its expressions. The page's content security policy forbids compiling them.
+const EMBEDDING = { ast: true, actions: false, tooltip: false, defaultStyle: false, renderer: "svg", mode: "vega-lite" };
+const REACH = 40; // Pixels within which the pointer finds a point.
+let drawing = Promise.resolve();
 
-function ticks(low, high, log, room) {
-  if (log && high / low > 8) {
-    const [first, last] = [Math.floor(Math.log10(low)), Math.ceil(Math.log10(high))];
-    const within = (steps, every) => Array.from({ length: last - first + 1 }, (_, index) => first + index)
-      .filter((exponent) => exponent % every === 0)
-      .flatMap((exponent) => steps.map((step) => step * 10 ** exponent))
-      .filter((value) => value >= low && value <= high);
-    const choices = [within([1, 2, 5], 1), within([1, 3], 1), within([1], 1), within([1], 2), within([1], 4)];
-    return choices.find((choice) => choice.length <= room) ?? choices.at(-1);
+/** A chart with its title, its caption and buttons that save it. */
+function chart({ name, title, caption, spec }) {
+  const canvas = h("div.canvas", { "aria-hidden": "true" });
+  const ring = h("div.ring", { hidden: true });
+  const tip = h("div.tip", { role: "status" });
+  const label = `${title}. Left and right go through the points, and up and down through the series.`;
+  const holder = h("div.chart", { tabindex: 0, role: "application", "aria-label": label, "aria-busy": "true", style: `min-height:${spec.height}px` }, canvas, ring, tip);
+  const reader = pointReader(holder, ring, tip, spec.usermeta.readout);
+  let drawn = null;
+  let drawnWidth = 0;
+
+  async function draw() {
+    const width = holder.clientWidth;
+    if (!width || width === drawnWidth) return;
+    drawnWidth = width;
+    drawn?.finalize();
+    drawn = await vegaEmbed(canvas, fitted(spec, width), EMBEDDING);
+    reader.use(drawn.view);
+    holder.removeAttribute("aria-busy");
   }
-  const unit = 10 ** Math.floor(Math.log10((high - low) / room));
-  const step = unit * [1, 2, 5, 10].find((each) => (high - low) / (unit * each) <= room);
-  const first = Math.ceil(low / step);
-  return Array.from({ length: Math.floor(high / step) - first + 1 }, (_, index) => (first + index) * step);
+
+  // One chart at a time, with a pause after each, so that a large study's page answers while it draws.
+  const pause = () => new Promise((resolve) => setTimeout(resolve));
+  const fail = (error) => holder.replaceWith(broken(error.message));
+  new ResizeObserver(() => (drawing = drawing.then(draw).catch(fail).then(pause))).observe(holder);
+
+  return h("figure", { "data-name": name }, h("h3", title), holder, h("figcaption.small.muted", caption),
+    h("div.tools", ["svg", "png"].map((type) => h("button", { click: () => saveChart(name, spec, type) }, `Save ${type.toUpperCase()}`))));
 }
 
-function scale(axis, values, from, to) {
-  const [into, back] = axis.log ? [Math.log, Math.exp] : [(v) => v, (v) => v];
-  const [low, high] = [into(axis.min ?? least(values)), into(axis.max ?? most(values))];
-  const pad = (high - low) * 0.04 || Math.abs(high) * 0.05 || 1;
-  const [start, end] = [axis.min === 0 ? 0 : low - pad, high + pad];
-  const place = (value) => Math.max(-1e4, Math.min(1e4, from + ((into(value) - start) / (end - start)) * (to - from)));
-  return Object.assign(place, { low: back(start), high: back(end) });
+/** A copy of a chart that fills a width, with as many columns in its legend as fit. */
+function fitted(spec, width) {
+  const copied = structuredClone(spec);
+  const entries = spec.layer.flatMap((layer) => layer.encoding.color?.scale.domain ?? []);
+  const entryWidth = 30 + 7 * most([8, ...entries.map((entry) => entry.length)]);
+  const room = width - 60;
+  Object.assign(copied.config.legend, { columns: Math.max(1, Math.floor(room / entryWidth)), labelLimit: room - 20 });
+  return { ...copied, width, autosize: { type: "fit-x", contains: "padding" } };
 }
 
-/**
- * A series has `points` of [x, y, perhaps a name], a `colour`, and any of `name`, `line`, `dash`, `mark`, `marks`
- * ("all" or "last") and `faint`. `band` is rows of [x, low, high]. A series marked `extra` does not widen the axes.
- */
-function chart({ x, y, series, band = [], height = 340, title }) {
-  const drawable = ([px, py]) => isNumber(px) && isNumber(py) && (!x.log || px > 0);
-  series = series.map((each) => ({ ...each, points: each.points.filter(drawable) })).filter((each) => each.points.length);
-  const all = series.filter((each) => !each.extra).flatMap((each) => each.points);
-  if (!all.length) return h("p.muted", "There is nothing to draw.");
-  const holder = h("div.chart", { style: `height:${height}px` });
-  let drawnAt = 0;
+/** Save a chart as results/figures/ has it, whatever the page's width and theme. */
+async function saveChart(name, spec, type) {
+  const { view, finalize } = await vegaEmbed(h("div"), { ...structuredClone(spec), background: "white" }, EMBEDDING);
+  if (type === "svg") download(`${name}.svg`, new Blob([await view.toSVG()], { type: "image/svg+xml" }));
+  else (await view.toCanvas(3)).toBlob((image) => download(`${name}.png`, image));
+  finalize();
+}
 
-  function draw(width) {
-    const [left, right, top, bottom] = [46, width - 8, 22, height - 40];
-    const across = scale(x, all.map((point) => point[0]), left, right);
-    const up = scale(y, all.map((point) => point[1]), bottom, top);
-    const at = (px, py) => `${across(px).toFixed(1)},${up(py).toFixed(1)}`;
-    const inside = ([px, py]) => across(px) >= left && across(px) <= right && up(py) >= top && up(py) <= bottom;
-    const clip = `clip${chartCount++}`;
-    const outline = [...band.map((row) => at(row[0], row[1])), ...band.map((row) => at(row[0], row[2])).reverse()];
-    const shapes = series.map((each) => svg("g", { opacity: each.faint ? 0.12 : null },
-      each.line && svg("path", {
-        d: `M${each.points.map((point) => at(...point)).join("L")}`, fill: "none", "stroke-linejoin": "round",
-        style: `stroke:${each.colour}`, "stroke-width": each.line, "stroke-dasharray": each.dash,
-      }),
-      (each.marks === "all" ? each.points : each.marks === "last" ? each.points.slice(-1) : []).map((point) => svg("path", {
-        d: each.mark, transform: `translate(${across(point[0])},${Math.max(top + 5, up(point[1]))})`,
-        style: `fill:${each.colour};stroke:var(--card)`,
-      }))));
-    const ring = svg("circle", { r: 7, fill: "none", "stroke-width": 1.5, style: "stroke:var(--text)", visibility: "hidden" });
-    const tip = document.getElementById("tip");
-    const hide = () => (ring.setAttribute("visibility", "hidden"), (tip.hidden = true));
-
-    function point(event) {
-      const box = holder.getBoundingClientRect();
-      let near = { distance: 40 };
-      for (const each of series.filter((one) => one.name && !one.faint)) {
-        for (const spot of each.points) {
-          const distance = Math.hypot(box.left + across(spot[0]) - event.clientX, box.top + up(spot[1]) - event.clientY);
-          if (distance < near.distance && inside(spot)) near = { distance, each, spot };
-        }
-      }
-      if (!near.spot) return hide();
-      const [px, py, name] = near.spot;
-      fill(ring, { cx: across(px), cy: up(py), visibility: "visible" }, []);
-      refill(tip, h("b", name ?? near.each.name), `\n${y.label}: ${digits(py, 5)}\n${x.label}: ${x.write(px)}`).hidden = false;
-      tip.style.left = `${Math.max(4, Math.min(event.clientX + 12, innerWidth - tip.offsetWidth - 20))}px`;
-      tip.style.top = `${Math.max(4, event.clientY - tip.offsetHeight - 12)}px`;
+/** The points of a drawn chart's readable layers, as a list for each series. */
+function seriesOf(view) {
+  const found = [];
+  function visit(mark, left, top) {
+    if (mark.marktype === "group") {
+      for (const group of mark.items) group.items.forEach((inner) => visit(inner, left + (group.x ?? 0), top + (group.y ?? 0)));
+    } else if (mark.name?.startsWith("readable")) {
+      const visible = mark.items.filter((item) => (item.opacity ?? 1) > 0.5 && item.y >= 0);
+      const points = visible.map((item) => ({ x: left + item.x, y: top + item.y, datum: item.datum, colour: item.fill }));
+      found.push(...groupBy(points, (point) => point.colour).values());
     }
-
-    const events = { pointermove: point, pointerdown: point, pointerleave: (event) => event.pointerType !== "touch" && hide() };
-    refill(holder, svg("svg", { width, height, role: "img", "aria-label": title, ...events },
-      svg("clipPath", { id: clip }, svg("rect", { x: left, y: top, width: right - left, height: bottom - top })),
-      ticks(up.low, up.high, y.log, 7).map((value) => [
-        svg("line", { class: "rule", x1: left, x2: right, y1: up(value), y2: up(value) }),
-        svg("text", { x: left - 7, y: up(value) + 4, "text-anchor": "end" }, (y.write ?? digits)(value, 4)),
-      ]),
-      ticks(across.low, across.high, x.log, Math.max(3, Math.floor(width / 75))).map((value) => [
-        svg("line", { class: "rule", x1: across(value), x2: across(value), y1: bottom, y2: bottom + 5 }),
-        svg("text", { x: Math.min(across(value), width - 16), y: bottom + 18, "text-anchor": "middle" }, x.write(value)),
-      ]),
-      svg("line", { class: "rule", x1: left, x2: right, y1: bottom, y2: bottom }),
-      svg("text", { x: 0, y: 11 }, y.label),
-      svg("text", { x: (left + right) / 2, y: height - 3, "text-anchor": "middle" }, x.label),
-      svg("g", { "clip-path": `url(#${clip})` },
-        band.length > 0 && svg("path", { class: "band", d: `M${outline.join("L")}z`, style: "fill:var(--muted)", opacity: 0.18 }),
-        shapes),
-      ring));
   }
-
-  const redraw = () => holder.clientWidth && holder.clientWidth !== drawnAt && draw((drawnAt = holder.clientWidth));
-  new ResizeObserver(redraw).observe(holder);
-  queueMicrotask(redraw);
-  return holder;
+  const [left, top] = view.origin();
+  visit(view.scenegraph().root, left + view.padding().left, top + view.padding().top);
+  return found;
 }
 
-const swatch = ({ colour, mark, dash }) => svg("svg", { width: 22, height: 12, viewBox: "-11 -6 22 12", "aria-hidden": true },
-  svg("path", { d: "M-11,0H11", "stroke-width": 2, "stroke-dasharray": dash, style: `stroke:${colour}` }),
-  mark && svg("path", { d: mark, style: `fill:${colour}` }));
+/** Shows the figures of the point that is nearest to the pointer, or that the arrow keys have led to. */
+function pointReader(holder, ring, tip, readout) {
+  let series = [];
+  let place = null; // The index of a series, and of a point in it.
 
-/** A legend. With `pick`, pressing an entry singles it out, and pressing it again brings the others back. */
-function legend(entries, pick) {
-  const nodes = entries.map((entry) => {
-    if (!pick) return h("span", swatch(entry), entry.name);
-    const click = (event) => {
-      const pressed = event.currentTarget.getAttribute("aria-pressed") !== "true";
-      nodes.forEach((node) => node.setAttribute("aria-pressed", String(pressed && node === event.currentTarget)));
-      pick(pressed ? entry.key : null);
-    };
-    return h("button", { click, "aria-pressed": "false" }, swatch(entry), entry.name);
-  });
-  return h("div.legend", nodes);
+  function show(at) {
+    place = at;
+    ring.hidden = !at;
+    if (!at) return refill(tip);
+    const { x, y, datum } = series[at[0]][at[1]];
+    const write = (value) => (!isNumber(value) ? value : value >= 1e4 ? short(value) : digits(value, 5));
+    const lines = Object.entries(readout).filter(([field]) => datum[field] != null).map(([field, label]) => `\n${label}: ${write(datum[field])}`);
+    refill(tip, h("b", datum.name), lines);
+    Object.assign(ring.style, { left: `${x}px`, top: `${y}px` });
+    const above = y - tip.offsetHeight - 12;
+    tip.style.left = `${Math.max(0, Math.min(x + 12, holder.clientWidth - tip.offsetWidth))}px`;
+    tip.style.top = `${above < -30 ? y + 14 : above}px`;
+  }
+
+  function pointAt(event) {
+    const box = holder.getBoundingClientRect();
+    let nearest = { distance: REACH, at: null };
+    series.forEach((points, index) => points.forEach(({ x, y }, step) => {
+      const distance = Math.hypot(box.left + x - event.clientX, box.top + y - event.clientY);
+      if (distance < nearest.distance) nearest = { distance, at: [index, step] };
+    }));
+    show(nearest.at);
+  }
+
+  function move(event) {
+    if (event.key === "Escape") return show(null);
+    const steps = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0], Home: [0, -Infinity], End: [0, Infinity] }[event.key];
+    if (!steps || !series.length) return;
+    event.preventDefault();
+    if (!place) return show([0, 0]);
+    const index = (place[0] + steps[0] + series.length) % series.length;
+    show([index, Math.max(0, Math.min(place[1] + steps[1], series[index].length - 1))]);
+  }
+
+  // A finger leaves as soon as it is lifted. Its point stays until the chart loses the focus, as on a tap elsewhere.
+  const pointerleave = (event) => event.pointerType !== "touch" && show(null);
+  const pointerdown = (event) => {
+    holder.focus({ preventScroll: true });
+    pointAt(event);
+  };
+  fill(holder, { pointermove: pointAt, pointerdown, pointerleave, keydown: move, blur: () => show(null) }, []);
+  return {
+    use(view) {
+      series = seriesOf(view);
+      show(null);
+    },
+  };
 }

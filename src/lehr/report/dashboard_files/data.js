@@ -18,7 +18,7 @@ function tokenizersSection(summary, models) {
   const languages = unique(parallel.flatMap((each) => Object.keys(each.parity)));
   return [
     h("p.lede", "The unigram score is the best that a model can do on the held-out text without looking at any context."),
-    card(null, table(used([
+    card(null, table("tokenizers", used([
       column("tokenizer", (row) => row.each.name),
       { label: "source", value: (row) => row.source, left: true },
       column("vocabulary", (row) => row.each.vocab_size, whole),
@@ -28,7 +28,7 @@ function tokenizersSection(summary, models) {
       column("training tokens", (row) => row.tokens, short),
       column("unigram bits per byte", (row) => row.unigram, fixed),
     ], rows), rows)),
-    parallel.length > 0 && card("Parity: tokens for the same sentences, relative to one language", table([
+    parallel.length > 0 && card("Parity: tokens for the same sentences, relative to one language", table("parity", [
       column("tokenizer", (each) => each.name),
       ...languages.map((name) => column(name, (each) => own(each.parity, name), (value) => fixed(value, 2))),
     ], parallel)),
@@ -48,7 +48,7 @@ function dataSection(summary, models) {
   const who = (group) => (group.length > 3 ? plural(group.length, "model") : group.map(([, name]) => name).join(", "));
   return [
     h("p.lede", "What was read, what was held out, and what was dropped."),
-    sources.length > 0 && card(null, table(used([
+    sources.length > 0 && card(null, table("sources", used([
       column("source", (row) => row.name),
       column("documents", (row) => row.documents, whole),
       column("size", (row) => row.bytes, bytes),
@@ -74,12 +74,14 @@ function sample(each) {
 
 function samplesSection(summary, models) {
   const asked = unique(models.flatMap((model) => Object.keys(model.evals ?? {}).filter((name) => model.evals[name].examples)));
-  const kinds = [["free text", (model) => model.samples], ...asked.map((name) => [`answers to ${name}`, (model) => own(model.evals, name)?.examples])]
+  // A fine-tune is not made to go on with free text. Its replies stand beside its parent's, further up.
+  const freeText = (model) => (model.against_parent?.replies.length ? [] : model.samples);
+  const kinds = [["free text", freeText], ...asked.map((name) => [`answers to ${name}`, (model) => own(model.evals, name)?.examples])]
     .filter(([, of]) => models.some((model) => of(model)?.length));
   if (!kinds.length) return null;
   return [
     h("p.lede", "The prompt is in bold. Models come in the order of their scores."),
-    chooser("Show", kinds, (of) => firstFew(h("div.grid.fill"), ranked(models).filter((model) => of(model)?.length), 3, (model) =>
+    chooser("Show", "samples", kinds, (of) => firstFew(h("div.grid.fill"), ranked(models).filter((model) => of(model)?.length), 3, (model) =>
       h("div.card", h("div.head", h("h3", model.name), statusBadge(model), h("span.small.muted", isNumber(model.bpb) && fixed(model.bpb))), of(model).map(sample)))),
   ];
 }

@@ -8,10 +8,11 @@ function modelsSection(summary, models) {
   const rows = ranked([...models, ...references]);
   if (!rows.length) return null;
   const isBest = (row) => row.kind !== "reference" && row.name === summary.best?.model;
-  const remark = (row) => (row.kind === "reference" ? badge("outside reference") : [isBest(row) && badge("★ best", "good"), statusBadge(row)]);
+  const remark = (row) => (row.kind === "reference" ? badge("outside reference") : [isBest(row) && badge("★ lowest", "good"), statusBadge(row)]);
   const columns = used([
     { label: "model", value: (row) => row.name, cell: (row) => [row.name, " ", remark(row)] },
-    { label: "bits per byte", value: (row) => (isVoid(row, summary.metric?.scores) ? null : row.bpb), cell: (row) => withError(row.bpb, row.bpb_stderr, MEASURES.bpb.write) },
+    { label: "bits per byte", value: (row) => (isVoid(row, summary.metric?.scores) ? null : row.bpb), cell: (row) => MEASURES.bpb.write(row.bpb) },
+    { label: "± standard error", value: (row) => row.bpb_stderr, write: MEASURES.bpb.write },
     column("parameters", (row) => row.parameters, short),
     column("tokens", (row) => row.tokens, short),
     column("text seen", (row) => row.bytes_seen, bytes),
@@ -21,12 +22,22 @@ function modelsSection(summary, models) {
     { label: "kind", value: (row) => row.kind, left: true },
     { label: "note", value: (row) => row.note || null, write: (note) => note, left: true },
   ], rows);
-  const body = h("div", table(columns, rows, 20));
-  const input = (event) => refill(body, table(columns, rows.filter((row) => row.name.toLowerCase().includes(event.target.value.toLowerCase())), 20));
+  const body = h("div");
+  const filter = () => choices.get("filter") ?? "";
+  const show = () => refill(body, table("models", columns, rows.filter((row) => row.name.toLowerCase().includes(filter().toLowerCase())), { count: 20 }));
+  const input = ({ target }) => {
+    remember("filter", target.value || null);
+    show();
+  };
+  const search = h("input", { type: "search", placeholder: "Filter by name", "aria-label": "Filter by name", value: filter(), input });
+  const { flops, saved_by_branching: saved, train_seconds: seconds } = summary.compute ?? {};
+  show();
   return [
-    h("p.lede", summary.metric?.name && `Scored on ${summary.metric.name}, ± one standard error over documents. `,
-      `Tokens and FLOPs include a model's ancestors'. 100% of optimal is ${summary.tokens_per_parameter ?? 20} tokens a parameter.`),
-    card(null, rows.length > 20 && h("div.controls", h("input", { type: "search", placeholder: "Filter by name", "aria-label": "Filter by name", input })), body),
+    h("p.lede", summary.metric?.name && `Bits per byte measure how well a model predicts held-out text of ${summary.metric.name}, and lower is better. `,
+      `Tokens and FLOPs include a model's ancestors'. 100% of optimal is ${summary.tokens_per_parameter ?? 20} tokens a parameter. `,
+      flops > 0 && `Training took ${power(flops)} FLOPs and ${clock(seconds)}. `,
+      saved > 0 && `Branching the cooldowns off their runs saved ${percent(saved / (saved + flops), 0)} of the compute.`),
+    card(null, (rows.length > 12 || filter()) && h("div.controls", search), body),
   ];
 }
 
@@ -35,39 +46,29 @@ function comparisonsSection(summary) {
   if (!all.length) return null;
   const names = unique([summary.metric.name, ...all.flatMap((each) => Object.keys({ ...each.differences, ...each.withheld }))].filter(Boolean));
   const everywhere = all[0].notes.filter((note) => all.every((each) => each.refused || each.notes.includes(note)));
-  return [
-    h("p.lede", "Models that differ in one factor. Each bar is a 95% interval on the change in score, and one that crosses the line shows no clear difference. ",
-      everywhere.map((note) => h("b", note, " "))),
-    chooser("Score", (names.length ? names : [""]).map((name) => [name, name]), (name) =>
-      [...groupBy(all, (each) => each.factor)].map(([factor, group]) => {
-        const found = group.map((each) => own(each.differences, name)).filter(Boolean);
-        const reach = most(found.flatMap((each) => [each.value, each.low, each.high]).map(Math.abs)) || 1;
-        return card(`By ${factor}`, firstFew(h("div"), group, 3, (each) => versus(each, name, reach, everywhere)));
-      })),
+  const side = ({ models }) => models[0] + (models.length > 1 ? ` (${models.length} seeds)` : "");
+  const verdict = (row) => (!row.measure ? "not compared" : ({ second: "better", first: "worse" })[row.better] ?? (isNumber(row.low) ? "no clear difference" : "no interval"));
+  const columns = [
+    textColumn("factor", (row) => row.factor),
+    { ...textColumn("from → to", (row) => row.step), cell: (row) => [row.step, h("div.small.muted", row.models)], numbers: ({ step, models }) => ({ step, models }) },
+    { label: "change", value: (row) => row.value, cell: (row) => signed(row.value, MEASURES[row.measure]?.write) },
+    intervalColumn("95% interval"),
+    { ...textColumn("verdict", verdict), cell: (row) => [verdict(row), row.notes.map((note) => h("div.small.muted.note", note))] },
+    textColumn("over", (row) => row.over?.join(" and ") || null),
   ];
-}
 
-function versus({ first, second, refused, withheld, differences, notes }, score, reach, said) {
-  const found = own(differences, score);
-  const both = (key, write) => unique([write(first[key]), write(second[key])]).join(" → ");
-  const name = (side) => side.models[0] + (side.models.length > 1 ? ` (${side.models.length} seeds)` : "");
-  const what = h("div", h("b", `${first.label} → ${second.label}`),
-    h("div.small.muted", `${name(first)} → ${name(second)}`),
-    h("div.small.muted", `${both("tokens", short)} tokens`, first.bytes_seen && second.bytes_seen && `, ${both("bytes_seen", bytes)} of text`));
-  if (!found) return h("div.versus", what, h("div.whole.small", badge("not compared", "warn"), " ", own(withheld, score) ?? refused ?? "They have no such score in common."));
-  const { write, label } = MEASURES[found.measure];
-  const place = (value) => `${50 + (48 * value) / reach}%`;
-  const colour = found.better ? "var(--accent)" : "var(--muted)";
-  const verdict = found.better ? `${{ first, second }[found.better].label} is better` : isNumber(found.low) ? "no clear difference" : "no interval";
-  return h("div.versus", what,
-    svg("svg", { "aria-hidden": true },
-      svg("line", { x1: 0, x2: "100%", y1: 11, y2: 11, style: "stroke:var(--line)" }),
-      svg("line", { x1: "50%", x2: "50%", y1: 0, y2: 22, style: "stroke:var(--muted)" }),
-      isNumber(found.low) && svg("line", { x1: place(found.low), x2: place(found.high), y1: 11, y2: 11, "stroke-width": 3, style: `stroke:${colour}` }),
-      svg("circle", { cx: place(found.value), cy: 11, r: 4, "stroke-width": 1.5, style: `stroke:${colour};fill:${found.better ? colour : "var(--card)"}` })),
-    h("div", h("b", signed(found.value, write)), ` ${label}: ${verdict}`,
-      isNumber(found.low) && h("div.small.muted", `${signed(found.low, write)} to ${signed(found.high, write)}, over ${found.over.join(" and ")}`)),
-    notes.filter((note) => !said.includes(note)).map((note) => h("div.whole.small.muted", note)));
+  function rowOf({ factor, first, second, refused, withheld, differences, notes }, score) {
+    const found = own(differences, score);
+    const remarks = found ? notes.filter((note) => !everywhere.includes(note)) : [own(withheld, score) ?? refused];
+    return { ...found, factor, step: `${first.label} → ${second.label}`, models: `${side(first)} → ${side(second)}`, notes: remarks };
+  }
+
+  return [
+    h("p.lede", "Every two models that differ in one factor. Both are scored on the same documents, and paired by them. ",
+      "A change whose 95% interval holds zero is no clear difference. ", everywhere.map((note) => h("b", note, " "))),
+    chooser("Score", "compared", (names.length ? names : [""]).map((name) => [name, name]), (name) =>
+      card(null, table("comparisons", columns, all.map((each) => rowOf(each, name)).filter((row) => row.measure || row.notes[0]), { count: 6 }))),
+  ];
 }
 
 function scoresSection(summary, models) {
@@ -81,7 +82,7 @@ function scoresSection(summary, models) {
 
   function scoreColumn(name, title, key = measureOf(example(name)), write = MEASURES[key]?.write, error = "stderr") {
     const { chance, sampled, limit, bytes: size, items } = example(name);
-    const about = [MEASURES[key]?.label, key === "accuracy" && isNumber(chance) && `chance ${percent(chance)}`].filter(Boolean).join(", ");
+    const about = [MEASURES[key] && whichWay(key), key === "accuracy" && isNumber(chance) && `chance ${percent(chance)}`].filter(Boolean).join(", ");
     const amount = [sampled && "a sample of", limit && "the first", isNumber(items) ? plural(items, "item") : isNumber(size) && bytes(size)];
     const cell = (model) => {
       const score = own(model.evals, name);
@@ -90,7 +91,9 @@ function scoresSection(summary, models) {
         score?.truncated > 0 && h("div.small.muted", `${whole(score.truncated)} cut to fit`)];
     };
     const label = [h("b", title), about && h("div", about), h("div", amount.filter(Boolean).join(" "))];
-    return { label, value: (model) => (isVoid(model, [name]) ? null : own(model.evals, name)?.[key]), cell };
+    const value = (model) => (isVoid(model, [name]) ? null : own(model.evals, name)?.[key]);
+    const numbers = (model) => ({ [title]: value(model), [`${title}, standard error`]: own(model.evals, name)?.[error] });
+    return { label, value, cell, numbers };
   }
 
   const plain = (name) => [
@@ -98,13 +101,15 @@ function scoresSection(summary, models) {
     isNumber(example(name).accuracy_normalized) && scoreColumn(name, `${name}, by length`, "accuracy_normalized", percent, "stderr_normalized"),
     example(name).task === "last_word" && scoreColumn(name, `${name}, perplexity`, "perplexity", short, null),
   ].filter(Boolean);
+  // The section on models has the one score that all are ranked by.
+  const hasMore = (model) => Object.keys(model.evals).some((name) => name !== summary.metric?.name);
   const cards = [...sets].map(([set, members]) => {
-    if (!set) return names.length > 1 || !summary.metric?.name ? card(null, table([first, ...members.flatMap(plain)], scored)) : null;
+    if (!set) return names.length > 1 || !summary.metric?.name ? card(null, table("scores", [first, ...members.flatMap(plain)], scored.filter(hasMore))) : null;
     const measures = [["bits a sentence, which compare across languages", ["bits_per_document", (v) => fixed(v, 1), null]], ["bits per byte", ["bpb"]]];
-    return card(`${set}, by language`, chooser("Show", measures, (how) =>
-      table([first, ...members.map((name) => scoreColumn(name, example(name).language, ...how))], scored)));
+    return card(`${set}, by language`, chooser("Show", `unit-${set}`, measures, (how) =>
+      table(set, [first, ...members.map((name) => scoreColumn(name, example(name).language, ...how))], scored)));
   });
-  cards.push(tuned.length > 0 && card("Fine-tunes: loss on held-out completions, in nats a token", table([
+  cards.push(tuned.length > 0 && card("Fine-tunes: loss on held-out completions, in nats a token", table("fine-tunes", [
     first, { label: "from", value: (model) => model.parent, left: true },
     ...["before", "after"].map((when) => ({
       label: when, value: (model) => model.facts.completion_loss[when],
@@ -112,7 +117,7 @@ function scoresSection(summary, models) {
     })),
     {
       label: "95% interval of the change", value: (model) => model.facts.completion_change?.value,
-      cell: ({ facts }) => (isNumber(facts.completion_change?.low) ? range(facts.completion_change, (value) => signed(value, fixed)) : "–"),
+      cell: ({ facts }) => changeRange(facts.completion_change, fixed),
     },
     column("training examples", (model) => model.facts.examples?.train, whole),
     column("held out", (model) => model.facts.examples?.validation, whole),
@@ -123,8 +128,13 @@ function scoresSection(summary, models) {
 function lineageSection(summary, models) {
   if (!models.length) return null;
   const children = groupBy(models, (model) => model.parent ?? null);
+  const forPeople = (value) => {
+    if (!isNumber(value)) return shown(value);
+    if (Math.abs(value) >= 1e9) return power(value);
+    return Number.isInteger(value) ? whole(value) : digits(value, 4);
+  };
   const flat = (values, prefix = "") => Object.entries(values ?? {}).flatMap(([key, value]) =>
-    (value?.constructor === Object ? flat(value, `${prefix}${key}.`) : value == null || value.length === 0 ? [] : [[prefix + key, shown(value)]]));
+    (value?.constructor === Object ? flat(value, `${prefix}${key}.`) : value == null || value.length === 0 ? [] : [[prefix + key, forPeople(value)]]));
 
   function node(model) {
     const about = [model.kind, model.branch_tokens && `from ${model.parent} at ${short(model.branch_tokens)}`, model.tokens && `${short(model.tokens)} tokens`];

@@ -17,8 +17,6 @@ function h(tag, ...children) {
   return fill(node, children[0]?.constructor === Object ? children.shift() : null, children);
 }
 
-const svg = (tag, attributes, ...children) =>
-  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 const refill = (node, ...children) => (node.replaceChildren(), fill(node, null, children));
 
 const isNumber = (value) => typeof value === "number";
@@ -38,7 +36,6 @@ const clock = orDash((s) => (s < 90 ? `${digits(s, 2)} s` : s < 5400 ? `${digits
 const plural = (count, word) => `${whole(count)} ${word}${count === 1 ? "" : "s"}`;
 const shown = (value) => (value == null ? "default" : typeof value === "string" ? value : JSON.stringify(value));
 const unique = (values) => [...new Set(values)];
-const least = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
 const most = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
 /** A key of the user's choosing, such as a model named `constructor`, must not find what objects inherit. */
 const own = (object, key) => (object && Object.hasOwn(object, key) ? object[key] : undefined);
@@ -55,11 +52,14 @@ const MEASURES = {
   mse: { label: "squared error", write: (value) => digits(value, 4), sign: -1 },
   nats_per_token: { label: "nats a token", write: (value) => fixed(value, 4), sign: -1 },
 };
+const whichWay = (measure) => `${MEASURES[measure].label}, ${MEASURES[measure].sign > 0 ? "higher" : "lower"} is better`;
 const measureOf = (score) => Object.keys(MEASURES).find((key) => isNumber(score?.[key]));
+const changeRange = (change, write) => (isNumber(change?.low) ? `${signed(change.low, write)} to ${signed(change.high, write)}` : "–");
 const withError = (value, error, write) => [write(value), isNumber(value) && isNumber(error) && h("small", ` ± ${write(error)}`)];
 
 const badge = (text, tone) => h(tone ? `span.badge.${tone}` : "span.badge", text);
 const card = (title, ...children) => h("div.card", title && h("h3", title), children);
+const broken = (cause) => h("div.card.alert.broken", `This part of the summary cannot be shown: ${cause}`);
 const list = (items) => items?.length > 0 && h("ul.small", items.map((item) => h("li", item)));
 const pairs = (rows) => h("dl", rows.filter(Boolean).map(([key, value]) => [h("dt", key), h("dd", value)]));
 
@@ -90,19 +90,6 @@ function statusBadge(model) {
   return [...groupBy(grave, (flag) => flag.label).values()].map(([flag]) => flagBadge(flag));
 }
 
-/** A menu of [label, value] options. There is none for a single option. */
-function menu(label, options, choose, chosen = 0) {
-  const entries = options.map(([text], index) => h("option", { selected: index === chosen }, text));
-  const change = (event) => choose(options[event.target.selectedIndex][1]);
-  return options.length > 1 && h("label", label, " ", h("select", { change }, entries));
-}
-
-/** A menu, and below it what `draw` makes of the choice. */
-function chooser(label, options, draw) {
-  const body = h("div", draw(options[0][1]));
-  return [h("div.controls", menu(label, options, (value) => refill(body, draw(value)))), body];
-}
-
 /** The first items in a container, and a button for the rest, which are built only then. */
 function firstFew(container, items, count, draw) {
   fill(container, null, items.slice(0, count).map(draw));
@@ -110,38 +97,8 @@ function firstFew(container, items, count, draw) {
   return [container, items.length > count && h("button.more", { click }, `Show all ${items.length}`)];
 }
 
-/** A table that sorts by any column. A column has `label`, `value(row)`, and perhaps `write`, `cell` and `left`. */
-function table(columns, rows, count = 12) {
-  const body = h("tbody");
-  const lines = rows.map((row) => {
-    const cells = columns.map((column, index) => {
-      const content = column.cell ? column.cell(row) : (column.write ?? ((v) => v ?? "–"))(column.value(row));
-      return index ? h(column.left ? "td.left" : "td", content) : h("th", { scope: "row" }, content);
-    });
-    return { row, node: h("tr", cells) };
-  });
-  const heads = columns.map((column, index) =>
-    h(column.left ? "th.left" : "th", { scope: "col" }, h("button", { click: () => sort(index) }, column.label)));
-
-  function sort(index) {
-    const sign = heads[index].getAttribute("aria-sort") === "ascending" ? -1 : 1;
-    heads.forEach((head) => head.removeAttribute("aria-sort"));
-    heads[index].setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
-    const order = (a, b) => {
-      if (a == null || b == null) return (a == null) - (b == null); // What is missing goes last, both ways.
-      return sign * (isNumber(a) ? a - b : String(a).localeCompare(b, "en", { numeric: true }));
-    };
-    lines.sort((a, b) => order(columns[index].value(a.row), columns[index].value(b.row)));
-    show();
-  }
-
-  const show = () => refill(body, lines.slice(0, count).map((line) => line.node));
-  const click = (event) => ((count = lines.length), show(), event.target.remove());
-  if (lines.length <= count * 1.5) count = lines.length;
-  show();
-  return [h("div.scroll", h("table", h("thead", h("tr", heads)), body)), count < lines.length && h("button.more", { click }, `Show all ${lines.length}`)];
+function download(name, contents) {
+  const url = URL.createObjectURL(contents);
+  h("a", { href: url, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(url), 60_000);
 }
-
-const column = (label, value, write) => ({ label, value, write });
-/** The columns in which some row has a value. */
-const used = (columns, rows) => columns.filter((each) => rows.some((row) => each.value(row) != null));

@@ -1,31 +1,35 @@
 // Each fine-tune against the model that it started from, and the exported files.
 
-const changeRange = (change, write) => (isNumber(change?.low) ? range(change, (value) => signed(value, write)) : "–");
-
-function tuningSection(summary, models) {
+function tuningAnswer({ charts }, models) {
   const tuned = models.filter((model) => model.against_parent);
-  if (!tuned.length) return null;
   return [
-    h("p.lede", "Both models are scored on the same items. A change is clear if its 95% interval leaves out zero."),
+    h("p.lede", "Both models are scored on the same items, and paired by them. A change is clear if its 95% interval leaves out zero."),
     firstFew(h("div"), tuned, 4, (model) => card(`${model.name} against ${model.parent}`, changesTable(model), repliesTable(model))),
+    h("div.grid", charts.map((each) => card(null, chart(each)))),
   ];
 }
 
-function changesTable({ kind, evals, against_parent: { held_out: heldOut, scores, withheld } }) {
+/** The column of a change's 95% interval, for rows that have a `measure`, a `low` and a `high`. */
+const intervalColumn = (label) => ({
+  label, value: (row) => row.low, numbers: ({ low, high }) => ({ low, high }),
+  cell: (row) => changeRange(row, MEASURES[row.measure]?.write),
+});
+
+function changesTable({ name: tuned, kind, evals, against_parent: { held_out: heldOut, scores, withheld } }) {
   const rows = [
     heldOut && { ...heldOut, name: kind === "dpo" ? "held-out pairs ranked right" : "held-out loss", worse: "worse" },
-    ...Object.entries(scores).map(([name, change]) => ({ ...change, name, worse: "forgot some" })),
+    ...Object.entries(scores).map(([name, change]) => ({ ...change, name, worse: "forgot" })),
   ].filter(Boolean);
   const figure = (label, key) => ({ label, value: (row) => row[key], cell: (row) => MEASURES[row.measure].write(row[key]) });
   const verdict = (row) => (row.better === "second" ? badge("✓ better", "good") : row.better ? badge(`✕ ${row.worse}`, "bad") : badge("no clear difference"));
   const margin = kind === "dpo" && evals.preferences?.margin;
   return [
-    rows.length > 0 && table([
-      { label: "score", value: (row) => row.name, cell: (row) => [row.name, h("div.small.muted", MEASURES[row.measure].label), row.note && h("div.small.muted", row.note)] },
-      { label: "verdict", value: (row) => row.better, cell: verdict, left: true },
+    rows.length > 0 && table(`changes-${tuned}`, [
+      { label: "score", value: (row) => row.name, cell: (row) => [row.name, h("div.small.muted", whichWay(row.measure)), row.note && h("div.small.muted", row.note)] },
+      { label: "verdict", value: (row) => ({ second: "better", first: "worse" })[row.better] ?? "no clear difference", cell: verdict, left: true },
       figure("before", "first"),
       figure("after", "second"),
-      { label: "95% interval of the change", value: (row) => row.value, cell: (row) => changeRange(row, MEASURES[row.measure].write) },
+      intervalColumn("95% interval of the change"),
     ], rows),
     margin && h("p.small.muted", `The better reply's reward is above the worse one's by ${signed(margin.value, fixed)} on average (${changeRange(margin, fixed)}).`),
     Object.entries(withheld).map(([name, reason]) => h("p.small.muted", `${name} is not compared: ${reason}`)),
@@ -44,14 +48,14 @@ function exportsSection(summary) {
   const files = Object.entries(summary.exports ?? {}).filter(([, each]) => each.gguf).map(([name, each]) => ({ ...each.gguf, name, model: each.model }));
   if (!files.length) return null;
   const { write } = MEASURES.bpb;
-  return card("GGUF files", table(used([
+  return card("GGUF files", table("exports", used([
     column("export", (file) => file.name),
     { label: "of", value: (file) => file.model, left: true },
     { label: "type", value: (file) => file.type, left: true },
     column("size", (file) => file.bytes, bytes),
     column("bits per byte, unquantised", (file) => file.cost?.before, write),
     column("cost of quantising", (file) => file.cost?.value, (value) => signed(value, write)),
-    { label: "its 95% interval", value: (file) => file.cost?.low, cell: (file) => changeRange(file.cost, write) },
+    { label: "its 95% interval", value: (file) => file.cost?.low, cell: (file) => changeRange(file.cost, write), numbers: ({ cost }) => ({ low: cost?.low, high: cost?.high }) },
     { label: "measured on", value: (file) => file.cost && `${bytes(file.cost.bytes)} of ${file.cost.text}`, left: true },
   ], files), files));
 }

@@ -1,0 +1,177 @@
+"""Charts of scores with their intervals: a sweep, fine-tunes before and after, and experiments."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lehr.analysis.scores import MEASURES, UNITS
+from lehr.report.before_and_after import fine_tunes
+from lehr.report.charts import vega
+from lehr.report.charts.vega import Chart, Spec
+from lehr.report.layout import Table, one_line
+from lehr.report.means import Summary, group_name, mean_of, score_names, score_title, written, written_interval
+
+Row = dict[str, Any]
+
+_MOST_SCORES = 12
+_MOST_ROWS = 30
+_ROW_HEIGHT = 46
+_READOUT = {"score": "score", "change": "change", "interval": "95% interval"}
+
+
+def sweep_charts(summary: Summary, sweep: Mapping[str, Any]) -> dict[str, Chart]:
+    """Return a sweep's chart for each score, starting with the one that it is judged by."""
+    scores = list(dict.fromkeys([sweep["score"], *score_names(summary)]))[:_MOST_SCORES]
+    charts = {score: _sweep_chart(summary, sweep, score) for score in scores}
+    return {score: chart for score, chart in charts.items() if chart}
+
+
+def _sweep_chart(summary: Summary, sweep: Mapping[str, Any], score: str) -> Chart | None:
+    factor, all_series = sweep["factor"], sweep["series"][: len(vega.COLOURS)]
+    levels = [level for series in all_series for level in series["levels"]]
+    has_seeds = all(len(level["models"]) > 1 for level in levels)
+    rows = [row for series in all_series for row in _series_rows(summary, series, score, has_seeds)]
+    if len(rows) < 2:
+        return None
+    measure = rows[0]["measure"]
+    scale = _score_axis("mean", score_title(score, measure), measure)
+    names = list(dict.fromkeys(row["series"] for row in rows))
+    colour, marks = vega.series("series", None, names, shapes=False), vega.series("series", None, names)
+    if all(row["value"] is not None for row in rows):
+        axes = {"x": _value_axis(factor, rows), "y": scale}
+        layers = [
+            vega.layer({"type": "line", "strokeWidth": 1.2}, **colour),
+            vega.layer(_BAR, y=scale | {"field": "low"}, y2={"field": "high"}, **colour),
+            vega.layer(vega.dots(), readable=True, **marks),
+        ]
+        spec = vega.layered(layers, _READOUT, data={"values": rows}, encoding=axes)
+    else:
+        spec = _dot_rows(rows, scale, "series", names)
+
+    if has_seeds:
+        caption = "Points are means over seeds, and bars their 95% intervals."
+    else:
+        caption = "A bar is the 95% interval of that point's difference from the best, drawn around the point."
+    if len(all_series) < len(sweep["series"]):
+        caption += f" These are the best {len(all_series)} of {len(sweep['series'])} series."
+    name = file_name("sweep", factor) if score == sweep["score"] else file_name("sweep", factor, score)
+    return Chart(name, f"Score by {factor}", caption, spec)
+
+
+def _series_rows(summary: Summary, series: Mapping[str, Any], score: str, has_seeds: bool) -> list[Row]:
+    rows = []
+    for index, level in enumerate(series["levels"]):
+        mean = mean_of(summary, level["models"], score)
+        behind = level["behind"].get(score)
+        if mean is None or (behind is None and index != series["best"]):  # Such a score is not comparable.
+            continue
+        row = {
+            "name": group_name(level["models"]),
+            "series": one_line(series["label"]),
+            "label": one_line(level["label"]),
+            "value": level["value"],
+            "measure": mean.measure,
+            "mean": vega.rounded(mean.value),
+            "score": written(mean.value, mean.measure),
+        }
+        if has_seeds:
+            row |= {"low": mean.low, "high": mean.high, "interval": written_interval(vars(mean))}
+        elif behind:
+            row |= _around(mean.value, behind["value"], behind)
+        rows.append(row)
+    return rows
+
+
+def _around(score: float, change: float, interval: Mapping[str, Any]) -> Row:
+    """Move a change's interval to the score that it ends at. It then holds the other score if the change is unclear."""
+    texts = {"change": written(change, interval["measure"], "+"), "interval": written_interval(interval, "+")}
+    if interval["low"] is None:
+        return texts
+    return texts | {end: vega.rounded(score - change + interval[end]) for end in ("low", "high")}
+
+
+def _value_axis(factor: str, rows: list[Row]) -> Spec:
+    """Return an axis with a tick at each value. It is logarithmic if the values were chosen by ratio."""
+    values = sorted({row["value"] for row in rows})
+    by_ratio = values[0] > 0 and values[-1] / values[0] >= 4
+    scale = {"type": "log" if by_ratio else "linear", "nice": False, "padding": 24}
+    if factor == "size" or factor.endswith("tokens"):
+        axis = vega.count("value", "parameters" if factor == "size" else factor, **scale)
+        return axis | {"axis": axis["axis"] | {"values": values, "format": ".3~s"}}
+    return vega.number("value", factor, **scale) | {"axis": {"values": values, "format": ".6~g", "grid": False}}
+
+
+def fine_tune_charts(summary: Summary) -> list[Chart]:
+    """Return a chart for each unit, of the fine-tunes' scores before and after."""
+    by_measure: dict[str, list[Row]] = {}
+    for name, model in fine_tunes(summary).items():
+        against = model["against_parent"]
+        held_out = "held-out pairs ranked right" if model["kind"] == "dpo" else "held-out loss"
+        for score, change in ({held_out: against["held_out"]} | against["scores"]).items():
+            if change:
+                by_measure.setdefault(change["measure"], []).extend(_before_and_after(name, model, score, change))
+    charts = []
+    for measure, rows in by_measure.items():
+        direction = "higher" if MEASURES[measure] > 0 else "lower"
+        scale = _score_axis("mean", f"{UNITS[measure]} ({direction} is better)", measure)
+        spec = _dot_rows(rows[: 2 * _MOST_ROWS], scale, "when", ["before", "after"])
+        caption = "A bar is the 95% interval of the change, drawn around the score after it."
+        charts.append(Chart(file_name("fine-tunes", measure), f"Before and after: {UNITS[measure]}", caption, spec))
+    return charts
+
+
+def _before_and_after(name: str, model: Mapping[str, Any], score: str, change: Mapping[str, Any]) -> list[Row]:
+    def row(when: str, whose: str, value: float) -> Row:
+        figures = {"mean": vega.rounded(value), "score": written(value, change["measure"])}
+        return {"label": f"{name}: {score}", "when": when, "name": whose, **figures}
+
+    after = row("after", name, change["second"]) | _around(change["second"], change["value"], change)
+    return [row("before", model["parent"], change["first"]), after]
+
+
+def experiments_chart(table: Table) -> Chart:
+    """Draw the table of `experiments_answer`."""
+    rows = []
+    for record in table.records[:_MOST_ROWS]:
+        label = one_line(record["experiment"])
+        row = {"label": label, "name": f"{label}: {record['model']}", "series": "", "mean": record["mean"]}
+        row["score"] = written(record["mean"], record["measure"])
+        if record["difference"] is not None:
+            row |= _around(record["mean"], record["difference"], record)
+        rows.append(row)
+    title = table.caption.removeprefix("Scores are ").removesuffix(".")
+    spec = _dot_rows(rows, _score_axis("mean", title, table.records[0]["measure"]), "series", [""])
+    caption = "A bar is the 95% interval of that experiment's difference from the best, drawn around its score."
+    return Chart("experiments", "Score by experiment", caption, spec)
+
+
+_BAR = {"type": "rule", "strokeWidth": 2}
+
+
+def _dot_rows(rows: list[Row], scale: Spec, field: str, names: Sequence[str]) -> Spec:
+    """Return a row of dots and bars for each `label`. Labels stand above their rows, so that a phone can show them."""
+    labels = list(dict.fromkeys(row["label"] for row in rows))
+    above = {"labelAlign": "left", "labelBaseline": "top", "labelPadding": -2, "bandPosition": 0, "labelOverlap": False}
+    axis = {**above, "tickBand": "extent", "grid": True, "ticks": False, "domain": False}
+    y = {"field": "label", "type": "nominal", "title": None, "axis": axis}
+    y["scale"] = {"type": "band", "domain": labels, "paddingInner": 0}
+    # The first place in each row is left free for its label.
+    offset = {"field": field, "type": "nominal", "scale": {"domain": ["(label)", *names]}}
+    x = scale | {"scale": scale["scale"] | {"padding": 12}, "axis": scale["axis"] | {"grid": False}}
+    layers = [
+        vega.layer(_BAR, x=x | {"field": "low"}, x2={"field": "high"}, **vega.series(field, None, names, shapes=False)),
+        vega.layer(vega.dots(), readable=True, **vega.series(field, None, names)),
+    ]
+    height = len(labels) * max(_ROW_HEIGHT, 16 * (len(names) + 1))
+    return vega.layered(layers, _READOUT, height, data={"values": rows}, encoding={"x": x, "y": y, "yOffset": offset})
+
+
+def _score_axis(field: str, title: str, measure: str) -> Spec:
+    return vega.number(field, title) | {
+        "axis": {"format": "%", "tickCount": 6} if measure == "accuracy" else {"tickCount": 6}
+    }
+
+
+def file_name(*parts: str) -> str:
+    """Join parts into a name that suits any file system, and LaTeX, which stumbles over dots."""
+    return "-".join(re.sub(r"[^A-Za-z0-9_]+", "-", part).strip("-") for part in parts)

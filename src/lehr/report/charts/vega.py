@@ -1,0 +1,112 @@
+"""What all charts share.
+
+A user's text goes into a chart only as data or as a title. It is never a field's name or part of an expression.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lehr.report.layout import one_line
+
+Spec = dict[str, Any]
+
+INK = "currentColor"
+"""Black in a file, and the colour of the text on the page, which may be dark."""
+# Okabe and Ito's colours, which colour-blind readers can tell apart. Their yellow is too pale, and grey stands in.
+COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#888888"]
+MOST_IN_LEGEND = 14
+_SHAPES = ["circle", "square", "triangle-up", "diamond", "triangle-down", "cross"]
+_CONFIG = {
+    "font": "Liberation Sans, Helvetica, Arial, sans-serif",
+    "background": None,
+    "view": {"stroke": None},
+    "mark": {"aria": False},  # The page reads points out itself, and a label on each of thousands would slow it down.
+    "axis": {
+        "labelFontSize": 12,
+        "titleFontSize": 12,
+        "titleFontWeight": "normal",
+        "titlePadding": 8,
+        "gridColor": "#e6e6e6",
+        "labelOverlap": True,
+        "labelSeparation": 8,
+        "labelLimit": 0,
+    },
+    "legend": {
+        "orient": "bottom",
+        "labelFontSize": 12,
+        "titleFontSize": 12,
+        "titleFontWeight": "normal",
+        "labelLimit": 0,
+        "titleLimit": 0,
+        "columns": 5,
+        "symbolOpacity": 1,
+        "layout": {"bottom": {"direction": "vertical", "margin": 6}},
+    },
+}
+
+
+@dataclass(frozen=True)
+class Chart:
+    """A chart. Its title and caption stand outside the drawing, as they do in a paper."""
+
+    name: str
+    """Its file's name, without the extension."""
+    title: str
+    caption: str
+    spec: Spec
+
+
+def layered(layers: Sequence[Spec], readout: dict[str, str], height: int = 300, **more: Any) -> Spec:
+    """Return a whole chart. `readout` labels the fields that the page shows of a point, beside its `name`."""
+    # The page finds the layers to read by their names, which have to differ.
+    named = [layer | {"name": f"readable{index}"} if "name" in layer else layer for index, layer in enumerate(layers)]
+    frame = {"width": 480, "height": height, "config": _CONFIG}
+    return {**frame, "usermeta": {"readout": readout}, "layer": named, **more}
+
+
+def layer(mark: Spec, rows: Sequence[dict[str, Any]] | None = None, readable: bool = False, **encoding: Any) -> Spec:
+    """Return one layer. Without `rows`, it draws the chart's own. The pointer and the keys find a `readable` one."""
+    spec: Spec = {"mark": mark, "encoding": encoding}
+    if rows is not None:
+        spec["data"] = {"values": list(rows)}
+    if readable:
+        spec["name"] = "readable"
+    return spec
+
+
+def number(field: str, title: str, **scale: Any) -> Spec:
+    """Return a linear axis, which need not start at zero."""
+    return {"field": field, "type": "quantitative", "title": one_line(title), "scale": {"zero": False, **scale}}
+
+
+def count(field: str, title: str, **scale: Any) -> Spec:
+    """Return an axis of tokens or parameters, labelled as in 2.5B."""
+    labels = {"format": "~s", "labelExpr": "replace(datum.label, 'G', 'B')", "grid": False}
+    return number(field, title, **scale) | {"axis": labels}
+
+
+def flops(field: str) -> Spec:
+    """Return a logarithmic axis of compute."""
+    labels = {"format": "~e", "labelExpr": "replace(datum.label, '+', '')", "grid": False}
+    return number(field, "training FLOPs", type="log", nice=False, padding=12) | {"axis": labels}
+
+
+def series(field: str, title: str | None, names: Sequence[str], shapes: bool = True) -> Spec:
+    """Return the channels that tell series apart. With shapes too, no meaning rests on colour alone."""
+    legend: Spec | None = {} if 1 < len(names) <= MOST_IN_LEGEND else None
+    channel = {"field": field, "type": "nominal", "title": title, "legend": legend}
+    channels = {"color": channel | {"scale": {"domain": list(names), "range": COLOURS}}}
+    if shapes:
+        channels["shape"] = channel | {"scale": {"domain": list(names), "range": _SHAPES}}
+    return channels
+
+
+def dots(**more: Any) -> Spec:
+    """Return the mark of a measured score."""
+    return {"type": "point", "filled": True, "size": 60, "opacity": 1, **more}
+
+
+def rounded(value: float | None) -> float | None:
+    """Keep six digits, since the page holds every number of every chart."""
+    return None if value is None else float(f"{value:.6g}")

@@ -1,0 +1,134 @@
+"""The few lines with which a pipeline ends: the study's answers, the scores that were asked for, and any faults."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from lehr.analysis.checks import flags_of, flags_on
+from lehr.analysis.sweeps import SCALES
+from lehr.console import printable, short
+from lehr.params.tuning import FINE_TUNES
+from lehr.report.answers import first_few, flag_lines
+from lehr.report.before_and_after import export_lines
+from lehr.report.layout import Column, Table, figure, one_line
+from lehr.report.means import Summary, groups_of, mean_of
+from lehr.report.paper_tables import task_column, task_names, task_record
+from lehr.report.questions import Answer, answers_of
+
+_MOST_ROWS = 10
+_MOST_TASKS = 6
+_MOST_FAILURES = 3
+
+
+def closing_text(summary: Summary) -> str:
+    """Write the answers for a terminal, each as a paragraph."""
+    answers = _main_answers(summary)
+    paragraphs = []
+    for answer in answers:
+        lines = [f"{one_line(answer.headline)}."]
+        if answer.table:
+            lines += _table_lines(answer.table, "results/tables/")
+        paragraphs.append(lines + answer.lines)
+    table = _scores_table(summary, only_tasks=any(answer.table for answer in answers))
+    if table.records:
+        paragraphs.append(_table_lines(table, "results/scaling.md"))
+    paragraphs.append(_problems(summary) + export_lines(summary))
+    return printable("\n\n".join("\n".join(lines) for lines in paragraphs if lines))
+
+
+def findings(summary: Summary) -> list[str | Table]:
+    """Return the same for a document, as sentences and whole tables."""
+    found: list[str | Table] = []
+    for answer in _main_answers(summary):
+        found.append(f"{one_line(answer.headline)}.")
+        if answer.table:
+            found += [answer.table, answer.table.caption]
+        found += map(one_line, answer.lines)
+    return [*found, *map(one_line, _problems(summary)), *export_lines(summary)]
+
+
+def _main_answers(summary: Summary) -> list[Answer]:
+    """What more parameters or tokens bring can be read off the table of models."""
+    return [answer for answer in answers_of(summary) if answer.factor not in SCALES]
+
+
+def _table_lines(table: Table, rest: str) -> list[str]:
+    lines = replace(table, records=table.records[:_MOST_ROWS]).lines()
+    if len(table.records) > _MOST_ROWS:
+        lines.append(f"... and {len(table.records) - _MOST_ROWS} more in {rest}")
+    return [*(f"  {line}" for line in lines), table.caption]
+
+
+def _scores_table(summary: Summary, only_tasks: bool) -> Table:
+    """Return the best recipes with their tasks. After an answer that has the scores, only tasks are still news."""
+    metric = summary["metric"]["name"]
+    all_tasks = [name for name in task_names(summary) if name != metric]
+    tasks = all_tasks[:_MOST_TASKS]
+    records = []
+    for names in groups_of(summary):
+        record = task_record(summary, names, tasks)
+        if only_tasks and not any(f"evals.{task}" in record for task in tasks):
+            continue
+        first = summary["models"][names[0]]
+        mean = mean_of(summary, names, metric) if metric else None
+        seeds = f"mean of {len(names)} seeds" if len(names) > 1 else ""
+        note = ", ".join(filter(None, [seeds, note_on(first, summary["metric"]["scores"])]))
+        is_apart = mean is None or bool(first.get("not_ranked"))
+        records.append(record | {"bpb": mean.value if mean else None, "note": note, "is_apart": is_apart})
+    records.sort(key=lambda record: (record["is_apart"], record["bpb"] or 0))
+
+    columns = [Column("model", "model"), figure("parameters", "parameters", short), figure("tokens", "tokens", short)]
+    captions = []
+    if metric:
+        columns.append(figure("bits per byte", "bpb", "{:.4f}".format))
+        captions.append(f"Bits per byte are on {metric}, and lower is better.")
+    if len(all_tasks) > len(tasks):
+        captions.append(f"results/tables/tasks.md has all {len(all_tasks)} tasks.")
+    elif tasks:
+        captions.append("results/tables/tasks.md has the tasks' intervals.")
+    columns += [*(task_column(task, with_interval=False) for task in tasks), Column("", "note")]
+    return Table(columns, records, " ".join(captions))
+
+
+def _problems(summary: Summary) -> list[str]:
+    """Name the models that failed, and explain the flags that bear on the answers."""
+    models = summary["models"]
+    diverged = [name for name, model in models.items() if model["status"] == "diverged"]
+    lines = [f"FAILED: {name} diverged: {models[name]['reason']}" for name in diverged[:_MOST_FAILURES]]
+    if len(diverged) > _MOST_FAILURES:
+        lines.append(f"So did {first_few(diverged[_MOST_FAILURES:])}.")
+    skipped = [name for name, model in models.items() if model["status"] == "skipped"]
+    if skipped:
+        lines.append(f"Skipped, for want of a model to start from: {first_few(skipped)}.")
+    return lines + flag_lines(dict(summary))
+
+
+def note_on(model: Mapping[str, Any], ranked_by: list[str]) -> str:
+    """Return the remark that stands beside a model in a table."""
+    if model["status"] == "diverged":
+        return "FAILED: diverged"
+    if model["status"] != "done":
+        return f"skipped: {model['reason']}"
+    notes = []
+    if model["kind"] == "pretrained":
+        notes.append("downloaded")
+    elif model["kind"] in FINE_TUNES:
+        notes.append(f"fine-tuned from {model['parent']}")
+    loss = model["facts"].get("completion_loss") or {}
+    if loss.get("before") and loss.get("after"):
+        notes.append(f"completion loss {loss['before']:.2f} to {loss['after']:.2f}")
+    notes += flag_labels(model, ranked_by)
+    if model.get("not_ranked"):
+        notes.append("not ranked")
+    return ", ".join(notes)
+
+
+def flag_labels(model: Mapping[str, Any], ranked_by: list[str]) -> list[str]:
+    """Name the flags on the score that a table shows, and those that void another score."""
+    labels = []
+    for flag in flags_of(model):
+        if flags_on([flag], ranked_by) or flag.ranked == "among_alike":
+            labels.append(flag.label)
+        elif flag.ranked == "never":
+            labels.append(f"{flag.label} of {', '.join(flag.scores)}")
+    return list(dict.fromkeys(labels))

@@ -1,0 +1,117 @@
+"""A table that is defined once, and written for a terminal, for the dashboard, and as CSV, Markdown and LaTeX."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+Record = dict[str, Any]
+
+_LATEX_ESCAPES = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "|": r"\textbar{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "±": r"$\pm$",
+    "×": r"$\times$",
+    # At the start of a row, these would be read as options of the line break before it.
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+}
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column for people. Without `write`, it is text, and is aligned to the left."""
+
+    heading: str
+    key: str
+    """The value that the column sorts by. A record without it gets a dash."""
+    write: Callable[[Record], str] | None = None
+
+    def text(self, record: Record) -> str:
+        """Return one record's cell, on one line."""
+        if self.write is None:
+            return one_line(record.get(self.key) or "")
+        return "-" if record.get(self.key) is None else self.write(record)
+
+
+def figure(heading: str, key: str, write: Callable[[Any], str]) -> Column:
+    """Return a column that shows one number of each record."""
+    return Column(heading, key, lambda record: write(record[key]))
+
+
+@dataclass(frozen=True)
+class Table:
+    """Records with every figure in full, and the columns in which people see them."""
+
+    columns: Sequence[Column]
+    records: Sequence[Record]
+    caption: str = ""
+
+    def cells(self) -> list[list[str]]:
+        """Return the headings, and then each record's cells."""
+        headings = [one_line(column.heading) for column in self.columns]
+        return [headings, *([column.text(record) for column in self.columns] for record in self.records)]
+
+    def lines(self) -> list[str]:
+        """Write the table with aligned columns, for a terminal."""
+        rows = self.cells()
+        widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+        formats = [f"{'>' if each.write else '<'}{width}" for each, width in zip(self.columns, widths, strict=True)]
+        return ["  ".join(map(format, row, formats)).rstrip() for row in rows]
+
+    def csv(self) -> str:
+        """Write every value of the records, unrounded."""
+        keys = dict.fromkeys(key for record in self.records for key in record) or [each.key for each in self.columns]
+        text = io.StringIO()
+        writer = csv.writer(text, lineterminator="\n")
+        for row in (keys, *([record.get(key) for key in keys] for record in self.records)):
+            writer.writerow(not_a_formula(value) if isinstance(value, str) else value for value in row)
+        return text.getvalue()
+
+    def markdown(self) -> str:
+        """Write the table in Markdown, with its caption below it."""
+        headings, *body = ([escape_markdown(cell) for cell in row] for row in self.cells())
+        alignments = ["---:" if column.write else "---" for column in self.columns]
+        table = "".join(f"| {' | '.join(row)} |\n" for row in (headings, alignments, *body))
+        return f"{table}\n{escape_markdown(self.caption)}\n" if self.caption else table
+
+    def latex(self) -> str:
+        """Write the table for a LaTeX document that uses booktabs. The caption is a comment."""
+        headings, *body = (" & ".join(map(_escape_latex, row)) + r" \\" for row in self.cells())
+        alignments = "".join("r" if column.write else "l" for column in self.columns)
+        comments = [f"% {one_line(self.caption)}"] if self.caption else []
+        lines = [rf"\begin{{tabular}}{{{alignments}}}", r"\toprule", headings, r"\midrule", *body, r"\bottomrule"]
+        return "\n".join([*comments, *lines, r"\end{tabular}"]) + "\n"
+
+    def for_page(self) -> dict[str, Any]:
+        """Return what the dashboard's script needs to draw, sort and copy the table."""
+        columns = [{"heading": each.heading, "key": each.key, "left": not each.write} for each in self.columns]
+        return {"columns": columns, "cells": self.cells()[1:], "records": list(self.records), "caption": self.caption}
+
+
+def one_line(text: str) -> str:
+    """Return a text without line breaks or control characters."""
+    printable = "".join(character if character.isprintable() else " " for character in text)
+    return " ".join(printable.split())
+
+
+def not_a_formula(text: str) -> str:
+    """Quote a cell that a spreadsheet would run as a formula."""
+    return f"'{text}" if re.match(r"[\t\r]|\s*[=+\-@]", text) else text
+
+
+def escape_markdown(text: str) -> str:
+    """Return Markdown that shows a text as it is."""
+    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", text)
+
+
+def _escape_latex(text: str) -> str:
+    return "".join(_LATEX_ESCAPES.get(character, character) for character in text)

@@ -1,0 +1,70 @@
+"""The summaries that `lehr dashboard` is given by name: files, folders, git revisions and DVC experiments."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from lehr.errors import LehrError
+from lehr.report.summary import read_summary
+
+_SUMMARY = Path("results/summary.json")
+_WORKSPACE = "workspace"  # DVC's name for the files as they are now.
+
+
+def read_named(names: Sequence[Path]) -> dict[str, dict[str, Any]]:
+    """Read each summary, and return them by their labels. A name is a file or a folder if there is one."""
+    files = {name: _file(name) for name in names if name.exists() or name.suffix == ".json"}
+    distinct_files = list(dict.fromkeys(files.values()))
+    label_of = dict(zip(distinct_files, _labels(distinct_files), strict=True))
+    summaries = {}
+    for name in names:
+        if name in files:
+            label = label_of[files[name]]
+            summaries[str(name) if Path(label) in set(names) - files.keys() else label] = read_summary(files[name])
+        elif str(name) == _WORKSPACE:
+            summaries[_WORKSPACE] = read_summary(_SUMMARY)
+        else:
+            summaries[str(name)] = _at_revision(str(name))
+    return summaries
+
+
+def _file(path: Path) -> Path:
+    if (path / _SUMMARY).is_file():  # A project's folder.
+        path = path / _SUMMARY
+    elif path.is_dir():
+        path = path / "summary.json"
+    return Path(os.path.abspath(path))
+
+
+def _labels(files: list[Path]) -> list[str]:
+    """Label each file by the parts of its path that set it apart, or if those are not enough, by its whole path."""
+    parts = [file.with_suffix("").parts for file in files]
+    labels = []
+    for file, own in zip(files, parts, strict=True):
+        distinct = [part for part in own if not all(part in others for others in parts)]
+        labels.append("/".join(distinct) or file.parent.name)
+    if len(set(labels)) < len(labels):
+        return [os.path.relpath(file) for file in files]
+    return labels
+
+
+def _at_revision(revision: str) -> dict[str, Any]:
+    """Read this project's summary as a commit, a branch, a tag or a DVC experiment has it."""
+    import dvc.api
+    from dvc.exceptions import DvcException
+
+    try:
+        stored = dvc.api.read(_SUMMARY.as_posix(), rev=revision, mode="rb")
+    except FileNotFoundError:
+        raise LehrError(f"{revision} has no {_SUMMARY}. Commit that file after a run, to compare with it.") from None
+    except DvcException as error:
+        raise LehrError(f"{revision} is no file or folder, and no git revision or DVC experiment: {error}") from None
+    with TemporaryDirectory() as folder:
+        file = Path(folder) / "summary.json"
+        file.write_bytes(stored)
+        try:
+            return read_summary(file)
+        except LehrError as error:
+            raise LehrError(str(error).replace(str(file), f"{revision}:{_SUMMARY}")) from None

@@ -1,0 +1,139 @@
+"""What a study asks, going by its models, and the answers. The dashboard and the closing text both lead with these."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from lehr.analysis.sweeps import SCALES
+from lehr.console import short
+from lehr.params.tuning import FINE_TUNES
+from lehr.report import answers
+from lehr.report.before_and_after import fine_tune_headline, fine_tune_lines, fine_tunes
+from lehr.report.layout import Column, Table, figure
+from lehr.report.means import Summary, group_name, groups_of, mean_of
+from lehr.report.sweep_answer import sweep_headline, sweep_notes, sweep_table
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The answer to one of a study's questions."""
+
+    kind: str
+    """`experiments`, `sweep`, `scaling`, `tuning` or `best`."""
+    headline: str
+    lines: list[str] = field(default_factory=list)
+    table: Table | None = None
+    factor: str | None = None
+    """What a sweep varies."""
+
+
+def answers_of(summary: Summary) -> list[Answer]:
+    """Return a study's answers, starting with the one that it was most likely run for. There is always one.
+
+    A setting that the user varied comes first, then a ladder, then fine-tunes. Failing those, it is the best model.
+    """
+    sweeps = summary.get("sweeps", [])  # A summary from release 0.1.0 has none.
+    found = [_sweep_answer(sweep) for sweep in sweeps if sweep["factor"] not in SCALES]
+    law = next(iter(summary["laws"]), None)
+    if law and law["fit"]["verdict"] != "undetermined":
+        found.append(law_answer(law))
+    is_ranked = bool(found)
+
+    tuned = fine_tunes(summary)
+    if tuned:
+        found.append(Answer("tuning", fine_tune_headline(tuned), fine_tune_lines(summary)))
+    bases = [names for names in groups_of(summary) if summary["models"][names[0]]["kind"] not in FINE_TUNES]
+    if not is_ranked and (not tuned or len(bases) > 1):
+        found.append(_best_answer(summary))
+    found += [_sweep_answer(sweep) for sweep in sweeps if sweep["factor"] in SCALES]
+    if law and not is_ranked and _is_meant_as_a_ladder(summary, law):
+        found.append(law_answer(law))
+    return found
+
+
+def _sweep_answer(sweep: Mapping[str, Any]) -> Answer:
+    notes = [] if sweep["factor"] in SCALES else sweep_notes(sweep)
+    return Answer("sweep", sweep_headline(sweep), notes, sweep_table(sweep), sweep["factor"])
+
+
+def _is_meant_as_a_ladder(summary: Summary, law: Mapping[str, Any]) -> bool:
+    """Whether runs that are too few for a law are a start on one. Two sizes at one budget are only a comparison."""
+    models = summary["models"]
+    all_sizes = {model["parameters"] for model in models.values() if model["percent_optimal"]}
+    sizes, budgets = ({models[name][key] for name in law["models"]} for key in ("parameters", "tokens"))
+    return len(all_sizes) > 2 or (len(sizes) > 1 and len(budgets) > 1)
+
+
+def law_answer(law: Mapping[str, Any]) -> Answer:
+    """Set a law's prediction of its largest size beside the real scores, and say what to train next."""
+    fit = law["fit"]
+    if fit["verdict"] == "undetermined":
+        return Answer("scaling", "There is no scaling law yet", [*fit["reasons"], *law["notes"], *fit["advice"]])
+    holdout = fit["holdout"]
+    table = _left_out_table(law) if holdout else None
+    cautions = [*fit.get("cautions", []), *law["notes"]]
+    if fit["verdict"] == "loose":
+        headline = f"The {fit['points']} runs of {fit['sizes']} sizes cannot tell what to train next"
+        advice = " ".join(["What would help:", *fit["advice"]])
+        return Answer("scaling", headline, [*fit["reasons"], *cautions, advice], table)
+
+    optimum = min(law["frontier"], key=lambda each: abs(each["times"] - 10))
+    lines = advice_lines(optimum)
+    if "run" in optimum:
+        lines.append("`lehr predict --add` adds that run to params.yaml.")
+    headline = f"The smaller models predict the largest to within {holdout['worst_error']:.1%}"
+    return Answer("scaling", headline, [*lines, *cautions], table)
+
+
+def advice_lines(optimum: dict[str, Any]) -> list[str]:
+    """Say what to train with one budget of a law that is pinned down."""
+    return answers.next_run_lines(optimum) if "run" in optimum else [answers.optimum_line(optimum, pinned=True)]
+
+
+def _left_out_table(law: Mapping[str, Any]) -> Table:
+    holdout = law["fit"]["holdout"]
+    records = [
+        {"tokens": each["tokens"], "predicted": each["predicted"], "measured": each["loss"]}
+        | {"error": each["predicted"] / each["loss"] - 1}
+        for each in holdout["points"]
+    ]
+    columns: list[Column] = [
+        figure("tokens", "tokens", short),
+        figure("predicted", "predicted", "{:.4f}".format),
+        figure("measured", "measured", "{:.4f}".format),
+        figure("error", "error", "{:+.2%}".format),
+    ]
+    caption = (
+        f"Bits per byte on {law['metric']} (lower is better) at {short(holdout['parameters'])} parameters, "
+        f"by a law fitted to the {law['fit']['sizes'] - 1} smaller sizes."
+    )
+    return Table(columns, records, caption)
+
+
+def _best_answer(summary: Summary) -> Answer:
+    models, best = summary["models"], summary["best"]
+    unfinished = [name for name, model in models.items() if model["status"] in ("training", "stopped")]
+    unranked = [name for name, model in models.items() if model.get("not_ranked")]
+    lines = answers.best_lines(dict(summary))
+    if best is None:
+        if not models:
+            return Answer("best", "No models yet", ["Add one under `runs` in params.yaml."])
+        if unfinished:
+            return Answer("best", "Training has not finished", lines)
+        return Answer("best", "No model can be ranked" if unranked else "No model has a text score", lines)
+
+    metric = summary["metric"]["name"]
+    if best["runner_up"] is None and not unranked:
+        mean = mean_of(summary, best["replicates"], metric)
+        assert mean is not None
+        headline = f"{group_name(best['replicates'])} scores {mean.value:.3f} bits per byte on {metric}"
+        if mean.low is None:
+            return Answer("best", headline)
+        return Answer(
+            "best",
+            headline,
+            [f"Lower is better. The 95% interval, over {mean.over}, is {mean.low:.3f} to {mean.high:.3f}."],
+        )
+    count = len([name for name, model in models.items() if model["bpb"] is not None and name not in unranked])
+    noun = "ranked model" if unranked else "model"
+    return Answer("best", f"{best['model']} is the best of {count} {noun}{'s' if count > 1 else ''}", lines)

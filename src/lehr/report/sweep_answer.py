@@ -1,0 +1,98 @@
+"""A sweep in words: which value won, and how far the others are behind."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lehr.analysis.scores import MEASURES
+from lehr.report.layout import Column, Table, figure
+from lehr.report.means import score_title, written, written_interval
+
+Sweep = Mapping[str, Any]
+Series = Mapping[str, Any]
+
+
+def sweep_headline(sweep: Sweep) -> str:
+    """Name the best value, or say that there is no clear one."""
+    factor, all_series = sweep["factor"], sweep["series"]
+    clear_winners = [_best(series)["label"] for series in all_series if not _close_rivals(sweep, series)]
+    if len(set(clear_winners)) > 1:
+        return f"The best {factor} depends on the other settings"
+    if len(all_series) > 1:
+        if not clear_winners:
+            return f"No {factor} is clearly the best in any of {len(all_series)} comparisons"
+        count = "all" if len(clear_winners) == len(all_series) else f"{len(clear_winners)} of"
+        return f"The best {factor} is {clear_winners[0]}, clearly so in {count} {len(all_series)} comparisons"
+
+    (series,) = all_series
+    best = _best(series)["label"]
+    if not clear_winners:
+        rival = _close_rivals(sweep, series)[0]["label"]
+        return f"No {factor} is clearly the best: {best} is not clearly ahead of {rival}"
+    runner_up = _rivals(sweep, series)[0]
+    lead = written(abs(runner_up["mean"] - _best(series)["mean"]), sweep["measure"])
+    return f"The best {factor} is {best}, ahead of {runner_up['label']} by {lead}"
+
+
+def sweep_notes(sweep: Sweep) -> list[str]:
+    """Return what a reader should know before acting on a sweep."""
+    levels = [level for series in sweep["series"] for level in series["levels"]]
+    notes = list(dict.fromkeys(note for level in levels for note in level["notes"]))[:3]
+    series = sweep["series"][0]
+    values = [level["value"] for level in series["levels"]]
+    if len(values) > 2 and None not in values and not _close_rivals(sweep, series):
+        for end, word in ((0, "lowest"), (len(values) - 1, "highest")):
+            if series["best"] == end and values[end] != 0:
+                notes.append(f"The best is the {word} value that was compared, so a better one may lie beyond it.")
+    return notes
+
+
+def sweep_table(sweep: Sweep) -> Table:
+    """Return a row for each value of each series, with its mean and its difference from the series' best."""
+    measure = sweep["measure"]
+    records = []
+    for series in sweep["series"]:
+        for level in series["levels"]:
+            behind = level["behind"].get(sweep["score"], {})
+            verdict = "worse" if behind.get("better") else "no clear difference"
+            records.append(
+                {
+                    "with": series["label"],
+                    "value": level["label"],
+                    "seeds": len(level["models"]),
+                    "measure": measure,
+                    "mean": level["mean"],
+                    "difference": behind.get("value"),
+                    "low": behind.get("low"),
+                    "high": behind.get("high"),
+                    "verdict": "best" if level is _best(series) else verdict,
+                }
+            )
+    columns = [
+        Column(sweep["factor"], "value"),
+        figure("seeds", "seeds", str),
+        figure("mean", "mean", lambda mean: written(mean, measure)),
+        figure("from the best", "difference", lambda value: written(value, measure, "+")),
+        Column("95% interval", "low", lambda record: written_interval(record, "+")),
+        Column("", "verdict"),
+    ]
+    if len(sweep["series"]) > 1:
+        columns.insert(0, Column("with", "with"))
+    changes = [level["behind"].get(sweep["score"], {}) for series in sweep["series"] for level in series["levels"]]
+    over = " and ".join(sorted({source for change in changes for source in change.get("over", [])}))
+    caption = f"Scores are {score_title(sweep['score'], measure)}."
+    return Table(columns, records, f"{caption} Intervals are paired, over {over}." if over else caption)
+
+
+def _best(series: Series) -> Mapping[str, Any]:
+    return series["levels"][series["best"]]
+
+
+def _rivals(sweep: Sweep, series: Series) -> list[Mapping[str, Any]]:
+    """Return the levels other than the best, from the nearest to the farthest."""
+    others = [level for level in series["levels"] if level is not _best(series)]
+    return sorted(others, key=lambda level: -MEASURES[sweep["measure"]] * level["mean"])
+
+
+def _close_rivals(sweep: Sweep, series: Series) -> list[Mapping[str, Any]]:
+    """Return the levels that are not clearly worse than the best."""
+    return [level for level in _rivals(sweep, series) if not level["behind"].get(sweep["score"], {}).get("better")]
