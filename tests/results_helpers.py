@@ -56,7 +56,7 @@ class Made:
     manifest: dict
 
 
-def simulate(root, values, diverged=(), extra=lambda name: {}, sample="once upon a time"):
+def simulate(root, values, diverged=(), extra=lambda name: {}, sample="once upon a time", text_bytes=9e9):
     """The summary of really planned stages, whose facts and scores are made up. `extra` adds scores to a model."""
     root.mkdir(parents=True, exist_ok=True)
     (root / "notes.txt").write_text("Some notes. " * 10)
@@ -75,7 +75,7 @@ def simulate(root, values, diverged=(), extra=lambda name: {}, sample="once upon
         elif spec.kind == "tokenizer":
             facts = {"vocab_size": whole.vocab_sizes[spec.name]}
         elif spec.kind == "shards" and not spec.settings.get("unused"):
-            facts = {"bytes": 9000, "tokens": 9000 / BYTES_A_TOKEN[stage.split("/")[1]]}
+            facts = {"bytes": text_bytes, "tokens": text_bytes / BYTES_A_TOKEN[stage.split("/")[1]]}
         elif stage.startswith("models/"):
             status = "diverged" if spec.name in diverged else "done"
             facts = _train(folder, spec, whole.models[spec.name], status, parent)

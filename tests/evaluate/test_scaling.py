@@ -6,8 +6,12 @@ from helpers import shared_data
 from scipy.optimize import minimize, minimize_scalar
 from scipy.special import huber
 
+from lehr.analysis import scaling_fit
+from lehr.analysis.ladder import Ladder
+from lehr.analysis.resampling import Noise
 from lehr.analysis.scaling_fit import Fit, Point, Undetermined
 from lehr.analysis.scaling_law import Law
+from lehr.report.answers import formula
 from lehr.report.points import read_points
 
 TRUTH = Law(E=1.7, A=400, B=1500, alpha=0.34, beta=0.37)
@@ -98,6 +102,69 @@ def test_the_optimum_is_what_a_search_finds(cost):
 
 
 @pytest.mark.slow
-def test_intervals_on_a_larger_run_mostly_hold_its_true_loss():
-    found = [Fit(grid(noise=0.005, seed=seed)).predict(1e9, 2e10)["loss"] for seed in range(60)]
-    assert np.mean([each["low"] <= TRUTH.loss(1e9, 2e10) <= each["high"] for each in found]) >= 0.9
+@pytest.mark.parametrize(("shared", "own"), [(0, 0.005), (0.006, 0.002)])
+def test_intervals_at_ten_times_the_compute_hold_a_new_runs_score(monkeypatch, shared, own):
+    """benchmarks/law_coverage.py measures this closely. So few studies catch only a gross fault."""
+    monkeypatch.setattr(scaling_fit, "SAMPLES", 150)
+    random, held = np.random.default_rng(0), []
+    for seed in range(50):
+        luck = {point.parameters: np.exp(random.normal(0, shared)) for point in grid()}
+        fit = Fit([Point(p.parameters, p.tokens, p.loss * luck[p.parameters]) for p in grid(noise=own, seed=seed)])
+        interval = fit.predict(8e8, 2e10)["loss"]
+        score = TRUTH.loss(8e8, 2e10) * np.exp(random.normal(0, np.hypot(shared, own)))
+        held.append(interval["low"] <= score <= interval["high"])
+    assert np.mean(held) >= 0.86
+
+
+@pytest.mark.parametrize(("shared", "own"), [(0.01, 0.002), (0, 0.01)])
+def test_new_noise_is_shared_by_a_size_as_far_as_the_old_was(shared, own):
+    random = np.random.default_rng(0)
+    luck = {size: np.exp(random.normal(0, shared)) for size in np.geomspace(1e6, 1e9, 30)}
+    ladder = Ladder([Point(p.parameters, p.tokens, p.loss * luck[p.parameters]) for p in grid(luck, noise=own)])
+    problem = ladder.problem()
+    noise, _ = Noise(problem, problem.best(), ladder.sizes).draw(2000, random)
+    assert noise.std() == pytest.approx(np.hypot(shared, own), rel=0.25)
+    correlation = np.corrcoef(noise[:, 0], noise[:, 1])[0, 1]
+    assert correlation == pytest.approx(shared**2 / (shared**2 + own**2), abs=0.2)
+
+
+def test_the_verdict_rests_on_predictions_and_not_on_exponents():
+    found = Fit(grid((1e6, 2e6, 4e6, 8e6, 16e6), (1e8, 2e8, 4e8, 8e8), noise=0.01, seed=1)).describe()
+    assert max(high / low for low, high in (found["interval"][name] for name in ("alpha", "beta"))) > 2
+    assert found["verdict"] == "pinned"
+    stalled = [Point(p.parameters, p.tokens, p.loss * (1.05 if p.tokens == 64e8 else 1)) for p in grid()]
+    assert any("the longest runs" in doubt for doubt in Fit(stalled).doubts)
+
+
+def test_a_sound_ladder_gets_no_caution_and_another_form_does():
+    assert [Fit(grid(noise=0.003, seed=seed)).cautions for seed in range(3)] == [[]] * 3
+    # In the law of Kaplan et al. 2020, what more tokens bring depends on the size.
+    joint = [
+        Point(p.parameters, p.tokens, ((8.8e13 / p.parameters) ** 0.8 + 5.4e13 / p.tokens) ** 0.095) for p in grid()
+    ]
+    assert any("form misfits" in caution for caution in Fit(joint).cautions)
+
+
+def test_a_size_that_beats_the_laws_pick_is_named():
+    fit = Fit([Point(p.parameters, p.tokens, p.loss * (0.9 if p.parameters == 4e6 else 1)) for p in grid()])
+    assert re.search(r"disagrees with the runs' own frontier.* but 4M scored", fit.cautions[0])
+    exact = Fit(grid()).measured_frontier
+    for row in exact:
+        assert row["loss"] == pytest.approx(
+            TRUTH.loss(row["parameters"], row["flops"] / 6 / row["parameters"]), rel=0.02
+        )
+    assert len(exact) > 10 and max(row["regret"] for row in exact) < 0.01
+
+
+def test_advice_stays_within_the_text_and_repeats_are_warned_of():
+    free, limited = (Fit(grid(), text_tokens).optimal(1e21) for text_tokens in (None, 2e9))
+    assert free["tokens"]["value"] > limited["tokens"]["high"] == 4 * 2e9
+    assert limited["limited_by_text"] and 6 * limited["parameters"]["value"] * 8e9 == pytest.approx(1e21)
+    assert "read the text's 100M tokens 64 times" in Fit(grid(), 1e8).cautions[-1]
+
+
+def test_the_printed_formula_gives_the_printed_prediction():
+    fit = Fit(grid(noise=0.005))
+    floor, a, alpha, b, beta = map(float, re.findall(r"\d[\d.e+]*", formula(fit.describe())))
+    for size, tokens in ((1e6, 1e8), (1e10, 1e12)):
+        assert floor + a / size**alpha + b / tokens**beta == pytest.approx(fit.law.loss(size, tokens), abs=1e-4)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -89,6 +90,8 @@ def test_an_experiment_recomputes_one_run_and_can_be_reverted(by_dvc, tmp_path):
         "other",
         "tuned",
     }
+    sandbox.lehr("dashboard", "HEAD", "slower")
+    assert re.search(r'"headline":"(HEAD|slower) wins', (sandbox.root / "dashboard.html").read_text())
     sandbox.dvc("plots", "show")
     assert '"model": "cooled"' in (sandbox.root / "dvc_plots/index.html").read_text()
 

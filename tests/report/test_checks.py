@@ -84,7 +84,7 @@ def test_scores_without_spread_name_no_winner(tmp_path):
     summary = simulate(tmp_path, study((), runs={"a": {}, "b": {"optimizer": {"lr": 0.5}}}), extra=copies)
     assert [flag["label"] for flag in summary["models"]["b"]["flags"]] == ["no error bar"]
     assert (summary["best"]["lead"]["low"], summary["best"]["lead"]["better"]) == (None, None)
-    assert "It is not clearly ahead of a." in tables.terminal_text(summary)
+    assert "0.5 is not clearly ahead of" in tables.terminal_text(summary)
 
 
 def test_a_law_number_is_read_back_after_pandas_saved_the_table(summary, tmp_path):

@@ -1,14 +1,17 @@
 import json
 import re
+import shutil
 
 import pytest
 from results_helpers import simulate, study, true_loss
 from ruamel.yaml import YAML
 from typer.testing import CliRunner
 
+from lehr.analysis.shape_family import ShapeFamily
 from lehr.cli import app
 from lehr.commands.params_edit import add_entries
 from lehr.errors import LehrError
+from lehr.params.model import Shape
 from lehr.pipeline.plan.build import make_plan
 from lehr.pipeline.project import Project
 from lehr.report.points import read_points
@@ -85,13 +88,55 @@ def test_predict_answers_for_a_budget_and_for_planned_runs(finished, monkeypatch
             lehr("predict", *arguments)
 
 
+def test_predict_adds_the_run_that_it_advises(finished, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(finished, tmp_path / "copy"))
+    before = (tmp_path / "copy/params.yaml").read_text()
+    (optimum,) = json.loads(lehr("predict", "--json"))["optima"]
+    for arguments, message in ((["next"], "neither runs"), (["--from", "results/scaling.csv"], "how its runs were")):
+        with pytest.raises(LehrError, match=message):
+            lehr("predict", "--add", *arguments)
+    assert (tmp_path / "copy/params.yaml").read_text() == before
+
+    assert "Added 1 run" in lehr("predict", "--add", "--name", "advised")
+    planned = make_plan(Project.here()).models["advised"]
+    assert planned.parameters == optimum["run"]["parameters"] == pytest.approx(optimum["parameters"]["value"], rel=0.1)
+    tokens = planned.course.curve.steps * planned.course.batch_tokens
+    assert tokens * planned.flops_per_token == pytest.approx(optimum["flops"], rel=0.01)
+    (prediction,) = json.loads(lehr("predict", "advised", "--json"))["predictions"]
+    assert prediction["notes"] == []
+    assert prediction["loss"]["value"] == pytest.approx(true_loss(planned.parameters, tokens), rel=0.005)
+    assert "already" in lehr("predict", "--add", "--name", "advised")
+
+
+@pytest.mark.parametrize(
+    "ladder",
+    [
+        [{"layers": 1, "width": width, "heads": 2, "feed_forward": 2 * width} for width in (16, 40, 96)],
+        [{"layers": width // 64, "width": width} for width in (128, 256, 512)],
+        [
+            {"layers": width // 32, "width": width, "heads": width // 32, "kv_heads": width // 64}
+            for width in (64, 128, 256)
+        ],
+        [{"layers": layers, "width": 96, "heads": 3, "experts": 4, "expert_width": 64} for layers in (2, 4, 8)],
+    ],
+)
+def test_an_advised_shape_can_be_built_and_keeps_the_ladders_proportions(ladder):
+    family = ShapeFamily([Shape(**shape) for shape in ladder], 512, with_embeddings=True)
+    largest = family.shapes[-1]
+    for times in (0.001, 1, 2.5, 10, 100):
+        shape = Shape.model_validate(family.shape_for(times * family.size(largest)).full())
+        assert shape.hidden / shape.width == largest.hidden / largest.width
+        assert times < 1 or family.size(shape) == pytest.approx(times * family.size(largest), rel=0.2)
+    assert family.shape_for(family.size(largest)) == largest
+
+
 def test_a_law_that_is_not_pinned_down_prints_no_single_numbers(tmp_path):
     rows = [f"{n},{d},{true_loss(n, d)}" for n in (1e5, 2e5, 4e5) for d in (1e6, 2e6, 4e6)]
     (tmp_path / "few.csv").write_text("\n".join(["parameters,tokens,loss", *rows]))
     printed = lehr("fit", tmp_path / "few.csv")
     assert "do not pin a scaling law down" in printed
     assert "Add a size of about 800k parameters" in printed
-    assert "L = " not in printed
+    assert "L = " not in printed and "cannot tell what to train" in printed
     (tmp_path / "few.csv").write_text("\n".join(["parameters,tokens,loss", *rows[:3]]))
     with pytest.raises(LehrError, match="cannot determine a law"):
         lehr("fit", tmp_path / "few.csv", "--json")

@@ -1,61 +1,23 @@
 """The page, in headless Chromium."""
 
 import copy
-import shutil
 
 import pytest
-from helpers import HANG_SECONDS
+from browser_helpers import choose, settled
+from helpers import REPOSITORY
 from results_helpers import lossy, simulate, study, varied
 
 from lehr.errors import LehrError
 from lehr.report.dashboard import page, write_dashboard
-from lehr.report.summary import write_summary
+from lehr.report.summary import read_summary
 
 NASTY = "</script><img src=x onerror=\"document.title='run'\"><!-- {{script}} \u2028 & é"
 PIXEL = "data:image/gif;base64,R0lGODlhAQABAAAAACH5BAEKAAEALAAAAAABAAEAAAICTAEAOw=="
-QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-QUIET += ["--disable-component-update", "--disable-sync"]
 
 
 @pytest.fixture(scope="module")
 def summary(tmp_path_factory):
     return varied(tmp_path_factory.mktemp("varied"), NASTY)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if program is None:
-        pytest.skip("needs Chromium")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=QUIET)
-
-
-@pytest.fixture
-def visit(browser, tmp_path):
-    """Opens a page. The test fails if that page logs an error, breaks a section or asks for anything."""
-    tabs, faults = [], []
-
-    def opened(summaries=None, width=1280, **options):
-        file, tab = tmp_path / "page.html", browser.new_page(viewport={"width": width, "height": 800}, **options)
-        tab.set_default_timeout(1000 * HANG_SECONDS)
-        if summaries:
-            file.write_text(page(summaries), encoding="utf-8")
-        tab.on("pageerror", faults.append)
-        tab.on("console", lambda message: faults.append(message.text))
-        tab.on(
-            "request", lambda request: request.url.startswith((file.as_uri(), "data:")) or faults.append(request.url)
-        )
-        tab.goto(file.as_uri())
-        tabs.append(tab)
-        return tab
-
-    yield opened
-    for tab in tabs:
-        faults += tab.locator(".broken").all_inner_texts()
-        faults += [word for word in ("undefined", "NaN", "[object") if word in tab.inner_html("main")]
-        tab.close()
-    assert faults == []
 
 
 def test_a_fine_tune_stands_beside_its_parent_and_its_replies_stay_text(visit, sandbox):
@@ -74,29 +36,34 @@ def test_a_fine_tune_stands_beside_its_parent_and_its_replies_stay_text(visit, s
     assert tab.evaluate("document.documentElement.scrollWidth") <= 390
 
 
-def test_it_opens_on_the_answer_and_every_control_works(visit, summary):
+def test_every_control_works_and_its_choice_outlives_the_others(visit, summary):
+    summary = copy.deepcopy(summary)
+    for model in summary["models"].values():
+        if model["curve"]:
+            model["curve"]["validation"] = {"notes": [[64_000, 2.0], [128_000, 2.0]], "more": [[64_000, 2.6871]]}
     tab = visit({"one": summary})
     answer = tab.inner_text("#answer")
-    for words in (
-        "w256 is the best",
-        "wild diverged",
-        "✓ pinned down",
-        "10×",
-        f"{summary['models']['w256']['bpb']:.3f}",
-    ):
-        assert words in answer
-    tab.get_by_label("Compute budget").press("End")
-    assert "100×" in tab.inner_text("#answer")
-    assert tab.locator("#scaling .band").count() == 1
-    assert tab.locator("#training .chart").first.locator("[stroke-dasharray]").count() == 12
-    tab.locator("#training .legend button").first.click()
-    assert tab.locator("#training .chart").first.locator("g[opacity]").count() == 17
-    tab.locator("#scaling .chart path[transform]").first.hover(force=True)
-    assert "w32-1" in tab.inner_text("#tip")
+    assert "The best tokenizer is bpe" in answer and "wild diverged" in answer
+
+    choose(tab, "Source", "more")
+    choose(tab, "Single out and label", "w64")
+    assert tab.get_by_label("Source", exact=True).input_value() == "more"
+    labels = tab.locator("[data-name=pretraining-bpe-loss] .role-mark text").all_text_contents()
+    assert set(labels) - {""} == {"w64", "w64-1", "w64-2", "w64-4"}
+    ticks = tab.locator("[data-name=pretraining-bpe-validation-more] .role-axis-label").last.locator("text")
+    assert len(set(ticks.all_text_contents())) == ticks.count()
 
     for first in ("w32", NASTY):
         tab.locator("#models").get_by_role("button", name="parameters").click()
         assert tab.locator("#models tbody th").first.text_content().startswith(f"{first} ")
+    tab.get_by_label("Filter by name").fill("-1")
+    for _ in range(2):
+        assert [name.strip() for name in tab.locator("#models tbody th").all_inner_texts()] == [
+            f"w{width}-1" for width in (256, 128, 64, 32)
+        ]
+        tab.reload()
+        assert settled(tab).get_by_label("Source", exact=True).input_value() == "more"
+
     tab.evaluate("""() => {
         for (const menu of document.querySelectorAll("select")) {
             menu.selectedIndex = menu.options.length - 1;
@@ -115,7 +82,9 @@ def test_users_text_stays_text_and_only_inline_media_is_shown(visit, summary):
         {"prompt": "", "text": "file:///a.png"},
     ]
     summary["models"]["constructor"] = summary["models"]["w32"]
-    tab = visit({NASTY: summary})
+    summary["sweeps"][0]["series"][0]["levels"][0]["label"] = NASTY
+    tab = visit({NASTY: summary, "__proto__": summary})
+    assert "</script><img" in tab.text_content("[data-name=sweep-tokenizer] svg")
     assert f"The{NASTY}" in tab.locator(".sample").all_text_contents()
     assert [image.get_attribute("src") for image in tab.locator("img").all()] == [PIXEL]
     assert tab.title() == "Results · lehr"
@@ -134,25 +103,30 @@ def test_empty_failed_and_small_studies_say_what_they_lack(visit, tmp_path):
     studies = {
         "No models yet": simulate(tmp_path / "a", study(())),
         "1 model failed": simulate(tmp_path / "b", study((32,), ()), ["w32"]),
-        "There is no law yet": simulate(tmp_path / "c", study((32,))),
-        "not pinned down": simulate(tmp_path / "d", study((32, 64, 128))),
+        "There is no scaling law yet": simulate(tmp_path / "c", study((32, 64))),
+        "cannot tell what to train next": simulate(tmp_path / "d", study((32, 64, 128))),
     }
     tab = visit(studies)
     for words in studies:
-        tab.locator("#answer select").select_option(label=words)
-        assert words in " ".join(tab.locator("#answer h1, #answer .card").all_inner_texts())
-        assert tab.locator(".formula, .broken").count() == 0
+        choose(tab, "Experiment", words)
+        assert words in " ".join(tab.locator("h2, h3").all_inner_texts())
+        assert "What to train next" not in tab.inner_text("main")
 
 
-def test_several_summaries_are_compared(visit, tmp_path):
-    for name, width in (("before", 32), ("after", 48)):
-        summary = simulate(tmp_path / name, study((), runs={"one": {"model": {"width": width}}}))
-        write_summary(tmp_path / name / "results/summary.json", summary)
-    write_dashboard([tmp_path / "before/results", tmp_path / "after/results/summary.json"], tmp_path / "page.html")
-    tab = visit()
-    assert tab.locator("#experiments thead th").all_inner_texts() == ["model", "before", "after"]
-    assert "(−0.07" in tab.inner_text("#experiments")
-    assert "model.width: 32 → 48" in tab.inner_text("#experiments")
+def test_a_summary_of_the_first_release_is_drawn_whole(visit):
+    summary = read_summary(REPOSITORY / "tests/stored/format-1/results")
+    tab = visit({"old": summary, "again": summary})
+    assert tab.inner_text("h1") == "These experiments have the same models"
+    assert tab.locator("#models tbody tr").count() == len(summary["models"])
+    assert tab.locator("#training .chart svg").count() >= 2
+
+
+def test_a_summary_that_was_edited_by_hand_shows_what_it_still_can(browser, summary, tmp_path):
+    (tmp_path / "page.html").write_text(page({"edited": summary | {"laws": [{}]}}), encoding="utf-8")
+    tab = browser.new_page()
+    tab.goto((tmp_path / "page.html").as_uri())
+    assert "cannot be shown" in tab.inner_text(".broken") and "w256" in tab.inner_text("#models")
+    tab.close()
 
 
 @pytest.mark.slow
@@ -186,4 +160,4 @@ def test_a_score_that_cannot_be_ranked_is_flagged_and_comes_last(visit, tmp_path
     for _ in range(2):
         assert tab.locator("#models tbody th").last.inner_text() == "cheat loses text"
         tab.locator("#models").get_by_role("button", name="bits per byte").click()
-    assert "not compared cheat's tokenizer loses" in tab.inner_text("#comparisons")
+    assert "not compared\ncheat's tokenizer loses" in tab.inner_text("#comparisons")

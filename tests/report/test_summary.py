@@ -86,13 +86,6 @@ def test_tokenizers_are_compared_by_the_byte_with_the_text_that_each_saw(summary
     assert found["notes"] == ["bytes1 saw 67% less text than bpe1."]
 
 
-def test_the_pipeline_ends_with_the_answer_to_the_question_that_the_runs_ask(summary, tmp_path):
-    found = pairs(summary, "tokenizer")["bpe1", "bytes1"]["differences"][summary["metric"]["name"]]
-    figures = f"{found['value']:+.4f} ({found['low']:+.4f} to {found['high']:+.4f} over documents and seeds)"
-    assert f"tokenizer bpe to bytes, from bpe1: {figures}" in tables.terminal_text(summary)
-    assert "scaling law" not in tables.terminal_text(simulate(tmp_path, study((32,))))
-
-
 def test_losses_by_the_token_are_not_compared_across_tokenizers(tmp_path):
     runs = {
         "a": {},
@@ -137,7 +130,12 @@ def test_the_summary_is_strict_json_and_documented(summary, tmp_path):
         law,
         law["fit"],
         law["fit"]["holdout"],
-        law["frontier"][0],
+        law["frontier"][-1],
+        law["frontier"][-1]["run"],
+        law["fit"]["measured_frontier"][0],
+        summary["sweeps"][0],
+        summary["sweeps"][0]["series"][0],
+        summary["sweeps"][0]["series"][0]["levels"][0],
         comparison,
         comparison["differences"]["notes"],
     ]

@@ -12,6 +12,7 @@ from lehr.console import short
 _MOST_REGRET = 0.01  # A law that picks a size which scores this much worse than the best disagrees with the runs.
 _FRONTIER_BUDGETS = 25
 _LEAST_MISFIT = 0.005  # A smaller pattern in the errors does no harm, however certain it is.
+_MOST_NOISE = 0.015  # Seeds seldom move a score by this much, on average.
 _OUTLIER = 0.05
 
 
@@ -91,13 +92,16 @@ def frontier_cautions(frontier: list[dict[str, Any]]) -> list[str]:
 
 
 def misfit_cautions(ladder: Ladder, position: Array) -> list[str]:
-    """Say so if the law's errors are no mere noise: if one run is far off, or if they follow a pattern."""
+    """Say so if the law's errors are no mere noise: if they follow a pattern, or are too large."""
     residuals, jacobian = ladder.problem().linearised(position)
     worst = np.abs(residuals).argmax()
     error = abs(np.expm1(residuals[worst]))
     run = f"{short(ladder.parameters[worst])} parameters on {short(ladder.tokens[worst])} tokens"
     if _have_a_pattern(ladder, residuals, jacobian):
         return [f"The law's form misfits: its errors follow a pattern, and reach {error:.1%} at {run}."]
+    mean_error = np.abs(residuals).mean()
+    if mean_error > _MOST_NOISE:
+        return [f"The law's form misfits: it is off by {mean_error:.1%} on average, and by {error:.1%} at {run}."]
     if error > _OUTLIER:
         return [f"The law is off by {error:.1%} at {run}. Check that run."]
     return []

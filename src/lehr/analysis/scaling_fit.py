@@ -19,10 +19,11 @@ SAMPLES = 1000
 """The number of bootstrap samples."""
 MOST_POINTS = 5000
 _MANY_SIZES = 100  # A table with so many different sizes is no ladder, and its runs count as independent.
-# A law is pinned down if it stays within both of these.
+# A law is pinned down if it stays within these three.
 _MAX_HOLDOUT_ERROR = 0.03
 _MAX_SCORE_RATIO = 1.25  # Between the ends of the score's interval, at ten times the compute.
-_MAX_SIZE_RATIO = 10  # Likewise for the best size. Beyond it, a law that predicts well gets a caution.
+_LEAST_STEP = 0.002  # Between the scores of the two largest sizes.
+_MAX_SIZE_RATIO = 10  # Between the ends of the best size's interval. Beyond it, the law gets a caution.
 
 
 class Undetermined(LehrError):
@@ -142,8 +143,8 @@ class Fit:
             doubts.append("Without the largest size too few points are left, so the law's predictions are untested.")
         elif largest["error"] > _MAX_HOLDOUT_ERROR:
             doubts.append(f"Left out, the largest size is predicted with an error of {largest['error']:.1%}.")
-        elif largest["error"] >= largest["next_size_down_error"]:
-            doubts.append("Left out, the largest size is predicted no better than by copying the next size down.")
+        elif largest["next_size_down_error"] < _LEAST_STEP:
+            doubts.append("The largest size scores as the next size down does, so predicting it proves little.")
         if longest and longest["error"] > _MAX_HOLDOUT_ERROR:
             doubts.append(f"Left out, the longest runs are predicted with an error of {longest['error']:.1%}.")
         return doubts

@@ -2,7 +2,8 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from lehr.params.model import Shape
 _WIDTH_STEP = 8
 _DEFAULT_HEAD_SIZE = 64
 _FOLLOW_THE_WIDTH = ("feed_forward", "expert_width", "codes")
-_WIDEST = 1 << 20
+_MOST_STEPS = 4096  # Of width or of depth.
 
 
 class ShapeFamily:
@@ -37,7 +38,12 @@ class ShapeFamily:
     def shape_for(self, size: float) -> Shape:
         """Return the shape in the ladder's proportions that is nearest to a size."""
         template = self.closest_member(size)
-        candidates = [shape for layers in self._depths(size) for shape in self._widths_around(template, layers, size)]
+        if len({shape.width for shape in self.shapes}) == 1 and len({shape.layers for shape in self.shapes}) > 1:
+            candidates = self._around(size, lambda layers: template.model_copy(update={"layers": layers}), step=1)
+        else:
+            candidates = []
+            for layers in self._depths(size):
+                candidates += self._around(size, partial(self._resized, template, layers), self._width_step(template))
         return min([template, *candidates], key=lambda shape: self._distance(shape, size))
 
     def _distance(self, shape: Shape, size: float) -> float:
@@ -52,14 +58,11 @@ class ShapeFamily:
         trend = math.exp(np.polyval(np.polyfit(log_sizes, np.log(layers), 1), math.log(size)))
         return {max(1, math.floor(trend)), max(1, math.ceil(trend))}
 
-    def _widths_around(self, template: Shape, layers: int, size: float) -> list[Shape]:
-        """Return the shapes of some depth that are next below and next above a size."""
-        if len({shape.width for shape in self.shapes}) == 1:
-            return [template.model_copy(update={"layers": layers})]
-        step = self._width_step(template)
-        widths = range(step, _WIDEST, step)
-        above = bisect_left(widths, size, key=lambda width: self.size(self._resized(template, layers, width)))
-        return [self._resized(template, layers, width) for width in widths[max(0, above - 1) : above + 1]]
+    def _around(self, size: float, build: Callable[[int], Shape], step: int) -> list[Shape]:
+        """Of the shapes that are built from the multiples of a step, return those next below and above a size."""
+        values = range(step, _MOST_STEPS * step, step)
+        above = bisect_left(values, size, key=lambda value: self.size(build(value)))
+        return [build(value) for value in values[max(0, above - 1) : above + 1]]
 
     def _width_step(self, template: Shape) -> int:
         """Return what a width has to be a multiple of, for whole heads of an even size."""

@@ -36,6 +36,8 @@ def sweeps(
     for factor, pairs in by_factor.items():
         score = _main_score(factor, pairs, metric)
         pairs = [pair for pair in pairs if score in pair["differences"]]
+        if not pairs:  # A flag voids the score that the sweep is about.
+            continue
         measure = pairs[0]["differences"][score]["measure"]
         all_levels = _connected(pairs, cell_of)
         if score == metric:
@@ -52,9 +54,9 @@ def sweeps(
 
 def _main_score(factor: str, pairs: Sequence[dict[str, Any]], metric: str | None) -> str:
     """Judge a fine-tune's setting by what the fine-tune is for, and any other by the study's metric."""
-    compared = list(dict.fromkeys(name for pair in pairs for name in pair["differences"]))
+    shared = [name for pair in pairs for name in (*pair["differences"], *pair["withheld"])]
     wanted = [*OWN_SCORES, metric] if factor.startswith(("sft", "dpo")) else [metric]
-    return next((name for name in wanted if name and name in compared), compared[0])
+    return next((name for name in wanted if name and name in shared), shared[0])
 
 
 def _connected(pairs: Sequence[dict[str, Any]], cell_of: dict[str, Cell]) -> list[list[Level]]:

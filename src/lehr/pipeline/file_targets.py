@@ -13,10 +13,7 @@ from lehr.pipeline.spec import Artefact
 from lehr.pipeline.store.contents import StoreContents
 
 # These are listed, since a pattern for any file would compete with a project's own rules that write into results/.
-REPORT_FILES = (
-    r"dashboard\.html|summary\.json|metrics\.json|curves\.csv"
-    r"|(scaling|tables/(means|differences|tasks))\.(csv|md|tex)"
-)
+REPORT_FILES = r"dashboard\.html|summary\.json|metrics\.json|curves\.csv|scaling\.(csv|md|tex)"
 STAGE_FILES = (
     r"([^/]+/)?((adapter_)?model\.safetensors|model\.gguf|Modelfile|config\.json|tokenizer\.json|train\.jsonl)"
 )

@@ -53,11 +53,11 @@ def _labels(files: list[Path]) -> list[str]:
 def _at_revision(revision: str) -> dict[str, Any]:
     """Read this project's summary as a commit, a branch, a tag or a DVC experiment has it."""
     import dvc.api
-    from dvc.exceptions import DvcException
+    from dvc.exceptions import DvcException, PathMissingError
 
     try:
         stored = dvc.api.read(_SUMMARY.as_posix(), rev=revision, mode="rb")
-    except FileNotFoundError:
+    except PathMissingError:
         raise LehrError(f"{revision} has no {_SUMMARY}. Commit that file after a run, to compare with it.") from None
     except DvcException as error:
         raise LehrError(f"{revision} is no file or folder, and no git revision or DVC experiment: {error}") from None

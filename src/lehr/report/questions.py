@@ -81,7 +81,7 @@ def law_answer(law: Mapping[str, Any]) -> Answer:
     lines = advice_lines(optimum)
     if "run" in optimum:
         lines.append("`lehr predict --add` adds that run to params.yaml.")
-    headline = f"The smaller models predict the largest to within {holdout['worst_error']:.1%}"
+    headline = f"The smaller models predict the largest to within {holdout['worst_error']:.2%}"
     return Answer("scaling", headline, [*lines, *cautions], table)
 
 

@@ -28,5 +28,5 @@ def run(context: Context) -> dict[str, Any]:
     (out / "figures").mkdir(exist_ok=True)
     for name, contents in figure_files(summary).items():
         (out / "figures" / name).write_bytes(contents)
-    places = "Dashboard: results/dashboard.html. For a paper: results/figures/ and results/tables/."
+    places = "For a paper: results/figures/ and results/tables/\nDashboard: results/dashboard.html"
     return {"message": f"\n{tables.terminal_text(summary)}\n\n{places}"}

@@ -24,7 +24,8 @@ _PICKED = "picked"  # The page sets this parameter to the run that its reader si
 def curve_charts(summary: Summary) -> dict[str, list[Chart]]:
     """Return the charts of each group of models, since losses per token compare only with one tokenizer and text."""
     groups: dict[tuple[str, str], dict[str, Any]] = {}
-    for name, model in summary["models"].items():
+    # In the order of size, runs get the colours that they have in a law's charts.
+    for name, model in sorted(summary["models"].items(), key=lambda item: item[1]["parameters"] or 0):
         if model["curve"] and model["curve"]["tokens"]:
             groups.setdefault((_ACTIVITIES.get(model["kind"], "pretraining"), model["tokenizer"]), {})[name] = model
     several_tokenizers = len({tokenizer for _, tokenizer in groups}) > 1
@@ -92,7 +93,8 @@ def _sound_range(models: Models, curves: Mapping[str, Curve], share: float = 0.9
     if len(set(values)) < 2:
         return {}
     top = np.quantile(values, share) if len(values) >= 60 else max(values)
-    return {"domainMax": float(max(top, *(curve[-1][1] for curve in sound)))}
+    top = max(top, *(curve[-1][1] for curve in sound))
+    return {"domainMax": float(top + 0.05 * (top - min(values)))}
 
 
 def _lines(models: Models, curves: Mapping[str, Curve], y: Spec, with_points: bool = False) -> Spec:
@@ -121,8 +123,8 @@ def _lines(models: Models, curves: Mapping[str, Curve], y: Spec, with_points: bo
     # More labels than a few would cover each other, so then only the run that is singled out has them.
     is_labelled = is_shown if len(rows) <= _MOST_LABELS else f"datum.run === {_PICKED}"
     text = {"type": "text", "clip": True, "align": "right", "dy": -9, "color": vega.INK}
-    labels = vega.layer(text, text={"field": "name"})
-    layers.append(labels | {"transform": [{"filter": f"datum.x === datum.end && ({is_labelled})"}]})
+    labels = vega.layer(text, text={"condition": {"test": is_labelled, "field": "name"}, "value": ""})
+    layers.append(labels | {"transform": [{"filter": "datum.x === datum.end"}]})
 
     spec = vega.layered(
         layers,
@@ -131,7 +133,7 @@ def _lines(models: Models, curves: Mapping[str, Curve], y: Spec, with_points: bo
         data={"values": rows},
         transform=[{"flatten": ["x", "y"]}],  # A row for each model keeps the page small.
         params=[{"name": _PICKED, "value": None}],
-        encoding={"x": vega.count("x", "training tokens", zero=True, nice=False), "y": y},
+        encoding={"x": vega.number("x", "training tokens", zero=True, nice=False) | {"axis": vega.COUNTS}, "y": y},
     )
     spec["usermeta"]["runs"] = runs
     return spec

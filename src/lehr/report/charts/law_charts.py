@@ -44,7 +44,7 @@ def _sizes(law: Mapping[str, Any], runs: list[Row], shapes: bool = True) -> Spec
 
 
 def _score_axis(law: Mapping[str, Any]) -> Spec:
-    return vega.number("loss", score_title(law["metric"], "bpb"))
+    return vega.number("loss", score_title(law["metric"], "bpb"), padding=16, nice=False)
 
 
 def _prediction(law: Mapping[str, Any], runs: list[Row], name: str) -> Chart:
@@ -54,9 +54,10 @@ def _prediction(law: Mapping[str, Any], runs: list[Row], name: str) -> Chart:
         {"name": "predicted", "size": size, "tokens": point["tokens"], "loss": vega.rounded(point["predicted"])}
         for point in holdout["points"]
     ]
-    axes = {"x": vega.count("tokens", "training tokens", type="log", nice=False, padding=16), "y": _score_axis(law)}
+    ticks = vega.round_ticks([run["tokens"] for run in runs])
+    axes = {"x": vega.logarithmic("tokens", "training tokens", ticks, vega.COUNTS), "y": _score_axis(law)}
     ring = {"type": "point", "size": 220, "color": vega.INK, "strokeWidth": 1.3, "opacity": 1}
-    label = {"type": "text", "text": f"{size}, predicted", "align": "right", "dx": 8, "dy": 20, "color": vega.INK}
+    label = {"type": "text", "text": f"{size}, predicted", "align": "right", "dx": -18, "dy": 8, "color": vega.INK}
     layers = [
         vega.layer({"type": "line", "strokeWidth": 1.2}, runs, **_sizes(law, runs, shapes=False)),
         vega.layer(vega.dots(), runs, readable=True, **_sizes(law, runs)),
@@ -83,7 +84,8 @@ def _by_compute(law: Mapping[str, Any], runs: list[Row], name: str) -> Chart:
         vega.layer({"type": "line", "strokeWidth": 1.2}, lines, **_sizes(law, runs, shapes=False)),
         vega.layer(vega.dots(), runs, readable=True, **_sizes(law, runs)),
     ]
-    axes = {"x": vega.flops("flops"), "y": _score_axis(law)}
+    ticks = vega.round_ticks([times * run["flops"] for run in runs for times in (1, 10)])
+    axes = {"x": vega.logarithmic("flops", "training FLOPs", ticks, vega.POWERS), "y": _score_axis(law)}
     return Chart(name, "Score by training compute", caption, vega.layered(layers, _READOUT, encoding=axes))
 
 
@@ -92,7 +94,8 @@ def _fitted_curves(law: Mapping[str, Any], runs: list[Row]) -> list[Row]:
     fitted = Law(**{key: law["fit"][key] for key in NAMES})
     rows = []
     for size in dict.fromkeys(run["size"] for run in runs):
-        first, *_, last = [run for run in runs if run["size"] == size] * 2
+        of_size = [run for run in runs if run["size"] == size]
+        first, last = of_size[0], of_size[-1]
         for tokens in np.geomspace(first["tokens"], 2 * last["tokens"], 12):
             flops = vega.rounded(tokens * first["flops"] / first["tokens"])
             rows.append({"size": size, "flops": flops, "loss": vega.rounded(fitted.loss(first["parameters"], tokens))})

@@ -15,7 +15,7 @@ Row = dict[str, Any]
 
 _MOST_SCORES = 12
 _MOST_ROWS = 30
-_ROW_HEIGHT = 46
+_ROW_HEIGHT = 20
 _READOUT = {"score": "score", "change": "change", "interval": "95% interval"}
 
 
@@ -41,7 +41,7 @@ def _sweep_chart(summary: Summary, sweep: Mapping[str, Any], score: str) -> Char
         axes = {"x": _value_axis(factor, rows), "y": scale}
         layers = [
             vega.layer({"type": "line", "strokeWidth": 1.2}, **colour),
-            vega.layer(_BAR, y=scale | {"field": "low"}, y2={"field": "high"}, **colour),
+            *_bars(rows, y=scale | {"field": "low"}, y2={"field": "high"}, **colour),
             vega.layer(vega.dots(), readable=True, **marks),
         ]
         spec = vega.layered(layers, _READOUT, data={"values": rows}, encoding=axes)
@@ -93,12 +93,11 @@ def _around(score: float, change: float, interval: Mapping[str, Any]) -> Row:
 def _value_axis(factor: str, rows: list[Row]) -> Spec:
     """Return an axis with a tick at each value. It is logarithmic if the values were chosen by ratio."""
     values = sorted({row["value"] for row in rows})
-    by_ratio = values[0] > 0 and values[-1] / values[0] >= 4
-    scale = {"type": "log" if by_ratio else "linear", "nice": False, "padding": 24}
-    if factor == "size" or factor.endswith("tokens"):
-        axis = vega.count("value", "parameters" if factor == "size" else factor, **scale)
-        return axis | {"axis": axis["axis"] | {"values": values, "format": ".3~s"}}
-    return vega.number("value", factor, **scale) | {"axis": {"values": values, "format": ".6~g", "grid": False}}
+    title = "parameters" if factor == "size" else factor
+    labels = vega.COUNTS if factor == "size" or factor.endswith("tokens") else {"format": ".6~g", "grid": False}
+    if values[0] > 0 and values[-1] / values[0] >= 4:
+        return vega.logarithmic("value", title, values, labels)
+    return vega.number("value", title, nice=False, padding=20) | {"axis": {"values": values, **labels}}
 
 
 def fine_tune_charts(summary: Summary) -> list[Chart]:
@@ -145,31 +144,37 @@ def experiments_chart(table: Table) -> Chart:
     return Chart("experiments", "Score by experiment", caption, spec)
 
 
-_BAR = {"type": "rule", "strokeWidth": 2}
-
-
 def _dot_rows(rows: list[Row], scale: Spec, field: str, names: Sequence[str]) -> Spec:
     """Return a row of dots and bars for each `label`. Labels stand above their rows, so that a phone can show them."""
     labels = list(dict.fromkeys(row["label"] for row in rows))
-    above = {"labelAlign": "left", "labelBaseline": "top", "labelPadding": -2, "bandPosition": 0, "labelOverlap": False}
-    axis = {**above, "tickBand": "extent", "grid": True, "ticks": False, "domain": False}
+    axis = {"labels": False, "tickBand": "extent", "grid": True, "ticks": False, "domain": False}
     y = {"field": "label", "type": "nominal", "title": None, "axis": axis}
     y["scale"] = {"type": "band", "domain": labels, "paddingInner": 0}
     # The first place in each row is left free for its label.
     offset = {"field": field, "type": "nominal", "scale": {"domain": ["(label)", *names]}}
-    x = scale | {"scale": scale["scale"] | {"padding": 12}, "axis": scale["axis"] | {"grid": False}}
+    x = scale | {"scale": scale["scale"] | {"padding": 12, "nice": False}, "axis": scale["axis"] | {"grid": False}}
+    text = {"type": "text", "x": 0, "align": "left", "fontSize": 12, "color": vega.INK}
+    headings = [{"label": label, field: "(label)"} for label in labels]
     layers = [
-        vega.layer(_BAR, x=x | {"field": "low"}, x2={"field": "high"}, **vega.series(field, None, names, shapes=False)),
-        vega.layer(vega.dots(), readable=True, **vega.series(field, None, names)),
+        vega.layer(text, headings, text={"field": "label"}),
+        *_bars(rows, x=x | {"field": "low"}, x2={"field": "high"}, **vega.series(field, None, names, shapes=False)),
+        vega.layer(vega.dots(), readable=True, x=x, **vega.series(field, None, names)),
     ]
-    height = len(labels) * max(_ROW_HEIGHT, 16 * (len(names) + 1))
-    return vega.layered(layers, _READOUT, height, data={"values": rows}, encoding={"x": x, "y": y, "yOffset": offset})
+    height = len(labels) * _ROW_HEIGHT * (len(names) + 1)
+    return vega.layered(layers, _READOUT, height, data={"values": rows}, encoding={"y": y, "yOffset": offset})
+
+
+def _bars(rows: list[Row], **encoding: Any) -> list[Spec]:
+    """Return the layer of the intervals, if any row has one."""
+    has_interval = any(row.get("low") is not None for row in rows)
+    return [vega.layer({"type": "rule", "strokeWidth": 2}, **encoding)] if has_interval else []
 
 
 def _score_axis(field: str, title: str, measure: str) -> Spec:
-    return vega.number(field, title) | {
-        "axis": {"format": "%", "tickCount": 6} if measure == "accuracy" else {"tickCount": 6}
-    }
+    axis: Spec = {"tickCount": 6}
+    if measure == "accuracy":
+        axis["format"] = "%"
+    return vega.number(field, title) | {"axis": axis}
 
 
 def file_name(*parts: str) -> str:

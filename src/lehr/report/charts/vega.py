@@ -3,6 +3,7 @@
 A user's text goes into a chart only as data or as a title. It is never a field's name or part of an expression.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,9 @@ INK = "currentColor"
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Their yellow is too pale, and grey stands in.
 COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#888888"]
 MOST_IN_LEGEND = 14
+COUNTS = {"format": ".3~s", "labelExpr": "replace(datum.label, 'G', 'B')", "grid": False}
+"""An axis's labels for tokens or parameters, as in 2.5B."""
+POWERS = {"format": ".0e", "labelExpr": "replace(datum.label, '+', '')"}
 _SHAPES = ["circle", "square", "triangle-up", "diamond", "triangle-down", "cross"]
 _CONFIG = {
     "font": "Liberation Sans, Helvetica, Arial, sans-serif",
@@ -80,16 +84,17 @@ def number(field: str, title: str, **scale: Any) -> Spec:
     return {"field": field, "type": "quantitative", "title": one_line(title), "scale": {"zero": False, **scale}}
 
 
-def count(field: str, title: str, **scale: Any) -> Spec:
-    """Return an axis of tokens or parameters, labelled as in 2.5B."""
-    labels = {"format": "~s", "labelExpr": "replace(datum.label, 'G', 'B')", "grid": False}
-    return number(field, title, **scale) | {"axis": labels}
+def logarithmic(field: str, title: str, ticks: Sequence[float], labels: Spec) -> Spec:
+    """Return a logarithmic axis. Vega's own ticks on one are at every digit, with labels wherever there is room."""
+    axis = {"values": list(ticks), "grid": False, **labels}
+    return number(field, title) | {"scale": {"type": "log", "nice": False, "padding": 20}, "axis": axis}
 
 
-def flops(field: str) -> Spec:
-    """Return a logarithmic axis of compute."""
-    labels = {"format": "~e", "labelExpr": "replace(datum.label, '+', '')", "grid": False}
-    return number(field, "training FLOPs", type="log", nice=False, padding=12) | {"axis": labels}
+def round_ticks(values: Sequence[float]) -> list[float]:
+    """Return a few round numbers for a logarithmic axis of some values."""
+    lowest, highest = math.log10(min(values)), math.log10(max(values))
+    digits = (1, 2, 5) if highest - lowest < 2 else (1, 3)
+    return [digit * 10.0**power for power in range(math.floor(lowest), math.ceil(highest) + 1) for digit in digits]
 
 
 def series(field: str, title: str | None, names: Sequence[str], shapes: bool = True) -> Spec:

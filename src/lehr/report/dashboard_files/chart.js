@@ -39,9 +39,15 @@ function chart({ name, title, caption, spec }) {
 function fitted(spec, width) {
   const copied = structuredClone(spec);
   const entries = spec.layer.flatMap((layer) => layer.encoding.color?.scale.domain ?? []);
-  const entryWidth = 30 + 7 * most([8, ...entries.map((entry) => entry.length)]);
   const room = width - 60;
-  Object.assign(copied.config.legend, { columns: Math.max(1, Math.floor(room / entryWidth)), labelLimit: room - 20 });
+  // Names from a sweep differ at their ends, so a long one wraps and is never cut.
+  const letters = Math.floor((room - 20) / 6.5);
+  const lines = (count) => Array.from({ length: count }, (_, line) => `substring(datum.label, ${line * letters}, ${(line + 1) * letters})`);
+  const longest = most([1, ...entries.map((entry) => entry.length)]);
+  copied.config.legend.columns = Math.max(1, Math.floor(room / (30 + 7 * Math.max(8, longest))));
+  for (const channel of copied.layer.flatMap(({ encoding }) => [encoding.color, encoding.shape])) {
+    if (channel?.legend && longest > letters) channel.legend.labelExpr = `[${lines(Math.ceil(longest / letters))}]`;
+  }
   return { ...copied, width, autosize: { type: "fit-x", contains: "padding" } };
 }
 

@@ -43,6 +43,11 @@ function nextRun({ fit, notes, frontier }, budgets) {
   ];
 }
 
+function term(text) {
+  const [base, exponent] = text.split("^");
+  return [h("span", base, exponent && h("sup", exponent)), " "];
+}
+
 function lawCard({ fit, parameters }, { formula, checks }) {
   const letters = { alpha: "α, exponent of size", beta: "β, exponent of tokens", E: "E, floor", A: "A", B: "B" };
   const number = (value) => (value >= 1e5 || value < 1e-3 ? power(value) : digits(value));
@@ -52,7 +57,7 @@ function lawCard({ fit, parameters }, { formula, checks }) {
   };
   const columns = [column("number", (key) => letters[key]), formula && column("fit", (key) => fit[key], number), interval];
   return card("The law",
-    h("p.formula", formula ?? "L = E + A / N^α + B / D^β"),
+    h("p.formula", (formula ?? "L = E + A / N^α + B / D^β").split(/ (?=\+)/).map(term)),
     h("p.small.muted", `L is bits per byte, N ${parameters === "all" ? "" : "non-embedding "}parameters and D tokens. `,
       `It misses its own ${fit.points} runs by ${percent(fit.error, 2)} on average. Intervals assume that its form holds beyond them.`),
     list(checks),

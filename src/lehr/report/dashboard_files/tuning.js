@@ -38,7 +38,7 @@ function changesTable({ name: tuned, kind, evals, against_parent: { held_out: he
 
 function repliesTable({ name, parent, against_parent: { replies } }) {
   const side = (title, text) => h("div", h("div.small.muted", title), h("p.sample", text || "(nothing)"));
-  return firstFew(h("div"), replies, 3, (reply) => [
+  return replies.length > 0 && firstFew(h("div", h("h3", "Replies to prompts that it was not trained on")), replies, 3, (reply) => [
     h("p.sample.asked", h("b", reply.prompt)),
     h("div.grid.fill", side(parent, reply.before), side(name, reply.after), side("the data's reply", reply.wanted)),
   ]);

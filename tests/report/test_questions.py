@@ -1,0 +1,156 @@
+"""Which question a study is taken to ask, and the words, tables and charts that answer it."""
+
+import copy
+import io
+import re
+from statistics import fmean
+
+import numpy as np
+import pandas as pd
+import pytest
+from results_helpers import simulate, study, varied
+from scipy import stats
+
+from lehr.analysis.intervals import Scored, difference, pooled
+from lehr.analysis.scores import Score
+from lehr.report.charts.curve_charts import curve_charts
+from lehr.report.experiments import experiments_answer
+from lehr.report.paper_tables import table_files
+from lehr.report.questions import answers_of
+from lehr.report.tables import terminal_text
+
+
+@pytest.fixture(scope="module")
+def summary(tmp_path_factory):
+    return varied(tmp_path_factory.mktemp("varied"))
+
+
+def scored(bpb_of):
+    """Scores on 20 documents, whose noise is small beside a difference of 0.05."""
+
+    def extra(name):
+        sizes = np.full(20, 100.0)
+        bits = sizes * (bpb_of(name) + np.random.default_rng(list(name.encode())).normal(0, 0.01, 20))
+        return {
+            "notes": Score({"bpb": bits.sum() / sizes.sum(), "stderr": 0.02, "bytes": 2000}, np.stack([bits, sizes]))
+        }
+
+    return extra
+
+
+def test_a_varied_setting_comes_before_the_ladder_and_the_fine_tune(summary):
+    assert [(answer.kind, answer.factor) for answer in answers_of(summary)] == [
+        ("sweep", "tokenizer"),
+        ("scaling", None),
+        ("tuning", None),
+    ]
+    text = terminal_text(summary)
+    assert text.startswith("The best tokenizer is bpe") and "FAILED: wild diverged" in text
+    assert re.search(r"model .* bits per byte +quiz ", text)
+
+
+def test_a_ladder_ends_in_a_few_lines_and_advises_no_more_text_than_there_is(tmp_path):
+    summary = simulate(tmp_path, study(), text_bytes=3 * 400_000)
+    text = terminal_text(summary)
+    assert len(text.splitlines()) < 15 and "The text is too short for a longer run" in text
+    assert max(each["run"]["tokens"] for each in summary["laws"][0]["frontier"] if "run" in each) == 4 * 400_000
+
+
+def test_a_mixture_study_names_mixtures_and_neither_seeds_nor_laws(tmp_path):
+    mixtures = {"alone": {"notes": 1}, "both": {"notes": 1, "more": 1}}
+    runs = {
+        f"{name}-seed{seed}": {"mixture": mix, "seed": seed} for name, mix in mixtures.items() for seed in (0, 1, 2)
+    }
+    sources = {name: {"path": "notes.txt"} for name in ("notes", "more")}
+    values = study((), runs=runs, sources=sources, report={"metric": "notes"})
+    text = terminal_text(simulate(tmp_path, values, extra=scored(lambda name: 2 - 0.1 * name.startswith("both"))))
+    assert text.startswith("The best mixture is more 50% + notes 50%, ahead of notes by 0.")
+    assert "seed0" not in text and "law" not in text
+
+
+@pytest.mark.parametrize(
+    ("scores", "headline"),
+    [
+        ((2.0, 1.9, 2.1, 2.0), "The best optimizer.lr is 0.02, clearly so in all 2 comparisons"),
+        ((2.0, 1.9, 2.0, 2.1), "The best optimizer.lr depends on the other settings"),
+        ((2.0, 2.0, 2.1, 2.1), "No optimizer.lr is clearly the best in any of 2 comparisons"),
+    ],
+)
+def test_a_grid_is_judged_series_by_series(tmp_path, scores, headline):
+    cells = [(tokenizer, rate) for tokenizer in ("bpe", "bytes") for rate in (0.01, 0.02)]
+    runs = {f"r{index}": {"tokenizer": name, "optimizer": {"lr": rate}} for index, (name, rate) in enumerate(cells)}
+    summary = simulate(tmp_path, study((), runs=runs), extra=scored(lambda name: scores[int(name[1])]))
+    answer = answers_of(summary)[0]
+    assert answer.headline == headline
+    assert {record["with"] for record in answer.table.records} == {"tokenizer bpe", "tokenizer bytes"}
+
+
+def test_fine_tunes_are_judged_by_their_held_out_loss_and_not_by_prose(sandbox):
+    def tuning(rate):
+        return {"from": "small", "pairs": "data/pairs.jsonl", "lr": rate, "epochs": 3, "replies": 0}
+
+    sandbox.set(sft={"tuned": tuning(1e-5)}).build()
+    before = sandbox.read("summary.json")
+    sandbox.set(sft={"tuned": tuning(0.01)}).build()
+    after = sandbox.read("summary.json")
+    assert answers_of(after)[0].headline.startswith("tuned improves on small: the held-out loss goes from")
+    assert after["models"]["tuned"]["bpb"] > before["models"]["tuned"]["bpb"]
+    assert experiments_answer({"before": before, "after": after}).headline.startswith("after wins")
+
+    sandbox.set(sft={"slow": tuning(1e-5), "other": tuning(0.01) | {"validation": 0.3}}).build()
+    sweeps = {sweep["factor"]: sweep["score"] for sweep in sandbox.read("summary.json")["sweeps"]}
+    assert sweeps == {"sft.lr": "held-out loss", "sft.validation": "notes"}
+
+
+def test_experiments_are_judged_where_they_differ_and_only_on_the_same_text(tmp_path):
+    scores = scored({"big": 1.0, "a": 2.0, "bb": 1.9, "other": 1.5}.get)
+
+    def experiment(name):
+        values = study((), runs={"big": {}, "tried": {"model": {"width": 32}, "seed": len(name)}})
+        return simulate(tmp_path / name, values, extra=lambda model: scores(model) if model == "big" else scores(name))
+
+    summaries = {name: experiment(name) for name in ("a", "bb", "other")}
+    summaries["other"]["models"]["tried"]["blocks"]["notes"][1][0] += 1
+    answer = experiments_answer(summaries)
+    assert re.match(r"bb wins, ahead of a by 0\.(09|10)", answer.headline)
+    assert "Not ranked, for being scored on other text than a: other." in answer.lines
+
+    older = copy.deepcopy(summaries["a"])
+    del older["models"]["tried"]["blocks"]
+    _, behind = experiments_answer({"older": older, "bb": summaries["bb"]}).table.records
+    assert behind["high"] - behind["low"] == pytest.approx(2 * 1.96 * np.hypot(0.02, 0.02))
+
+
+def test_blocks_give_about_the_interval_that_the_documents_give():
+    random = np.random.default_rng(0)
+    sizes = random.integers(100, 900, 1000).astype(float)
+    first, second = (sizes * random.normal(mean, 0.1, 1000) for mean in (2, 2.01))
+    exact = difference([Scored(first[None], second[None], sizes)], paired=True)
+    (one, totals), (other, _) = (np.array(pooled(np.stack([bits, sizes]))) for bits in (first, second))
+    rough = difference([Scored(one[None], other[None], totals)], paired=True)
+    assert rough.value == pytest.approx(exact.value, abs=1e-6)
+    assert rough.high - rough.low == pytest.approx(exact.high - exact.low, rel=0.3)
+
+
+def test_the_tables_have_means_over_seeds_differences_and_tasks(summary):
+    files = table_files(summary)
+    means, differences, tasks = (
+        pd.read_csv(io.StringIO(files[f"{name}.csv"])) for name in ("means", "differences", "tasks")
+    )
+    scores = [summary["models"][f"bpe{seed}"]["bpb"] for seed in (1, 2, 3)]
+    (row,) = means.query("model == 'bpe1' and score == 'notes'").itertuples()
+    assert (row.seeds, row.value) == (3, pytest.approx(fmean(scores)))
+    assert (row.low, row.high) == pytest.approx(tuple(stats.ttest_1samp(scores, 0).confidence_interval()))
+    assert list(differences.query("factor == 'tokenizer' and score == 'notes'")["verdict"]) == ["worse"]
+    assert tasks.set_index("model").loc["w32", "evals.quiz"] == summary["models"]["w32"]["evals"]["quiz"]["accuracy"]
+    for name, table in (("means", means), ("differences", differences), ("tasks", tasks)):
+        assert files[f"{name}.tex"].count("\\\\\n") == files[f"{name}.md"].count(" |\n") - 1 == len(table) + 1
+        assert not re.search(r"(?<!\\)[%_]", files[f"{name}.tex"].split("\n", 1)[1])
+
+
+def test_a_cooldown_forks_where_it_branches(summary):
+    loss, *_ = curve_charts(summary)["pretraining, tokenizer bpe"]
+    curves = {row["name"]: row for row in loss.spec["data"]["values"]}
+    fork = summary["models"]["w32-2"]["branch_tokens"]
+    assert curves["w32-2"]["x"][0] == fork
+    assert curves["w32-2"]["y"][0] == pytest.approx(np.interp(fork, curves["w32"]["x"], curves["w32"]["y"]), rel=1e-4)
