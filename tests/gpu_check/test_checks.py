@@ -77,7 +77,7 @@ def test_two_ranks_follow_one_on_gloo(tmp_path, kind):
 
 def test_the_study_is_the_default_ones_largest_run():
     ((name, run),) = study._params(small=False).runs.items()
-    assert (name, run.model.width, run.tokens) == ("large", 96, 640_000)
+    assert (name, run.model.width, run.tokens) == ("large", 96, 1_024_000)
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ from lehr.pipeline.store.sources_lock import Lock
 
 PINS = {"vocab_size": 50_257, "context": 131_072, "revision": "0" * 40, "digest": "0", "files": 1, "bytes": 10**12}
 SIZES = {  # A model of each, its parameters, and its own steps.
-    "default": ("large", 754e3, 313),
+    "default": ("large", 166e3, 500),
     "race": ("race", 971e3, 480),
     "own-text": ("base", 971e3, 488),
     "t4": ("t4", 104e6, 10_000),
