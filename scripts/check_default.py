@@ -2,20 +2,34 @@
 
 import json
 import sys
-from itertools import groupby, pairwise
 from pathlib import Path
 
-models = json.loads(Path("results/summary.json").read_text())["models"]
-faults = [f"{name} is {model['status']}" for name, model in models.items() if model["status"] != "done"]
-if not faults:
-    for name, model in models.items():
-        # The baseline is fitted to the very text that is scored, so no unigram model can do better.
-        if not (score := model["evals"]["speeches"])["bpb"] < score["unigram_bpb"]:
-            faults.append(f"{name} does not beat its tokenizer's unigram score")
-    points = sorted((m["parameters"], m["tokens"], m["bpb"]) for m in models.values() if m["kind"] != "sft")
-    for size, budgets in groupby(points, lambda point: point[0]):
-        if not all(fewer[2] > more[2] for fewer, more in pairwise(budgets)):
-            faults.append(f"at {size:,} parameters, more tokens do not give a lower score")
-    if not (loss := models["tuned"]["facts"]["completion_loss"])["after"] < loss["before"]:
-        faults.append("fine-tuning does not lower the held-out completion loss")
-sys.exit("\n".join(faults) or print("The default study shows what it should."))
+
+def faults_of(summary: dict) -> list[str]:
+    """Return what the study fails to show."""
+    models = summary["models"]
+    unfinished = [f"{name} is {model['status']}" for name, model in models.items() if model["status"] != "done"]
+    if unfinished:
+        return unfinished
+    (law,) = summary["laws"]
+    fit = law["fit"]
+    if fit["verdict"] != "pinned":
+        return fit["reasons"]
+
+    faults = []
+    if fit["holdout"]["worst_error"] > 0.02:
+        faults.append(f"the largest size is predicted with an error of {fit['holdout']['worst_error']:.1%}")
+    size = min(law["frontier"], key=lambda optimum: abs(optimum["times"] - 10))["parameters"]
+    if size["high"] > 5 * size["low"]:
+        faults.append(f"the best size at ten times the compute is anything from {size['low']:.0f} to {size['high']:.0f}")
+    accuracy = models["tuned"]["evals"]["presidents"]["accuracy"]
+    if accuracy < 0.8:
+        faults.append(f"the fine-tune answers only {accuracy:.0%} of its questions")
+    return faults
+
+
+if __name__ == "__main__":
+    faults = faults_of(json.loads(Path("results/summary.json").read_text()))
+    if faults:
+        sys.exit("\n".join(faults))
+    print("The default study shows what it should.")

@@ -43,7 +43,7 @@ def test_every_control_works_and_its_choice_outlives_the_others(visit, summary):
             model["curve"]["validation"] = {"notes": [[64_000, 2.0], [128_000, 2.0]], "more": [[64_000, 2.6871]]}
     tab = visit({"one": summary})
     answer = tab.inner_text("#answer")
-    assert "The best tokenizer is bpe" in answer and "wild diverged" in answer
+    assert 'The best tokenizer is "bpe"' in answer and "wild diverged" in answer
 
     choose(tab, "Source", "more")
     choose(tab, "Single out and label", "w64")

@@ -45,7 +45,7 @@ def test_a_varied_setting_comes_before_the_ladder_and_the_fine_tune(summary):
         ("tuning", None),
     ]
     text = terminal_text(summary)
-    assert text.startswith("The best tokenizer is bpe") and "FAILED: wild diverged" in text
+    assert text.startswith('The best tokenizer is "bpe"') and "FAILED: wild diverged" in text
     assert re.search(r"model .* bits per byte +quiz ", text)
 
 
@@ -64,14 +64,14 @@ def test_a_mixture_study_names_mixtures_and_neither_seeds_nor_laws(tmp_path):
     sources = {name: {"path": "notes.txt"} for name in ("notes", "more")}
     values = study((), runs=runs, sources=sources, report={"metric": "notes"})
     text = terminal_text(simulate(tmp_path, values, extra=scored(lambda name: 2 - 0.1 * name.startswith("both"))))
-    assert text.startswith("The best mixture is more 50% + notes 50%, ahead of notes by 0.")
+    assert text.startswith('The best mixture is "more 50% + notes 50%", ahead of "notes" by 0.')
     assert "seed0" not in text and "law" not in text
 
 
 @pytest.mark.parametrize(
     ("scores", "headline"),
     [
-        ((2.0, 1.9, 2.1, 2.0), "The best optimizer.lr is 0.02, clearly so in all 2 comparisons"),
+        ((2.0, 1.9, 2.1, 2.0), "The best optimizer.lr is 0.02, clearly so in 2 of 2 comparisons"),
         ((2.0, 1.9, 2.0, 2.1), "The best optimizer.lr depends on the other settings"),
         ((2.0, 2.0, 2.1, 2.1), "No optimizer.lr is clearly the best in any of 2 comparisons"),
     ],

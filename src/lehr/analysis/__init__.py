@@ -4,5 +4,7 @@
 - intervals.py gives a score its standard error, and the difference between two groups of models its interval.
 - checks.py flags the scores that cannot be ranked.
 - recipe.py says how a model was made, and compare.py uses that to find the models that answer one question.
-- scaling_law.py has the scaling law and its optimiser. scaling_fit.py adds intervals, a held-out check and advice.
+  sweeps.py joins the comparisons along one setting.
+- scaling_law.py has the scaling law and its optimiser, and ladder.py the runs that it is fitted to. scaling_fit.py adds
+  intervals from resampling.py, and a verdict from law_checks.py. shape_family.py turns a size into a shape.
 """

@@ -14,29 +14,32 @@ Series = Mapping[str, Any]
 def sweep_headline(sweep: Sweep) -> str:
     """Name the best value, or say that there is no clear one."""
     factor, all_series = sweep["factor"], sweep["series"]
-    clear_winners = [_best(series)["label"] for series in all_series if not _close_rivals(sweep, series)]
+    clear_winners = [_quoted(_best(series)) for series in all_series if not _close_rivals(sweep, series)]
     if len(set(clear_winners)) > 1:
         return f"The best {factor} depends on the other settings"
     if len(all_series) > 1:
         if not clear_winners:
             return f"No {factor} is clearly the best in any of {len(all_series)} comparisons"
-        count = "all" if len(clear_winners) == len(all_series) else f"{len(clear_winners)} of"
-        return f"The best {factor} is {clear_winners[0]}, clearly so in {count} {len(all_series)} comparisons"
+        count = f"{len(clear_winners)} of {len(all_series)}"
+        return f"The best {factor} is {clear_winners[0]}, clearly so in {count} comparisons"
 
     (series,) = all_series
-    best = _best(series)["label"]
+    best = _quoted(_best(series))
     if not clear_winners:
-        rival = _close_rivals(sweep, series)[0]["label"]
+        rival = _quoted(_close_rivals(sweep, series)[0])
         return f"No {factor} is clearly the best: {best} is not clearly ahead of {rival}"
     runner_up = _rivals(sweep, series)[0]
     lead = written(abs(runner_up["mean"] - _best(series)["mean"]), sweep["measure"])
-    return f"The best {factor} is {best}, ahead of {runner_up['label']} by {lead}"
+    return f"The best {factor} is {best}, ahead of {_quoted(runner_up)} by {lead}"
 
 
 def sweep_notes(sweep: Sweep) -> list[str]:
     """Return what a reader should know before acting on a sweep."""
     levels = [level for series in sweep["series"] for level in series["levels"]]
     notes = list(dict.fromkeys(note for level in levels for note in level["notes"]))[:3]
+    is_unclear = any(_close_rivals(sweep, series) for series in sweep["series"])
+    if is_unclear and max(len(level["models"]) for level in levels) == 2:
+        notes.append("Two seeds make wide intervals. A third would narrow them a lot.")
     series = sweep["series"][0]
     values = [level["value"] for level in series["levels"]]
     if len(values) > 2 and None not in values and not _close_rivals(sweep, series):
@@ -81,6 +84,11 @@ def sweep_table(sweep: Sweep) -> Table:
     over = " and ".join(sorted({source for change in changes for source in change.get("over", [])}))
     caption = f"Scores are {score_title(sweep['score'], measure)}."
     return Table(columns, records, f"{caption} Intervals are paired, over {over}." if over else caption)
+
+
+def _quoted(level: Mapping[str, Any]) -> str:
+    """Set a level's label apart from the sentence around it, unless it is a number."""
+    return f'"{level["label"]}"' if level["value"] is None else level["label"]
 
 
 def _best(series: Series) -> Mapping[str, Any]:

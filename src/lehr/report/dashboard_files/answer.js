@@ -26,7 +26,7 @@ function alerts({ error }, models) {
 function answerSections(study, models) {
   return study.answers.map((answer) => {
     const [id, title, draw] = {
-      sweep: [`sweep-${answer.factor}`, answer.factor, () => sweepAnswer(answer)],
+      sweep: [`sweep-${answer.factor}`, `By ${answer.factor}`, () => sweepAnswer(answer)],
       scaling: ["scaling", "Scaling", () => scalingAnswer(study)],
       tuning: ["tuning", "Fine-tunes", () => tuningAnswer(answer, models)],
       best: ["best", "Best model", () => bestAnswer(answer, study.summary, models)],
@@ -36,9 +36,10 @@ function answerSections(study, models) {
 }
 
 function sweepAnswer({ factor, charts, table: levels, lines }) {
-  return h("div.grid.halves",
+  return [
     charts.length > 0 && card(null, chooser("Score", `score-${factor}`, charts, chart)),
-    card(null, writtenTable(`sweep-${factor}`, levels), list(lines)));
+    card(null, writtenTable(`sweep-${factor}`, levels), list(lines)),
+  ];
 }
 
 function contestAnswer({ charts, table: ranking, lines }) {

@@ -44,7 +44,7 @@ function fitted(spec, width) {
   const letters = Math.floor((room - 20) / 6.5);
   const lines = (count) => Array.from({ length: count }, (_, line) => `substring(datum.label, ${line * letters}, ${(line + 1) * letters})`);
   const longest = most([1, ...entries.map((entry) => entry.length)]);
-  copied.config.legend.columns = Math.max(1, Math.floor(room / (30 + 7 * Math.max(8, longest))));
+  copied.config.legend.columns = Math.max(1, Math.floor(room / (30 + 7 * Math.max(6, longest))));
   for (const channel of copied.layer.flatMap(({ encoding }) => [encoding.color, encoding.shape])) {
     if (channel?.legend && longest > letters) channel.legend.labelExpr = `[${lines(Math.ceil(longest / letters))}]`;
   }

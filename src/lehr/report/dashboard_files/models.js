@@ -12,7 +12,7 @@ function modelsSection(summary, models) {
   const columns = used([
     { label: "model", value: (row) => row.name, cell: (row) => [row.name, " ", remark(row)] },
     { label: "bits per byte", value: (row) => (isVoid(row, summary.metric?.scores) ? null : row.bpb), cell: (row) => MEASURES.bpb.write(row.bpb) },
-    { label: "± standard error", value: (row) => row.bpb_stderr, write: MEASURES.bpb.write },
+    { label: "± std. error", value: (row) => row.bpb_stderr, write: MEASURES.bpb.write },
     column("parameters", (row) => row.parameters, short),
     column("tokens", (row) => row.tokens, short),
     column("text seen", (row) => row.bytes_seen, bytes),

@@ -35,7 +35,7 @@ function table(name, columns, rows, { count = 12, numbers } = {}) {
   function line(row) {
     return h("tr", columns.map((each, index) => {
       const content = each.cell ? each.cell(row) : (each.write ?? ((value) => value ?? "–"))(each.value(row));
-      return index ? h(each.left ? "td.left" : "td", content) : h("th", { scope: "row" }, content);
+      return index ? h(each.left ? "td.left" : "td", content) : h(isNumber(each.value(row)) ? "th" : "th.name", { scope: "row" }, content);
     }));
   }
 
