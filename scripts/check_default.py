@@ -21,8 +21,10 @@ def faults_of(summary: dict) -> list[str]:
         faults.append(f"the largest size is predicted with an error of {fit['holdout']['worst_error']:.1%}")
     size = min(law["frontier"], key=lambda optimum: abs(optimum["times"] - 10))["parameters"]
     if size["high"] > 5 * size["low"]:
-        faults.append(f"the best size at ten times the compute is anything from {size['low']:.0f} to {size['high']:.0f}")
-    accuracy = models["tuned"]["evals"]["presidents"]["accuracy"]
+        faults.append(
+            f"the best size at ten times the compute is anything from {size['low']:.0f} to {size['high']:.0f}"
+        )
+    accuracy = models["tuned"]["evals"]["training-questions"]["accuracy"]
     if accuracy < 0.8:
         faults.append(f"the fine-tune answers only {accuracy:.0%} of its questions")
     return faults

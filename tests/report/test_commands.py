@@ -108,6 +108,17 @@ def test_predict_adds_the_run_that_it_advises(finished, tmp_path, monkeypatch):
     assert "already" in lehr("predict", "--add", "--name", "advised")
 
 
+def test_an_added_run_cools_down_even_if_the_ladders_trunks_leave_that_to_their_cooldowns(tmp_path, monkeypatch):
+    values = study()
+    values["defaults"]["schedule"]["decay"] = 0
+    write_summary(tmp_path / "results/summary.json", simulate(tmp_path, values))
+    YAML().dump(values, tmp_path / "params.yaml")
+    monkeypatch.chdir(tmp_path)
+    assert "differs" not in lehr("predict", "--add", "--name", "advised")
+    curve = make_plan(Project.here()).models["advised"].course.curve
+    assert curve.cooled and curve.stable / curve.steps == pytest.approx(0.5, abs=0.01)
+
+
 @pytest.mark.parametrize(
     "ladder",
     [

@@ -116,7 +116,7 @@ def test_empty_failed_and_small_studies_say_what_they_lack(visit, tmp_path):
 def test_a_summary_of_the_first_release_is_drawn_whole(visit):
     summary = read_summary(REPOSITORY / "tests/stored/format-1/results")
     tab = visit({"old": summary, "again": summary})
-    assert tab.inner_text("h1") == "These experiments have the same models"
+    assert tab.inner_text("h1") == "These experiments have the same best score"
     assert tab.locator("#models tbody tr").count() == len(summary["models"])
     assert tab.locator("#training .chart svg").count() >= 2
 

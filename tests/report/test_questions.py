@@ -73,7 +73,7 @@ def test_a_mixture_study_names_mixtures_and_neither_seeds_nor_laws(tmp_path):
     [
         ((2.0, 1.9, 2.1, 2.0), "The best optimizer.lr is 0.02, clearly so in 2 of 2 comparisons"),
         ((2.0, 1.9, 2.0, 2.1), "The best optimizer.lr depends on the other settings"),
-        ((2.0, 2.0, 2.1, 2.1), "No optimizer.lr is clearly the best in any of 2 comparisons"),
+        ((2.0, 2.0, 2.1, 2.1), "No optimizer.lr is clearly the best"),
     ],
 )
 def test_a_grid_is_judged_series_by_series(tmp_path, scores, headline):
@@ -99,7 +99,7 @@ def test_fine_tunes_are_judged_by_their_held_out_loss_and_not_by_prose(sandbox):
 
     sandbox.set(sft={"slow": tuning(1e-5), "other": tuning(0.01) | {"validation": 0.3}}).build()
     sweeps = {sweep["factor"]: sweep["score"] for sweep in sandbox.read("summary.json")["sweeps"]}
-    assert sweeps == {"sft.lr": "held-out loss", "sft.validation": "notes"}
+    assert sweeps == {"sft.lr": "held-out loss"}
 
 
 def test_experiments_are_judged_where_they_differ_and_only_on_the_same_text(tmp_path):
@@ -113,12 +113,43 @@ def test_experiments_are_judged_where_they_differ_and_only_on_the_same_text(tmp_
     summaries["other"]["models"]["tried"]["blocks"]["notes"][1][0] += 1
     answer = experiments_answer(summaries)
     assert re.match(r"bb wins, ahead of a by 0\.(09|10)", answer.headline)
-    assert "Not ranked, for being scored on other text than a: other." in answer.lines
+    assert "other is not ranked against a: it was scored on other text." in answer.lines
 
     older = copy.deepcopy(summaries["a"])
     del older["models"]["tried"]["blocks"]
     _, behind = experiments_answer({"older": older, "bb": summaries["bb"]}).table.records
     assert behind["high"] - behind["low"] == pytest.approx(2 * 1.96 * np.hypot(0.02, 0.02))
+
+
+def test_a_diverged_or_added_model_does_not_decide_between_experiments(tmp_path):
+    def experiment(name, diverged=(), sft=None, **small):
+        runs = {"big": {}, "small": {"model": {"width": 32}, **small}}
+        return simulate(tmp_path / name, study((), runs=runs, sft=sft or {}), diverged)
+
+    base = experiment("base")
+    answer = experiments_answer({"base": base, "hot": experiment("hot", ["small"], optimizer={"lr": 9})})
+    assert answer.headline.startswith("Only base has") and answer.lines == ["hot is not ranked: small diverged."]
+    tuned = experiment("tuned", sft={"tuned": {"from": "small", "pairs": "pairs.jsonl"}})
+    assert experiments_answer({"base": base, "tuned": tuned}).headline == "These experiments have the same best score"
+
+
+def test_a_value_at_which_seeds_diverge_is_shown_and_cannot_win(tmp_path):
+    rates = (0.001, 0.01, 0.5, 2)
+    runs = {
+        f"run-{3 * index + seed}": {"optimizer": {"lr": rate}, "seed": seed}
+        for index, rate in enumerate(rates)
+        for seed in range(3)
+    }
+    diverged = [f"run-{number}" for number in range(7, 12)]
+    scores = scored(lambda name: 2 - 0.1 * (int(name[4:]) // 3))
+    (answer,) = answers_of(simulate(tmp_path, study((), runs=runs), diverged, scores))
+    assert answer.headline.startswith("The best optimizer.lr is 0.01, ahead of 0.001 by")
+    assert [(record["verdict"], record.get("model")) for record in answer.table.records] == [
+        ("worse", "run-0 and 2 more"),
+        ("best", "run-3 and 2 more"),
+        ("2 of 3 seeds diverged", "run-6"),
+        ("diverged", None),
+    ]
 
 
 def test_blocks_give_about_the_interval_that_the_documents_give():
@@ -138,7 +169,7 @@ def test_the_tables_have_means_over_seeds_differences_and_tasks(summary):
         pd.read_csv(io.StringIO(files[f"{name}.csv"])) for name in ("means", "differences", "tasks")
     )
     scores = [summary["models"][f"bpe{seed}"]["bpb"] for seed in (1, 2, 3)]
-    (row,) = means.query("model == 'bpe1' and score == 'notes'").itertuples()
+    (row,) = means.query("model == 'bpe1 and 2 more' and score == 'notes'").itertuples()
     assert (row.seeds, row.value) == (3, pytest.approx(fmean(scores)))
     assert (row.low, row.high) == pytest.approx(tuple(stats.ttest_1samp(scores, 0).confidence_interval()))
     assert list(differences.query("factor == 'tokenizer' and score == 'notes'")["verdict"]) == ["worse"]

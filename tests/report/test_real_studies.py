@@ -111,7 +111,7 @@ def test_a_sweep_by_mouse(visit, swept):
     means = means_by_rate(summary)
     tab = visit({"results": summary})
     headline = tab.inner_text("h1")
-    assert headline == f"The best optimizer.lr is 0.02, ahead of 0.002 by {means[1] - means[2]:.4f}"
+    assert headline == f"The best optimizer.lr is 0.02, ahead of 0.002 by {means[1] - means[2]:.4f} bits per byte"
     assert swept.facts(".")["message"].startswith(f"\n{headline}.\n")
     assert tab.locator("#scaling, #tuning, #best").count() == 0
     dots(tab, "sweep-optimizer-lr").last.hover(force=True)

@@ -16,7 +16,7 @@ import numpy as np
 
 from lehr.analysis.checks import Flag, check, explained, obstacle
 from lehr.analysis.intervals import Difference, Scored, difference
-from lehr.analysis.recipe import Differences, Recipe, factors, identity, shown
+from lehr.analysis.recipe import LENGTHS, Differences, Recipe, factors, identity, shown
 from lehr.analysis.scores import MEASURES, Score, measure_of
 from lehr.console import short
 from lehr.params.tuning import FINE_TUNES, PREFERENCES
@@ -157,6 +157,8 @@ def value_label(factor: str, value: Any) -> str:
     """Write a factor's value for people."""
     if factor.endswith("tokens") and isinstance(value, int):
         return short(value)
+    if factor.endswith(tuple(LENGTHS)) and isinstance(value, int):  # The user may have written a share of the run.
+        return f"{short(value)} tokens"
     return shown(value)
 
 

@@ -136,6 +136,15 @@ def factors(first: Recipe, second: Recipe) -> Differences:
     return found
 
 
+def setting_of(recipe: Recipe, factor: str) -> Any:
+    """Return the value of a factor that is one setting, or else None."""
+    for index, step in enumerate(recipe):
+        prefix = _key_prefix(step, index)
+        if factor.startswith(prefix) and factor.removeprefix(prefix) in step.settings:
+            return step.settings[factor.removeprefix(prefix)]
+    return None
+
+
 def _kind_of(step: Step | None) -> str:
     return "none" if step is None else step.kind
 

@@ -25,7 +25,7 @@ class Resampled:
     """Bootstrap samples of a law."""
 
     laws: Law
-    luck: Array
+    run_noise: Array
     """For each sample, the factor by which one more run's loss is off that sample's law."""
 
 

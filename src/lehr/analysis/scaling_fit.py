@@ -82,8 +82,8 @@ class Fit:
         return self._resampled.laws
 
     def predict(self, parameters: float, tokens: float) -> dict[str, Any]:
-        """Return a planned run's loss, with a 95% interval that includes its own luck, and how far out it lies."""
-        sampled_loss = self.samples.loss(parameters, tokens) * self._resampled.luck
+        """Return a planned run's loss, with a 95% interval that includes its own noise, and how far out it lies."""
+        sampled_loss = self.samples.loss(parameters, tokens) * self._resampled.run_noise
         return {
             "parameters": parameters,
             "tokens": tokens,

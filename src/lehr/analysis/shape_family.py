@@ -13,6 +13,7 @@ from lehr.params.model import Shape
 _WIDTH_STEP = 8
 _DEFAULT_HEAD_SIZE = 64
 _FOLLOW_THE_WIDTH = ("feed_forward", "expert_width", "codes")
+_MOST_LAYERS = 256
 _MOST_STEPS = 4096  # Of width or of depth.
 
 
@@ -56,7 +57,8 @@ class ShapeFamily:
         if len(set(layers)) == 1 or len(set(log_sizes)) == 1:
             return {layers[0]}
         trend = math.exp(np.polyval(np.polyfit(log_sizes, np.log(layers), 1), math.log(size)))
-        return {max(1, math.floor(trend)), max(1, math.ceil(trend))}
+        trend = min(max(1, trend), _MOST_LAYERS)
+        return {math.floor(trend), math.ceil(trend)}
 
     def _around(self, size: float, build: Callable[[int], Shape], step: int) -> list[Shape]:
         """Of the shapes that are built from the multiples of a step, return those next below and above a size."""

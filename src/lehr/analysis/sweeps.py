@@ -1,13 +1,13 @@
 """Sweeps: the values that a study tries for one factor, and how far each is behind the best."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 from lehr.analysis.compare import OWN_SCORES, Cell, compare, value_label
-from lehr.analysis.recipe import factors
-from lehr.analysis.scores import MEASURES, measure_of
+from lehr.analysis.recipe import Recipe, factors, identity, setting_of
+from lehr.analysis.scores import MEASURES
 
 STEPS = ("fine-tuning", "a further phase")
 """Factors that add a step of training, and so have no values to choose from."""
@@ -24,8 +24,12 @@ def sweeps(
     metric: str | None,
     means: dict[str, list[str]],
     unranked: Collection[str],
+    diverged: Mapping[str, Recipe],
 ) -> list[dict[str, Any]]:
-    """Return a sweep for each factor of some comparisons. `unranked` names the models that cannot win on the metric."""
+    """Return a sweep for each factor of some comparisons.
+
+    `unranked` names the models that cannot win on the metric. `diverged` has the recipes of those without any score.
+    """
     cell_of = {cell[0].name: cell for cell in groups}
     by_factor = defaultdict(list)
     for comparison in comparisons:
@@ -36,14 +40,14 @@ def sweeps(
     for factor, pairs in by_factor.items():
         score = _main_score(factor, pairs, metric)
         pairs = [pair for pair in pairs if score in pair["differences"]]
-        if not pairs:  # A flag voids the score that the sweep is about.
+        if score is None or not pairs:  # There is no fair score, or a flag voids it.
             continue
         measure = pairs[0]["differences"][score]["measure"]
         all_levels = _connected(pairs, cell_of)
         if score == metric:
             all_levels = [levels for levels in all_levels if not any(cell[0].name in unranked for _, cell in levels)]
         series: list[dict[str, Any]] = [
-            {"label": label} | _series(factor, levels, score, measure, means)
+            {"label": label} | _series(factor, levels, score, measure, means, diverged)
             for label, levels in zip(_series_labels(factor, all_levels), all_levels, strict=True)
         ]
         series.sort(key=lambda each: -MEASURES[measure] * each["levels"][each["best"]]["mean"])
@@ -52,11 +56,14 @@ def sweeps(
     return found
 
 
-def _main_score(factor: str, pairs: Sequence[dict[str, Any]], metric: str | None) -> str:
+def _main_score(factor: str, pairs: Sequence[dict[str, Any]], metric: str | None) -> str | None:
     """Judge a fine-tune's setting by what the fine-tune is for, and any other by the study's metric."""
     shared = [name for pair in pairs for name in (*pair["differences"], *pair["withheld"])]
-    wanted = [*OWN_SCORES, metric] if factor.startswith(("sft", "dpo")) else [metric]
-    return next((name for name in wanted if name and name in shared), shared[0])
+    if not factor.startswith(("sft", "dpo")):
+        return metric if metric in shared else shared[0]
+    # Fine-tunes on other examples can still be compared on a task. On prose, the one that learnt least would win.
+    tasks = [name for pair in pairs for name, change in pair["differences"].items() if change["measure"] == "accuracy"]
+    return next((name for name in (*OWN_SCORES, *tasks) if name in shared), None)
 
 
 def _connected(pairs: Sequence[dict[str, Any]], cell_of: dict[str, Cell]) -> list[list[Level]]:
@@ -76,50 +83,76 @@ def _connected(pairs: Sequence[dict[str, Any]], cell_of: dict[str, Cell]) -> lis
 
 def _series_labels(factor: str, all_levels: list[list[Level]]) -> list[str]:
     """Name each series by the other factors that set it apart, as in `mixture hi`. A lone series needs no name."""
-    recipes = [levels[0][1][0].recipe for levels in all_levels]
+    recipes = [_first_recipe(levels) for levels in all_levels]
     differences = [factors(recipes[0], recipe) for recipe in recipes]
-    of_first = {key: values[0] for found in differences for key, values in found.items() if key != factor}
+    values_of_first = {}
+    for found in differences:
+        values_of_first |= {key: first for key, (first, _) in found.items() if key != factor}
     labels = []
     for found in differences:
-        values = of_first | {key: found[key][1] for key in of_first if key in found}
-        labels.append(", ".join(f"{key} {value_label(key, value)}" for key, value in values.items()))
+        values = values_of_first | {key: own for key, (_, own) in found.items() if key != factor}
+        labels.append(", ".join(_setting_label(key, value) for key, value in values.items()))
     return labels
 
 
-def _series(factor: str, levels: list[Level], score: str, measure: str, means: dict[str, list[str]]) -> dict[str, Any]:
+def _first_recipe(levels: list[Level]) -> Recipe:
+    _, cell = levels[0]
+    return cell[0].recipe
+
+
+def _setting_label(factor: str, value: Any) -> str:
+    if factor.startswith("step "):
+        return "no later training" if value == "none" else f"after {value}"
+    return f"{factor} {value_label(factor, value)}"
+
+
+def _series(
+    factor: str,
+    levels: list[Level],
+    score: str,
+    measure: str,
+    means: dict[str, list[str]],
+    diverged: Mapping[str, Recipe],
+) -> dict[str, Any]:
     """Return a series' levels, in the order of their values if those are numbers, and the index of the best."""
+    if all(_number(factor, cell) is not None for _, cell in levels):
+        levels = sorted(levels, key=lambda level: _number(factor, level[1]) or 0)
     labels = [label for label, _ in levels]
-    entries: list[tuple[dict[str, Any], Cell]] = []
+    entries: list[dict[str, Any]] = []
     for label, cell in levels:
         parts = [subject.scores[part].figures for subject in cell for part in means.get(score, [score])]
-        entry = {
-            "label": label if labels.count(label) == 1 else f"{label} ({cell[0].name})",
-            "value": _number(factor, label, cell),
-            "models": [subject.name for subject in cell],
-            "mean": fmean(figures[measure_of(figures) or measure] for figures in parts),
-        }
-        entries.append((entry, cell))
-    if all(entry["value"] is not None for entry, _ in entries):
-        entries.sort(key=lambda each: each[0]["value"])
+        entries.append(
+            {
+                "label": label if labels.count(label) == 1 else f"{label} ({cell[0].name})",
+                "value": _number(factor, cell),
+                "models": [subject.name for subject in cell],
+                "diverged": [name for name, recipe in diverged.items() if identity(recipe) == identity(cell[0].recipe)],
+                "mean": fmean(figures[measure] for figures in parts),
+            }
+        )
 
-    best = max(range(len(entries)), key=lambda index: MEASURES[measure] * entries[index][0]["mean"])
-    best_cell = entries[best][1]
-    for entry, cell in entries:
+    # The seeds that survived say too little of a value at which others diverged, so it cannot win.
+    merits = [(not entry["diverged"], MEASURES[measure] * entry["mean"]) for entry in entries]
+    best = merits.index(max(merits))
+    _, best_cell = levels[best]
+    for entry, (_, cell) in zip(entries, levels, strict=True):
         against_best = {"differences": {}, "notes": []} if cell is best_cell else compare(best_cell, cell, means)
         entry["behind"] = against_best["differences"]
         entry["notes"] = against_best["notes"]
-    return {"best": best, "levels": [entry for entry, _ in entries]}
+    survivors = {name for entry in entries for name in entry["diverged"]}
+    lost = {name: recipe for name, recipe in diverged.items() if name not in survivors}
+    return {"best": best, "levels": entries, "failed": _failed_values(factor, best_cell[0].recipe, lost)}
 
 
-def _number(factor: str, label: str, cell: Cell) -> float | None:
+def _failed_values(factor: str, best: Recipe, diverged: Mapping[str, Recipe]) -> list[str]:
+    """Return the labels of the values of a series at which every seed diverged."""
+    differences = [factors(best, recipe) for recipe in diverged.values()]
+    return list(dict.fromkeys(value_label(factor, found[factor][1]) for found in differences if set(found) == {factor}))
+
+
+def _number(factor: str, cell: Cell) -> float | None:
     """Return where a level lies along its factor, if that is a number."""
     if factor == "size":
         return cell[0].parameters
-    if factor.endswith("tokens"):  # Its label is rounded, as in `1.5M`.
-        key = "batch_tokens" if factor.endswith("batch_tokens") else "tokens"
-        step = cell[0].recipe[0 if factor == key else -1]
-        return step.settings.get(key)
-    try:
-        return float(label)
-    except ValueError:
-        return None
+    value = setting_of(cell[0].recipe, factor)
+    return value if type(value) in (int, float) else None

@@ -88,9 +88,11 @@ def add_advised_runs(project: Project, path: Path, budgets: Sequence[str], name:
         if "run" not in optimum:
             cause = "lehr cannot resize plug-in layers" if table.law else "a table does not say how its runs were made"
             raise LehrError(f"--add: {cause}. {answers.optimum_line(optimum, pinned=True)}")
+        if optimum["flops"] < fit.flops.min():
+            raise LehrError(f"--compute: the law knows nothing below its smallest run, of {fit.flops.min():.2g} FLOPs.")
         run = optimum["run"]
         label = f"l{run['model']['layers']}w{run['model']['width']}-{short(run['tokens']).replace('.', 'p')}"
-        runs[name or label] = resized_run(project, run["like"], run["model"], run["tokens"])
+        runs[name or label] = resized_run(project, run["like"], run["model"], run["tokens"], run["decay"])
         lines += [f"# {line}" for line in answers.next_run_lines(optimum)]
     added = add_models(project, runs, {}, dry_run=False)
     for run_name, (_, _, notes) in _planned(project, table, list(runs)).items():

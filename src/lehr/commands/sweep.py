@@ -55,19 +55,18 @@ def add_models(project: Project, runs: dict[str, Any], cooldowns: dict[str, Any]
     return _summary(new, flops, dry_run)
 
 
-def resized_run(project: Project, origin: str, sizes: dict[str, Any], tokens: int) -> dict[str, Any]:
-    """Return the settings of one of a project's runs, for another shape and length."""
+def resized_run(
+    project: Project, origin: str, sizes: dict[str, Any], tokens: int, decay: float | None
+) -> dict[str, Any]:
+    """Return the settings of one of a project's runs, for another shape and length. `decay` is a share of that."""
     values = read_yaml(project.root / "params.yaml")
     params = check_params(values)
     if origin not in params.runs:
         raise LehrError(f"params.yaml no longer has the run {origin}, whose settings the new run would take.")
     run = merged(_base_run(values, origin), {"model": sizes, "tokens": tokens})
-    config = _plan(project, values, {}).models[origin].course
-    assert config is not None
-    curve = config.curve
-    decay_is_in_tokens = isinstance(params.runs[origin].schedule.decay, int)
-    if decay_is_in_tokens:  # The law's runs spend a share of their length on the decay, and so must this one.
-        run = merged(run, {"schedule": {"decay": round(1 - curve.stable / curve.steps, 2)}})
+    # A trunk may give its decay in tokens, or leave it to its cooldowns.
+    if decay and params.runs[origin].schedule.decay != decay:
+        run = merged(run, {"schedule": {"decay": decay}})
     return run
 
 
@@ -135,7 +134,7 @@ def _missing(values: dict[str, Any], section: str, entries: dict[str, Any]) -> d
     existing = values.get(section) or {}
     for name, entry in entries.items():
         if name in existing and existing[name] != entry:
-            raise LehrError(f"{section}.{name} exists already, with other settings. Choose a prefix with --name.")
+            raise LehrError(f"{section}.{name} exists already, with other settings. Choose another name with --name.")
     return {name: entry for name, entry in entries.items() if name not in existing}
 
 

@@ -139,7 +139,7 @@ def optimum_line(optimum: dict[str, Any], pinned: bool) -> str:
     size = _estimate(optimum["parameters"], short, pinned)
     tokens = _estimate(optimum["tokens"], short, pinned)
     loss = _estimate(optimum["loss"], "{:.4g}".format, pinned)
-    budget = f"{optimum['flops']:.2g} FLOPs ({optimum['times']:.3g} times the largest run)"
+    budget = f"{optimum['flops']:.2g} FLOPs ({short(optimum['times'])} times the largest run)"
     if not pinned:
         return f"These runs cannot tell what to train with {budget}."
     sentence = f"With {budget}, train {size} parameters on {tokens} tokens, for a loss of {loss}."
@@ -151,13 +151,15 @@ def next_run_lines(optimum: dict[str, Any]) -> list[str]:
     run, sizes = optimum["run"], optimum["parameters"]
     loss = run["loss"]
     lines = [
-        f"With {optimum['times']:.3g} times the compute of the largest run, train {_run_name(run)}.",
+        f"With {short(optimum['times'])} times the compute of the largest run, train {_run_name(run)}.",
         f"Expect {loss['value']:.3f} bits per byte (95% interval: {loss['low']:.3f} to {loss['high']:.3f}).",
     ]
     if optimum["limited_by_text"]:
         lines.append(_LIMITED)
     else:
         lines[-1] += f" The best size is between {short(sizes['low'])} and {short(sizes['high'])}."
+        if not sizes["low"] <= run["parameters"] <= sizes["high"]:
+            lines.append("No shape in the ladder's proportions is nearer to that.")
     return lines + _repeats(run)
 
 
@@ -206,5 +208,7 @@ def _indented(lines: list[str]) -> list[str]:
 
 def _estimate(estimate: dict[str, float], write: Callable[[float], str], pinned: bool) -> str:
     """Write an estimate with its interval, or the interval alone if the law is not pinned down."""
+    if write(estimate["low"]) == write(estimate["high"]):
+        return write(estimate["value"])
     interval = f"{write(estimate['low'])} to {write(estimate['high'])}"
     return f"{write(estimate['value'])} ({interval})" if pinned else interval

@@ -116,7 +116,7 @@ def note_on(model: Mapping[str, Any], ranked_by: list[str]) -> str:
         notes.append(f"fine-tuned from {model['parent']}")
     loss = model["facts"].get("completion_loss") or {}
     if loss.get("before") and loss.get("after"):
-        notes.append(f"completion loss {loss['before']:.2f} to {loss['after']:.2f}")
+        notes.append(f"held-out loss {loss['before']:.2f} to {loss['after']:.2f}")
     notes += flag_labels(model, ranked_by)
     if model.get("not_ranked"):
         notes.append("not ranked")

@@ -12,7 +12,6 @@ from lehr.analysis.intervals import Difference, Scored, difference
 from lehr.analysis.recipe import shown
 from lehr.analysis.scores import MEASURES
 from lehr.params.tuning import PREFERENCES
-from lehr.report.answers import first_few
 from lehr.report.layout import Column, Table, figure
 from lehr.report.means import (
     Mean,
@@ -32,7 +31,7 @@ _MOST_CHANGES = 4
 
 
 @dataclass(frozen=True)
-class Entrant:
+class Candidate:
     """The group of models that stands for one experiment."""
 
     label: str
@@ -57,93 +56,123 @@ def experiments_answer(summaries: Mapping[str, Summary]) -> Answer:
     """Rank the experiments by the best of the models in which they differ, on the text that most of them share."""
     changed = _changed_models(summaries)
     own_score = _own_score(summaries, changed)
-    found = {label: _entrant(label, summary, changed, own_score) for label, summary in summaries.items()}
-    entrants = [entrant for entrant in found.values() if entrant]
-    rivals = max(([other for other in entrants if _comparable(one, other)] for one in entrants), key=len, default=[])
+    candidates = []
     lines = []
-    unscored = [label for label, entrant in found.items() if entrant is None]
-    if unscored:
-        lines.append(f"No model that can be ranked is in {first_few(unscored)}.")
-    apart = [entrant.label for entrant in entrants if all(entrant is not rival for rival in rivals)]
-    if apart:
-        lines.append(f"Not ranked, for being scored on other text than {rivals[0].label}: {first_few(apart)}.")
+    for label, summary in summaries.items():
+        groups = _contenders(summary, changed, own_score)
+        candidate = _candidate(label, summary, groups, own_score)
+        if candidate:
+            candidates.append(candidate)
+        else:
+            lines.append(f"{label} is not ranked: {_why_unranked(summary, changed)}.")
+
+    alike = [[other for other in candidates if not _obstacle(one, other)] for one in candidates]
+    rivals = max(alike, key=len, default=[])
+    for candidate in candidates:
+        obstacle = _obstacle(rivals[0], candidate)
+        if obstacle:
+            lines.append(f"{candidate.label} is not ranked against {rivals[0].label}: {obstacle}.")
+    if len(candidates) == 1:
+        return Answer("experiments", f"Only {candidates[0].label} has a model that can be ranked", lines)
     if len(rivals) < 2:
         return Answer("experiments", "These experiments cannot be ranked", lines)
 
     measure = rivals[0].mean.measure
-    rivals.sort(key=lambda entrant: -MEASURES[measure] * entrant.mean.value)
+    rivals.sort(key=lambda candidate: -MEASURES[measure] * candidate.mean.value)
     winner = rivals[0]
-    records = [_record(entrant, winner) for entrant in rivals]
-    lines += _notes(rivals, records)
-    return Answer("experiments", _headline(records, bool(changed)), lines, _table(records, winner))
+    records = [_record(candidate, winner) for candidate in rivals]
+    lines += _notes(rivals, records, bool(changed))
+    return Answer("experiments", _headline(records), lines, _table(records, winner))
 
 
 def _changed_models(summaries: Mapping[str, Summary]) -> set[str]:
-    """Return the names of the models that are not the same in every summary."""
-    names = {name for summary in summaries.values() for name in summary["models"]}
+    """Return the names of the models that differ between the summaries.
 
-    def versions(name: str) -> set[str]:
-        found = [summary["models"].get(name, {}) for summary in summaries.values()]
-        return {repr([model.get(key) for key in ("settings", "seeds", "bpb")]) for model in found}
-
-    return {name for name in names if len(versions(name)) > 1}
+    If models were only added or removed, there is nothing to set them against, and none are returned.
+    """
+    versions: dict[str, list[str]] = {}
+    for summary in summaries.values():
+        for name, model in summary["models"].items():
+            versions.setdefault(name, []).append(repr([model["settings"], model["seeds"], model["bpb"]]))
+    edited = {name for name, found in versions.items() if len(set(found)) > 1}
+    added_or_removed = {name for name, found in versions.items() if len(found) < len(summaries)}
+    return edited | added_or_removed if edited else set()
 
 
 def _own_score(summaries: Mapping[str, Summary], changed: set[str]) -> str | None:
     """Where only fine-tunes changed, return the score of what the earliest of them is for."""
-    kinds = {
-        model["kind"] for summary in summaries.values() for name, model in summary["models"].items() if name in changed
-    }
+    kinds = set()
+    for summary in summaries.values():
+        kinds |= {model["kind"] for name, model in summary["models"].items() if name in changed}
     if not kinds or not kinds <= _OWN_SCORES.keys():
         return None
-    score = HELD_OUT if "sft" in kinds else PREFERENCES
-    everywhere = all(
-        any(figures_of(each, model, score) for model in each["models"].values()) for each in summaries.values()
-    )
-    return score if everywhere else None
+    return HELD_OUT if "sft" in kinds else PREFERENCES
 
 
-def _entrant(label: str, summary: Summary, changed: set[str], own_score: str | None) -> Entrant | None:
+def _contenders(summary: Summary, changed: set[str], own_score: str | None) -> list[list[str]]:
+    """Return the groups that may stand for an experiment. A fine-tune is not judged by prose beside its base."""
+    models = summary["models"]
+    groups = groups_of(summary)
+    if not changed.isdisjoint(models):
+        groups = [names for names in groups if not changed.isdisjoint(names)]
+    if own_score:
+        return groups
+    bases = [names for names in groups if models[names[0]]["kind"] not in _OWN_SCORES]
+    # Release 0.1.0 had no `not_ranked`, and left out the models that had not cooled down.
+    return [names for names in bases if not models[names[0]].get("not_ranked", models[names[0]]["cooled"] is False)]
+
+
+def _candidate(label: str, summary: Summary, groups: list[list[str]], own_score: str | None) -> Candidate | None:
+    """Return the best of some groups, if any has the score."""
     score = own_score or summary["metric"]["name"]
-    entrants = []
-    for names in groups_of(summary):
-        first = summary["models"][names[0]]
-        # Release 0.1.0 had no `not_ranked`, and left out the models that had not cooled down.
-        is_ranked = own_score or not first.get("not_ranked", first["cooled"] is False)
-        mean = mean_of(summary, names, score) if score and is_ranked else None
+    candidates = []
+    for names in groups:
+        mean = mean_of(summary, names, score) if score else None
         if mean:
-            entrants.append(Entrant(label, summary, names, score, mean))
-    entrants = [each for each in entrants if not changed.isdisjoint(each.names)] or entrants
-    return max(entrants, key=lambda each: MEASURES[each.mean.measure] * each.mean.value, default=None)
+            candidates.append(Candidate(label, summary, names, score, mean))
+    return max(candidates, key=lambda each: MEASURES[each.mean.measure] * each.mean.value, default=None)
 
 
-def _comparable(one: Entrant, other: Entrant) -> bool:
-    """Whether two entrants were scored on the same text, as far as their summaries tell."""
+def _why_unranked(summary: Summary, changed: set[str]) -> str:
+    for name, model in summary["models"].items():
+        if changed and name not in changed:
+            continue
+        if model["status"] == "diverged":
+            return f"{name} diverged"
+        if model.get("not_ranked"):
+            return f"of {name}, {model['not_ranked']}"
+    return "it has no model with a score to compare"
+
+
+def _obstacle(one: Candidate, other: Candidate) -> str | None:
+    """Say why two candidates' scores cannot be compared, as far as their summaries tell."""
     first, second = one.models[0], other.models[0]
-    if len(one.parts) != len(other.parts) or (first["cooled"] is False) != (second["cooled"] is False):
-        return False
+    if (first["cooled"] is False) != (second["cooled"] is False):
+        return "only one of the two has cooled down"
     if one.score in _OWN_SCORES.values() and not same_examples(first["settings"], second["settings"]):
-        return False
+        return "it holds out other examples"
     if _blocks(one) and _blocks(other):
-        return all(np.array_equal(a[0, 1], b[0, 1]) for a, b in zip(_blocks(one), _blocks(other), strict=True))
-    return _amounts(one) == _amounts(other)
+        sizes, other_sizes = ([part[0, 1].tolist() for part in _blocks(each)] for each in (one, other))
+    else:
+        sizes, other_sizes = _amounts(one), _amounts(other)
+    return None if sizes == other_sizes else "it was scored on other text"
 
 
-def _amounts(entrant: Entrant) -> list[Any]:
-    model = entrant.models[0]
-    if entrant.score == HELD_OUT:
+def _amounts(candidate: Candidate) -> list[Any]:
+    model = candidate.models[0]
+    if candidate.score == HELD_OUT:
         return [model["tokenizer"], model["facts"].get("examples", {}).get("validation")]
-    return [[model["evals"][part].get(key) for key in ("bytes", "documents", "items")] for part in entrant.parts]
+    return [[model["evals"][part].get(key) for key in ("bytes", "documents", "items")] for part in candidate.parts]
 
 
-def _blocks(entrant: Entrant) -> list[Any]:
+def _blocks(candidate: Candidate) -> list[Any]:
     """Return an array of [seeds, 2, blocks] for each part of the score. An older summary has none."""
-    found = [[model.get("blocks", {}).get(part) for model in entrant.models] for part in entrant.parts]
+    found = [[model.get("blocks", {}).get(part) for model in candidate.models] for part in candidate.parts]
     return [np.array(of_part) for of_part in found] if all(map(all, found)) else []
 
 
-def _difference(winner: Entrant, other: Entrant) -> tuple[Difference, bool]:
-    """Return how far an entrant is behind the winner, and whether the interval is paired by document."""
+def _difference(winner: Candidate, other: Candidate) -> tuple[Difference, bool]:
+    """Return how far a candidate is behind the winner, and whether the interval is paired by document."""
     value = other.mean.value - winner.mean.value
     if _blocks(winner) and _blocks(other):
         sets = [Scored(a[:, 0], b[:, 0], a[0, 1]) for a, b in zip(_blocks(winner), _blocks(other), strict=True)]
@@ -156,25 +185,25 @@ def _difference(winner: Entrant, other: Entrant) -> tuple[Difference, bool]:
     return Difference(value, value - margin, value + margin, ["documents"]), False
 
 
-def _record(entrant: Entrant, winner: Entrant) -> dict[str, Any]:
+def _record(candidate: Candidate, winner: Candidate) -> dict[str, Any]:
     record = {
-        "experiment": entrant.label,
-        "model": group_name(entrant.names),
-        "seeds": len(entrant.names),
-        "measure": entrant.mean.measure,
-        "mean": entrant.mean.value,
+        "experiment": candidate.label,
+        "model": group_name(candidate.summary, candidate.names),
+        "seeds": len(candidate.names),
+        "measure": candidate.mean.measure,
+        "mean": candidate.mean.value,
     }
-    if entrant is winner:
+    if candidate is winner:
         return record | {"difference": None, "low": None, "high": None, "verdict": "best"}
-    change, is_paired = _difference(winner, entrant)
-    is_worse = better_side(change, entrant.mean.measure) == "first"
+    change, is_paired = _difference(winner, candidate)
+    is_worse = better_side(change, candidate.mean.measure) == "first"
     return record | {
-        "difference": entrant.mean.value - winner.mean.value,
+        "difference": candidate.mean.value - winner.mean.value,
         "low": change.low,
         "high": change.high,
         "verdict": "worse" if is_worse else "no clear difference",
         "paired": is_paired,
-        "changes": _changes(winner.models[0], entrant.models[0]),
+        "changes": _changes(winner.models[0], candidate.models[0]),
     }
 
 
@@ -182,16 +211,17 @@ def _changes(best: Mapping[str, Any], other: Mapping[str, Any]) -> str:
     """List the settings in which a model differs from the winner."""
     ours, theirs = ({**model["settings"], "seeds": model["seeds"]} for model in (other, best))
     keys = [key for key in theirs | ours if ours.get(key) != theirs.get(key)]
+    keys.sort(key=lambda key: key not in ours or key not in theirs)  # Those that only one side has say less.
     changes = [f"{key} {shown(ours.get(key))}, not {shown(theirs.get(key))}" for key in keys[:_MOST_CHANGES]]
     if len(keys) > _MOST_CHANGES:
         changes.append(f"{len(keys) - _MOST_CHANGES} more")
     return "; ".join(changes)
 
 
-def _headline(records: list[dict[str, Any]], any_changed: bool) -> str:
+def _headline(records: list[dict[str, Any]]) -> str:
     winner, runner_up, *_ = records
-    if not any_changed:
-        return "These experiments have the same models"
+    if not any(record["difference"] for record in records):
+        return "These experiments have the same best score"
     close = [record for record in records[1:] if record["verdict"] != "worse"]
     rival = close[0] if close else runner_up
     lead = written(abs(rival["difference"]), rival["measure"])
@@ -203,16 +233,17 @@ def _headline(records: list[dict[str, Any]], any_changed: bool) -> str:
     return f"{winner['experiment']} wins, ahead of {rival['experiment']} by {lead}"
 
 
-def _notes(rivals: list[Entrant], records: list[dict[str, Any]]) -> list[str]:
-    notes = ["Each experiment is judged by the best of the models in which the experiments differ."]
-    if all(len(entrant.names) == 1 for entrant in rivals):
+def _notes(rivals: list[Candidate], records: list[dict[str, Any]], any_changed: bool) -> list[str]:
+    judged_by = "the best of the models in which the experiments differ" if any_changed else "its best model"
+    notes = [f"Each experiment is judged by {judged_by}."]
+    if all(len(candidate.names) == 1 for candidate in rivals):
         notes.append("One seed only: the intervals say nothing of how much another seed would change the result.")
     if not all(record["paired"] for record in records[1:]):
         notes.append("An older summary lacks what it takes to pair documents, which makes its interval much wider.")
     return notes
 
 
-def _table(records: list[dict[str, Any]], winner: Entrant) -> Table:
+def _table(records: list[dict[str, Any]], winner: Candidate) -> Table:
     measure = winner.mean.measure
     columns = [
         Column("experiment", "experiment"),
@@ -221,7 +252,7 @@ def _table(records: list[dict[str, Any]], winner: Entrant) -> Table:
         figure("mean", "mean", lambda mean: written(mean, measure)),
         figure("from the best", "difference", lambda value: written(value, measure, "+")),
         Column("95% interval", "low", lambda record: written_interval(record, "+")),
-        Column("", "verdict"),
+        Column("verdict", "verdict"),
         Column("differs in", "changes"),
     ]
     return Table(columns, records, f"Scores are {score_title(winner.score, measure)}.")

@@ -103,6 +103,11 @@ def one_line(text: str) -> str:
     return " ".join(printable.split())
 
 
+def file_name(*parts: str) -> str:
+    """Join parts into a name that suits any file system, and LaTeX, which stumbles over dots."""
+    return "-".join(re.sub(r"[^A-Za-z0-9_]+", "-", part).strip("-") for part in parts)
+
+
 def not_a_formula(text: str) -> str:
     """Quote a cell that a spreadsheet would run as a formula."""
     return f"'{text}" if re.match(r"[\t\r]|\s*[=+\-@]", text) else text

@@ -31,11 +31,19 @@ def groups_of(summary: Summary) -> list[list[str]]:
     return [list(group) for group in dict.fromkeys(tuple(group_of.get(name, [name])) for name in finished)]
 
 
-def group_name(names: list[str]) -> str:
+def group_name(summary: Summary, names: list[str]) -> str:
     """Name a group by what its models' names share, such as `base-own` for `base-own-seed0` and `base-own-seed1`."""
+    if len(names) == 1:
+        return names[0]
+    name = _shared_parts(names)
+    others = [_shared_parts(group) for group in summary["replicates"] if set(group) != set(names)]
+    is_taken = name in others or (name in summary["models"] and name not in names)
+    return f"{names[0]} and {len(names) - 1} more" if is_taken or not name else name
+
+
+def _shared_parts(names: list[str]) -> str:
     parts = [name.split("-") for name in names]
-    shared = [part for part in parts[0] if all(part in others for others in parts)]
-    return "-".join(shared) or names[0]
+    return "-".join(part for part in parts[0] if all(part in others for others in parts))
 
 
 def score_names(summary: Summary) -> list[str]:

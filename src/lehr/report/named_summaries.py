@@ -14,20 +14,28 @@ _WORKSPACE = "workspace"  # DVC's name for the files as they are now.
 
 
 def read_named(names: Sequence[Path]) -> dict[str, dict[str, Any]]:
-    """Read each summary, and return them by their labels. A name is a file or a folder if there is one."""
-    files = {name: _file(name) for name in names if name.exists() or name.suffix == ".json"}
+    """Read each summary, and return them by their labels."""
+    files = {name: _file(name) for name in names if _names_a_file(name)}
+    revisions = {str(name) for name in names if name not in files}
     distinct_files = list(dict.fromkeys(files.values()))
     label_of = dict(zip(distinct_files, _labels(distinct_files), strict=True))
     summaries = {}
     for name in names:
         if name in files:
             label = label_of[files[name]]
-            summaries[str(name) if Path(label) in set(names) - files.keys() else label] = read_summary(files[name])
+            if label in revisions:  # Such as main.json beside the branch main.
+                label = str(name)
+            summaries[label] = read_summary(files[name])
         elif str(name) == _WORKSPACE:
             summaries[_WORKSPACE] = read_summary(_SUMMARY)
         else:
             summaries[str(name)] = _at_revision(str(name))
     return summaries
+
+
+def _names_a_file(name: Path) -> bool:
+    """A folder counts only if it holds a summary, since a branch may be called `data` too."""
+    return _file(name).is_file() or name.suffix == ".json" or name.is_absolute()
 
 
 def _file(path: Path) -> Path:
@@ -60,7 +68,9 @@ def _at_revision(revision: str) -> dict[str, Any]:
     except PathMissingError:
         raise LehrError(f"{revision} has no {_SUMMARY}. Commit that file after a run, to compare with it.") from None
     except DvcException as error:
-        raise LehrError(f"{revision} is no file or folder, and no git revision or DVC experiment: {error}") from None
+        raise LehrError(
+            f"{revision} is no summary or folder that holds one, and no git revision or DVC experiment: {error}"
+        ) from None
     with TemporaryDirectory() as folder:
         file = Path(folder) / "summary.json"
         file.write_bytes(stored)

@@ -14,17 +14,16 @@ from lehr.params.model import Shape
 class Adviser:
     """Turns the best size for a budget into a shape and a length, in the manner of a law's own runs."""
 
-    def __init__(self, family: ShapeFamily, names: list[str], batch_tokens: int) -> None:
-        """`names` has the name of a run for each of the family's shapes."""
+    def __init__(self, family: ShapeFamily, models: list[tuple[str, Any]]) -> None:
+        """`models` has the name and the summary's entry of the model with each of the family's shapes."""
         self._family = family
-        self._names = names
-        self._batch_tokens = batch_tokens
+        self._models = models
 
     @classmethod
     def of(cls, models: Mapping[str, Any], counted: str) -> "Adviser | None":
         """Learn from a law's models, by their entries in a summary. Plug-in layers cannot be resized, and give None."""
-        shapes, names = [], []
-        for name, model in models.items():
+        shapes = []
+        for model in models.values():
             settings = model["settings"]
             block = {key.removeprefix("model."): value for key, value in settings.items() if key.startswith("model.")}
             try:
@@ -34,10 +33,9 @@ class Adviser:
             if shape.mixer or shape.mlp or shape.non_embedding_parameters() != model["non_embedding_parameters"]:
                 return None
             shapes.append(shape)
-            names.append(model["parent"] if model["kind"] == "cooldown" else name)
         tables = 1 if shape.tied_embeddings else 2
         vocab_size = (model["parameters"] - model["non_embedding_parameters"]) // (tables * shape.width)
-        return cls(ShapeFamily(shapes, vocab_size, with_embeddings=counted == "all"), names, settings["batch_tokens"])
+        return cls(ShapeFamily(shapes, vocab_size, with_embeddings=counted == "all"), list(models.items()))
 
     def shape_name(self, size: float) -> str:
         """Name the shape of about a size, as `lehr sweep size=` takes it."""
@@ -51,10 +49,14 @@ class Adviser:
         shape = family.shape_for(size)
         flops_per_token = shape.flops_per_token(family.vocab_size)
         affordable = min(optimum["flops"] / flops_per_token, fit.most_tokens)
-        tokens = max(self._batch_tokens, int(float(f"{affordable:.3g}")))
+        name, nearest = self._models[family.shapes.index(family.closest_member(size))]
+        settings = nearest["settings"]
+        decay = settings["schedule.decay"]
+        tokens = max(settings["batch_tokens"], int(float(f"{affordable:.3g}")))
         sizes = {key: value for key, value in shape.full().items() if f"model.{key}" in SIZE and value is not None}
         return {
-            "like": self._names[family.shapes.index(family.closest_member(size))],
+            "like": nearest["parent"] if nearest["kind"] == "cooldown" else name,
+            "decay": round(decay / settings["tokens"], 2) if isinstance(decay, int) else None,
             "model": sizes,
             "flops": float(tokens * flops_per_token),
             **fit.predict(family.size(shape), tokens),

@@ -21,13 +21,18 @@ def page_data(summaries: Mapping[str, Summary]) -> dict[str, Any]:
     """Return the data for a page of some summaries, which are given by their labels."""
     studies = [{"label": label, "summary": _slim(each), **_view(each)} for label, each in summaries.items()]
     sound = {study["label"]: summaries[study["label"]] for study in studies if "error" not in study}
-    contest = None
-    if len(sound) > 1:
-        answer = experiments_answer(sound)
-        contest = _answer(answer) | {"charts": _charts([experiments_chart(answer.table)] if answer.table else [])}
-        if answer.table:
-            contest["winner"] = answer.table.records[0]["experiment"]
-    return {"studies": studies, "contest": contest}
+    return {"studies": studies, "ranking": _ranking(sound) if len(sound) > 1 else None}
+
+
+def _ranking(summaries: Mapping[str, Summary]) -> dict[str, Any]:
+    try:
+        answer = experiments_answer(summaries)
+    except _MALFORMED as error:
+        answer = Answer("experiments", "These experiments cannot be ranked", [f"A summary is incomplete: {error!r}."])
+    if answer.table is None:
+        return _answer(answer) | {"charts": []}
+    winner = answer.table.records[0]["experiment"]
+    return _answer(answer) | {"charts": _charts([experiments_chart(answer.table)]), "winner": winner}
 
 
 def _slim(summary: Summary) -> dict[str, Any]:

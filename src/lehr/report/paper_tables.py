@@ -1,21 +1,23 @@
-"""The tables of results/tables/: means over seeds, differences, and tasks."""
+"""The tables of results/tables/: means over seeds, differences, tasks, and each sweep."""
 
 from dataclasses import asdict
 from typing import Any
 
 from lehr.analysis.scores import UNITS
 from lehr.console import short
-from lehr.report.layout import Column, Record, Table, figure
+from lehr.report.layout import Column, Record, Table, figure, file_name
 from lehr.report.means import Summary, group_name, groups_of, mean_of, score_names, written, written_interval
+from lehr.report.sweep_answer import sweep_table
 
-NAMES = ("means", "differences", "tasks")
 _VERDICTS = {"first": "worse", "second": "better", None: "no clear difference"}
 
 
 def table_files(summary: Summary) -> dict[str, str]:
     """Return the text of each table in each format, by its file's name."""
+    tables = {"means": means(summary), "differences": differences(summary), "tasks": tasks(summary)}
+    tables |= {file_name("sweep", each["factor"]): sweep_table(summary, each) for each in summary.get("sweeps", [])}
     files: dict[str, str] = {}
-    for name, table in zip(NAMES, (means(summary), differences(summary), tasks(summary)), strict=True):
+    for name, table in tables.items():
         files |= {f"{name}.csv": table.csv(), f"{name}.md": table.markdown(), f"{name}.tex": table.latex()}
     return files
 
@@ -47,8 +49,8 @@ def differences(summary: Summary) -> Table:
             "factor": comparison["factor"],
             "from": first["label"],
             "to": second["label"],
-            "from_model": group_name(first["models"]),
-            "to_model": group_name(second["models"]),
+            "from_model": group_name(summary, first["models"]),
+            "to_model": group_name(summary, second["models"]),
         }
         for score, change in comparison["differences"].items():
             figures = {key: change[key] for key in ("measure", "first", "second", "value", "low", "high")}
@@ -112,7 +114,7 @@ def task_column(score: str, with_interval: bool) -> Column:
 def _group(summary: Summary, names: list[str]) -> dict[str, Any]:
     first = summary["models"][names[0]]
     return {
-        "model": group_name(names),
+        "model": group_name(summary, names),
         "seeds": len(names),
         "parameters": first["parameters"],
         "tokens": first["tokens"],

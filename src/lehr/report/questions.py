@@ -33,7 +33,7 @@ def answers_of(summary: Summary) -> list[Answer]:
     A setting that the user varied comes first, then a ladder, then fine-tunes. Failing those, it is the best model.
     """
     sweeps = summary.get("sweeps", [])  # A summary from release 0.1.0 has none.
-    found = [_sweep_answer(sweep) for sweep in sweeps if sweep["factor"] not in SCALES]
+    found = [_sweep_answer(summary, sweep) for sweep in sweeps if sweep["factor"] not in SCALES]
     law = next(iter(summary["laws"]), None)
     if law and law["fit"]["verdict"] != "undetermined":
         found.append(law_answer(law))
@@ -45,15 +45,22 @@ def answers_of(summary: Summary) -> list[Answer]:
     bases = [names for names in groups_of(summary) if summary["models"][names[0]]["kind"] not in FINE_TUNES]
     if not is_ranked and (not tuned or len(bases) > 1):
         found.append(_best_answer(summary))
-    found += [_sweep_answer(sweep) for sweep in sweeps if sweep["factor"] in SCALES]
+    found += [_sweep_answer(summary, sweep) for sweep in sweeps if sweep["factor"] in SCALES]
     if law and not is_ranked and _is_meant_as_a_ladder(summary, law):
         found.append(law_answer(law))
     return found
 
 
-def _sweep_answer(sweep: Mapping[str, Any]) -> Answer:
+def _sweep_answer(summary: Summary, sweep: Mapping[str, Any]) -> Answer:
     notes = [] if sweep["factor"] in SCALES else sweep_notes(sweep)
-    return Answer("sweep", sweep_headline(sweep), notes, sweep_table(sweep), sweep["factor"])
+    best = summary["best"]
+    series = sweep["series"][0]
+    if best and sweep["score"] == summary["metric"]["name"] and sweep["factor"] not in SCALES:
+        is_in_sweep = any(best["model"] in level["models"] for level in series["levels"])
+        if not is_in_sweep:
+            score = summary["models"][best["model"]]["bpb"]
+            notes.append(f"The lowest score of the whole study is that of {best['model']}, {score:.4f}.")
+    return Answer("sweep", sweep_headline(sweep), notes, sweep_table(summary, sweep), sweep["factor"])
 
 
 def _is_meant_as_a_ladder(summary: Summary, law: Mapping[str, Any]) -> bool:
@@ -61,7 +68,8 @@ def _is_meant_as_a_ladder(summary: Summary, law: Mapping[str, Any]) -> bool:
     models = summary["models"]
     all_sizes = {model["parameters"] for model in models.values() if model["percent_optimal"]}
     sizes, budgets = ({models[name][key] for name in law["models"]} for key in ("parameters", "tokens"))
-    return len(all_sizes) > 2 or (len(sizes) > 1 and len(budgets) > 1)
+    has_a_range = len(all_sizes) > 2 and max(all_sizes) > 3 * min(all_sizes)
+    return has_a_range or (len(sizes) > 1 and len(budgets) > 1)
 
 
 def law_answer(law: Mapping[str, Any]) -> Answer:
@@ -118,6 +126,8 @@ def _best_answer(summary: Summary) -> Answer:
     if best is None:
         if not models:
             return Answer("best", "No models yet", ["Add one under `runs` in params.yaml."])
+        if not groups_of(summary) and not unfinished:
+            return Answer("best", "No model finished its training", lines)
         if unfinished:
             return Answer("best", "Training has not finished", lines)
         return Answer("best", "No model can be ranked" if unranked else "No model has a text score", lines)
@@ -126,7 +136,7 @@ def _best_answer(summary: Summary) -> Answer:
     if best["runner_up"] is None and not unranked:
         mean = mean_of(summary, best["replicates"], metric)
         assert mean is not None
-        headline = f"{group_name(best['replicates'])} scores {mean.value:.3f} bits per byte on {metric}"
+        headline = f"{group_name(summary, best['replicates'])} scores {mean.value:.3f} bits per byte on {metric}"
         if mean.low is None:
             return Answer("best", headline)
         return Answer(

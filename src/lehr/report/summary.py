@@ -90,6 +90,7 @@ def summarise(stages: Mapping[str, Stage], sections: Mapping[str, str], report: 
     has_law = bool(laws) and laws[0]["fit"]["verdict"] != "undetermined"
     swept = [pair for pair in pairs if not (has_law and pair["factor"] in SCALES)]
     unranked = {name for name, model in models.items() if model["not_ranked"]}
+    diverged = {name: recipes[name] for name, model in models.items() if model["status"] == "diverged"}
     summary = {
         "format": FORMAT,
         "lehr": lehr.__version__,
@@ -99,7 +100,7 @@ def summarise(stages: Mapping[str, Stage], sections: Mapping[str, str], report: 
         "laws": laws,
         "replicates": [[subject.name for subject in cell] for cell in groups if len(cell) > 1],
         "comparisons": pairs,
-        "sweeps": sweeps(groups, swept, metric["name"], means, unranked),
+        "sweeps": sweeps(groups, swept, metric["name"], means, unranked, diverged),
         "compute": _compute(models),
         "tokens_per_parameter": report.tokens_per_parameter,
         "may_vary": report.may_vary,

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lehr.analysis.scores import MEASURES
+from lehr.analysis.scores import MEASURES, UNITS
 from lehr.report.layout import Column, Table, figure
-from lehr.report.means import score_title, written, written_interval
+from lehr.report.means import Summary, group_name, score_title, written, written_interval
 
 Sweep = Mapping[str, Any]
 Series = Mapping[str, Any]
@@ -19,7 +19,7 @@ def sweep_headline(sweep: Sweep) -> str:
         return f"The best {factor} depends on the other settings"
     if len(all_series) > 1:
         if not clear_winners:
-            return f"No {factor} is clearly the best in any of {len(all_series)} comparisons"
+            return f"No {factor} is clearly the best"
         count = f"{len(clear_winners)} of {len(all_series)}"
         return f"The best {factor} is {clear_winners[0]}, clearly so in {count} comparisons"
 
@@ -28,8 +28,13 @@ def sweep_headline(sweep: Sweep) -> str:
     if not clear_winners:
         rival = _quoted(_close_rivals(sweep, series)[0])
         return f"No {factor} is clearly the best: {best} is not clearly ahead of {rival}"
-    runner_up = _rivals(sweep, series)[0]
+    rivals = _rivals(sweep, series)
+    if not rivals:
+        return f"The best {factor} is {best}, since some seeds diverged at the other values"
+    runner_up = rivals[0]
     lead = written(abs(runner_up["mean"] - _best(series)["mean"]), sweep["measure"])
+    if sweep["measure"] != "accuracy":
+        lead += f" {UNITS[sweep['measure']]}"
     return f"The best {factor} is {best}, ahead of {_quoted(runner_up)} by {lead}"
 
 
@@ -42,21 +47,20 @@ def sweep_notes(sweep: Sweep) -> list[str]:
         notes.append("Two seeds make wide intervals. A third would narrow them a lot.")
     series = sweep["series"][0]
     values = [level["value"] for level in series["levels"]]
-    if len(values) > 2 and None not in values and not _close_rivals(sweep, series):
+    if len(values) > 2 and None not in values and not series["failed"] and not _close_rivals(sweep, series):
         for end, word in ((0, "lowest"), (len(values) - 1, "highest")):
             if series["best"] == end and values[end] != 0:
                 notes.append(f"The best is the {word} value that was compared, so a better one may lie beyond it.")
     return notes
 
 
-def sweep_table(sweep: Sweep) -> Table:
+def sweep_table(summary: Summary, sweep: Sweep) -> Table:
     """Return a row for each value of each series, with its mean and its difference from the series' best."""
     measure = sweep["measure"]
     records = []
     for series in sweep["series"]:
         for level in series["levels"]:
             behind = level["behind"].get(sweep["score"], {})
-            verdict = "worse" if behind.get("better") else "no clear difference"
             records.append(
                 {
                     "with": series["label"],
@@ -67,16 +71,19 @@ def sweep_table(sweep: Sweep) -> Table:
                     "difference": behind.get("value"),
                     "low": behind.get("low"),
                     "high": behind.get("high"),
-                    "verdict": "best" if level is _best(series) else verdict,
+                    "verdict": _verdict(series, level, behind),
+                    "model": group_name(summary, level["models"]),
                 }
             )
+        records += [{"with": series["label"], "value": label, "verdict": "diverged"} for label in series["failed"]]
     columns = [
         Column(sweep["factor"], "value"),
         figure("seeds", "seeds", str),
         figure("mean", "mean", lambda mean: written(mean, measure)),
         figure("from the best", "difference", lambda value: written(value, measure, "+")),
         Column("95% interval", "low", lambda record: written_interval(record, "+")),
-        Column("", "verdict"),
+        Column("verdict", "verdict"),
+        Column("model", "model"),
     ]
     if len(sweep["series"]) > 1:
         columns.insert(0, Column("with", "with"))
@@ -84,6 +91,14 @@ def sweep_table(sweep: Sweep) -> Table:
     over = " and ".join(sorted({source for change in changes for source in change.get("over", [])}))
     caption = f"Scores are {score_title(sweep['score'], measure)}."
     return Table(columns, records, f"{caption} Intervals are paired, over {over}." if over else caption)
+
+
+def _verdict(series: Series, level: Mapping[str, Any], behind: Mapping[str, Any]) -> str:
+    if level["diverged"]:
+        return f"{len(level['diverged'])} of {len(level['diverged']) + len(level['models'])} seeds diverged"
+    if level is _best(series):
+        return "best"
+    return "worse" if behind.get("better") else "no clear difference"
 
 
 def _quoted(level: Mapping[str, Any]) -> str:
@@ -96,8 +111,8 @@ def _best(series: Series) -> Mapping[str, Any]:
 
 
 def _rivals(sweep: Sweep, series: Series) -> list[Mapping[str, Any]]:
-    """Return the levels other than the best, from the nearest to the farthest."""
-    others = [level for level in series["levels"] if level is not _best(series)]
+    """Return the other levels at which no seed diverged, from the nearest to the farthest."""
+    others = [level for level in series["levels"] if level is not _best(series) and not level["diverged"]]
     return sorted(others, key=lambda level: -MEASURES[sweep["measure"]] * level["mean"])
 
 

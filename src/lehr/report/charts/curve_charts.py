@@ -7,8 +7,8 @@ import numpy as np
 
 from lehr.params.tuning import FINE_TUNES
 from lehr.report.charts import vega
-from lehr.report.charts.score_charts import file_name
 from lehr.report.charts.vega import Chart, Spec
+from lehr.report.layout import file_name
 from lehr.report.means import Summary
 
 Models = Mapping[str, Any]

@@ -1,14 +1,14 @@
 """Charts of scores with their intervals: a sweep, fine-tunes before and after, and experiments."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lehr.analysis.recipe import LENGTHS
 from lehr.analysis.scores import MEASURES, UNITS
 from lehr.report.before_and_after import fine_tunes
 from lehr.report.charts import vega
 from lehr.report.charts.vega import Chart, Spec
-from lehr.report.layout import Table, one_line
+from lehr.report.layout import Table, file_name, one_line
 from lehr.report.means import Summary, group_name, mean_of, score_names, score_title, written, written_interval
 
 Row = dict[str, Any]
@@ -66,7 +66,7 @@ def _series_rows(summary: Summary, series: Mapping[str, Any], score: str, has_se
         if mean is None or (behind is None and index != series["best"]):  # Such a score is not comparable.
             continue
         row = {
-            "name": group_name(level["models"]),
+            "name": group_name(summary, level["models"]),
             "series": one_line(series["label"]),
             "label": one_line(level["label"]),
             "value": level["value"],
@@ -94,7 +94,9 @@ def _value_axis(factor: str, rows: list[Row]) -> Spec:
     """Return an axis with a tick at each value. It is logarithmic if the values were chosen by ratio."""
     values = sorted({row["value"] for row in rows})
     title = "parameters" if factor == "size" else factor
-    labels = vega.COUNTS if factor == "size" or factor.endswith("tokens") else {"format": ".6~g", "grid": False}
+    if factor.endswith(tuple(LENGTHS)):
+        title += ", in tokens"
+    labels = vega.COUNTS if factor == "size" or title.endswith("tokens") else {"format": ".6~g", "grid": False}
     if values[0] > 0 and values[-1] / values[0] >= 4:
         return vega.logarithmic("value", title, values, labels)
     return vega.number("value", title, nice=False, padding=20) | {"axis": {"values": values, **labels}}
@@ -167,7 +169,7 @@ def _dot_rows(rows: list[Row], scale: Spec, field: str, names: Sequence[str]) ->
 def _bars(rows: list[Row], **encoding: Any) -> list[Spec]:
     """Return the layer of the intervals, if any row has one."""
     has_interval = any(row.get("low") is not None for row in rows)
-    return [vega.layer({"type": "rule", "strokeWidth": 2}, **encoding)] if has_interval else []
+    return [vega.layer({"type": "rule", "strokeWidth": 2, "opacity": 0.7}, **encoding)] if has_interval else []
 
 
 def _score_axis(field: str, title: str, measure: str) -> Spec:
@@ -175,8 +177,3 @@ def _score_axis(field: str, title: str, measure: str) -> Spec:
     if measure == "accuracy":
         axis["format"] = "%"
     return vega.number(field, title) | {"axis": axis}
-
-
-def file_name(*parts: str) -> str:
-    """Join parts into a name that suits any file system, and LaTeX, which stumbles over dots."""
-    return "-".join(re.sub(r"[^A-Za-z0-9_]+", "-", part).strip("-") for part in parts)

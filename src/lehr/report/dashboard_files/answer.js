@@ -42,7 +42,7 @@ function sweepAnswer({ factor, charts, table: levels, lines }) {
   ];
 }
 
-function contestAnswer({ charts, table: ranking, lines }) {
+function experimentsAnswer({ charts, table: ranking, lines }) {
   return [card(null, ranking && writtenTable("experiments", ranking), list(lines)), charts.map((each) => card(null, chart(each)))];
 }
 

@@ -1,8 +1,8 @@
 // The page as a whole.
 
-const { studies: STUDIES, contest: CONTEST } = JSON.parse(document.getElementById("summaries").textContent);
+const { studies: STUDIES, ranking: RANKING } = JSON.parse(document.getElementById("summaries").textContent);
 const STUDY_OPTIONS = STUDIES.map((study) => [study.label, study]);
-const WINNER = Math.max(0, STUDIES.findIndex((study) => study.label === CONTEST?.winner));
+const WINNER = Math.max(0, STUDIES.findIndex((study) => study.label === RANKING?.winner));
 // What follows the answers. A section that returns nothing is left out.
 const DETAILS = [
   ["models", "Models", modelsSection],
@@ -34,7 +34,7 @@ function render() {
     .map((section) => ({ ...section, whose, content: drawSafely(section.draw) }))
     .filter((section) => section.content);
   if (sections.length) sections[0].content = [drawSafely(() => alerts(study, models)), sections[0].content];
-  if (CONTEST) sections.unshift({ id: "experiments", title: "Experiments", heading: CONTEST.headline, content: contestAnswer(CONTEST) });
+  if (RANKING) sections.unshift({ id: "experiments", title: "Experiments", heading: RANKING.headline, content: experimentsAnswer(RANKING) });
 
   const [lead, ...rest] = sections.map(({ id, heading, whose, content }, index) =>
     h("section", { id, tabindex: -1 }, whose && h("p.whose", whose), h(index ? "h2" : "h1", heading), content));
