@@ -29,6 +29,15 @@ def _hub_is_reachable():
     return True
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keep the tests that share a module's fixture on one worker, or each worker would build that fixture."""
+    for item in items:
+        scopes = {each.scope for definitions in item._fixtureinfo.name2fixturedefs.values() for each in definitions}
+        if "module" in scopes and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}-{item.path.stem}"))
+
+
 def pytest_runtest_setup(item):
     import torch
 

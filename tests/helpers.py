@@ -2,12 +2,14 @@
 
 import contextlib
 import copy
+import functools
 import hashlib
 import json
 import os
 import random
 import subprocess
 import sys
+import tempfile
 import uuid
 from pathlib import Path
 
@@ -15,10 +17,13 @@ import pytest
 from ruamel.yaml import YAML
 
 from lehr.commands.init import init_project
+from lehr.disk import write_text
 from lehr.params.base import merged
 from lehr.pipeline.engines import check, plan_for_dvc
+from lehr.pipeline.kinds import KINDS
 from lehr.pipeline.project import Project
 from lehr.pipeline.runner import run_stage
+from lehr.pipeline.store.code_hash import code_hashes
 
 REPOSITORY = Path(__file__).parent.parent
 SOURCE = REPOSITORY / "src"
@@ -77,6 +82,14 @@ def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
 
 
+@functools.cache
+def _scanned_code():
+    """What a project remembers of lehr's source files. Reading them all takes a new project over a second."""
+    with tempfile.TemporaryDirectory() as folder:
+        code_hashes(KINDS, Path(folder) / "code.json")
+        return (Path(folder) / "code.json").read_text()
+
+
 class Sandbox:
     """A project folder. `build` runs its stages in this process; `snakemake` and `dvc` use the real engines."""
 
@@ -90,6 +103,8 @@ class Sandbox:
             pairs = [text.split(" the ", 1) for text in stories(80, seed=1, sentences=1)]
             write_jsonl(root / "data/pairs.jsonl", [{"prompt": f"{a} the", "completion": f" {b}"} for a, b in pairs])
             self.set()
+        if root.exists():
+            write_text(self.project.work / "cache/code.json", _scanned_code())
 
     def set(self, **sections):
         """Merge sections into params.yaml. None removes one."""

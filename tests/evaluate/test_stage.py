@@ -72,7 +72,7 @@ def test_the_summary_counts_ancestors_and_shows_failures(built):
     assert [tokens for tokens, _ in models["small"]["curve"]["validation"]["notes"]] == [2560, 5120]
     assert models["later"]["curve"]["tokens"][-1] == 3200
     assert built.read("metrics.json")["wild"] == {"status": "diverged"}
-    assert re.search(r"wild .*FAILED(.|\n)*Dashboard: results/dashboard.html$", built.facts(".")["message"])
+    assert re.search(r"FAILED: wild diverged(.|\n)*Dashboard: results/dashboard.html$", built.facts(".")["message"])
 
 
 def test_a_fine_tune_has_the_paired_interval_of_its_held_out_examples(built):
@@ -113,7 +113,7 @@ def test_the_report_writes_what_dvc_lists_even_without_models(built, sandbox):
     listed = {(next(iter(out)) if isinstance(out, dict) else out).removeprefix("results/") for out in outs}
     sandbox.set(runs=None).build()
     for each in (built, sandbox):
-        assert {*each.read("manifest.json")["files"], "manifest.json"} == listed
+        assert {name.split("/")[0] for name in each.read("manifest.json")["files"]} | {"manifest.json"} == listed
         assert {"flops", "bpb"} <= set(pd.read_csv(each.results / "scaling.csv"))
         assert list(pd.read_csv(each.results / "curves.csv")) == ["model", "tokens", "loss"]
     assert list(pd.read_csv(built.results / "scaling.csv")[["flops", "bpb"]].dtypes) == [float, float]

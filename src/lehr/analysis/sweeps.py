@@ -85,7 +85,7 @@ def _series_labels(factor: str, all_levels: list[list[Level]]) -> list[str]:
     """Name each series by the other factors that set it apart, as in `mixture hi`. A lone series needs no name."""
     recipes = [_first_recipe(levels) for levels in all_levels]
     differences = [factors(recipes[0], recipe) for recipe in recipes]
-    values_of_first = {}
+    values_of_first: dict[str, Any] = {}
     for found in differences:
         values_of_first |= {key: first for key, (first, _) in found.items() if key != factor}
     labels = []

@@ -3,8 +3,8 @@
 - `summary` gathers the stages' results into summary.json. Read it first. It takes each model's ancestry from
   `lineage`, its training curve from `curves`, the best model from `ranking`, and the scaling laws from `laws`, whose
   advice `next_run` makes a run of.
-- `questions` decides what a summary's study asks, and answers it. The words come from `answers`, `sweep_answer` and
-  `before_and_after`. `experiments` does the same for several summaries.
+- `study_answers` decides what a summary's study asks, and answers it. The words come from `answers`, `sweep_answer`
+  and `before_and_after`. `experiments` does the same for several summaries.
 - `closing` writes the answers for a terminal, `tables` and `paper_tables` write tables in the forms of `layout`, and
   `charts` defines the figures. `dashboard` puts `page_data` and its scripts into one page.
 - `points` reads the runs for `lehr fit` and `lehr predict`, and `named_summaries` the studies for `lehr dashboard`.

@@ -13,7 +13,7 @@ from lehr.report.before_and_after import export_lines
 from lehr.report.layout import Column, Table, figure, one_line
 from lehr.report.means import Summary, groups_of, mean_of
 from lehr.report.paper_tables import task_column, task_names, task_record
-from lehr.report.questions import Answer, answers_of
+from lehr.report.study_answers import Answer, answers_of
 
 _MOST_ROWS = 10
 _MOST_TASKS = 6

@@ -24,7 +24,7 @@ from lehr.report.means import (
     written,
     written_interval,
 )
-from lehr.report.questions import Answer
+from lehr.report.study_answers import Answer
 
 _OWN_SCORES = {"sft": HELD_OUT, "dpo": PREFERENCES}
 _MOST_CHANGES = 4

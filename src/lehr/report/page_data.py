@@ -10,7 +10,7 @@ from lehr.report.charts.score_charts import experiments_chart, fine_tune_charts,
 from lehr.report.charts.vega import Chart
 from lehr.report.experiments import experiments_answer
 from lehr.report.means import Summary
-from lehr.report.questions import Answer, advice_lines, answers_of, law_answer
+from lehr.report.study_answers import Answer, advice_lines, answers_of, law_answer
 
 # What a summary raises that was edited by hand. The page then shows the parts that it can.
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError)

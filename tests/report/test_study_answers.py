@@ -16,7 +16,7 @@ from lehr.analysis.scores import Score
 from lehr.report.charts.curve_charts import curve_charts
 from lehr.report.experiments import experiments_answer
 from lehr.report.paper_tables import table_files
-from lehr.report.questions import answers_of
+from lehr.report.study_answers import answers_of
 from lehr.report.tables import terminal_text
 
 
