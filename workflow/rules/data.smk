@@ -17,6 +17,8 @@ rule source:
     conda:
         "../envs/lehr.yaml"
     threads: all_cores
+    # Before any training: a job that needs every core would wait for as long as smaller ones keep starting.
+    priority: 2
     shell:
         "LEHR_CORES={threads} RAYON_NUM_THREADS={threads} "
         "python -m lehr.stage {wildcards.stage} 2>&1 | tee -ia {log}"
@@ -55,6 +57,7 @@ rule shard_job:
     conda:
         "../envs/lehr.yaml"
     threads: all_cores
+    priority: 2
     shell:
         "LEHR_CORES={threads} RAYON_NUM_THREADS={threads} "
         "python -m lehr.pipeline.shard_jobs {wildcards.stage} {wildcards.job} {wildcards.jobs} 2>&1 | tee -ia {log}"

@@ -5,6 +5,7 @@ from lehr.pipeline import file_targets
 use rule pretrain as evaluate with:
     wildcard_constraints:
         stage=plan.stages("evaluate"),
+    priority: 0
 
 
 rule report:

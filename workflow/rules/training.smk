@@ -16,6 +16,8 @@ rule pretrain:
     conda:
         "../envs/lehr.yaml"
     threads: launches.threads
+    # Long jobs that others wait for start first. Cooldowns and scoring then fill the cores that would stand idle.
+    priority: 1
     resources:
         **launches.resources(),
     params:
@@ -28,6 +30,7 @@ rule pretrain:
 use rule pretrain as cooldown with:
     wildcard_constraints:
         stage=plan.stages("cooldown"),
+    priority: 0
 
 
 # Train a model on, with another mixture.
