@@ -32,7 +32,7 @@ defaults:                # What every run starts from.
   branch_points: [128k, 256k, 512k]
   seed: 0
 
-runs:                    # Five sizes. The law of the other four has to predict `large`.
+runs:                    # Four sizes. The law of the other three has to predict `large`.
   large:
     model: {width: 96, feed_forward: 192}
     optimizer: {lr: 0.03}
@@ -45,9 +45,9 @@ runs:                    # Five sizes. The law of the other four has to predict 
     model: {width: 40, feed_forward: 80}
     optimizer: {lr: 0.03}
   tiny:
-    model: {width: 24, feed_forward: 48}
-  nano:
     model: {width: 16, feed_forward: 32}
+    tokens: 1024k
+    branch_points: [256k]
 
 cooldowns:               # Shorter budgets at half the price: each branches off its trunk and only decays.
   large-256k: {from: large, at: 128k, tokens: 128k}
@@ -58,11 +58,8 @@ cooldowns:               # Shorter budgets at half the price: each branches off 
   small-256k: {from: small, at: 128k, tokens: 128k}
   small-512k: {from: small, at: 256k, tokens: 256k}
   small-1M: {from: small, at: 512k, tokens: 512k}
-  # The two smallest have hardly begun to learn at 256k tokens, and no power law holds there.
+  # `tiny` has hardly begun to learn at 256k tokens, and no power law holds there.
   tiny-512k: {from: tiny, at: 256k, tokens: 256k}
-  tiny-1M: {from: tiny, at: 512k, tokens: 512k}
-  nano-512k: {from: nano, at: 256k, tokens: 256k}
-  nano-1M: {from: nano, at: 512k, tokens: 512k}
 
 sft:
   tuned:
