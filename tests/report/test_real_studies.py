@@ -56,7 +56,7 @@ def test_a_ladder_by_mouse(visit, ladder):
     assert tab.inner_text("h1").startswith("The smaller models predict the largest to within")
     assert f"{points[-1]['predicted']:.4f}\t{points[-1]['loss']:.4f}" in tab.inner_text("#answer")
     dots(tab, "prediction").first.hover(force=True)
-    assert tip(tab, "prediction").startswith("nano-512k\nbits per byte: ")
+    assert tip(tab, "prediction").startswith("tiny-512k\nbits per byte: ")
 
     tab.get_by_role("button", name="Copy").first.click()
     tab.get_by_role("button", name="Copied").wait_for()
@@ -83,7 +83,7 @@ def test_a_ladder_by_keyboard(visit, ladder):
     for key in ("ArrowRight", "ArrowRight", "ArrowDown", "End", "Escape"):
         tab.keyboard.press(key)
         read.append(tip(tab, "prediction").split("\n")[0])
-    assert read == ["nano-512k", "nano-1M", "tiny-1M", "tiny", ""]
+    assert read == ["tiny-512k", "tiny", "small-1M", "small", ""]
 
     tab_to(tab, tab.get_by_label("Compute budget"))
     tab.keyboard.press("End")
@@ -97,7 +97,7 @@ def test_a_ladder_on_a_phone(visit, ladder):
     assert overflow(tab) == 0
     for name in ("prediction", "scaling"):
         dots(tab, name).first.tap(force=True)
-        assert tip(tab, name).startswith("nano-512k")
+        assert tip(tab, name).startswith("tiny-512k")
     assert tip(tab, "prediction") == ""
 
 

@@ -88,7 +88,7 @@ def law_answer(law: Mapping[str, Any]) -> Answer:
     optimum = min(law["frontier"], key=lambda each: abs(each["times"] - 10))
     lines = advice_lines(optimum)
     if "run" in optimum:
-        lines.append("`lehr predict --add` adds that run to params.yaml.")
+        lines.append("To add that run to params.yaml: lehr predict --add")
     headline = f"The smaller models predict the largest to within {holdout['worst_error']:.2%}"
     return Answer("scaling", headline, [*lines, *cautions], table)
 
