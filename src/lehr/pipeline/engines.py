@@ -16,10 +16,13 @@ from lehr.pipeline.plan.training_specs import repeats_in_plan
 from lehr.pipeline.project import Project
 from lehr.pipeline.stage_secrets import hand_down_secrets
 from lehr.pipeline.stage_status import StageStatus, stage_statuses
+from lehr.pipeline.store.code_hash import in_checkout
 from lehr.pipeline.store.contents import discard_counts
 from lehr.pipeline.store.entries import keep_edited_files
 from lehr.pipeline.store.publishing import added_files, keep_aside
 from lehr.pipeline.workflow_files import check_folder_name, missing_dvc_stages
+
+_VERSIONED_BY_GIT = ("summary.json", "metrics.json", "curves.csv", "scaling.csv", "scaling.md", "scaling.tex")
 
 
 def check(project: Project, overrides: dict[str, Any] | None = None) -> tuple[Plan, dict[str, StageStatus]]:
@@ -133,5 +136,7 @@ def plan_for_dvc(project: Project) -> None:
     tell(plan, standings)
     tell_memory(standings, on_cluster=False)
     write_plan(project, plan, standings)
+    if in_checkout(project.root):  # Its .gitignore has all results, and an experiment leaves out what git ignores.
+        write_text(project.results / ".gitignore", "".join(f"!/{name}\n" for name in _VERSIONED_BY_GIT))
     for stage in standings:
         keep_aside(project, stage, added_files(project, stage), "DVC empties the folders that it writes")
