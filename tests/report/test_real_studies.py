@@ -114,6 +114,8 @@ def test_a_sweep_by_mouse(visit, swept):
     assert headline == f"The best optimizer.lr is 0.02, ahead of 0.002 by {means[1] - means[2]:.4f} bits per byte"
     assert swept.facts(".")["message"].startswith(f"\n{headline}.\n")
     assert tab.locator("#scaling, #tuning, #best").count() == 0
+    starred = tab.locator("#models tbody th", has_text="lowest mean").all_inner_texts()
+    assert sorted(cell.split()[0] for cell in starred) == [f"{PREFIX}-lr0p02-seed{seed}" for seed in (0, 1)]
     dots(tab, "sweep-optimizer-lr").last.hover(force=True)
     assert f"score: {means[2]:.4f}\n95% interval: " in tip(tab, "sweep-optimizer-lr")
     table = pd.read_csv(io.BytesIO(saved(tab, tab.get_by_role("button", name="Save CSV").first)))

@@ -7,8 +7,11 @@ function modelsSection(summary, models) {
   }));
   const rows = ranked([...models, ...references]);
   if (!rows.length) return null;
-  const isBest = (row) => row.kind !== "reference" && row.name === summary.best?.model;
-  const remark = (row) => (row.kind === "reference" ? badge("outside reference") : [isBest(row) && badge("★ lowest", "good"), statusBadge(row)]);
+  // The best recipe is that with the lowest mean over seeds, so another recipe's luckiest seed may stand above it.
+  const winners = summary.best?.replicates ?? [];
+  const isBest = (row) => winners.includes(row.name);
+  const bestLabel = winners.length > 1 ? "★ lowest mean" : "★ lowest";
+  const remark = (row) => (row.kind === "reference" ? badge("outside reference") : [isBest(row) && badge(bestLabel, "good"), statusBadge(row)]);
   const columns = used([
     { label: "model", value: (row) => row.name, cell: (row) => [row.name, " ", remark(row)] },
     { label: "bits per byte", value: (row) => (isVoid(row, summary.metric?.scores) ? null : row.bpb), cell: (row) => MEASURES.bpb.write(row.bpb) },
