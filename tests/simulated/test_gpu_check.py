@@ -37,6 +37,8 @@ def test_the_whole_check_finds_only_that_nothing_compiles(card, tmp_path):
     assert failed == dict.fromkeys(["compiled", "compiled, with checkpointing"], "it fell back to eager")
     skipped = {result["check"] for result in results if result["status"] == "skipped"}
     assert skipped - {"ternary weights, with Triton"} == {"DDP", "FSDP"}
+    (study,) = (result["figures"] for result in results if result["part"] == "study")
+    assert study["steps"] == 60  # `--small` overrides a length that the run sets for itself.
     speeds = {result["part"]: result["figures"] for result in results if result["check"] == "speed"}
     assert list(speeds) == TIMINGS
     assert all(figures["mfu"] > 0 and figures["compiled"] is False for figures in speeds.values())

@@ -12,7 +12,7 @@ from lehr.analysis.intervals import Difference, Scored, difference
 from lehr.analysis.recipe import shown
 from lehr.analysis.scores import MEASURES
 from lehr.params.tuning import PREFERENCES
-from lehr.report.layout import Column, Table, figure
+from lehr.report.layout import Column, Table
 from lehr.report.means import (
     Mean,
     Summary,
@@ -20,6 +20,7 @@ from lehr.report.means import (
     group_name,
     groups_of,
     mean_of,
+    ranking_columns,
     score_title,
     written,
     written_interval,
@@ -248,11 +249,7 @@ def _table(records: list[dict[str, Any]], winner: Candidate) -> Table:
     columns = [
         Column("experiment", "experiment"),
         Column("model", "model"),
-        figure("seeds", "seeds", str),
-        figure("mean", "mean", lambda mean: written(mean, measure)),
-        figure("from the best", "difference", lambda value: written(value, measure, "+")),
-        Column("95% interval", "low", lambda record: written_interval(record, "+")),
-        Column("verdict", "verdict"),
+        *ranking_columns(measure),
         Column("differs in", "changes"),
     ]
     return Table(columns, records, f"Scores are {score_title(winner.score, measure)}.")

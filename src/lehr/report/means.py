@@ -8,6 +8,7 @@ from typing import Any
 from lehr.analysis.checks import flags_of, flags_on
 from lehr.analysis.compare import HELD_OUT
 from lehr.analysis.scores import MEASURES, UNITS, measure_of
+from lehr.report.layout import Column, figure
 
 Summary = Mapping[str, Any]
 
@@ -103,6 +104,17 @@ def written_interval(record: Mapping[str, Any], sign: str = "") -> str:
     if record["low"] is None:
         return "none"
     return f"{written(record['low'], record['measure'], sign)} to {written(record['high'], record['measure'], sign)}"
+
+
+def ranking_columns(measure: str) -> list[Column]:
+    """Return the columns that say how far a mean over seeds is behind the best one."""
+    return [
+        figure("seeds", "seeds", str),
+        figure("mean", "mean", lambda mean: written(mean, measure)),
+        figure("from the best", "difference", lambda value: written(value, measure, "+")),
+        Column("95% interval", "low", lambda record: written_interval(record, "+")),
+        Column("verdict", "verdict"),
+    ]
 
 
 def score_title(score: str, measure: str) -> str:

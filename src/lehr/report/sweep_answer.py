@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from lehr.analysis.scores import MEASURES, UNITS
-from lehr.report.layout import Column, Table, figure
-from lehr.report.means import Summary, group_name, score_title, written, written_interval
+from lehr.report.layout import Column, Table
+from lehr.report.means import Summary, group_name, ranking_columns, score_title, written
 
 Sweep = Mapping[str, Any]
 Series = Mapping[str, Any]
@@ -78,11 +78,7 @@ def sweep_table(summary: Summary, sweep: Sweep) -> Table:
         records += [{"with": series["label"], "value": label, "verdict": "diverged"} for label in series["failed"]]
     columns = [
         Column(sweep["factor"], "value"),
-        figure("seeds", "seeds", str),
-        figure("mean", "mean", lambda mean: written(mean, measure)),
-        figure("from the best", "difference", lambda value: written(value, measure, "+")),
-        Column("95% interval", "low", lambda record: written_interval(record, "+")),
-        Column("verdict", "verdict"),
+        *ranking_columns(measure),
         Column("model", "model"),
     ]
     if len(sweep["series"]) > 1:
