@@ -112,7 +112,10 @@ function pointReader(holder, ring, tip, readout) {
     event.preventDefault();
     if (!place) return show([0, 0]);
     const index = (place[0] + steps[0] + series.length) % series.length;
-    show([index, Math.max(0, Math.min(place[1] + steps[1], series[index].length - 1))]);
+    // Series may start at different places, so another one is entered at the point nearest above or below.
+    const gaps = series[index].map(({ x }) => Math.abs(x - series[place[0]][place[1]].x));
+    const step = steps[0] ? gaps.indexOf(Math.min(...gaps)) : place[1] + steps[1];
+    show([index, Math.max(0, Math.min(step, series[index].length - 1))]);
   }
 
   // A finger leaves as soon as it is lifted. Its point stays until the chart loses the focus, as on a tap elsewhere.
