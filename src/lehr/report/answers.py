@@ -7,12 +7,11 @@ from typing import Any
 from lehr.analysis.checks import Flag, explained, flags_of, flags_on
 from lehr.console import short
 from lehr.params.scaled_recipe import HARMLESS_EPOCHS
+from lehr.report.means import VERDICTS
 
 _MAX_COMPARISONS = 8
 _MAX_NAMES = 5
 _TOLD_BY_THE_TABLE = ("size", "tokens", "fine-tuning", "a further phase")
-# By which side is better, what the change from the first to the second does.
-_VERDICTS = {"first": "worse", "second": "better", None: "no clear difference"}
 _EXTRAPOLATION = 1.05  # A prediction at more than this many times the largest fitted run says so.
 _LIMITED = "The text is too short for a longer run. With more text, a smaller model on more tokens would score better."
 
@@ -87,7 +86,7 @@ def _comparison_line(comparison: dict[str, Any], metric: str | None) -> str:
     else:
         interval = f"{difference['low']:+.4f} to {difference['high']:+.4f}"
         resampled = " and ".join(difference["over"])
-        line += f" ({interval} over {resampled}), {_VERDICTS[difference['better']]}"
+        line += f" ({interval} over {resampled}), {VERDICTS[difference['better']]}"
     line = " ".join([f"{line}.", *comparison["notes"]])
     return " ".join(line.split())  # A label may hold line breaks.
 

@@ -9,10 +9,10 @@ from lehr.analysis.intervals import Difference
 from lehr.analysis.scores import UNITS
 from lehr.console import printable
 from lehr.params.tuning import PREFERENCES
+from lehr.report.means import VERDICTS
 
 _MOST_FINE_TUNES = 2  # In the terminal. A sweep may have dozens.
 _QUOTED_CHARACTERS = 80
-_VERDICTS = {"second": "better", "first": "worse", None: "no clear difference"}
 
 
 def against_parent(model: Mapping[str, Any], tuned: Subject, parent: Subject) -> dict[str, Any]:
@@ -129,7 +129,7 @@ def _change_line(what: str, change: Mapping[str, Any], worse: str = "worse") -> 
     unit = "" if change["measure"] == "accuracy" else UNITS[change["measure"]]
     figures = f"{change['first']:{style}} to {change['second']:{style}} {unit}".strip()
     interval = _interval(change, lambda value: f"{value:+{style}}")
-    verdict = worse if change["better"] == "first" else _VERDICTS[change["better"]]
+    verdict = worse if change["better"] == "first" else VERDICTS[change["better"]]
     line = f"{what}: {figures}, a change of {change['value']:+{style}}{interval}: {verdict}."
     return f"{line} {change['note']}" if "note" in change else line
 

@@ -11,6 +11,8 @@ from lehr.analysis.scores import MEASURES, UNITS, measure_of
 from lehr.report.layout import Column, figure
 
 Summary = Mapping[str, Any]
+# By which side is better, what the change from the first to the second does.
+VERDICTS = {"first": "worse", "second": "better", None: "no clear difference"}
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,8 @@ from typing import Any
 from lehr.analysis.scores import UNITS
 from lehr.console import short
 from lehr.report.layout import Column, Record, Table, figure, file_name
-from lehr.report.means import Summary, group_name, groups_of, mean_of, score_names, written, written_interval
+from lehr.report.means import VERDICTS, Summary, group_name, groups_of, mean_of, score_names, written, written_interval
 from lehr.report.sweep_answer import sweep_table
-
-_VERDICTS = {"first": "worse", "second": "better", None: "no clear difference"}
 
 
 def table_files(summary: Summary) -> dict[str, str]:
@@ -54,7 +52,7 @@ def differences(summary: Summary) -> Table:
         }
         for score, change in comparison["differences"].items():
             figures = {key: change[key] for key in ("measure", "first", "second", "value", "low", "high")}
-            verdict = {"over": " and ".join(change["over"]), "verdict": _VERDICTS[change["better"]]}
+            verdict = {"over": " and ".join(change["over"]), "verdict": VERDICTS[change["better"]]}
             records.append({**pair, "score": score, **figures, **verdict})
     columns = [
         *(Column(key, key) for key in ("factor", "from", "to")),
