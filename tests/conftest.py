@@ -29,6 +29,19 @@ def _hub_is_reachable():
     return True
 
 
+def pytest_addoption(parser):
+    parser.addoption("--other-library", action="store_true", help="multiply with the library that this CPU would not")
+
+
+def pytest_configure(config):
+    if config.getoption("--other-library"):
+        import torch
+
+        from lehr.model.kernels import matmul
+
+        matmul.ONEDNN = torch.backends.mkldnn.is_available() and not matmul.ONEDNN
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Keep the tests that share a module's fixture on one worker, or each worker would build that fixture."""
@@ -54,3 +67,13 @@ def pytest_runtest_setup(item):
 def sandbox(tmp_path):
     """A project with a tiny corpus and one tiny run, not yet built."""
     return Sandbox(tmp_path / "project")
+
+
+@pytest.fixture(params=["mkl", "onednn"])
+def each_library(request, monkeypatch):
+    """Runs a test with each library for matrix products, whichever of them this CPU would take."""
+    import torch
+
+    from lehr.model.kernels import matmul
+
+    monkeypatch.setattr(matmul, "ONEDNN", request.param == "onednn" and torch.backends.mkldnn.is_available())

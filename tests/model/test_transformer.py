@@ -89,10 +89,8 @@ def test_the_norm():
     same_with_gradients(norm(inputs), F.rms_norm(inputs, (12,), norm.weight, 1e-6), [inputs, norm.weight])
 
 
-@pytest.mark.parametrize("onednn", [False, True])
 @pytest.mark.parametrize(("inputs", "outputs"), [(3, 5), (64, 200), (200, 64)])
-def test_the_product(monkeypatch, onednn, inputs, outputs):
-    monkeypatch.setattr(matmul, "ONEDNN", onednn and torch.backends.mkldnn.is_available())
+def test_the_product(each_library, inputs, outputs):
     torch.manual_seed(0)
     rows = torch.randn(2, 70, 2 * inputs, requires_grad=True)
     weight = torch.randn(outputs, inputs, requires_grad=True)

@@ -42,15 +42,17 @@ def sized(sandbox, time, dry_run=False):
         return size(sandbox.project, "small", time, dry_run, afresh=False)
 
 
-def test_the_counted_products_are_those_that_torch_counts():
+def test_the_counted_products_are_those_that_torch_counts(each_library):
     shape, ids = Shape(layers=2, width=64, heads=2, feed_forward=160, context=32), torch.zeros(4, 32, dtype=torch.long)
     model, settings = Transformer(shape, 300), OptimizerSettings()
     optimizer = build_optimizer(model, settings, torch.float32)
-    with FlopCounterMode(display=False) as counter:
+    # torch knows nothing of lehr's own operator, which is `left @ right.T`.
+    of_onednn = {torch.ops.lehr.product: lambda left, right, **_: 2 * left[0] * left[1] * right[0]}
+    with FlopCounterMode(display=False, custom_mapping=of_onednn) as counter:
         model(Batch(ids, ids)).backward()
         optimizer.step(1.0, torch.zeros(()))
     by_operator = counter.get_flop_counts()["Global"]
-    counted = sum(by_operator.get(operator, 0) for operator in (torch.ops.aten.mm, torch.ops.aten.bmm))
+    counted = sum(by_operator.get(operator, 0) for operator in (torch.ops.aten.mm, torch.ops.aten.bmm, *of_onednn))
     expected = work.passes(shape, 128, 32, 300, 1) + work.updates(shape, 0, settings, 1)
     assert expected.products == pytest.approx(counted, rel=0.01)
 

@@ -6,7 +6,7 @@ The rule that calls these functions is `optimizers.Muon`.
 import torch
 from torch import Tensor
 
-from lehr.model.kernels.matmul import ONEDNN, product
+from lehr.model.kernels import matmul
 
 # Polar Express (Amsel et al. 2025): each step maps a singular value s to a*s + b*s^3 + c*s^5, with its own (a, b, c).
 _COEFFICIENTS = (
@@ -20,9 +20,9 @@ _COEFFICIENTS = (
 
 def _times(left: Tensor, right: Tensor) -> Tensor:
     """Compute `left @ right.mT` for stacks of matrices. Large ones go through oneDNN singly, where that is faster."""
-    can_use_onednn = ONEDNN and left.device.type == "cpu" and left.dtype == torch.float32
+    can_use_onednn = matmul.ONEDNN and left.device.type == "cpu" and left.dtype == torch.float32
     if can_use_onednn and left.shape[1] >= 192:
-        return torch.stack([product(one, other) for one, other in zip(left, right, strict=True)])
+        return torch.stack([matmul.product(one, other) for one, other in zip(left, right, strict=True)])
     return left @ right.mT
 
 
