@@ -4,11 +4,8 @@ These names are its Python API, and docs/formats.md says what is promised of the
 some need torch.
 """
 
-import sys
 from importlib import import_module
 from typing import Any
-
-from lehr.compat.old_imports import OldPathFinder
 
 __version__ = "0.1.0"
 
@@ -25,8 +22,6 @@ _API = {
     "LehrError": "lehr.errors",
 }
 __all__ = list(_API)
-
-sys.meta_path.append(OldPathFinder())
 
 
 def __getattr__(name: str) -> Any:

@@ -16,7 +16,8 @@ from lehr.data.io.files import list_files
 from lehr.data.tokenizer.spare_tokens import require_fit
 from lehr.data.tokenizer.text_tokenizer import Tokenizer, train_bpe
 from lehr.errors import LehrError
-from lehr.evaluate.items import EvalSet, Question, extracted, sample_of
+from lehr.evaluate.items import EvalSet, sample_of
+from lehr.evaluate.questions import Question, extracted
 from lehr.evaluate.tasks import choice_score, generation_score, last_word_score, text_score
 from lehr.evaluate.text import Scorer, score_text, windows
 from lehr.inference.generate import generate

@@ -15,7 +15,7 @@ from lehr.params.runtime import Runtime
 from lehr.pipeline.launch import Launches, cluster_resources
 from lehr.pipeline.nodes import lease_gpus
 from lehr.pipeline.plan.build import make_plan
-from lehr.pipeline.store.entries import try_lock
+from lehr.pipeline.store.locks import try_lock
 
 SMALL = SimpleNamespace(stage="models/small")
 

@@ -14,7 +14,6 @@ from lehr.disk import read_json, write_json
 from lehr.params.bookkeeping import BOOKKEEPING
 from lehr.params.training import Run
 from lehr.params.tuning import Sft
-from lehr.pipeline.kinds import CORRECTION_LEVEL
 from lehr.pipeline.training_path import TrainingPath
 from lehr.train.step import Stepper
 
@@ -242,20 +241,6 @@ def test_a_run_that_the_first_release_left_unfinished_goes_on_under_new_bookkeep
     if engine == "dvc":  # It deletes the last plan's spec files before it runs the plan.
         assert "had reached step" not in half_trained.dvc("repro", "plan")
     assert small(half_trained).forecast.start == 40
-
-
-def test_a_model_that_goes_on_from_older_codes_checkpoints_keeps_its_notices(sandbox):
-    def level():
-        sandbox.build("models/small")
-        return sandbox.read("models/small/manifest.json")["corrections"]
-
-    assert level() == CORRECTION_LEVEL
-    for manifest in (*sandbox.root.glob(".work/*/built-*/manifest.json"), *sandbox.results.rglob("manifest.json")):
-        without_keys(manifest, "corrections")
-    sandbox.set(runs={"small": {"eval_every": 640}})
-    assert level() == 0
-    discard(sandbox.project, "small")
-    assert level() == CORRECTION_LEVEL
 
 
 def test_an_export_names_its_model_card_as_the_reason(sandbox):

@@ -13,7 +13,7 @@ from lehr.commands.cleanup import discard
 from lehr.errors import LehrError
 from lehr.pipeline import runner, stage_status
 from lehr.pipeline.store import code_hash
-from lehr.pipeline.store.entries import try_lock
+from lehr.pipeline.store.locks import try_lock
 
 
 def models(stages):

@@ -10,11 +10,9 @@ from typing import Any, TypeVar
 from lehr.data.io.files import File
 from lehr.data.io.records import BadRow, Reader, Record, format_of, read_lines
 from lehr.errors import LehrError
-from lehr.evaluate.questions import Question, extracted, has_empty_prompt, question_of
+from lehr.evaluate.questions import Question, has_empty_prompt, question_of
 from lehr.params.data import Reading
 from lehr.params.results import Eval
-
-__all__ = ["EvalSet", "Question", "extracted", "sample_of"]
 
 T = TypeVar("T")
 

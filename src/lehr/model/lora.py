@@ -26,7 +26,7 @@ class Lora:
     embeddings: bool = False
     """Also adapt the embedding table and the head."""
     experts: bool = True
-    """Count a transformers model's stacks of experts among its projections. Release 0.1.0 did not."""
+    """Count a transformers model's stacks of experts among its projections."""
 
 
 class Adapted(nn.Module):

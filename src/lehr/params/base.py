@@ -53,15 +53,11 @@ class Settings(BaseModel):
         return values
 
     def chosen(self) -> dict[str, Any]:
-        """Return the settings that differ from their defaults.
-
-        Fingerprints use this, so a release that adds a setting changes none of them. One that changes a default
-        must bump the revision of the stages that read it.
-        """
+        """Return the settings that differ from their defaults."""
         return self.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude={"runtime"})
 
     def full(self) -> dict[str, Any]:
-        """Return every setting but `runtime`, as params.yaml spells it."""
+        """Return every setting but `runtime`, as params.yaml spells it. A stage's spec holds these."""
         return self.model_dump(mode="json", by_alias=True, exclude={"runtime"})
 
 

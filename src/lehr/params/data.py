@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator, model_validator
 
 from lehr.params.base import Count, KeyProblem, Name, Positive, Settings, Size, parse_size
+from lehr.params.modalities import MODALITIES
 from lehr.params.plugin_use import Use
 
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
@@ -132,6 +133,12 @@ class Source(Reading):
         if self.group_by and self.split == "end":
             raise KeyProblem("group_by", "does not apply to `split: end`.")
         return self
+
+    def full(self) -> dict[str, Any]:
+        """Return every setting, but for those that a source of media takes from its files unless they are written."""
+        from_the_files = {"validation", "group_by", "field"} - self.model_fields_set
+        left_out = from_the_files if self.kind in MODALITIES else set()
+        return {key: value for key, value in super().full().items() if key not in left_out}
 
     def _settings_of_other_kinds(self) -> list[str]:
         for_text = ["filters", "split", "near_duplicates", "recurring_lines", "overlap", "overlap_words"]

@@ -126,7 +126,7 @@ class Shape(Settings):
         return self
 
     def full(self) -> dict[str, Any]:
-        """Return every setting. Unused plug-in keys are left out, so that config.json stays as release 0.1.0 has it."""
+        """Return every setting, as config.json has them. It names a plug-in only where there is one."""
         values = super().full()
         for key in _PLUGIN_KEYS:
             if values[key] is None:

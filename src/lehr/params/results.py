@@ -147,6 +147,13 @@ class Eval(Reading):
         overrides_shots = self.task == "lm_eval" and "shots" in self.model_fields_set
         return super().chosen() | ({"shots": self.shots} if overrides_shots else {})
 
+    def full(self) -> dict[str, Any]:
+        """Return every setting. For `lm_eval`, `shots` is each task's own unless it is written."""
+        values = super().full()
+        if self.task == "lm_eval" and "shots" not in self.model_fields_set:
+            del values["shots"]
+        return values
+
     def paths(self) -> dict[str, str]:
         """Its files, by the key below the entry that names them."""
         named = {"path": self.path, "labels": self.labels} | {f"languages.{k}": v for k, v in self.languages.items()}

@@ -14,8 +14,6 @@ from lehr.params.runtime import Runtime
 from lehr.params.training import Cooldown, Phase, Run
 from lehr.params.tuning import Dpo, Export, FineTune, Pretrained, Sft
 
-__all__ = ["MODEL_SECTIONS", "ModelEntry", "Params"]
-
 ModelEntry = Run | Cooldown | Phase | Pretrained | Sft | Dpo
 
 

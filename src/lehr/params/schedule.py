@@ -111,6 +111,3 @@ class Schedule(Settings):
             raise ValueError(f"the decay, {length * batch:,} tokens, is longer than the run, {steps * batch:,}.")
         decay = Decay.model_validate({"start": steps - length, "steps": length, "shape": shape, "floor": self.floor})
         return LearningRateCurve(steps=steps, warmup=warmup, decays=(decay,) if length else ())
-
-
-Curve = LearningRateCurve  # Its name in release 0.1.0.

@@ -224,8 +224,3 @@ class TrainingConfig(Settings):
         """Return each setting that a recipe may choose, by its name."""
         of_optimizer = {key: getattr(self.optimizer, key) for key in OPTIMIZER_KEYS}
         return {"batch_tokens": self.batch_tokens} | of_optimizer | {key: getattr(self, key) for key in DROPOUT_KEYS}
-
-
-# Their names in release 0.1.0.
-Course = TrainingConfig
-Marks = StepMarks

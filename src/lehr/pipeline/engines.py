@@ -6,7 +6,6 @@ from typing import Any
 from lehr.console import say, warn
 from lehr.disk import files_under, remove, write_json, write_text
 from lehr.errors import LehrError
-from lehr.pipeline.corrections import correction_notices
 from lehr.pipeline.edits.restart import NO_FULL_CHECKPOINT
 from lehr.pipeline.kinds import RESULT_FOLDERS
 from lehr.pipeline.launch import torchrun_arguments
@@ -64,9 +63,6 @@ def tell(plan: Plan, standings: dict[str, StageStatus]) -> None:
         warn(message)
     for key, cause in plan.lock.absent.items():
         warn(f"{key}: {cause} Using what was built from the files that sources.lock records.")
-    results = {stage: status.artefact for stage, status in standings.items() if status.artefact}
-    for message in correction_notices(plan.lock.project.root, results):
-        warn(message)
     restarts = [status.restart for status in standings.values() if status.restart]
     for message in restarts:
         warn(message)

@@ -52,14 +52,11 @@ KINDS = {
         StageKind("pretrained", 1, "models", sections=("pretrained",), rules=("pretrained",)),
         StageKind("sft", 1, "models", sections=("sft",), rules=("sft",), trains=True),
         StageKind("dpo", 1, "models", sections=("dpo",), rules=("dpo",), trains=True),
-        StageKind("evaluate", 2, "evals", sections=("evals", "report"), rules=("evaluate",)),
+        StageKind("evaluate", 3, "evals", sections=("evals", "report"), rules=("evaluate",)),
         StageKind("export", 1, "exports", sections=("exports",), rules=("export",)),
         StageKind("report", 3, None, sections=("report",), rules=("report",)),
     )
 }
-
-CORRECTION_LEVEL = 3
-"""Raise this, and not a revision, for a fix after which stored results should stand. See `corrections`."""
 
 RESULT_FOLDERS = sorted({kind.folder for kind in KINDS.values() if kind.folder is not None})
 STAGE_SECTIONS = list(dict.fromkeys(section for kind in KINDS.values() for section in kind.sections))

@@ -13,7 +13,7 @@ from typing import IO
 from lehr.console import say
 from lehr.errors import LehrError
 from lehr.params.runtime import Runtime
-from lehr.pipeline.store.entries import try_lock
+from lehr.pipeline.store.locks import try_lock
 
 LOOPBACK = {"localhost", "127.0.0.1"}
 

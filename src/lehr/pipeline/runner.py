@@ -16,12 +16,12 @@ from lehr.console import say, warn
 from lehr.disk import read_json
 from lehr.errors import LehrError, is_out_of_memory
 from lehr.pipeline.context import Context
-from lehr.pipeline.kinds import CORRECTION_LEVEL, KINDS
+from lehr.pipeline.kinds import KINDS
 from lehr.pipeline.project import MANIFEST, REPORT, Project
 from lehr.pipeline.spec import FORMAT, Artefact, Spec
 from lehr.pipeline.stage_secrets import with_secrets
 from lehr.pipeline.startup import lasting
-from lehr.pipeline.store.contents import StoreContents, read_record
+from lehr.pipeline.store.contents import StoreContents
 from lehr.pipeline.store.entries import Code, Entry
 from lehr.pipeline.store.held_inputs import holding, mismatch
 
@@ -128,24 +128,20 @@ def _claim(project: Project, stage: str, held: ExitStack) -> dict[str, Any] | No
 def _begin(context: Context, entry: Entry, held: ExitStack) -> None:
     """Hold a stage's inputs, and make its locked entry ready for the work."""
     held.enter_context(holding_inputs(context))
-    corrections = _look_ahead(context) if KINDS[context.spec.kind].trains else CORRECTION_LEVEL
+    if KINDS[context.spec.kind].trains:
+        _look_ahead(context)
     entry.begin(context.code)
     entry.describe(context.spec, context.spec.inputs(context.artefacts))
-    entry.record(corrections=corrections)
 
 
-def _look_ahead(context: Context) -> int:
-    """Warn if a model will train steps again, and return the level of corrections that its result will have.
-
-    Checkpoints that older code trained keep that code's faults, so a model that goes on from them keeps its notices.
-    """
+def _look_ahead(context: Context) -> None:
+    """Warn if a model will train steps again."""
     from lehr.pipeline.edits.restart import warn_of_restart
     from lehr.pipeline.edits.resume import StoredTraining, forecast
 
     store = StoreContents(context.project)
     ahead = forecast(StoredTraining(store), context.spec, context.spec.inputs(context.artefacts), context.code)
     warn_of_restart(context, store, ahead)
-    return min([CORRECTION_LEVEL, *(attempt.correction_level for attempt in ahead.reused)])
 
 
 def _read_launch(project: Project, stage: str) -> dict[str, Any]:
@@ -202,7 +198,6 @@ def _build(context: Context, entry: Entry) -> dict[str, Any]:
         "spec": spec.essence(),
         "inputs": spec.inputs(context.artefacts),
         "code": context.code.hash,
-        "corrections": read_record(entry.folder).get("corrections", CORRECTION_LEVEL),
         "versions": {"lehr": lehr.__version__, "python": platform.python_version(), **versions},
         "seconds": round(time.perf_counter() - started, 3),
         "facts": facts,

@@ -29,8 +29,6 @@ class TrainingPath:
 
     spec: Spec
     inputs: Mapping[str, str]
-    corrected_examples: str = ""
-    """The hash of a fine-tune's examples, if they differ from those that release 0.1.0 made of the same records."""
 
     @staticmethod
     def roles(spec: Spec) -> list[str]:
@@ -56,16 +54,9 @@ class TrainingPath:
         """A hash of all that decides the weights, apart from the learning rates."""
         return digest(self._identity({}, moments=None))
 
-    def is_that_of(self, attempt: Attempt) -> bool:
-        """Whether an attempt had the same inputs, and the same settings as far as they decide the weights."""
-        if attempt.essence is None or attempt.essence["kind"] != self.spec.kind:
-            return False
-        as_stored = replace(self, spec=Spec.from_essence(self.spec.essence()))  # With its URLs masked too.
-        return replace(self, spec=Spec.from_essence(attempt.essence), inputs=attempt.inputs).key == as_stored.key
-
     def identity(self, moments: str | None = None) -> object:
         """Return what its checkpoints are named by. A fine-tune gives the precision of AdamW's moments."""
-        scoring = {key: value for key, value in self.spec.settings.items() if key in _SCORING}
+        scoring = {key: value for key, value in self._named_by.items() if key in _SCORING}
         return self._identity(scoring, moments)
 
     def aliases(self, earlier: Iterable[Attempt]) -> list[str]:
@@ -100,6 +91,15 @@ class TrainingPath:
             return FINE_TUNES[self.spec.kind].model_validate(self.spec.settings)
         return TrainingConfig.model_validate(self.spec.settings)
 
+    @cached_property
+    def _named_by(self) -> dict[str, Any]:
+        """The settings in checkpoints' names.
+
+        `TrainingConfig`'s defaults are no user's defaults: they switch each technique off. Leaving them out lets a
+        later release add a technique, and still find a run's checkpoints on a mirror, which no migration can reach.
+        """
+        return self._settings.chosen() if isinstance(self._settings, TrainingConfig) else self.spec.settings
+
     def _moments(self) -> list[str | None]:
         """List the precisions that its moments may have had. What `auto` gives depends on the machine."""
         if not isinstance(self._settings, FineTune):
@@ -109,11 +109,10 @@ class TrainingPath:
     def _identity(self, scoring: dict[str, Any], moments: str | None) -> object:
         """The form of this value is frozen, since stored checkpoints are named by its hash."""
         spec = self.spec
-        settings = {key: value for key, value in without_bookkeeping(spec.settings).items() if key not in _LENGTH}
+        settings = {key: value for key, value in without_bookkeeping(self._named_by).items() if key not in _LENGTH}
         settings |= scoring
         if isinstance(self._settings, FineTune):
-            corrected = [self.corrected_examples] if self.corrected_examples else []
-            return [spec.revision, settings, list(spec.files.values()), self.inputs["model"], moments, *corrected]
+            return [spec.revision, settings, list(spec.files.values()), self.inputs["model"], moments]
         inputs = {role: self.inputs[role] for role in self.roles(spec)}
         optimizer_reset_step = None if self._settings.keep_optimizer else self._settings.branch
         return [spec.revision, settings, inputs, optimizer_reset_step]

@@ -12,7 +12,3 @@ Start with `corpus_files.write_corpus`, which calls the others in this order:
 
 `leaks` later searches the training text for passages of held-out text. It and `minhash` share `ngrams`.
 """
-
-from lehr.compat.old_imports import names_of_old_module
-
-__getattr__ = names_of_old_module(__name__)  # In release 0.1.0, this was a module.

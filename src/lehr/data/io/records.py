@@ -24,8 +24,6 @@ from lehr.data.io.text_stream import BadRow, NotText, bounded_lines, decoded, to
 from lehr.errors import LehrError
 from lehr.params.data import Reading
 
-__all__ = ["BadRow", "Reader", "Record", "format_of", "read_lines", "read_records"]
-
 _ARROW_FORMATS = ("parquet", "arrow")
 _ARROW_ROWS_AT_ONCE = 256
 """How many rows become Python objects together. An Arrow file's batches may have any size."""

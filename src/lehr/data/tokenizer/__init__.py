@@ -5,7 +5,3 @@
 - ready_made.py takes a tokenizer from the Hub or from a folder, in place of training one.
 - bulk_encode.py gives the same ids faster, for tokenising a whole corpus.
 """
-
-from lehr.compat.old_imports import names_of_old_module
-
-__getattr__ = names_of_old_module(__name__)  # In release 0.1.0, this was a module.

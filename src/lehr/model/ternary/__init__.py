@@ -4,7 +4,3 @@ Read `trits` first, for how they are packed into bytes. `ternary_layers` builds 
 `triton_kernels` works on the packed bytes on a GPU. The layers have no parameters: their gradients go to a probe
 (`lehr.model.probe`), from which `lehr.train.optim.ternary_rule` moves the trits.
 """
-
-from lehr.compat.old_imports import names_of_old_module
-
-__getattr__ = names_of_old_module(__name__)  # In release 0.1.0, this was a module.

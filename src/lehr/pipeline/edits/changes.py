@@ -112,7 +112,7 @@ def _as_written(keys: list[str], before: Mapping[str, Any], now: Mapping[str, An
         written.append(_WRITTEN_AS[prefix] if prefix else key)
     if any(key.startswith("model.") for key in written) and before["sequences"] == now["sequences"]:
         written = [key for key in written if key not in _IN_STEPS | {"tokens"}]  # As `tokens: 20x` follows the size.
-    if all("batch_tokens" in each.get("recipe", {}).get("sets", ()) for each in (before, now)):
+    if all("batch_tokens" in (each["recipe"] or {}).get("sets", ()) for each in (before, now)):
         written = [key for key in written if key != "batch_tokens"]  # The recipe has moved it.
     for key, followers in _FOLLOWERS.items():
         if key in written:

@@ -1,7 +1,7 @@
 """The step from which a training stage will go on, and the steps that it has left."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -94,20 +94,10 @@ def forecast(stored: StoredTraining, spec: Spec, inputs: Mapping[str, str], code
     path = TrainingPath(spec, inputs)
     own = [attempt for attempt in stored.store.attempts(spec.id) if code.accepts(attempt.code)]
     planned_steps = 0
-    caveat = ""
     if spec.kind in FINE_TUNES:
-        alike = stored.fine_tunes_like(path, code)
-        recorded = [attempt for attempt in alike if attempt.corrected_examples is not None]
-        if recorded:
-            alike = recorded
-            path = replace(path, corrected_examples=recorded[-1].corrected_examples or "")
-        elif spec.kind == "sft" and any(attempt.saved for attempt in alike):
-            caveat = "if its records give the same examples as in release 0.1.0"
-        planned_steps = max((attempt.planned_steps for attempt in alike), default=0)
-        if not planned_steps:  # Release 0.1.0 did not record them for an unfinished fine-tune.
-            unfinished = [attempt for attempt in alike if attempt.stage == spec.id]
-            start = max((attempt.last_step for attempt in unfinished), default=0)
-            return Forecast(0, start, None, None, unfinished, caveat=caveat)
+        planned_steps = max((attempt.planned_steps for attempt in stored.fine_tunes_like(path, code)), default=0)
+        if not planned_steps:
+            return from_scratch(spec)
 
     timeline = path.timeline(own, planned_steps)
     on_path = stored.on_path(timeline, code)
@@ -119,7 +109,7 @@ def forecast(stored: StoredTraining, spec: Spec, inputs: Mapping[str, str], code
     twin = twins[0] if twins and spec.settings.get("keep") != "best" else None
     reused = list({attempt.folder: attempt for attempt in on_path.values()}.values())
     same_weights_as = twin if steps_left == 0 else None
-    return Forecast(timeline.first, start, timeline.last, steps_left, reused, same_weights_as, caveat)
+    return Forecast(timeline.first, start, timeline.last, steps_left, reused, same_weights_as)
 
 
 def _walk(timeline: Timeline, checkpoints: list[Path], own_reach: int) -> tuple[int, int]:

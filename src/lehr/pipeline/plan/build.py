@@ -7,14 +7,11 @@ from lehr.params.load import load_params
 from lehr.params.root import Params
 from lehr.params.training import Cooldown, Phase, Run
 from lehr.params.tuning import Dpo, FineTune, Pretrained, Sft
-from lehr.pipeline.plan import data_specs, media_specs, result_specs, training_specs, tuning_specs
+from lehr.pipeline.plan import data_specs, export_specs, media_specs, result_specs, training_specs, tuning_specs
 from lehr.pipeline.plan.draft import Plan, problem, require
 from lehr.pipeline.plan.plugin_settings import with_plugin_records
-from lehr.pipeline.plan.released_spans import add_as_released
 from lehr.pipeline.project import Project
 from lehr.pipeline.store.sources_lock import Lock
-
-__all__ = ["Plan", "make_plan", "plan"]
 
 
 def make_plan(project: Project, overrides: dict[str, Any] | None = None) -> Plan:
@@ -31,7 +28,7 @@ def plan(params: Params, lock: Lock) -> Plan:
     data_specs.add_unused_shards(draft)
     media_specs.add_unused_codecs(draft)
     result_specs.add_evaluations(draft)
-    tuning_specs.add_exports(draft)
+    export_specs.add_exports(draft)
     result_specs.add_report(draft)
     draft.warnings += training_specs.repeats_in_plan(draft, counted={})
     return draft
@@ -63,4 +60,4 @@ def _add_models(draft: Plan) -> None:
     for name in order:
         _, entry = entries[name]
         add_model = adders[type(entry)]
-        draft.models[name] = add_as_released(draft, name, entry, add_model) or add_model(draft, name, entry)
+        draft.models[name] = add_model(draft, name, entry)

@@ -10,7 +10,6 @@ from lehr.params.data import Source, TokenizerSettings
 from lehr.pipeline.plan import media_specs
 from lehr.pipeline.plan.draft import Plan, problem, require
 from lehr.pipeline.spec import Need, Spec
-from lehr.pipeline.store.contents import artefact_if_any
 from lehr.pipeline.store.sources_lock import Pin, pin_files
 from lehr.url_secrets import masked_url
 
@@ -23,7 +22,6 @@ _MOST_SHARD_JOBS = 1000
 
 def add_sources(plan: Plan) -> None:
     """Add a stage for each source."""
-    _migrate_shares(plan)
     for name, source in plan.params.sources.items():
         if media_specs.is_media(plan, name):
             media_specs.add_source(plan, name, source)
@@ -34,7 +32,7 @@ def add_sources(plan: Plan) -> None:
 def _add_source(plan: Plan, name: str, source: Source) -> None:
     """Add the stage of a source of text or of ready-made tokens."""
     key = f"sources.{name}"
-    settings = _own_settings(source.chosen())
+    settings = _own_settings(source.full())
     if source.tokenizer is not None:
         require(f"{key}.tokenizer", source.tokenizer, "tokenizer", [*plan.params.tokenizers, *plan.params.pretrained])
     pin = plan.lock.pin(f"{key}.path", source.path)
@@ -67,31 +65,14 @@ def _locked_share(plan: Plan, name: str, source: Source, pin: Pin) -> float | No
         unfiltered = source.model_copy(update={"filters": []})  # Sources with one path share this entry.
         return {"share": share_for_size(unfiltered, files, int(source.validation)), "max_bytes": source.max_bytes}
 
-    entry = plan.lock.remote(f"sources.{name}.validation", _share_name(source, source.max_bytes), measure)
+    entry = plan.lock.remote(f"sources.{name}.validation", share_name(source, source.max_bytes), measure)
     return entry["share"] if entry else None
 
 
-def _share_name(source: Source, max_bytes: int | None) -> str:
+def share_name(source: Source, max_bytes: int | None) -> str:
+    """Return the name in sources.lock of the share that a validation set of some size came to."""
     within = f", within {max_bytes} bytes" if max_bytes else ""
     return f"validation of {source.validation} bytes from {masked_url(source.path)}{within}"
-
-
-def _migrate_shares(plan: Plan) -> None:
-    """Give the shares that release 0.1.0 locked the `max_bytes` with which their sources were built."""
-    old = plan.lock.old
-    unmarked = {name: entry for name, entry in old.items() if "share" in entry and "max_bytes" not in entry}
-    migrated = {}
-    for name, source in plan.params.sources.items():
-        entry = unmarked.get(_share_name(source, None))
-        if entry is None:
-            continue
-        built = artefact_if_any(plan.lock.project.folder(f"sources/{name}"))
-        max_bytes = source.max_bytes
-        if built is not None and built.settings.get("validation") == entry["share"]:
-            max_bytes = built.settings.get("max_bytes")
-        old.pop(_share_name(source, None), None)
-        migrated[_share_name(source, max_bytes)] = entry | {"max_bytes": max_bytes}
-    old |= migrated
 
 
 def add_tokenizers(plan: Plan) -> None:
@@ -112,7 +93,7 @@ def add_tokenizers(plan: Plan) -> None:
             plan.vocab_sizes[name] = pin.get("vocab_size")
         else:
             plan.vocab_sizes[name] = tokenizer.asked_size()
-        plan.add(Spec.new(stage, "tokenizer", _own_settings(tokenizer.chosen()), {"gate": gate}, files))
+        plan.add(Spec.new(stage, "tokenizer", _own_settings(tokenizer.full()), {"gate": gate}, files))
         _add_audit(plan, name, tokenizer, text_sources)
 
 
@@ -215,7 +196,7 @@ def _evaluation_files(plan: Plan) -> dict[str, dict[str, Any]]:
     found = {}
     for name, entry in plan.params.evals.items():
         paths = {f"evals.{name}.{key}": path for key, path in entry.paths().items() if key != "labels"}
-        found[name] = {"paths": paths, "reading": entry.reading().chosen()}
+        found[name] = {"paths": paths, "reading": entry.reading().full()}
     return found
 
 

@@ -77,6 +77,3 @@ def require(key: str, name: str, what: str, choices: Iterable[str]) -> None:
     names = list(choices)
     if name not in names:
         raise problem(key, f"there is no {what} '{name}'. {nearest(name, names)}")
-
-
-Outline = ModelInfo  # Its name in release 0.1.0.

@@ -37,7 +37,7 @@ def add_exports(plan: Plan) -> None:
                 if not media_specs.is_media(plan, source):
                     needs |= data_specs.validation_needs(plan, source)
         settings = {
-            "export": entry.chosen(),
+            "export": entry.full(),
             "step": _step(plan, f"{key}.at", entry),
             "lineage": [_link(plan, lineage, model) for model in lineage.ancestry(entry.origin)],
         }

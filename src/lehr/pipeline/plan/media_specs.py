@@ -33,9 +33,8 @@ def add_source(plan: Plan, name: str, source: Source) -> None:
     if getattr(block, "encoder", None) == "pca":
         unread.add("latent")  # It is then the width of what the codec makes, and not of what the source holds.
     settings = {
-        # Whether `validation` or `field` was written matters, even if it was given its default.
-        "source": source.model_dump(mode="json", exclude_unset=True),
-        "media": {key: value for key, value in block.chosen().items() if key not in unread},
+        "source": source.full(),
+        "media": {key: value for key, value in block.full().items() if key not in unread},
     }
     size = {"bytes": files[f"sources.{name}.path"]["bytes"]}
     plan.add(Spec.new(f"sources/{name}", "media", settings, files=files, rule="source", estimate=size))

@@ -54,7 +54,7 @@ def _add_evaluation(plan: Plan, model: str, model_runtime: Runtime, pins_by_eval
     context = min(info.max_context, params.report.context or default_context)
 
     # `models` is left out, so that adding another model to an entry does not score this one again.
-    eval_settings = {name: _without(entry.chosen(), {"models"}) for name, entry in evals.items()}
+    eval_settings = {name: _without(entry.full(), {"models"}) for name, entry in evals.items()}
     settings: dict[str, Any] = {"sources": text_sources, "evals": eval_settings}
     for key in sorted(_FOR_SCORING):
         settings[key] = getattr(params.report, key)
@@ -91,7 +91,7 @@ def add_report(plan: Plan) -> None:
     needs = {stage: Need(stage, logs=True) for stage in plan.specs}
     # Lists keep the order of params.yaml, which a fingerprint's sorted keys would not notice.
     models = [[name, section] for section, name, _ in params.models()]
-    settings = {"models": models, "report": _without(report.chosen(), _FOR_SCORING)}
+    settings = {"models": models, "report": _without(report.full(), _FOR_SCORING)}
     plan.add(Spec.new(REPORT, "report", settings, needs))
 
 

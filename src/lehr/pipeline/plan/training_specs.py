@@ -125,7 +125,7 @@ def _add_training(
     if info.parameters and info.flops_per_token:
         estimate |= {"parameters": info.parameters, "flops": info.flops_per_token * tokens}
     runtime = entry.runtime.for_model(info.parameters)
-    spec = Spec.new(f"models/{name}", "pretrain", config.chosen(), needs, rule=rule, runtime=runtime, estimate=estimate)
+    spec = Spec.new(f"models/{name}", "pretrain", config.full(), needs, rule=rule, runtime=runtime, estimate=estimate)
     plan.add(replace(spec, workload=workloads.of_course(plan, info, config)))
     return info
 

@@ -21,12 +21,8 @@ from lehr.params.runtime import Runtime
 from lehr.params.tuning import PREFERENCES, Dpo, FineTune, Pretrained, Sft
 from lehr.pipeline.plan import data_specs, workloads
 from lehr.pipeline.plan.draft import ModelInfo, Plan, problem
-from lehr.pipeline.plan.export_specs import add_exports
 from lehr.pipeline.spec import Need, Spec
 from lehr.pipeline.store.file_hashes import remembered
-
-# `add_exports` is in `export_specs`. Programs that were written against release 0.1.0 import it from here.
-__all__ = ["add_dpo", "add_exports", "add_pretrained", "add_sft", "with_template_text"]
 
 _CHECKED_RECORDS = 200
 _UNPINNED_CONTEXT = 1 << 20  # While the Hub cannot be reached, no check may fail on a guess.
@@ -124,7 +120,7 @@ def _add_fine_tune(
             files[where] = plan.lock.pin(where, path)
             if not is_remote(path) and where not in plan.lock.absent:
                 _check_first_examples(plan, where, path, reader(entry))
-    settings = with_template_text(entry, key, plan.lock.project.root).chosen()
+    settings = with_template_text(entry, key, plan.lock.project.root).full()
     needs = {"model": Need(f"models/{entry.origin}")}
     estimate = _estimate_of_fine_tune(plan, entry, parent, files[f"{key}.pairs"])
     runtime = _runtime(plan, key, entry).for_model(parent.parameters)

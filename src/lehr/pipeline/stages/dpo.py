@@ -1,5 +1,6 @@
 """Fine-tune a model on pairs of a better and a worse reply."""
 
+import hashlib
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from lehr.analysis.intervals import Array
 from lehr.analysis.scores import finite
 from lehr.console import say, warn
 from lehr.data.sft.chat import own_template
+from lehr.data.sft.pairs import Example
 from lehr.data.sft.preferences import PreferenceEncoder, PreferencePair
 from lehr.data.tokenizer.spare_tokens import require_embeddings
 from lehr.disk import digest, read_json, write_json
@@ -19,8 +21,6 @@ from lehr.evaluate.preference_score import SCORE_FILE, preference_loss, preferen
 from lehr.model.language_model import LanguageModel
 from lehr.params.tuning import PREFERENCES, Dpo
 from lehr.pipeline.context import Context
-from lehr.pipeline.stages.shared.corrected_examples import examples_digest
-from lehr.pipeline.stages.shared.train_stage import training_path
 from lehr.pipeline.stages.shared.tuning_stage import FineTuning, example_facts
 from lehr.train.dpo_loss import disable_dropout, dpo_objective
 from lehr.train.loaders.preference_feed import PreferenceFeed, log_probabilities
@@ -51,7 +51,6 @@ def run(context: Context) -> dict[str, Any]:
     facts = tuning.train(
         encoder,
         feed,
-        training_path(context),
         [pair.chosen for pair in validation],
         _LR_SHARE,
         prepare=rewards.take_reference,
@@ -109,7 +108,7 @@ class _Rewards:
     def _remembered(self, model: LanguageModel, pairs: Sequence[PreferencePair]) -> Array:
         """Return the reference of some pairs. It is cached, for a resume and for other runs on the same pairs."""
         context, tuning, ranks = self.context, self.tuning, self.context.ranks
-        examples = examples_digest([side for pair in pairs for side in pair.sides])
+        examples = _digest_of([side for pair in pairs for side in pair.sides])
         # These decide how the sums round, and a cached result must be the one that this run would compute.
         rounding = [ranks.device.type, tuning.precision, tuning.settings.method, tuning.packed, torch.get_num_threads()]
         key = digest([context.digest("model"), examples, rounding])
@@ -126,3 +125,13 @@ class _Rewards:
             )
         ranks.lead(lambda: write_json(file, reference.tolist(), indent=None))
         return reference
+
+
+def _digest_of(examples: Sequence[Example]) -> str:
+    """Return a hash of some examples' ids and loss masks."""
+    sha256 = hashlib.sha256()
+    for example in examples:
+        sha256.update(len(example.ids).to_bytes(8, "little"))
+        sha256.update(example.ids.astype("<i4").tobytes())
+        sha256.update(example.loss.tobytes())
+    return sha256.hexdigest()[:32]

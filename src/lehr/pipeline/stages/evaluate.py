@@ -31,8 +31,6 @@ from lehr.pipeline.store.entries import Entry
 from lehr.train.precision import allow_tf32
 
 _TEMPERATURE = 0.8
-# Raise this when a score is corrected. Finished results stand, but a stage that runs anyway takes no older score over.
-_SCORING_VERSION = 2
 Work = Callable[[], Score | None]
 
 
@@ -43,7 +41,7 @@ def run(context: Context) -> dict[str, Any]:
     evaluation = _Evaluation(context)
     scores = Scores()
     known = _earlier_scores(context)
-    model_key = [_SCORING_VERSION, context.digest("model"), context.settings["context"]]
+    model_key = [context.digest("model"), context.settings["context"]]
     for name, (decided_by, work) in evaluation.jobs().items():
         key = digest([model_key, decided_by])
         with varying_shapes():
@@ -56,7 +54,7 @@ def run(context: Context) -> dict[str, Any]:
         for source in evaluation.media:
             scores.samples += evaluation.held_out(source).samples()
         scores.write(context.out)
-    return {"scoring_version": _SCORING_VERSION}
+    return {}
 
 
 class _Evaluation:

@@ -43,7 +43,7 @@ def run(context: Context) -> dict[str, Any]:
     card = Card(context.spec.name, lineage, source.manifest, scores, log_row, entry.license, has_template)
     if "base" in context.spec.needs:  # The checkpoints hold adapters, which go on the model that was tuned.
         model = load_model(context.need("base").folder)
-        lora = Lora(**{"experts": False} | source.facts["lora"])  # Release 0.1.0 adapted none, and did not say so.
+        lora = Lora(**source.facts["lora"])
         add_adapters(model, lora)
         _restore(context, model, step or _step_of_model(source.facts))
         if "adapter" in entry.formats:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from lehr.compat.old_examples import same_as_in_release
 from lehr.console import say, warn
 from lehr.data.sft.pairs import Encoder, Example
 from lehr.data.tokenizer.spare_tokens import require_embeddings
@@ -10,7 +9,6 @@ from lehr.evaluate.completions import HeldOutCompletions
 from lehr.model.language_model import LanguageModel
 from lehr.params.tuning import Sft
 from lehr.pipeline.context import Context
-from lehr.pipeline.stages.shared.corrected_examples import examples_digest, path_on_examples
 from lehr.pipeline.stages.shared.tuning_stage import FineTuning, example_facts
 from lehr.train.loaders.pairs_feed import PairsFeed, completion_loss
 from lehr.train.objective import objective_of
@@ -22,19 +20,12 @@ def run(context: Context) -> dict[str, Any]:
     name, ranks = context.spec.name, context.ranks
     tuning = FineTuning(context, settings)
     encoder = Encoder(settings, tuning.tokenizer, tuning.max_length)
-    corrected = False
-
-    def compare_with_release(examples: list[Example]) -> None:
-        nonlocal corrected
-        corrected = not same_as_in_release(encoder, tuning.training_files, examples)
-
-    training, validation = tuning.read(encoder, compare_with_release)
+    training, validation = tuning.read(encoder)
     _warn_of_prompts(tuning.key, encoder, training)
     require_embeddings(tuning.tokenizer, tuning.model.vocab_size, (example.ids for example in training + validation))
     feed = PairsFeed(training, settings.epochs, settings.batch_examples, settings.seed, tuning.packed)
     say(f"{name}: {len(training):,} examples, {len(validation):,} held out; {feed.steps:,} steps")
     held_out = HeldOutCompletions(validation, ranks, tuning.packed)
-    path = path_on_examples(context, examples_digest(training) if corrected else "")
     fixed = tuning.scored_in_training(validation)
 
     def validate(model: LanguageModel) -> dict[str, float]:
@@ -43,7 +34,6 @@ def run(context: Context) -> dict[str, Any]:
     facts = tuning.train(
         encoder,
         feed,
-        path,
         validation,
         validate=validate if fixed else None,
         validation_size=len(fixed),
@@ -56,8 +46,7 @@ def run(context: Context) -> dict[str, Any]:
         before, after = facts["completion_loss"]["before"], facts["completion_loss"]["after"]
         if before is not None and after is not None:
             say(f"{name}: the held-out completion loss went from {before:.4f} to {after:.4f}")
-    facts |= example_facts(encoder, training, len(validation), facts["out_of_memory"])
-    return facts | {"corrected_examples": path.corrected_examples}
+    return facts | example_facts(encoder, training, len(validation), facts["out_of_memory"])
 
 
 def _warn_of_prompts(key: str, encoder: Encoder, training: list[Example]) -> None:

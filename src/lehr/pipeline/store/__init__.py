@@ -5,7 +5,3 @@
 - `sources_lock` hashes the user's files and `code_hash` lehr's own, both with the cache in `file_hashes`.
 - `last_plan` fills in the records that release 0.1.0 left incomplete.
 """
-
-from lehr.compat.old_imports import names_of_old_module
-
-__getattr__ = names_of_old_module(__name__)  # In release 0.1.0, this was a module.

@@ -62,19 +62,8 @@ class Attempt:
         """The steps that a fine-tune's examples come to, or 0 if that is not recorded."""
         return self._recorded().get("planned_steps", 0)
 
-    @property
-    def corrected_examples(self) -> str | None:
-        """A fine-tune's `TrainingPath.corrected_examples`, or None if that is not recorded, as in release 0.1.0."""
-        return self._recorded().get("corrected_examples")
-
     def _recorded(self) -> dict[str, Any]:
         return self.artefact.facts if self.artefact else read_record(self.folder.parent)
-
-    @property
-    def correction_level(self) -> int:
-        """The `CORRECTION_LEVEL` of the oldest code that had a part in its training."""
-        recorded = self.artefact.manifest if self.artefact else read_record(self.folder.parent)
-        return recorded.get("corrections", 0)
 
 
 class StoreContents:

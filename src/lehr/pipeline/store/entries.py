@@ -24,8 +24,6 @@ from lehr.pipeline.store.file_hashes import remembered
 from lehr.pipeline.store.locks import try_lock, wait_for_lock
 from lehr.pipeline.store.publishing import keep_aside, link_artefact, publish, unpublish
 
-__all__ = ["Code", "Entry", "artefact_if_any", "keep_edited_files", "shelves", "try_lock", "unpublish"]
-
 
 @dataclass(frozen=True)
 class Code:

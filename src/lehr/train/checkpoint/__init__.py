@@ -29,7 +29,3 @@ A resume, which every run tries as it starts:
 3. `Checkpointer.restore` calls `Checkpoint.read`, which copies the saved values into every rank's live tensors.
 4. The loop reads the checkpoint's log back. The data and the random seeds follow from the step, and need no state.
 """
-
-from lehr.compat.old_imports import names_of_old_module
-
-__getattr__ = names_of_old_module(__name__)  # In release 0.1.0, this was a module.

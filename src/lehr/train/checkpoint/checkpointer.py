@@ -8,7 +8,6 @@ from typing import Any
 from lehr.console import warn
 from lehr.disk import remove
 from lehr.errors import LehrError
-from lehr.model.lora import expert_adapters
 from lehr.train.checkpoint.on_disk import LOG, Checkpoint
 from lehr.train.checkpoint.retention import CheckpointFolder
 from lehr.train.checkpoint.timeline import Timeline
@@ -76,9 +75,6 @@ class Checkpointer:
         """Load a checkpoint into the model and the optimiser."""
         weights = self.stepper.weights()
         state = self.stepper.state() if with_state else {}
-        fresh = self._adapters_missing_from(checkpoint)
-        weights = {name: tensor for name, tensor in weights.items() if not name.startswith(fresh)}
-        state = {name: tensor for name, tensor in state.items() if not name.startswith(fresh)}
         convert = self.stepper.job.convert_state
         if with_state and convert is not None:
             self.ranks.lead(lambda: checkpoint.convert_state(state, convert))
@@ -86,20 +82,6 @@ class Checkpointer:
         if self.stepper.average and not with_state:  # The unaveraged weights are a part of the state.
             self.stepper.average.adopt()
         self.stepper.dropped = set(notes.get("dropped", ()))
-
-    def _adapters_missing_from(self, checkpoint: Checkpoint) -> tuple[str, ...]:
-        """Return the prefixes of the experts' LoRA tensors, if a checkpoint has none, as those of release 0.1.0.
-
-        A new adapter changes nothing, so the run goes on from the very model that was saved.
-        """
-        prefixes = tuple(f"{name}.lora_" for name in expert_adapters(self.stepper.model))
-        if not prefixes or any(name.startswith(prefixes) for name in checkpoint.weight_names()):
-            return ()
-        warn(
-            f"an earlier lehr trained the first {checkpoint.step:,} steps without adapters on the experts, which start "
-            "from here. To train them from the first step, run `lehr discard` with the model's name."
-        )
-        return prefixes
 
     def save(self, step: int, full: bool, best: int | None, needed: bool) -> None:
         """Save a checkpoint, with the optimiser's state if it is `full`, and delete those that are no longer wanted.

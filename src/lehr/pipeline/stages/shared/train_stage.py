@@ -39,10 +39,10 @@ def note_training(context: Context, job: Job, origin: Path, **notes: Any) -> Non
     context.ranks.lead(lambda: context.record(training=training | notes))
 
 
-def train_stage(context: Context, job: Job, path: TrainingPath | None = None) -> dict[str, Any]:
+def train_stage(context: Context, job: Job) -> dict[str, Any]:
     """Train in the stage's folder, with the store's other checkpoints at hand. Returns the manifest's facts."""
     code = context.code
-    path = path or training_path(context)
+    path = training_path(context)
     other_runs = []
     earlier = []
     if context.ranks.leader:

@@ -23,8 +23,7 @@ from lehr.params.schedule import COOLED_SHARE
 from lehr.params.tuning import FineTune
 from lehr.pipeline.context import Context
 from lehr.pipeline.stages.shared.inputs import files
-from lehr.pipeline.stages.shared.train_stage import note_training, train_stage
-from lehr.pipeline.training_path import TrainingPath
+from lehr.pipeline.stages.shared.train_stage import note_training, train_stage, training_path
 from lehr.train.job import Job
 from lehr.train.loaders.pairs_feed import cpu_pass_tokens, packed_width
 from lehr.train.optim.fine_tuning import adapter_optimizer, eight_bit_optimizer, require_mamba_kernels
@@ -50,7 +49,6 @@ class FineTuning:
             require_mamba_kernels(self.model, context.ranks.device)
         self.max_length = settings.max_length or self.model.context
         self.packed = packed_width(self.model) if settings.packing else 0
-        self.training_files: list[File] = []
 
     def _load(self) -> LanguageModel:
         """Weights that train are fp32, as bf16 would round their updates away. Frozen ones may be bf16."""
@@ -63,10 +61,8 @@ class FineTuning:
             return model
         return model.to(self.context.ranks.device)
 
-    def read(
-        self, encoder: BaseEncoder[Item], inspect: Callable[[list[Item]], None] = lambda everything: None
-    ) -> tuple[list[Item], list[Item]]:
-        """Return the training set and the validation set. `inspect` sees what `pairs` gave, before the split."""
+    def read(self, encoder: BaseEncoder[Item]) -> tuple[list[Item], list[Item]]:
+        """Return the training set and the validation set."""
         context, key, settings = self.context, self.key, self.settings
 
         def read_files(setting: str, listed: list[File]) -> list[Item]:
@@ -81,9 +77,7 @@ class FineTuning:
             validation_files = files(context, f"{key}.validation", settings.validation)
         held_out = {file.location for file in validation_files}  # They may lie in the folder that `pairs` names.
         listed = files(context, f"{key}.pairs", settings.pairs)
-        self.training_files = [file for file in listed if file.location not in held_out]
-        training = read_files("pairs", self.training_files)
-        inspect(training)
+        training = read_files("pairs", [file for file in listed if file.location not in held_out])
         if isinstance(settings.validation, str):
             validation = read_files("validation", validation_files)
             prompts = {example.key for example in training}
@@ -104,7 +98,6 @@ class FineTuning:
         self,
         encoder: BaseEncoder[Any],
         feed: Any,
-        path: TrainingPath,
         held_out: Sequence[Example],
         lr_share: float = 1.0,
         **details: Any,
@@ -124,6 +117,7 @@ class FineTuning:
 
         lora = self._add_lora(encoder) if settings.method == "lora" else None
         lora_settings = asdict(lora) if lora else None
+        path = training_path(context)
         curve = path.curve(feed.steps)
         ranks.lead(lambda: context.record(planned_steps=feed.steps))
         moments = self._moments()
@@ -147,7 +141,7 @@ class FineTuning:
         )
         template = encoder.chat.source if encoder.chatted else None
         note_training(context, job, self.base, lora=lora_settings, chat_template=template)
-        facts = train_stage(context, job, path)
+        facts = train_stage(context, job)
         # A cosine of a few steps takes its last one well above its floor. Still, no more can be done to cool it.
         if facts["steps"] == feed.steps and facts["status"] == "done" and "kept_step" not in facts:
             facts["cooled"] = facts["cooled"] or settings.floor <= COOLED_SHARE
