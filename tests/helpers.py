@@ -35,6 +35,7 @@ TINY = {
     "sources": {"notes": {"path": "data/notes.jsonl", "validation": 0.1}},
     "tokenizers": {"bpe": {"train_on": ["notes"], "vocab_size": 320}},
     "defaults": {
+        "recipe": None,
         "tokenizer": "bpe",
         "mixture": {"notes": 1},
         "model": {"layers": 1, "width": 32, "heads": 2, "context": 32},

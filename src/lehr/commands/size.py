@@ -111,7 +111,7 @@ class Sizer:
             values["sampled_softmax"] = None
         # A switch that is off and stays off need not clutter the file. But a recipe would fill in a missing dropout.
         current = self.run.full()
-        needed = DROPOUT_KEYS if self.run.recipe else ()
+        needed = DROPOUT_KEYS if self.run.recipe == "scaled" else ()
         is_off = {key: values[key] in (None, 0) and current[key] in (None, 0) for key in values}
         return {key: value for key, value in values.items() if key in needed or not is_off[key]}
 

@@ -11,7 +11,7 @@ from lehr.params.model import Shape
 from lehr.params.optimizer import OptimizerSettings
 from lehr.params.plugin_use import Use
 from lehr.params.runtime import Runtime
-from lehr.params.scaled_recipe import DROPOUT_KEYS, OPTIMIZER_KEYS, PlannedRecipe, RecipeName
+from lehr.params.scaled_recipe import DROPOUT_KEYS, OPTIMIZER_KEYS, PlannedRecipe
 from lehr.params.schedule import DecayShape, LearningRateCurve, Schedule, snap
 
 
@@ -63,6 +63,9 @@ class Training(Settings):
 
     mixture: dict[Name, Positive] = {}
     """Sources and their weights, as shares of the training sequences."""
+    recipe: Literal["auto", "scaled"] | None = "auto"
+    """Who chooses the settings that you leave out. `auto` suits them all to the text and the model. With `null`, each
+    has the plain default that is listed here. `scaled` tunes a run's batch, rates and dropout to its `tokens`."""
     tokens: Budget = "20x"
     """Tokens to train on, or with an `x`, tokens a parameter."""
     batch_tokens: Count = 2048
@@ -120,8 +123,6 @@ class Run(Training):
     """See `model`."""
     counted_start: bool = False
     """Start the embeddings and the head from the training text's counts of bigrams, and not at random."""
-    recipe: RecipeName | None = None
-    """`scaled` chooses `batch_tokens`, the learning rate, the weight decay and the dropout, unless you do."""
 
 
 class Phase(Training):

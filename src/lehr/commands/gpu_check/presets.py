@@ -59,7 +59,7 @@ def workload(preset: str) -> Workload:
     else:
         tokens = run.tokens
     batch = run.batch_tokens
-    if run.recipe and "batch_tokens" not in run.model_fields_set:
+    if run.recipe == "scaled" and "batch_tokens" not in run.model_fields_set:
         batch = batch_tokens(round(tokens), run.model.context)
     return Workload(run.model, vocab_size, batch // run.model.context, run.optimizer, run.runtime, tokens)
 

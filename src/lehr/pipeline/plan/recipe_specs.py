@@ -11,7 +11,7 @@ from lehr.pipeline.plan.draft import ModelInfo, Plan, problem
 
 def with_recipe(key: str, run: Run, info: ModelInfo, tokens: int) -> tuple[Run, recipe.PlannedRecipe]:
     """Return a run with its batch size settled, and what its stage needs to settle the rest."""
-    assert run.recipe is not None
+    assert run.recipe == "scaled"
     if run.optimizer.name != "muon" or run.optimizer.rule or run.model.weights == "ternary" or info.senses:
         message = "is for Muon, on a model of text alone with float weights. Here, write `recipe: null`."
         raise problem(f"{key}.recipe", message)

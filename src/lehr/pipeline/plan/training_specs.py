@@ -33,7 +33,7 @@ def add_run(plan: Plan, name: str, run: Run) -> ModelInfo:
         message = "is for a model of text alone, with float weights, a head of its own and no codebook."
         raise problem(_key_as_written(plan, key, "counted_start", run), message)
     planned_recipe = None
-    if run.recipe:
+    if run.recipe == "scaled":
         run, planned_recipe = with_recipe(key, run, info, _tokens_asked(plan, f"{key}.tokens", run, info))
     config = _training_config(plan, key, run, info, model=shape, counted_start=run.counted_start, recipe=planned_recipe)
     note_recipe(plan, key, config, info)
