@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from lehr.analysis.intervals import Scored, difference, standard_error, uncertainty
+from lehr.analysis.intervals import Scored, by_unit, difference, standard_error, uncertainty
 
 
 def null_study(random, seeds, documents, by_seed, by_document, shared_seeds=0.0):
@@ -119,3 +119,35 @@ def test_copies_of_one_document_give_no_interval_in_place_of_one_of_no_width():
     assert uncertainty(2.1 * sizes, sizes) == {"stderr": None, "low": None, "high": None}
     found = difference([Scored(2.1 * sizes[None], 2.0 * sizes[None], sizes)], True)
     assert (found.value, found.low, found.high) == (pytest.approx(-0.1), None, None)
+
+
+def mean_over_sets(random, seeds, documents):
+    return difference(
+        [null_study(random, (seeds, seeds), count, 0.002 * (seeds > 1), 0.03) for count in documents], True
+    )
+
+
+@pytest.mark.parametrize("seeds", [1, 3])
+@pytest.mark.parametrize("documents", [(30, 30, 30, 30), (2, 30, 30, 30), (3, 5, 100), (1, 30, 30, 30)])
+def test_a_mean_over_sources_covers_a_null_effect_however_few_documents_one_has(seeds, documents):
+    random = np.random.default_rng(0)
+    found = [mean_over_sets(random, seeds, documents) for _ in range(600)]
+    assert np.mean([each.low is None or each.low <= 0 <= each.high for each in found]) >= 0.93
+    assert {each.low is None for each in found} == {1 in documents}
+
+
+def test_a_source_of_two_documents_does_not_take_the_other_sources_degrees_of_freedom():
+    random = np.random.default_rng(0)
+    noisy, quiet = null_study(random, (1, 1), 100, 0, 0.3), null_study(random, (1, 1), 2, 0, 0.0)
+    alone, both = difference([noisy], True), difference([noisy, quiet], True)
+    assert both.high - both.low == pytest.approx((alone.high - alone.low) / 2, rel=0.2)
+
+
+def test_passages_count_by_their_documents_unless_those_are_few():
+    random = np.random.default_rng(0)
+    sizes, documents = np.full(400, 100.0), np.repeat(np.arange(100), 4)
+    bits = sizes * (random.normal(2, 0.3, 100)[documents] + random.normal(0, 0.01, 400))
+    by_document = stats.sem(bits.reshape(100, 4).sum(1) / 400)
+    assert uncertainty(bits, sizes, documents)["stderr"] == pytest.approx(by_document)
+    stretches = by_unit(sizes, sizes, np.zeros(400, int))
+    assert (len(stretches), stretches.sum()) == (32, sizes.sum())

@@ -1,11 +1,11 @@
 """Standard errors of scores, and intervals on the difference between two groups of models.
 
-Every score is a ratio of sums over items: bits over bytes for documents, right answers over ones for a task.
+Every score is a ratio of sums over items: bits over bytes for passages, right answers over ones for a task.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,10 +30,30 @@ def standard_error(values: Array, sizes: Array) -> float | None:
     return None if is_rounding(error, values.sum() / sizes.sum()) else error
 
 
-def uncertainty(values: Array, sizes: Array) -> dict[str, float | None]:
-    """Return a score's `stderr`, and its 95% interval from `low` to `high`. What the items cannot tell is None."""
+def by_unit(items: Array, sizes: Array, documents: NDArray[Any] | None) -> Array:
+    """Sum [..., passages] into the units that an interval takes to be independent.
+
+    A document's passages resemble each other, so a unit is a whole document. Only one that makes up much of the text is
+    cut into stretches, since a few documents would otherwise give no interval, or one too wide to tell anything.
+    """
+    if documents is None or not len(sizes):
+        return items
+    starts_document = np.r_[True, documents[1:] != documents[:-1]]
+    bytes_before = np.cumsum(sizes) - sizes
+    offset_in_document = bytes_before - np.maximum.accumulate(bytes_before * starts_document)
+    stretch = offset_in_document // (sizes.sum() / _BLOCKS)
+    starts_unit = starts_document | np.r_[True, stretch[1:] != stretch[:-1]]
+    return np.add.reduceat(items, np.flatnonzero(starts_unit), axis=-1)
+
+
+def uncertainty(values: Array, sizes: Array, documents: NDArray[Any] | None = None) -> dict[str, float | None]:
+    """Return a score's `stderr`, and its 95% interval from `low` to `high`. What the items cannot tell is None.
+
+    `documents` gives each item's document, where the items are passages.
+    """
     from scipy.special import betaincinv, stdtrit
 
+    values, sizes = by_unit(np.stack([values, sizes]), sizes, documents)
     error = standard_error(values, sizes)
     low = high = None
     if _are_answers(values, sizes):  # Clopper and Pearson's interval holds for any number of questions.
@@ -46,6 +66,13 @@ def uncertainty(values: Array, sizes: Array) -> dict[str, float | None]:
         margin = float(stdtrit(_degrees_of_freedom(sizes), 0.975)) * error
         low, high = max(0.0, score - margin), score + margin  # No loss is below zero.
     return {"stderr": error, "low": low, "high": high}
+
+
+def mean_interval(sets: Sequence[Array]) -> tuple[float | None, float | None]:
+    """Return the 95% interval of the mean score over some sets, each of which is [seeds, 2, items]."""
+    zero_against = [Scored(np.zeros_like(items[:, 0]), items[:, 0], items[0, 1]) for items in sets]
+    found = difference(zero_against, paired=True)
+    return found.low, found.high
 
 
 def pooled(items: Array) -> list[list[float]]:
@@ -121,25 +148,31 @@ def difference(sets: Sequence[Scored], paired: bool) -> Difference:
     first_by_seed, second_by_seed = _scores_by_seed(sets)
     value = float(second_by_seed.mean() - first_by_seed.mean())
 
+    has_several_items = [len(scored.sizes) > 1 for scored in sets]
+    if any(has_several_items) and not all(has_several_items):
+        # One item shows no spread. To count its set's as zero would let less evidence give a narrower interval.
+        return Difference(value, None, None, [])
+
     of_accuracies = all(_has_questions(scored) for scored in sets)
     if of_accuracies:
         sets = [_with_two_disagreements(scored) for scored in sets]
         first_by_seed, second_by_seed = _scores_by_seed(sets)
     sources = {
-        "documents": _variance_from_items(sets, paired),
-        "seeds": _variance_from_seeds(first_by_seed[:, None], second_by_seed[:, None], paired),
+        "documents": [_variance_from_items(scored, paired, 1 / len(sets)) for scored in sets if len(scored.sizes) > 1],
+        "seeds": [_variance_from_seeds(first_by_seed[:, None], second_by_seed[:, None], paired)],
     }
-    known = {name: source for name, source in sources.items() if source.degrees_of_freedom}
-    error = float(np.sqrt(sum(source.variance for source in known.values())))
+    over = [name for name, found in sources.items() if found and found[0].degrees_of_freedom]
+    known = [source for name in over for source in sources[name]]
+    error = float(np.sqrt(sum(source.variance for source in known)))
     if is_rounding(error, first_by_seed.mean()):  # An interval of no width would claim certainty.
         return Difference(value, None, None, [])
 
     centre = float(second_by_seed.mean() - first_by_seed.mean())
-    margin = _critical_value(list(known.values())) * error
+    margin = _critical_value(known) * error
     low, high = centre - margin, centre + margin
     if of_accuracies:
         low, high = max(-1.0, low), min(1.0, high)
-    return Difference(value, low, high, list(known))
+    return Difference(value, low, high, over)
 
 
 def _scores_by_seed(sets: Sequence[Scored]) -> tuple[Array, Array]:
@@ -175,25 +208,20 @@ def _critical_value(sources: Sequence[_Variance]) -> float:
 
     total = sum(source.variance for source in sources)
     if min(source.degrees_of_freedom for source in sources) < 2:
-        # With two seeds, only Cochran and Cox's wider rule holds: each source's t, weighted by its variance.
+        # With two seeds or items, only Cochran and Cox's wider rule holds: each source's t, weighted by its variance.
         return float(sum(stdtrit(degrees, 0.975) * variance / total for variance, degrees in sources))
     # Satterthwaite squares each share. The lower power was set by simulation.
     terms = [(variance / total) ** (2 - 1.3 / degrees) / degrees for variance, degrees in sources]
     return float(stdtrit(1 / sum(terms), 0.975))
 
 
-def _variance_from_items(sets: Sequence[Scored], paired: bool) -> _Variance:
-    """Return the variance that the choice of documents or questions gives the difference."""
-    if any(len(scored.sizes) <= 1 for scored in sets):
-        return _Variance(0.0, 0.0)
-    variance = 0.0
-    for scored in sets:
-        first = _influence(scored.first, scored.sizes)  # [seeds, items]
-        second = _influence(scored.second, scored.sizes)
-        spread = ((second.mean(0) - first.mean(0)) ** 2).sum()
-        seed_noise = _variance_from_seeds(first, second, paired).variance
-        variance += (spread - seed_noise) / len(sets) ** 2
-    return _Variance(max(0.0, variance), min(_degrees_of_freedom(scored.sizes) for scored in sets))
+def _variance_from_items(scored: Scored, paired: bool, weight: float) -> _Variance:
+    """Return the variance that the choice of one set's items gives a mean in which that set has some weight."""
+    first = _influence(scored.first, scored.sizes)  # [seeds, items]
+    second = _influence(scored.second, scored.sizes)
+    spread = ((second.mean(0) - first.mean(0)) ** 2).sum()
+    seed_noise = _variance_from_seeds(first, second, paired).variance
+    return _Variance(max(0.0, spread - seed_noise) * weight**2, _degrees_of_freedom(scored.sizes))
 
 
 def _variance_from_seeds(first: Array, second: Array, paired: bool) -> _Variance:
