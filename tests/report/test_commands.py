@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from statistics import fmean
 
 import pytest
 from results_helpers import simulate, study, true_loss
@@ -174,6 +175,51 @@ def test_a_bad_cell_is_named(tmp_path, cell):
     (tmp_path / "runs.csv").write_text(f"parameters,tokens,loss\n1e6,1e8,2.5\n2e6,1e8,{cell}\n")
     with pytest.raises(LehrError, match="line 3: loss should be a number above 0"):
         read_points(tmp_path / "runs.csv")
+
+
+RUNS = [(size, tokens, round(true_loss(size, tokens), 3)) for size in (1e5, 3e5, 9e5) for tokens in (1e6, 4e6, 16e6)]
+
+
+def table_of_runs(folder, header="run,parameters,tokens,loss", last_row=None, slip=("", "")):
+    rows = [f"r{index},{size / 1e6:.3f}M,{tokens:.0f},{loss:.3f}" for index, (size, tokens, loss) in enumerate(RUNS)]
+    (folder / "runs.csv").write_text("\n".join([header, *rows, last_row or ""]).replace(*slip, 1))
+    return folder / "runs.csv"
+
+
+def last_row(label, combine):
+    return ",".join([label, *(f"{combine(column):.3f}" for column in zip(*RUNS, strict=True))])
+
+
+@pytest.mark.parametrize(
+    ("table", "options"),
+    [
+        ({"header": "run,N,D,loss"}, {}),
+        ({"header": "run,n,d,L"}, {"size": "N"}),
+        ({"header": "run,weights,seen,nll"}, {"size": "weights", "tokens": "seen", "loss": "nll"}),
+        ({"last_row": last_row("Total", sum)}, {}),
+        ({"last_row": "Average:,,,2.0"}, {}),
+        ({"slip": (f"{RUNS[4][2]:.3f}", f'"{RUNS[4][2]:.3f}"'.replace(".", ","))}, {}),
+    ],
+)
+def test_other_column_names_a_total_and_a_stray_comma_leave_the_runs_as_they_are(tmp_path, table, options):
+    found = read_points(table_of_runs(tmp_path, **table), **options)
+    assert [(each.parameters, each.tokens, each.loss) for each in found.points] == RUNS
+    assert ["line 11" in note for note in found.notes] == [True] * ("last_row" in table)
+
+
+@pytest.mark.parametrize(
+    ("table", "named"),
+    [
+        ({"last_row": last_row("Gesamt", sum)}, "line 11"),
+        ({"last_row": last_row("", fmean)}, "line 11"),
+        ({"slip": (f"{RUNS[4][2]:.3f}", f"{RUNS[4][2] * 1000:.0f}")}, "line 6"),
+        ({"slip": ("0.300M", '"0,3M"')}, "line 5"),
+        ({"header": "run,parameters,seen,loss"}, "--tokens"),
+    ],
+)
+def test_a_row_that_is_no_run_is_named(tmp_path, table, named):
+    with pytest.raises(LehrError, match=named):
+        read_points(table_of_runs(tmp_path, **table))
 
 
 def test_sweep_adds_a_grid_and_changes_no_other_line(project):

@@ -11,12 +11,13 @@ from lehr.pipeline.project import Project
 commands = typer.Typer()
 
 SUMMARY = Path("results/summary.json")
-_POINTS = "A table with the columns parameters, tokens and loss, or a summary.json."
+_POINTS = "A table with the columns parameters (or N), tokens (or D) and loss, or a summary.json."
 _STUDIES = "What to show or compare: summary files, project folders, git revisions, DVC experiments, or `workspace`."
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Law = Annotated[int | None, typer.Option(min=1, help="Which of a project's laws. The default is the first.")]
 Loss = Annotated[str | None, typer.Option(help="Another column, or another of a project's text scores, to fit.")]
 Size = Annotated[str | None, typer.Option(help="Another column for the size, such as non_embedding_parameters.")]
+Tokens = Annotated[str | None, typer.Option(help="Another column of a table for the training tokens.")]
 
 
 @commands.command()
@@ -26,11 +27,12 @@ def fit(
     law: Law = None,
     loss: Loss = None,
     size: Size = None,
+    tokens: Tokens = None,
 ) -> None:
     """Fit the scaling law L = E + A / N^alpha + B / D^beta, and say how far to trust it."""
     from lehr.commands.predict import fit_text
 
-    print(fit_text(table, as_json, law=law, loss=loss, size=size))
+    print(fit_text(table, as_json, law=law, loss=loss, size=size, tokens=tokens))
 
 
 @commands.command()
@@ -42,6 +44,7 @@ def predict(
     law: Law = None,
     loss: Loss = None,
     size: Size = None,
+    tokens: Tokens = None,
     add: Annotated[bool, typer.Option("--add", help="Write the advised run into params.yaml.")] = False,
     name: Annotated[str | None, typer.Option(help="That run's name. The default is made of its shape.")] = None,
 ) -> None:
@@ -50,10 +53,11 @@ def predict(
 
     if (add or name) and (runs or as_json or not add):
         raise LehrError("--add writes the run for a --compute budget. It takes --name, but neither runs nor --json.")
+    choice = {"law": law, "loss": loss, "size": size, "tokens": tokens}
     if add:
-        print(add_advised_runs(Project.here(), table, compute or [], name, law=law, loss=loss, size=size))
+        print(add_advised_runs(Project.here(), table, compute or [], name, **choice))
     else:
-        print(predict_text(Project.here(), table, runs or [], compute or [], as_json, law=law, loss=loss, size=size))
+        print(predict_text(Project.here(), table, runs or [], compute or [], as_json, **choice))
 
 
 @commands.command()

@@ -6,10 +6,13 @@ it uses. Nor does pandas read `124M`, or a column that groups digits in two ways
 listed by their bytes, because dropping whatever does not decode would also drop a typographic minus sign.
 """
 
+import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from lehr.analysis.checks import explained, flags_of, obstacle
@@ -21,6 +24,13 @@ from lehr.params.data import Reading
 from lehr.report.laws import points_of
 from lehr.report.summary import read_summary
 
+# The usual names of each column, in the order in which they are looked for.
+_SIZE_NAMES = ("parameters", "params", "N")
+_TOKENS_NAMES = ("tokens", "D")
+_LOSS_NAMES = ("loss", "bpb", "L")
+# How spreadsheets label a row that sums up others.
+_AGGREGATE = re.compile(r"((grand |sub-?)?totals?|sum|mean|average|avg|median|min|max):?", re.IGNORECASE)
+_WIDEST_GAP = 2.5  # The ratio between neighbouring losses, beyond which they are not of the same kind.
 _SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 # A number whose decimal mark is a point. One with a decimal comma has its marks swapped first.
 _NUMBER = re.compile(
@@ -61,16 +71,18 @@ class Points:
 
     def fit(self) -> Fit:
         """Fit the law, within the text that the runs were trained on if that is known."""
-        return Fit(self.points, self.law.get("text_tokens") if self.law else None)
+        return Fit(self.points, self.law["text_tokens"] if self.law else None)
 
 
-def read_points(path: Path, law: int | None = None, loss: str | None = None, size: str | None = None) -> Points:
-    """Read the points of a table, or of one of a summary's laws. `loss` and `size` name other columns or scores."""
+def read_points(
+    path: Path, law: int | None = None, loss: str | None = None, size: str | None = None, tokens: str | None = None
+) -> Points:
+    """Read the points of a table, or of one of a summary's laws. The last three name other columns or scores."""
     if path.is_dir() or (path.suffix == ".json" and _is_summary(path)):
         return _from_summary(path, law or 1, loss, size)
     if not path.is_file():
         raise LehrError(f"{path} does not exist.")
-    return _from_table(path, law or 1, loss, size or "parameters")
+    return _from_table(path, law or 1, loss, size, tokens)
 
 
 def _is_summary(path: Path) -> bool:
@@ -82,7 +94,7 @@ def _is_summary(path: Path) -> bool:
 
 def _from_summary(path: Path, law_number: int, loss: str | None, size: str | None) -> Points:
     summary = read_summary(path)
-    laws = summary.get("laws") or []
+    laws = summary["laws"]
     if not 1 <= law_number <= len(laws):
         cause = f"It has {len(laws)}." if laws else "A law needs cooled models that were trained from scratch."
         raise LehrError(f"{path} has no law {law_number}. {cause}")
@@ -116,24 +128,59 @@ def _text_score(name: str, model: dict[str, Any], evaluation: str) -> float:
     return bits_per_byte
 
 
-def _from_table(path: Path, law_number: int, loss: str | None, size: str) -> Points:
-    rows = _read_rows(path, size)
-    is_scaling_csv = rows[0].has("law") and rows[0].has("bpb")  # The report's own table.
-    loss = _loss_column(rows[0], loss, is_scaling_csv)
-    column_names = [size, "tokens", loss]
-    notes = []
-    if is_scaling_csv:
-        column_names.append("flops")
-        rows_of_law = [row for row in rows if _is_of_law(row, law_number)]
-        if len(rows_of_law) < len(rows):
-            notes.append(f"Using the {len(rows_of_law)} of {len(rows)} rows whose `law` is {law_number}.")
-        rows = rows_of_law
+def _from_table(path: Path, law_number: int, loss: str | None, size: str | None, tokens: str | None) -> Points:
+    size_names = [size] if size else _SIZE_NAMES
+    tokens_names = [tokens] if tokens else _TOKENS_NAMES
+    rows = _read_rows(path, [*size_names, *tokens_names])
+    size = _column(rows[0], size_names, "--size")
+    tokens = _column(rows[0], tokens_names, "--tokens")
+    loss = _column(rows[0], [loss, f"evals.{loss}"] if loss else _LOSS_NAMES, "--loss")
+
+    amounts = [size, tokens]
+    if rows[0].has("law") and rows[0].has("bpb"):  # The report's own table.
+        amounts.append("flops")
+        runs = [row for row in rows if _is_of_law(row, law_number)]
+        notes = [f"Using the {len(runs)} of {len(rows)} rows whose `law` is {law_number}."] if runs != rows else []
+    else:
+        runs = [row for row in rows if not _is_aggregate(row)]
+        notes = [f"{row.where} sums up other rows, and is left out." for row in rows if _is_aggregate(row)]
 
     # A loss is too small to have groups of digits, so a comma in one is a decimal mark.
-    decimal_comma = any("," in str(row.get(loss)) for row in rows)
-    columns = [_read_column(rows, name, decimal_comma) for name in column_names]
-    points = [Point(*values) for values in zip(*columns, strict=True)]
-    return Points(points, size.replace("_", " "), notes)
+    has_comma = ["," in _cell(row, loss) for row in runs]
+    losses = [_number(row, loss, comma) for row, comma in zip(runs, has_comma, strict=True)]
+    decimal_comma = sum(has_comma) > len(runs) / 2
+    sizes, lengths, *flops = (_read_column(runs, name, decimal_comma) for name in amounts)
+    _require_runs(runs, sizes, lengths, losses)
+    points = [Point(*values) for values in zip(sizes, lengths, losses, *flops, strict=True)]
+    return Points(points, "parameters" if size in _SIZE_NAMES else size.replace("_", " "), notes)
+
+
+def _column(row: Record, names: Sequence[str], option: str) -> str:
+    """Return the first of some names that a table has as a column."""
+    for name in names:
+        if row.has(name):
+            return name
+    columns = ", ".join(f"{name!r:.40}" for name in list(row.fields)[:30])
+    raise LehrError(f"{row.where} has no column '{names[0]}'. Name one of these with {option}: {columns}.")
+
+
+def _is_aggregate(row: Record) -> bool:
+    return any(_AGGREGATE.fullmatch(str(cell).strip()) for cell in list(row.fields.values())[:1])
+
+
+def _require_runs(rows: list[Record], sizes: list[float], lengths: list[float], losses: list[float]) -> None:
+    """Refuse a row that is no run like the others: a total or a mean under any label, or a slip of the decimal mark."""
+    order = sorted(range(len(rows)), key=lambda index: losses[index])
+    for count_below, (lower, higher) in enumerate(pairwise(order), 1):
+        if losses[higher] > _WIDEST_GAP * losses[lower]:
+            odd, usual = (lower, higher) if count_below < len(rows) / 2 else (higher, lower)
+            raise LehrError(
+                f"{rows[odd].where}: a loss of {losses[odd]:g} is far from the others, of which the nearest is "
+                f"{losses[usual]:g}. Correct this row, or delete it if it is a total or a run that diverged."
+            )
+    columns = (sizes, lengths, losses)
+    if len(rows) > 3 and all(math.isclose(each[-1], fmean(each[:-1]), rel_tol=0.005) for each in columns):
+        raise LehrError(f"{rows[-1].where} is the mean of the rows above it, and no run. Delete it.")
 
 
 def _is_of_law(row: Record, number: int) -> bool:
@@ -141,47 +188,42 @@ def _is_of_law(row: Record, number: int) -> bool:
     return re.fullmatch(rf"{number}([.,]0*)?", str(row.get("law", "")).strip()) is not None
 
 
-def _read_rows(path: Path, size: str) -> list[Record]:
+def _read_rows(path: Path, wanted: Sequence[str]) -> list[Record]:
     files = list_files(str(path.resolve()), Path.cwd())
     # Numbers read the same in any encoding that extends ASCII, so a legacy one in a note does no harm.
     options = Reading(encoding="latin-1")
     if format_of(files[0], options) == "text":
         options = options.model_copy(update={"format": "csv"})
-    records = Reader(options, wanted=[size, "tokens"]).all(files)
+    records = Reader(options, wanted=wanted).all(files)
     rows = list(islice(records, 20 * MOST_POINTS))
     if not rows:
         raise LehrError(f"{path} has no rows. It needs the columns parameters, tokens and loss.")
     return rows
 
 
-def _loss_column(row: Record, requested: str | None, is_scaling_csv: bool) -> str:
-    if requested:
-        name = requested
-    elif is_scaling_csv or (row.has("bpb") and not row.has("loss")):
-        name = "bpb"
-    else:
-        name = "loss"
-    if not row.has(name) and row.has(f"evals.{name}"):
-        return f"evals.{name}"
-    return name
-
-
 def _read_column(rows: list[Record], name: str, decimal_comma: bool) -> list[float]:
-    """Read a column with the decimal mark that fits more of its cells.
+    """Read a column with the loss column's decimal mark, unless its own cells speak for the other one.
 
-    Where both fit, as for 124.000, `decimal_comma` decides.
+    One cell that fits only the other mark is a slip, where that mark would change many such as 1.250.
     """
-    cells = [_DIGIT_SEPARATORS.sub("", str(row.get(name))).lower() for row in rows]
-    expected_reading = [_parse_number(cell, decimal_comma) for cell in cells]
-    other_reading = [_parse_number(cell, not decimal_comma) for cell in cells]
-    best_reading = min(expected_reading, other_reading, key=lambda reading: reading.count(None))
+    cells = [_cell(row, name) for row in rows]
+    readings = [(_parse_number(cell, decimal_comma), _parse_number(cell, not decimal_comma)) for cell in cells]
+    mended = sum(expected is None and other is not None for expected, other in readings)
+    changed = sum(expected is not None and other != expected for expected, other in readings)
+    if mended and mended >= changed:
+        decimal_comma = not decimal_comma
+    return [_number(row, name, decimal_comma) for row in rows]
 
-    values = []
-    for row, value in zip(rows, best_reading, strict=True):
-        if value is None:
-            raise LehrError(f"{row.where}: {name} should be a number above 0, not {row.get(name)!r:.40}.")
-        values.append(value)
-    return values
+
+def _cell(row: Record, name: str) -> str:
+    return _DIGIT_SEPARATORS.sub("", str(row.get(name))).lower()
+
+
+def _number(row: Record, name: str, decimal_comma: bool) -> float:
+    value = _parse_number(_cell(row, name), decimal_comma)
+    if value is None:
+        raise LehrError(f"{row.where}: {name} should be a number above 0, not {row.get(name)!r:.40}.")
+    return value
 
 
 def _parse_number(text: str, decimal_comma: bool) -> float | None:
