@@ -10,7 +10,6 @@ from rich.console import Console
 
 from lehr.commands import show_plan
 from lehr.commands.cleanup import discard
-from lehr.disk import read_json, write_json
 from lehr.params.bookkeeping import BOOKKEEPING
 from lehr.params.training import Run
 from lehr.params.tuning import Sft
@@ -225,22 +224,6 @@ def test_the_store_is_gone_through_once_for_a_whole_sweep(sandbox, monkeypatch):
     monkeypatch.setattr(TrainingPath, "key", property(lambda path: keyed.append(path) or real(path)))
     sandbox.standings()
     assert len(keyed) == 2 * len(sweep)  # Once as it is stored, and once as it is planned.
-
-
-def without_keys(file, *keys):
-    write_json(file, {key: value for key, value in read_json(file).items() if key not in keys})
-
-
-@pytest.mark.parametrize("engine", ["snakemake", pytest.param("dvc", marks=pytest.mark.slow)])
-def test_a_run_that_the_first_release_left_unfinished_goes_on_under_new_bookkeeping(half_trained, engine):
-    if engine == "dvc":
-        half_trained.dvc("repro", "plan")
-    for record in half_trained.root.glob(".work/*/stage.json"):
-        without_keys(record, "spec", "inputs", "corrections")
-    half_trained.set(runs={"small": {"eval_every": 640}})
-    if engine == "dvc":  # It deletes the last plan's spec files before it runs the plan.
-        assert "had reached step" not in half_trained.dvc("repro", "plan")
-    assert small(half_trained).forecast.start == 40
 
 
 def test_an_export_names_its_model_card_as_the_reason(sandbox):

@@ -45,7 +45,7 @@ def test_a_share_that_the_first_release_locked_stands_for_the_max_bytes_that_it_
     (name,) = [name for name in lock["paths"] if name.startswith("validation of")]
     lock["paths"][name.partition(", within")[0]] = {"share": lock["paths"].pop(name)["share"]}
     for first_edit in ("20KB", "400KB"):
-        lock_file.write_text(json.dumps(lock))
+        lock_file.write_text(json.dumps(lock | {"format": 1}))
         planned = sandbox.set(sources={"notes": {"max_bytes": first_edit}}).standings()["sources/notes"].spec
         assert (planned.settings["validation"] < 0.05) == (first_edit == "400KB")
         assert sandbox.set(sources={"notes": {"max_bytes": "20KB"}}).standings()["sources/notes"].state == "cached"

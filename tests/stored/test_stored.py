@@ -1,7 +1,6 @@
 """What a release stored still opens, whole. Each format's folder is a project as that release left it."""
 
 import json
-import re
 import shutil
 from collections import defaultdict
 from pathlib import Path
@@ -12,7 +11,6 @@ from helpers import Sandbox
 from pydantic import BaseModel
 
 import lehr
-from lehr.commands.cleanup import discard
 from lehr.commands.settings_reference import blocks
 from lehr.data.tokenizer.text_tokenizer import Tokenizer
 from lehr.data.tokens.shard_files import open_shards
@@ -25,32 +23,29 @@ from lehr.train.parallel.ranks import Ranks
 from lehr.train.step import Stepper
 
 STORED = Path(__file__).parent / "format-1"
-MODELS = ["plain", "trits", "senses", "tuned"]
+LATER = Path(__file__).parent / "format-1-13d81cb"
+MODELS = [folder for project in (STORED, LATER) for folder in sorted(project.glob("results/models/*"))]
+
+
+def copy_of(project, tmp_path):
+    root = shutil.copytree(project, tmp_path / "project")
+    return Sandbox(root, read_yaml(root / "params.yaml"), fill=False)
 
 
 @pytest.fixture
 def stored(tmp_path):
-    root = shutil.copytree(STORED, tmp_path / "project")
-    return Sandbox(root, read_yaml(root / "params.yaml"), fill=False)
+    return copy_of(STORED, tmp_path)
 
 
-def test_an_upgrade_recomputes_nothing(stored):
-    # The page is left out of the stored files, for its size.
-    assert [stage for stage, standing in stored.standings().items() if standing.state != "cached"] == ["report"]
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_a_model_loads_and_scores_as_it_did(name):
+@pytest.mark.parametrize("folder", MODELS, ids=lambda folder: f"{folder.parents[2].name}-{folder.name}")
+def test_a_model_loads_and_scores_as_it_did(folder):
     from lehr.data.corpus.corpus_files import documents
 
-    speaker, texts = (
-        lehr.load(STORED / "results/models" / name),
-        documents(STORED / "results/sources/notes", "validation"),
-    )
-    recorded = read_summary(STORED / "results")["models"][name]["evals"]["notes"]["bpb"]
-    assert score_text(speaker.model, speaker.tokenizer, list(texts), Ranks())["bpb"] == pytest.approx(
-        recorded, abs=1e-4
-    )
+    results = folder.parent.parent
+    speaker = lehr.load(folder, plugins=[LATER / "ideas.py"])
+    texts = list(documents(results / "sources/notes", "validation"))
+    recorded = read_summary(results)["models"][folder.name]["evals"]["notes"]["bpb"]
+    assert score_text(speaker.model, speaker.tokenizer, texts, Ranks())["bpb"] == pytest.approx(recorded, abs=1e-4)
 
 
 def test_shards_decode_to_the_text():
@@ -71,21 +66,29 @@ def test_checkpoints_resume(stored, capsys):
     assert capsys.readouterr().err.count("resuming from step 8 of 10") == 2
 
 
-def test_the_same_input_still_gives_the_same_output(stored):
-    """If this fails on purpose, bump the revision of the stage kind, and store a project of the new one beside this."""
-    shutil.rmtree(stored.results)
-    stored.build("models/tuned", "models/trits", "models/senses")
-    for name in ("plain", "senses", "tuned", "trits"):
-        before = [
-            json.loads(line)["loss"]
-            for line in (STORED / f"results/models/{name}/train.jsonl").read_text().splitlines()
-        ]
+@pytest.mark.parametrize(
+    ("project", "names"),
+    [
+        (STORED, ["plain", "senses", "tuned", "trits"]),
+        (LATER, ["plain", "scaled", "idea", "cooled", "senses", "onward", "tuned", "liked"]),
+    ],
+    ids=["ccac724", "13d81cb"],
+)
+def test_the_same_input_still_gives_the_same_output(tmp_path, project, names):
+    """If this fails on purpose, raise the stage kind's revision, and store a project of the new one beside these."""
+    stored = copy_of(project, tmp_path)
+    stored.standings()  # sources.lock is then all that tells of the defaults that they had.
+    for folder in (stored.results, stored.project.work):
+        shutil.rmtree(folder)
+    stored.build(*(f"models/{name}" for name in names))
+    for name in names:
+        log = (project / f"results/models/{name}/train.jsonl").read_text()
+        before = [json.loads(line)["loss"] for line in log.splitlines()]
         # A vote that rounds the other way on another CPU moves a ternary weight a whole step.
-        assert [row["loss"] for row in stored.rows(name)] == pytest.approx(
-            before, abs=0.05 if name == "trits" else 2e-3
-        )
-    for file in STORED.glob("results/shards/*/*/**/*.npy"):
-        assert np.array_equal(np.load(file), np.load(stored.root / file.relative_to(STORED))), file
+        tolerance = 0.05 if name == "trits" else 2e-3
+        assert [row["loss"] for row in stored.rows(name)] == pytest.approx(before, abs=tolerance), name
+    for file in project.glob("results/shards/*/*/**/*.npy"):
+        assert np.array_equal(np.load(file), np.load(stored.root / file.relative_to(project))), file
 
 
 def test_the_summary_draws(stored):
@@ -139,36 +142,3 @@ def test_released_checkpoints_are_found_under_other_bookkeeping(stored, monkeypa
     stored.set(runs={"plain": {"eval_every": 128, "eval_tokens": 64}}, sft={"tuned": {"snapshot_every": 2}})
     assert stored.build("models/tuned") == {"models/plain", "models/tuned"}
     assert stored.weights()["plain"] == weights["plain"]
-
-
-def test_an_unfinished_run_with_the_released_record_goes_on_after_an_edit(stored):
-    stored.set(runs={"plain": {"eval_every": 128, "seed": 5}}).build("models/plain")
-    entry = stored.standings()["models/plain"].entry
-    (built,) = entry.folder.glob("built-*")
-    (built / "manifest.json").unlink()
-    built.rename(entry.partial)
-    shutil.rmtree(next(entry.partial.glob("checkpoints/step-00000008-*")))
-    shutil.rmtree(stored.results / "models/plain")
-    (entry.folder / "stage.json").write_text(json.dumps({"stage": "models/plain", "code": "0123456789ab"}))
-    assert stored.set(runs={"plain": {"eval_every": 192}}).standings()["models/plain"].forecast.steps_left == 4
-
-
-def test_a_stored_result_with_a_fixed_fault_stands_with_a_notice(stored):
-    printed = stored.lehr("plan")
-    assert "an earlier lehr built this, and it neither checked that the tokenizer keeps the text" in printed
-    assert "run `lehr discard evals/plain`" in printed
-    assert "models/" not in printed[printed.index("warning:") :]  # None of these models has a fault that was fixed.
-    for name in MODELS:
-        discard(stored.project, f"evals/{name}")
-    stored.build("evals/plain")
-    assert "an earlier lehr" not in stored.lehr("plan")
-
-
-def test_a_run_that_took_a_decay_of_1_for_one_token_stands_until_it_is_discarded(stored):
-    stored.set(runs={"old": {"schedule": {"decay": 2}}}).build("models/old")
-    for manifest in (stored.results / "models/old/manifest.json", *stored.root.glob(".work/*/*/manifest.json")):
-        manifest.write_text(re.sub(r'"corrections": \d+,', "", manifest.read_text()))
-    assert stored.set(runs={"old": {"schedule": {"decay": 1.0}}}).standings()["models/old"].state == "cached"
-    assert "took the 1.0 of schedule.decay for the shortest length" in stored.lehr("plan")
-    discard(stored.project, "old")
-    assert stored.standings()["models/old"].spec.settings["curve"]["decays"][0]["steps"] == 8

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from helpers import SOURCE, Sandbox
 
+import lehr
 from lehr.commands import init
 from lehr.commands.init import STAMP, set_up_engines, template_files
 from lehr.commands.update import update_project
@@ -30,6 +31,15 @@ def released(tmp_path):
 
 
 @pytest.fixture
+def released_later(tmp_path):
+    """The stored project of commit 13d81cb, which has its own workflow files."""
+    root = shutil.copytree(STORED.with_name("format-1-13d81cb"), tmp_path / "project")
+    (root / "gitignore").rename(root / ".gitignore")
+    set_up_engines(root, ["Snakefile", "dvc.yaml", "params.yaml", ".gitignore"])
+    return Sandbox(root, read_yaml(root / "params.yaml"), fill=False)
+
+
+@pytest.fixture
 def later_release(tmp_path, monkeypatch):
     """A copy of today's originals. What a test changes in it is the next release."""
     template = tmp_path / "template"
@@ -46,20 +56,34 @@ def replace(file, old, new):
     file.write_bytes(file.read_bytes().replace(old.encode(), new.encode()))
 
 
-@pytest.mark.parametrize("engine", ["snakemake", pytest.param("dvc", marks=pytest.mark.slow)])
-def test_the_released_copies_run_and_retrain_nothing(released, engine):
-    def run():
-        released.standings()  # This links the stored results into the store, where `builds` sees them.
-        before = released.builds()
-        released.snakemake() if engine == "snakemake" else released.dvc("repro")
-        return released.built_since(before)
-
+@pytest.mark.parametrize(
+    ("project", "engine"),
+    [
+        ("ccac724", "snakemake"),
+        pytest.param("ccac724", "dvc", marks=pytest.mark.slow),
+        pytest.param("13d81cb", "snakemake", marks=pytest.mark.slow),
+        pytest.param("13d81cb", "dvc", marks=pytest.mark.slow),
+    ],
+)
+def test_the_released_copies_run_and_train_again_only_what_is_wrong(request, project, engine):
+    released = request.getfixturevalue("released" if project == "ccac724" else "released_later")
+    to_train = {"again"} if project == "ccac724" else {"again", "misread", "stopped", "stopped-tune"}
     weights = released.weights()
-    released.set(cooldowns={"again": {"from": "plain", "tokens": 256}})
-    assert run() == {"models/again", "evals/again", "report"}
+
+    def run():
+        released.snakemake() if engine == "snakemake" else released.dvc("repro")
+
+    released.set(cooldowns={"again": {"from": "plain", "tokens": 2048}})
+    run()
+    assert {name for name, each in released.weights().items() if each != weights.get(name)} == to_train
+    built_by = {name: released.read(f"models/{name}/manifest.json")["versions"]["lehr"] for name in released.weights()}
+    assert {name for name, version in built_by.items() if version == lehr.__version__} == to_train
+    assert released.read("summary.json")["models"].keys() == built_by.keys()
+
+    before = released.builds()
     update_project(released.root)
-    assert run() == set()
-    assert released.weights().items() > weights.items()
+    run()
+    assert released.built_since(before) == set()
 
 
 @pytest.mark.slow
@@ -74,7 +98,7 @@ def test_the_released_copies_can_run_every_setting_of_their_release(released):
 
 
 def test_the_first_stamp_holds_the_released_copies():
-    files = json.loads((SOURCE / "lehr/compat/first_stamp.json").read_text())["files"]
+    files = json.loads((SOURCE / "lehr/migrations/first_stamp.json").read_text())["files"]
     files["workflow/gitignore"] = files.pop(".gitignore")
     assert {name: "".join(lines) for name, lines in files.items()} == {
         name: (COPIES / name).read_text() for name in files_under(COPIES)
@@ -126,7 +150,7 @@ def test_the_users_edits_are_kept(sandbox, later_release):
     profile.write_bytes(profile.read_text().replace("\n", "\r\n").encode("cp1252"))  # As saved on Windows.
     (root / "workflow/rules/mine.smk").write_text("# Mine.\n")
     (root / "workflow/plots/lines.json").unlink()
-    replace(root / ".gitignore", "/results/manifest.json\n", "/results/manifest.json\n/data/\n")
+    replace(root / ".gitignore", "/results/manifest.json\n", "/results/manifest.json\n/mine/\n")
 
     replace(later_release / "profiles/slurm/config.yaml", "jobs: 32", "jobs: 64")
     replace(later_release / "workflow/plots/lines.json", "{", "{ ")
@@ -136,7 +160,7 @@ def test_the_users_edits_are_kept(sandbox, later_release):
 
     assert "profiles/slurm/config.yaml: updated, with your edits kept" in report
     assert b"jobs: 64\r\n" in profile.read_bytes() and b"slurm_account: caf\xe9\r\n" in profile.read_bytes()
-    assert (root / ".gitignore").read_text().endswith("/data/\n/new/\n")
+    assert "/mine/\n/new/\n" in (root / ".gitignore").read_text()
     assert {"mine.smk", "new.smk"} < set(files_under(root / "workflow/rules"))
     assert not (root / "workflow/plots/lines.json").exists()
 

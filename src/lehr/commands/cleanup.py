@@ -35,7 +35,8 @@ class _Garbage:
 
 def discard(project: Project, name: str) -> str:
     """Delete every result and checkpoint of a stage, so that either engine builds it again. Returns its id."""
-    stage = _stage_named(name, list(make_plan(project).specs))
+    plan = make_plan(project)
+    stage = _stage_named(name, list(plan.specs))
     with store_lock(project), ExitStack() as locks:
         store = StoreContents(project)
         folders = store.folders.get(stage, [])
@@ -56,6 +57,8 @@ def discard(project: Project, name: str) -> str:
         counts = discard_counts(project)
         counts[stage] = counts.get(stage, 0) + 1
         write_json(project.work / DISCARDS, counts)
+        plan.lock.defaults.pop(stage, None)  # What is built next is new work.
+        plan.lock.save()
     return stage
 
 

@@ -14,10 +14,10 @@ from lehr.commands.timing.stage_time import stage_seconds
 from lehr.console import rough_duration, short, warn
 from lehr.errors import LehrError
 from lehr.params.tuning import FINE_TUNES
-from lehr.pipeline.engines import check, tell, tell_memory
+from lehr.pipeline.engines import check, tell, tell_how_to_share, tell_memory
 from lehr.pipeline.memory.limits import gigabytes, memory_of
 from lehr.pipeline.plan.draft import Plan
-from lehr.pipeline.project import Project
+from lehr.pipeline.project import REPORT, Project
 from lehr.pipeline.stage_status import StageStatus
 from lehr.pipeline.workflow_files import empty_sections, missing_dvc_stages, missing_rules
 
@@ -40,10 +40,12 @@ def show_plan(project: Project, measure: bool = False) -> None:
     console.print(_work_left(statuses), highlight=False)
     if times:
         console.print(_total_time(statuses, times), highlight=False)
-    for note in (*_conditions(statuses), *plan.notes):
+    for note in (*_conditions(statuses), *plan.notes, *_kept_defaults(plan)):
         console.print(Text(note))
     tell(plan, statuses)
     tell_memory(statuses, on_cluster)
+    if statuses[REPORT].published:
+        tell_how_to_share(project)
     for message in (*missing_rules(project, plan), *missing_dvc_stages(project, plan), *empty_sections(project)):
         warn(message)
     for key, cause in plan.lock.unresolved.items():
@@ -187,3 +189,12 @@ def _conditions(statuses: dict[str, StageStatus]) -> Iterator[str]:
             yield f"{stage} starts from step {forecast.start:,}, {forecast.caveat}."
         if status.spec.runtime and status.spec.runtime.mirror:
             yield f"{stage} starts later if its mirror has a later checkpoint. The plan does not look there."
+
+
+def _kept_defaults(plan: Plan) -> Iterator[str]:
+    stages = [stage for stage, values in plan.kept.items() if values]
+    if stages:
+        yield (
+            f"These keep the defaults of the lehr that began them, which sources.lock records: {', '.join(stages)}. "
+            "After `lehr discard`, or an edit that starts it afresh, a stage takes today's."
+        )

@@ -41,7 +41,10 @@ def update_project(folder: Path) -> list[str]:
     _refuse_open_conflicts(folder, list(new_files), report)
     if not report:
         return ["The workflow files are up to date."]
-    return [*report, f"Nothing will be retrained. See the changes with `git diff`, and commit them with {STAMP}."]
+    return [
+        *report,
+        f"This trains nothing again. See the changes with `git diff`, and commit them with {STAMP}.",
+    ]
 
 
 def _originals(folder: Path) -> dict[str, str]:

@@ -1,18 +1,20 @@
 """What Snakemake and DVC each need from the plan."""
 
+import hashlib
 import time
 from typing import Any
 
 from lehr.console import say, warn
 from lehr.disk import files_under, remove, write_json, write_text
 from lehr.errors import LehrError
+from lehr.pipeline.edits.changes import FIXED_FAULT
 from lehr.pipeline.edits.restart import NO_FULL_CHECKPOINT
 from lehr.pipeline.kinds import RESULT_FOLDERS
 from lehr.pipeline.launch import torchrun_arguments
 from lehr.pipeline.memory.limits import memory_warnings
 from lehr.pipeline.plan.build import Plan, make_plan
 from lehr.pipeline.plan.training_specs import repeats_in_plan
-from lehr.pipeline.project import Project
+from lehr.pipeline.project import MANIFEST, REPORT, Project
 from lehr.pipeline.stage_secrets import hand_down_secrets
 from lehr.pipeline.stage_status import StageStatus, stage_statuses
 from lehr.pipeline.store.code_hash import in_checkout
@@ -37,14 +39,34 @@ def check(project: Project, overrides: dict[str, Any] | None = None) -> tuple[Pl
             if key in plan.lock.absent:
                 problems.append(
                     f"params.yaml: {key}: {plan.lock.absent[key]} {stage} is not built, so it needs these files. "
-                    "Put them back, or fetch the results with `dvc pull`. Under `dvc exp run --temp`, add `-C PATH` "
-                    "for files that git ignores."
+                    f"Put them back, or {_how_to_fetch(project, stage)}"
                 )
     if problems:
         raise LehrError("\n".join(problems))
     plan.lock.save()
     _recount_repeats(plan, standings)
     return plan, standings
+
+
+def _how_to_fetch(project: Project, stage: str) -> str:
+    if f"path: results/{stage}\n" in _dvc_lock(project):
+        return "fetch the results with `dvc pull`."
+    return (
+        "have whoever built it share it. dvc.lock does not record it, so they must run `dvc repro`, which trains "
+        "nothing again, then `dvc push`, and commit dvc.lock. After that, `dvc pull` fetches it."
+    )
+
+
+def tell_how_to_share(project: Project) -> None:
+    """Name the step that `dvc push` needs first, if the finished results are not those that dvc.lock records."""
+    report = project.folder(REPORT) / MANIFEST  # It has a hash of every other result.
+    if hashlib.md5(report.read_bytes(), usedforsecurity=False).hexdigest() not in _dvc_lock(project):
+        say("To share these results through DVC, run `dvc repro`, which trains nothing again, before `dvc push`.")
+
+
+def _dvc_lock(project: Project) -> str:
+    file = project.root / "dvc.lock"
+    return file.read_text(encoding="utf-8", errors="replace") if file.exists() else ""
 
 
 def _recount_repeats(plan: Plan, standings: dict[str, StageStatus]) -> None:
@@ -63,6 +85,12 @@ def tell(plan: Plan, standings: dict[str, StageStatus]) -> None:
         warn(message)
     for key, cause in plan.lock.absent.items():
         warn(f"{key}: {cause} Using what was built from the files that sources.lock records.")
+    wrong = [stage for stage, status in standings.items() if status.why == FIXED_FAULT and stage != REPORT]
+    if wrong:
+        say(
+            f"An earlier lehr built these with a fault that is fixed (see CHANGELOG.md): {', '.join(wrong)}. They are "
+            "built again, and later stages follow only if they come out different. The old results stay in the store."
+        )
     restarts = [status.restart for status in standings.values() if status.restart]
     for message in restarts:
         warn(message)

@@ -14,7 +14,7 @@ class StageKind:
     name: str
     """The name of its module. It is in every fingerprint, so it can never change."""
     revision: int
-    """Bump this whenever the same input gives another output. Every stored result of the kind is then rebuilt."""
+    """Raise this when a fault is fixed. Stored results are then built again, but for those that a migration spares."""
     folder: str | None
     """The folder under results/ that holds its stages. The report's files lie in results/ itself."""
     sections: tuple[str, ...]
@@ -33,7 +33,7 @@ class StageKind:
 KINDS = {
     kind.name: kind
     for kind in (
-        StageKind("source", 1, "sources", sections=("sources",), rules=("source",)),
+        StageKind("source", 2, "sources", sections=("sources",), rules=("source",)),
         StageKind("media", 1, "sources", sections=("sources", "media"), rules=("source",)),
         StageKind("gate", 1, "gates", sections=(), rules=("tokenizer_gate", "mixture_gate")),
         StageKind("tokenizer", 1, "tokenizers", sections=("tokenizers",), rules=("tokenizer",)),
@@ -49,12 +49,12 @@ KINDS = {
             rules=("pretrain", "cooldown", "phase"),
             trains=True,
         ),
-        StageKind("pretrained", 1, "models", sections=("pretrained",), rules=("pretrained",)),
-        StageKind("sft", 1, "models", sections=("sft",), rules=("sft",), trains=True),
-        StageKind("dpo", 1, "models", sections=("dpo",), rules=("dpo",), trains=True),
+        StageKind("pretrained", 2, "models", sections=("pretrained",), rules=("pretrained",)),
+        StageKind("sft", 2, "models", sections=("sft",), rules=("sft",), trains=True),
+        StageKind("dpo", 2, "models", sections=("dpo",), rules=("dpo",), trains=True),
         StageKind("evaluate", 3, "evals", sections=("evals", "report"), rules=("evaluate",)),
-        StageKind("export", 1, "exports", sections=("exports",), rules=("export",)),
-        StageKind("report", 3, None, sections=("report",), rules=("report",)),
+        StageKind("export", 2, "exports", sections=("exports",), rules=("export",)),
+        StageKind("report", 4, None, sections=("report",), rules=("report",)),
     )
 }
 

@@ -24,6 +24,15 @@ class Project:
         return cls(Path.cwd(), Path(os.environ.get("DVC_ROOT") or Path.cwd()).resolve() / ".work")
 
     @property
+    def home(self) -> Path:
+        """Where relative paths to the user's data start.
+
+        DVC's temporary copy of a project has only what git tracks, so it reads the data of its origin.
+        """
+        origin = self.work.parent
+        return origin if self.root.resolve().is_relative_to(origin / ".dvc") else self.root
+
+    @property
     def results(self) -> Path:
         """The published artefacts."""
         return self.root / "results"

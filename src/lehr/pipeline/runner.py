@@ -21,7 +21,7 @@ from lehr.pipeline.project import MANIFEST, REPORT, Project
 from lehr.pipeline.spec import FORMAT, Artefact, Spec
 from lehr.pipeline.stage_secrets import with_secrets
 from lehr.pipeline.startup import lasting
-from lehr.pipeline.store.contents import StoreContents
+from lehr.pipeline.store.contents import StoreContents, read_record
 from lehr.pipeline.store.entries import Code, Entry
 from lehr.pipeline.store.held_inputs import holding, mismatch
 
@@ -106,6 +106,7 @@ def build_ahead(project: Project, stage: str) -> None:
         _begin(context, entry, held)
         context.joined = _join(context.launch, held)
         entry.commit(_build(context, entry))
+        entry.record(ahead=True)
 
 
 def _claim(project: Project, stage: str, held: ExitStack) -> dict[str, Any] | None:
@@ -172,7 +173,10 @@ def _published_from_store(entry: Entry, code: Code) -> bool:
     if found is None:
         return False
     entry.publish(found)
-    say(f"{entry.stage}: cached")
+    if read_record(entry.folder).get("ahead"):  # To the user it is fresh, although another job has built it.
+        entry.record(ahead=False)
+    else:
+        say(f"{entry.stage}: cached")
     _announce(found)
     return True
 

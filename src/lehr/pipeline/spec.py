@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from lehr.params.runtime import Runtime
     from lehr.pipeline.memory.estimate import Workload
 
-FORMAT = 1
+FORMAT = 2
 # Timings, and the names of files that were left out, differ between two equal results.
 _LOGS = re.compile(r"train(-\d{6}-[0-9a-f]{12})?\.jsonl|checkpoint\.json|dropped\.jsonl")
 
@@ -43,6 +43,7 @@ class Spec:
     revision: int
     """That of its kind, when it was planned."""
     settings: dict[str, Any] = field(default_factory=dict)
+    """Every value that decides the result, defaults included, so that a default can change."""
     needs: dict[str, Need] = field(default_factory=dict)
     """By role. A stage whose `model` diverged or was skipped is skipped."""
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -72,16 +73,19 @@ class Spec:
 
     def essence(self) -> dict[str, Any]:
         """What decides the result, apart from the content of its needs. It gets stored, so its URLs are masked."""
-        return masked(self._unmasked_essence())
-
-    def _unmasked_essence(self) -> dict[str, Any]:
         needs = {role: asdict(need) for role, need in self.needs.items()}
         head = {"id": self.id, "kind": self.kind, "revision": self.revision}
-        return {**head, "settings": self.settings, "needs": needs, "files": self.files}
+        return masked({**head, "settings": self.settings, "needs": needs, "files": self.files})
+
+    def is_like(self, other: "Spec") -> bool:
+        """Whether two specs agree on the settings and the files that both have, whatever their revisions."""
+        ours, theirs = self.essence(), other.essence()
+        shared = [(part, key) for part in ("settings", "files") for key in ours[part].keys() & theirs[part].keys()]
+        return self.kind == other.kind and all(ours[part][key] == theirs[part][key] for part, key in shared)
 
     @classmethod
     def from_essence(cls, values: Mapping[str, Any]) -> "Spec":
-        """The reverse of `essence`. For its fingerprint to be right, pass the values through `with_secrets` first."""
+        """The reverse of `essence`. To read from its URLs, pass the values through `with_secrets` first."""
         needs = {role: Need(**need) for role, need in values["needs"].items()}
         return cls(values["id"], values["kind"], values["revision"], values["settings"], needs, values["files"])
 
@@ -91,7 +95,11 @@ class Spec:
 
     def fingerprint(self, artefacts: Mapping[str, "Artefact"]) -> str:
         """The name of the result in the store."""
-        return digest([self._unmasked_essence(), self.inputs(artefacts)])
+        return self.fingerprint_of(self.inputs(artefacts))
+
+    def fingerprint_of(self, inputs: Mapping[str, str]) -> str:
+        """The fingerprint, given the content hash of each need. A mask is a hash, so it covers a URL's secret too."""
+        return digest([self.essence(), inputs])
 
 
 @dataclass(frozen=True)

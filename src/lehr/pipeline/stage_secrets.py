@@ -1,7 +1,7 @@
 """How a stage learns the secrets of its URLs, which its spec file has only as masks. See `lehr.url_secrets`.
 
-Fingerprints cover the real URLs. So a stage puts the secrets back as soon as it has read its spec. It finds them in the
-environment that it got from Snakemake, whose `--config` is in no file, or else in params.yaml.
+A stage puts the secrets back as soon as it has read its spec. It finds them in the environment that it got from
+Snakemake, whose `--config` is in no file, or else in params.yaml.
 """
 
 import json

@@ -11,11 +11,9 @@ from lehr.pipeline.plan.build import Plan
 from lehr.pipeline.project import Project
 from lehr.pipeline.spec import Artefact, Spec
 from lehr.pipeline.store.code_hash import code_hashes, in_checkout
-from lehr.pipeline.store.contents import StoreContents, artefact_if_any, read_record
+from lehr.pipeline.store.contents import StoreContents, artefact_if_any
 from lehr.pipeline.store.entries import Code, Entry
-from lehr.pipeline.store.last_plan import describe_unfinished
 from lehr.pipeline.store.locks import store_lock
-from lehr.url_secrets import masked
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,6 @@ class StageStatus:
 def stage_statuses(project: Project, plan: Plan) -> dict[str, StageStatus]:
     """Return each stage's status. Intact results that the store lacks are linked into it on the way."""
     hashes = code_hashes((spec.kind for spec in plan.specs.values()), project.work / "cache" / "code.json")
-    describe_unfinished(project)
     automatic = "ask" if in_checkout(project.root) else "keep"
     statuses: dict[str, StageStatus] = {}
     cached: dict[str, Artefact] = {}
@@ -82,8 +79,6 @@ def _look_up(project: Project, spec: Spec, code: Code, cached: dict[str, Artefac
     stored = entry.finished(code)
     if stored is not None:
         return StageStatus(spec, code, "cached", "in the store", stored, False, entry)
-    if entry.partial.exists() and "spec" not in read_record(entry.folder):
-        entry.describe(spec, spec.inputs(cached))
     if entry.resumable(code):
         return StageStatus(spec, code, "resumable", "has a checkpoint", entry=entry)
     return StageStatus(spec, code, "to run", "files damaged" if published is None else "the code changed", entry=entry)
@@ -116,8 +111,7 @@ def _explained(status: StageStatus, foresight: Foresight, causes: dict[str, str]
         change = own_change(earlier.essence, spec) or input_change(store, earlier.inputs, spec, foresight.content)
     elif published is not None:
         before = published.manifest
-        change = own_change(masked(before["spec"]), spec)  # Release 0.1.0 stored URLs as they were written.
-        change = change or input_change(store, before["inputs"], spec, foresight.content)
+        change = own_change(before["spec"], spec) or input_change(store, before["inputs"], spec, foresight.content)
     else:
         change = "new" if earlier is None else "its settings or its data changed"
 

@@ -23,12 +23,23 @@ _LENGTH = ("curve", "branch", "stop_after", "keep")
 _SCORING = ("eval_tokens", "eval_every", "eval_examples", "snapshot_every")
 
 
+def learning_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings of a model that decide its weights at each step, however long it trains."""
+    return {key: value for key, value in without_bookkeeping(settings).items() if key not in _LENGTH}
+
+
 @dataclass(frozen=True)
 class TrainingPath:
     """A run, a cooldown, a phase or a fine-tune, with the content hash of each of its needs."""
 
     spec: Spec
     inputs: Mapping[str, str]
+
+    @classmethod
+    def of(cls, attempt: Attempt) -> "TrainingPath":
+        """Return the path that an attempt in the store took."""
+        assert attempt.essence is not None
+        return cls(Spec.from_essence(attempt.essence), attempt.inputs)
 
     @staticmethod
     def roles(spec: Spec) -> list[str]:
@@ -63,12 +74,16 @@ class TrainingPath:
         """List the `run_key`s under which the same training was saved by the stage's earlier attempts."""
         learning = without_bookkeeping(self.spec.settings)
         versions = [self]
+        migrated = []
         for attempt in earlier:
-            if attempt.essence is not None and attempt.essence["kind"] == self.spec.kind:
-                settings = learning | only_bookkeeping(attempt.essence["settings"])
-                versions.append(replace(self, spec=replace(self.spec, settings=settings)))
+            if attempt.essence is None or attempt.essence["kind"] != self.spec.kind:
+                continue
+            settings = learning | only_bookkeeping(attempt.essence["settings"])
+            versions.append(replace(self, spec=replace(self.spec, settings=settings)))
+            if attempt.checkpoint_keys and self.key == TrainingPath.of(attempt).key:
+                migrated += attempt.checkpoint_keys
         keys = [run_key(each.identity(moments), each.marks) for each in versions for moments in self._moments()]
-        return list(dict.fromkeys(keys))
+        return list(dict.fromkeys(keys + migrated))
 
     def curve(self, planned_steps: int = 0) -> LearningRateCurve:
         """Return its learning rates. A fine-tune gives the steps that its examples come to, before `stop_after`."""
@@ -98,7 +113,9 @@ class TrainingPath:
         `TrainingConfig`'s defaults are no user's defaults: they switch each technique off. Leaving them out lets a
         later release add a technique, and still find a run's checkpoints on a mirror, which no migration can reach.
         """
-        return self._settings.chosen() if isinstance(self._settings, TrainingConfig) else self.spec.settings
+        return (
+            self._settings.chosen() if isinstance(self._settings, TrainingConfig) else self.spec.essence()["settings"]
+        )
 
     def _moments(self) -> list[str | None]:
         """List the precisions that its moments may have had. What `auto` gives depends on the machine."""
@@ -109,8 +126,7 @@ class TrainingPath:
     def _identity(self, scoring: dict[str, Any], moments: str | None) -> object:
         """The form of this value is frozen, since stored checkpoints are named by its hash."""
         spec = self.spec
-        settings = {key: value for key, value in without_bookkeeping(self._named_by).items() if key not in _LENGTH}
-        settings |= scoring
+        settings = learning_settings(self._named_by) | scoring
         if isinstance(self._settings, FineTune):
             return [spec.revision, settings, list(spec.files.values()), self.inputs["model"], moments]
         inputs = {role: self.inputs[role] for role in self.roles(spec)}

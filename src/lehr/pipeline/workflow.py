@@ -11,7 +11,7 @@ from typing import Any
 
 from lehr.console import say
 from lehr.errors import LehrError, explaining_disk_errors
-from lehr.pipeline.engines import check, tell, tell_memory, write_plan
+from lehr.pipeline.engines import check, tell, tell_how_to_share, tell_memory, write_plan
 from lehr.pipeline.project import MANIFEST, REPORT, Project
 from lehr.pipeline.runner import run_stage
 from lehr.pipeline.startup import lasting
@@ -89,6 +89,7 @@ class Workflow:
         # After a single target, the report in results/ may be that of an earlier params.yaml.
         if report is not None and (self.standings[REPORT].published or self._report_time() != self._old_report_time):
             say(report.facts["message"])
+            tell_how_to_share(self.project)
 
     def describe(self, rules: Iterable[Any]) -> None:
         """Give each rule its line in `--list-rules`. One from `use rule` would have its base rule's docstring."""

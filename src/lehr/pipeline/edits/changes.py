@@ -7,6 +7,7 @@ from typing import Any
 from lehr.pipeline.spec import Artefact, Spec
 from lehr.pipeline.store.contents import StoreContents
 
+FIXED_FAULT = "an earlier lehr built it with a fault that is fixed"
 _MOST_KEYS = 3
 # The spec of a run, a cooldown or a phase counts in steps, and under names of its own.
 _WRITTEN_AS = {
@@ -43,6 +44,8 @@ def own_change(before: Mapping[str, Any], spec: Spec) -> str:
     now = spec.essence()
     if before["kind"] != now["kind"]:
         return "it moved to another section"
+    if before["revision"] != now["revision"]:
+        return FIXED_FAULT
     renamed = _renamed_source(before["settings"], now["settings"])
     if renamed:
         return renamed
@@ -58,8 +61,6 @@ def own_change(before: Mapping[str, Any], spec: Spec) -> str:
     for key, pin in now["files"].items():
         if before["files"].get(key) != pin:
             return f"the files of {key} changed"
-    if before["revision"] != now["revision"]:
-        return "a new revision"
     earlier_parent = before["needs"].get("model", {}).get("stage")
     if earlier_parent != now["needs"].get("model", {}).get("stage"):
         return "from changed"
@@ -112,8 +113,9 @@ def _as_written(keys: list[str], before: Mapping[str, Any], now: Mapping[str, An
         written.append(_WRITTEN_AS[prefix] if prefix else key)
     if any(key.startswith("model.") for key in written) and before["sequences"] == now["sequences"]:
         written = [key for key in written if key not in _IN_STEPS | {"tokens"}]  # As `tokens: 20x` follows the size.
-    if all("batch_tokens" in (each["recipe"] or {}).get("sets", ()) for each in (before, now)):
-        written = [key for key in written if key != "batch_tokens"]  # The recipe has moved it.
+    chosen_before, chosen_now = (set((each["recipe"] or {}).get("sets", ())) for each in (before, now))
+    if chosen_before and chosen_now:  # What the recipe has moved, the user has not touched.
+        written = [key for key in written if key not in {"recipe", *(chosen_before & chosen_now)}] or written
     for key, followers in _FOLLOWERS.items():
         if key in written:
             written = [other for other in written if other not in followers]

@@ -4,15 +4,26 @@ from lehr.console import warn
 from lehr.pipeline.context import Context
 from lehr.pipeline.edits.changes import input_change, own_change
 from lehr.pipeline.edits.resume import Forecast
-from lehr.pipeline.store.contents import Attempt, StoreContents
+from lehr.pipeline.store.contents import Attempt, StoreContents, artefact_if_any
 
 NO_FULL_CHECKPOINT = "it was stopped before it saved a full checkpoint of that step"
 """Why a model that nobody edited goes back. A snapshot lacks the optimiser's state."""
 
 
 def latest_training(store: StoreContents, stage: str) -> Attempt | None:
-    """Return the attempt at a model that was last trained or published, of those that have a checkpoint."""
-    trained = [attempt for attempt in store.attempts(stage) if attempt.saved]
+    """Return the project's own last attempt at a model, of those that have a checkpoint.
+
+    That is the one in results/, unless the project has begun another since. Experiments in temporary copies share the
+    store, and do not count.
+    """
+    published = artefact_if_any(store.project.folder(stage))
+
+    def counts(attempt: Attempt) -> bool:
+        if published and attempt.artefact:
+            return attempt.artefact.manifest == published.manifest
+        return not attempt.is_experiment
+
+    trained = [attempt for attempt in store.attempts(stage) if attempt.saved and counts(attempt)]
     return max(trained, key=lambda attempt: attempt.last_used, default=None)
 
 

@@ -66,8 +66,7 @@ class StoredTraining:
 
     def fine_tunes_like(self, path: TrainingPath, code: Code) -> list[Attempt]:
         """List the attempts that trained as a fine-tune will."""
-        as_stored = TrainingPath(Spec.from_essence(path.spec.essence()), path.inputs)  # With its URLs masked too.
-        return [attempt for attempt in self._fine_tunes.get(as_stored.key, []) if code.accepts(attempt.code)]
+        return [attempt for attempt in self._fine_tunes.get(path.key, []) if code.accepts(attempt.code)]
 
     @cached_property
     def _checkpoints(self) -> dict[int, dict[str, list[Attempt]]]:
@@ -84,8 +83,7 @@ class StoredTraining:
         index: dict[str, list[Attempt]] = {}
         for attempt in self.store.attempts_under("models/"):
             if attempt.essence is not None and attempt.essence["kind"] in FINE_TUNES:
-                key = TrainingPath(Spec.from_essence(attempt.essence), attempt.inputs).key
-                index.setdefault(key, []).append(attempt)
+                index.setdefault(TrainingPath.of(attempt).key, []).append(attempt)
         return index
 
 

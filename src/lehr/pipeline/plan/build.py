@@ -3,11 +3,20 @@
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
+from lehr.migrations.projects import upgrade
 from lehr.params.load import load_params
 from lehr.params.root import Params
 from lehr.params.training import Cooldown, Phase, Run
 from lehr.params.tuning import Dpo, FineTune, Pretrained, Sft
-from lehr.pipeline.plan import data_specs, export_specs, media_specs, result_specs, training_specs, tuning_specs
+from lehr.pipeline.plan import (
+    data_specs,
+    export_specs,
+    kept_defaults,
+    media_specs,
+    result_specs,
+    training_specs,
+    tuning_specs,
+)
 from lehr.pipeline.plan.draft import Plan, problem, require
 from lehr.pipeline.plan.plugin_settings import with_plugin_records
 from lehr.pipeline.project import Project
@@ -21,9 +30,12 @@ def make_plan(project: Project, overrides: dict[str, Any] | None = None) -> Plan
 
 def plan(params: Params, lock: Lock) -> Plan:
     """Give each stage its spec. This checks everything that can be checked before any work."""
+    upgrade(lock.project, params, lock)
     draft = Plan(with_plugin_records(params, lock.project), lock)
+    kept_defaults.keep_for_sources(draft)
     data_specs.add_sources(draft)
     data_specs.add_tokenizers(draft)
+    kept_defaults.keep_for_tokenizers(draft)
     _add_models(draft)
     data_specs.add_unused_shards(draft)
     media_specs.add_unused_codecs(draft)
@@ -58,6 +70,5 @@ def _add_models(draft: Plan) -> None:
         Dpo: tuning_specs.add_dpo,
     }
     for name in order:
-        _, entry = entries[name]
-        add_model = adders[type(entry)]
-        draft.models[name] = add_model(draft, name, entry)
+        section, entry = entries[name]
+        kept_defaults.add_model(draft, section, name, adders[type(entry)])

@@ -1,7 +1,8 @@
 """The `Plan` that the other modules add stages to, and the errors that they raise for a wrong setting."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from lehr.errors import LehrError, nearest
 from lehr.params.modalities import Modalities
@@ -9,6 +10,7 @@ from lehr.params.model import Shape
 from lehr.params.root import Params
 from lehr.params.training import TrainingConfig
 from lehr.pipeline.spec import Need, Spec
+from lehr.pipeline.store.contents import StoreContents, artefact_if_any
 from lehr.pipeline.store.sources_lock import Lock
 
 
@@ -51,13 +53,35 @@ class Plan:
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """Shown by `lehr plan` alone."""
+    kept: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By stage, the values that stand in for today's defaults, for the work that an earlier lehr began."""
     on_cluster: Callable[[], bool] = field(default=lambda: False)
     """Whether Snakemake submits the jobs to a cluster. It knows only once it has read the rules."""
 
     def add(self, spec: Spec) -> Need:
         """Add a stage, and return the `Need` by which another stage can depend on it."""
+        if self.lock.absent.keys() & spec.files:
+            spec = self._as_stored(spec)
         self.specs[spec.id] = spec
         return Need(spec.id)
+
+    def _as_stored(self, spec: Spec) -> Spec:
+        """Return the spec of an older revision's result, if there is one. Without its files, a stage cannot run."""
+        attempts = StoreContents(self.lock.project).attempts(spec.id)
+        published = artefact_if_any(self.lock.project.folder(spec.id))
+        results = [each for each in (published, *(attempt.artefact for attempt in attempts)) if each]
+        stored = [Spec.from_essence(each.manifest["spec"]) for each in results]
+        alike = [each for each in stored if each.is_like(spec)]
+        if not alike or any(each.revision == spec.revision for each in alike):
+            return spec
+        old = alike[0]
+        if not all(need.stage in self.specs for need in old.needs.values()):
+            return spec
+        self.warnings.append(
+            f"{spec.id}: an earlier lehr built this, with a fault that is fixed (see CHANGELOG.md). It serves as it "
+            "is, since the files to build it from are gone."
+        )
+        return replace(spec, revision=old.revision, settings=old.settings, needs=old.needs, files=old.files)
 
     def gate(self, stage: str, rule: str, needs: dict[str, Need]) -> Need:
         """Add a gate: a cheap stage that records which of all the sources or shards `stage` reads.

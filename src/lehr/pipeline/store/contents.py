@@ -11,7 +11,6 @@ from lehr.disk import read_json
 from lehr.errors import LehrError
 from lehr.pipeline.project import MANIFEST, Project
 from lehr.pipeline.spec import Artefact
-from lehr.url_secrets import masked
 
 RECORD = "stage.json"
 DISCARDS = "discards.json"
@@ -29,7 +28,7 @@ class Attempt:
     code: str
     """The hash of the code that did the work."""
     essence: dict[str, Any] | None
-    """That of its spec. Release 0.1.0 recorded none for unfinished work."""
+    """That of its spec. None if its record was lost."""
     inputs: dict[str, str]
     """The content hash of each of its needs."""
     artefact: Artefact | None
@@ -61,6 +60,16 @@ class Attempt:
     def planned_steps(self) -> int:
         """The steps that a fine-tune's examples come to, or 0 if that is not recorded."""
         return self._recorded().get("planned_steps", 0)
+
+    @property
+    def checkpoint_keys(self) -> list[str]:
+        """The `run_key`s that its checkpoints are named by, where a migration has noted that they are not today's."""
+        return self._recorded().get("checkpoint_keys", [])
+
+    @property
+    def is_experiment(self) -> bool:
+        """Whether a temporary copy of the project did the work, as for `dvc exp run --temp`."""
+        return read_record(self.folder.parent).get("experiment", False)
 
     def _recorded(self) -> dict[str, Any]:
         return self.artefact.facts if self.artefact else read_record(self.folder.parent)
@@ -142,5 +151,4 @@ def _attempt(stage: str, work: Path) -> Attempt | None:
     if artefact is None:
         return None
     manifest = artefact.manifest
-    essence = masked(manifest["spec"])  # Release 0.1.0 stored URLs as they were written.
-    return Attempt(work, stage, manifest["code"], essence, manifest["inputs"], artefact)
+    return Attempt(work, stage, manifest["code"], manifest["spec"], manifest["inputs"], artefact)

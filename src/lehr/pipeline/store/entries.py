@@ -18,7 +18,7 @@ from lehr.console import say
 from lehr.disk import digest, file_digest, files_under, flush, remove, write_json
 from lehr.errors import LehrError
 from lehr.pipeline.project import MANIFEST, Project
-from lehr.pipeline.spec import Artefact, Spec
+from lehr.pipeline.spec import FORMAT, Artefact, Spec
 from lehr.pipeline.store.contents import RECORD, UNKNOWN, StoreContents, artefact_if_any, read_record
 from lehr.pipeline.store.file_hashes import remembered
 from lehr.pipeline.store.locks import try_lock, wait_for_lock
@@ -107,7 +107,7 @@ class Entry:
         if not self.resumable(code):
             remove(self.partial)
         self.partial.mkdir(parents=True, exist_ok=True)
-        self.record(code=code.hash)
+        self.record(format=FORMAT, code=code.hash, experiment=self.project.root != self.project.home)
 
     def describe(self, spec: Spec, inputs: Mapping[str, str]) -> None:
         """Record what the unfinished work is of, so that a later plan can tell what has changed since."""

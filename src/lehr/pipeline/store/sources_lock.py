@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 
 from lehr.console import Progress
@@ -14,7 +15,7 @@ from lehr.pipeline.project import Project
 from lehr.pipeline.store.file_hashes import remembered
 from lehr.url_secrets import masked_url
 
-FORMAT = 1
+FORMAT = 2
 _PACKED = (".gz", ".zst", ".zstd", ".xz", ".bz2", ".parquet")
 Pin = dict[str, Any]
 
@@ -24,9 +25,11 @@ class Lock:
 
     def __init__(self, project: Project) -> None:
         self.project, self.file = project, project.root / "sources.lock"
-        self._saved = read_json(self.file, FORMAT).get("paths", {}) if self.file.exists() else {}
-        # Release 0.1.0 stored URLs as they were written. The next `save` takes their secrets out of the file.
-        self.old: dict[str, Pin] = {masked_url(name): pin for name, pin in self._saved.items()}
+        self._saved: dict[str, Any] = read_json(self.file, FORMAT) if self.file.exists() else {"format": FORMAT}
+        self.stored_format = self._saved["format"]
+        self.defaults: dict[str, dict[str, Any]] = deepcopy(self._saved.get("defaults", {}))
+        """By stage and then by `work_key`, the values that work begun under other defaults had."""
+        self.old: dict[str, Pin] = dict(self._saved.get("paths", {}))
         self.new: dict[str, Pin] = {}
         self.absent: dict[str, str] = {}
         """By key, why files that the lock knows cannot be read here. That matters only if their stage must run."""
@@ -43,7 +46,7 @@ class Lock:
                 "files": 0,
                 "bytes": 0,
             }
-        return self.local(key, path, lambda: pin_files(self.project, path, list_files(path, self.project.root)))
+        return self.local(key, path, lambda: pin_files(self.project, path, list_files(path, self.project.home)))
 
     def local(self, key: str, name: str, measure: Callable[[], Pin]) -> Pin:
         """The entry for something on this machine. If none of it is here, the lock's entry stands in.
@@ -85,10 +88,12 @@ class Lock:
 
     def save(self) -> None:
         """Write the file, if anything changed. Entries that this plan did not use stay, for an edit may be undone."""
-        paths = self.old | self.new
-        if paths != self._saved or not self.file.exists():
+        content = {"format": FORMAT, "paths": dict(sorted((self.old | self.new).items()))}
+        if self.defaults:
+            content["defaults"] = dict(sorted(self.defaults.items()))
+        if content != self._saved:
             with suppress(PermissionError):
-                write_json(self.file, {"format": FORMAT, "paths": dict(sorted(paths.items()))})
+                write_json(self.file, content)
 
 
 def content_ids(project: Project, path: str, files: Sequence[File]) -> list[str]:
@@ -132,7 +137,7 @@ def match_pin(project: Project, path: str, files: Sequence[File], pin: Pin) -> b
 
 def _pin_remote(project: Project, path: str) -> Pin:
     revision = HubPath.parse(path).commit() if path.startswith("hf://") else None
-    files = list_files(path, project.root, revision)
+    files = list_files(path, project.home, revision)
     return _entry(files, content_ids(project, path, files)) | ({"revision": revision} if revision else {})
 
 

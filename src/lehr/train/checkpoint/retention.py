@@ -33,6 +33,8 @@ class CheckpointFolder:
         """The checkpoints that this process wrote or has checked, whose checksums need no second look."""
         self.lost: list[str] = []
         """The places of the run's own full checkpoints that turned out to be damaged."""
+        self.earlier_bests: set[int] = set()
+        """The steps that were the best at a branch point. A cooldown or a longer run from there may not beat them."""
         self.mirror: Mirror | None = None
         self.borrowable: list[Checkpoint] = []
         for other in others:
@@ -112,7 +114,7 @@ class CheckpointFolder:
         resumable = [checkpoint.step for checkpoint in self.own() if checkpoint.step <= step and checkpoint.full]
         newest = sorted(resumable, reverse=True)[:latest]
         keep_full = self.timeline.branches | set(newest)
-        keep_weights = {*self.timeline.kept_snapshots(step), best}
+        keep_weights = {*self.timeline.kept_snapshots(step), *self.earlier_bests, best}
         for checkpoint in self._on_path(self.folder):
             if checkpoint.step > step:
                 continue

@@ -1,0 +1,197 @@
+"""Bringing a project of format 1 up to date. Only manifests and records change: no result's own file does.
+
+It runs before every plan, since `dvc pull` or `git checkout` can bring old results back at any time. Each step can be
+interrupted and run again.
+"""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lehr.disk import digest, read_json, write_json
+from lehr.errors import LehrError
+from lehr.migrations import specs
+from lehr.migrations.faults import StoredWork
+from lehr.params.root import Params
+from lehr.params.training import TrainingConfig
+from lehr.pipeline.kinds import KINDS
+from lehr.pipeline.plan.data_specs import share_name
+from lehr.pipeline.plan.kept_defaults import ANY_WORK, work_key
+from lehr.pipeline.project import MANIFEST, Project
+from lehr.pipeline.spec import FORMAT, Artefact, Spec
+from lehr.pipeline.stage_secrets import with_secrets
+from lehr.pipeline.store.contents import RECORD, StoreContents, artefact_if_any, read_record
+from lehr.pipeline.store.locks import is_held, readers, store_lock
+from lehr.pipeline.store.sources_lock import Lock
+from lehr.url_secrets import masked_url
+
+Values = dict[str, Any]
+
+
+def upgrade(project: Project, params: Params, lock: Lock) -> None:
+    """Upgrade what the project has stored, and note in `lock` the defaults under which it was built."""
+    if lock.stored_format == 1:
+        _upgrade_lock(project, params, lock)
+    descriptions = _descriptions(project)
+    if any(description.get("format", 1) < FORMAT for description in descriptions.values()):
+        with store_lock(project):
+            descriptions = _upgrade_all(project)
+    for file, description in descriptions.items():
+        if "defaults" not in description:
+            continue
+        if description["defaults"]:
+            lock.defaults.setdefault(description["stage"], {}).update(description["defaults"])
+        if file.is_relative_to(project.work):
+            _move(project, project.work / file.relative_to(project.work).parts[0], description["fingerprint"])
+
+
+def _descriptions(project: Project) -> dict[Path, Values]:
+    """Return the manifest of each result, and the record of each unfinished stage, by their files."""
+    found = {}
+    for manifest in (*project.work.glob(f"*/built-*/{MANIFEST}"), *project.results.glob(f"**/{MANIFEST}")):
+        artefact = artefact_if_any(manifest.parent)
+        is_users_copy = artefact and manifest.is_relative_to(project.results) and not _is_in_place(project, artefact)
+        if artefact and not is_users_copy:
+            found[manifest] = artefact.manifest
+    for partial in project.work.glob("*/partial"):
+        record = read_record(partial.parent)
+        if "stage" in record and any(partial.glob("checkpoints/step-*")):
+            found[partial.parent / RECORD] = record
+    return found
+
+
+def _is_in_place(project: Project, artefact: Artefact) -> bool:
+    return project.folder(artefact.manifest["stage"]) == artefact.folder
+
+
+def _upgrade_all(project: Project) -> dict[Path, Values]:
+    descriptions = _descriptions(project)  # Again, since another command may have upgraded them meanwhile.
+    old = {file: each for file, each in descriptions.items() if each.get("format", 1) < FORMAT}
+    if any(file.is_relative_to(project.work) for file in old):
+        _require_idle(project)
+    new = {file: _upgraded(project, file, description) for file, description in old.items()}
+    renamed = {old[file].get("fingerprint"): each.get("fingerprint") for file, each in new.items()}
+    for file, description in new.items():
+        if "training" in description:  # `lehr generate` finds an unfinished model's tokenizer by this path.
+            fingerprint, _, rest = description["training"]["origin"].partition("/")
+            description["training"]["origin"] = f"{renamed.get(fingerprint, fingerprint)}/{rest}"
+        before = file.stat()
+        write_json(file, description)
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))  # It tells which result was used last.
+    return descriptions | new
+
+
+def _require_idle(project: Project) -> None:
+    running = list(readers(project).values())
+    for stage, folders in StoreContents(project).folders.items():
+        running += [stage for folder in folders if is_held(folder / "lock")]
+    if running:
+        raise LehrError(f"{running[0]} is running, so this project cannot be upgraded yet. Wait for it, or stop it.")
+
+
+def _upgraded(project: Project, file: Path, description: Values) -> Values:
+    """Return a manifest or a record in today's format."""
+    is_finished = file.name == MANIFEST
+    if "spec" not in description:
+        description = description | _from_last_plan(project, description["stage"], file.parent.name)
+    upgraded = {key: value for key, value in description.items() if key != "corrections"} | {"format": FORMAT}
+    if "spec" not in description:  # Its checkpoints stay where they are, and a run can still find them by their names.
+        return upgraded | {"fingerprint": file.parent.name, "defaults": {ANY_WORK: specs.defaults_of("pretrain", {})}}
+
+    old = Spec.from_essence(description["spec"])
+    spec = replace(old, settings=specs.full_settings(old.kind, old.settings))
+    # Commit 13d81cb wrote `corrections`, which is 0 if it went on from the first release's checkpoints.
+    is_of_first_release = not description.get("corrections")
+    work = StoredWork(spec.kind, spec.settings, file.parent, is_finished, is_of_first_release, project.root)
+    facts = upgraded.get("facts", upgraded)  # An unfinished stage has its facts in its record.
+    examples_hash = facts.pop("corrected_examples", None)
+    if not work.is_wrong():
+        spec = replace(spec, revision=KINDS[spec.kind].revision)
+    elif spec.kind == "evaluate" and is_of_first_release:  # Both commits gave it revision 2, but they score otherwise.
+        spec = replace(spec, revision=1)
+    if spec.kind == "pretrain" and facts.get("cooled") and "kept_step" not in facts:  # It went by the floor alone.
+        facts["cooled"] = TrainingConfig.model_validate(spec.settings).curve.cooled
+    if spec.kind in ("sft", "dpo") and spec.revision != old.revision:
+        with suppress(LehrError):  # The names covered the secret of a URL that params.yaml no longer has.
+            old = Spec.from_essence(with_secrets(project, description["spec"]))
+        facts["checkpoint_keys"] = specs.checkpoint_keys(old, spec, description["inputs"], examples_hash)
+    if facts.get("lora"):
+        facts["lora"].setdefault("experts", False)
+    is_entry = KINDS[spec.kind].folder in ("sources", "tokenizers", "models")
+    return upgraded | {
+        "spec": spec.essence(),
+        "fingerprint": spec.fingerprint_of(description["inputs"]),
+        "defaults": {work_key(spec): specs.defaults_of(old.kind, old.settings)} if is_entry else {},
+    }
+
+
+def _from_last_plan(project: Project, stage: str, fingerprint: str) -> Values:
+    """Return the spec and the inputs of the first release's unfinished work, which only its last plan recorded."""
+    with suppress(LehrError):  # The last plan lacks the stage, or results/ no longer has what that needed.
+        essence = _last_planned(project, stage)
+        spec = Spec.from_essence(essence)
+        inputs = spec.inputs({need.stage: Artefact.at(project.folder(need.stage)) for need in spec.needs.values()})
+        if digest([{key: essence[key] for key in spec.essence()}, inputs]) == fingerprint:
+            return {"spec": essence, "inputs": inputs}
+    return {}
+
+
+def _last_planned(project: Project, stage: str) -> Values:
+    file = project.spec_file(stage)
+    if project.spec_file("any").parent.exists() or not (project.root / "dvc.lock").exists():
+        return read_json(file)
+    # DVC has deleted the spec files, as it does before it runs the plan. Its cache still has them.
+    from dvc.api import DVCFileSystem
+    from dvc.exceptions import DvcException
+
+    try:
+        return json.loads(DVCFileSystem(str(project.root)).read_bytes(file.relative_to(project.root).as_posix()))
+    except (DvcException, OSError) as error:
+        raise LehrError(f"{file} is not in DVC's cache: {error}") from None
+
+
+def _move(project: Project, folder: Path, fingerprint: str) -> None:
+    """Move a folder of the store to its new fingerprint. What is there already stays, and `lehr gc` frees the rest."""
+    target = project.work / fingerprint
+    if folder == target or not folder.exists():
+        return
+    with store_lock(project), suppress(FileNotFoundError):  # Another command has just moved it.
+        target.mkdir(exist_ok=True)
+        for path in sorted(folder.iterdir(), key=lambda path: path.name == RECORD):
+            if not (target / path.name).exists():
+                path.rename(target / path.name)
+        if not any(folder.iterdir()):
+            folder.rmdir()
+
+
+def _upgrade_lock(project: Project, params: Params, lock: Lock) -> None:
+    lock.old = {masked_url(name): pin for name, pin in lock.old.items()}  # The first release stored secrets.
+    _name_shares_by_max_bytes(project, params, lock)
+    # A model may be half trained on a mirror alone. If there is one, all that was planned keeps its defaults.
+    if lock.old and any(entry.runtime.mirror for _, _, entry in params.models()):
+        kinds = {"runs": "pretrain", "phases": "pretrain", "sft": "sft", "dpo": "dpo"}
+        kept = {f"sources/{name}": specs.defaults_of("source", each.chosen()) for name, each in params.sources.items()}
+        kept |= {f"tokenizers/{name}": {} for name in params.tokenizers}
+        for section, name, _ in params.models():
+            kept[f"models/{name}"] = specs.defaults_of(kinds.get(section, section), {})
+        lock.defaults = {stage: {ANY_WORK: values} for stage, values in kept.items()}
+
+
+def _name_shares_by_max_bytes(project: Project, params: Params, lock: Lock) -> None:
+    """Give the shares that the first release locked the `max_bytes` with which their sources were built."""
+    unmarked = {name: entry for name, entry in lock.old.items() if "share" in entry and "max_bytes" not in entry}
+    migrated = {}
+    for name, source in params.sources.items():
+        entry = unmarked.get(share_name(source, None))
+        if entry is None:
+            continue
+        built = artefact_if_any(project.folder(f"sources/{name}"))
+        max_bytes = source.max_bytes
+        if built is not None and built.settings.get("validation") == entry["share"]:
+            max_bytes = built.settings.get("max_bytes")
+        lock.old.pop(share_name(source, None), None)
+        migrated[share_name(source, max_bytes)] = entry | {"max_bytes": max_bytes}
+    lock.old |= migrated

@@ -1,0 +1,107 @@
+"""Work that was begun under other defaults keeps them, so that a change of a default trains nothing again.
+
+A migration notes in sources.lock the values that such a stage had, under the `work_key` of its spec. They stand in for
+the settings that the user has not written, for as long as they lead to that same work. An entry that would start
+afresh in any case, because it or its data was edited, is new work, and gets today's defaults.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from lehr.disk import digest
+from lehr.errors import LehrError
+from lehr.params.base import merged
+from lehr.pipeline.plan.draft import ModelInfo, Plan
+from lehr.pipeline.spec import Spec
+from lehr.pipeline.training_path import learning_settings
+
+ANY_WORK = "any"
+"""The key of work whose spec is not known. The first plan replaces it with that of the spec that it makes."""
+
+
+def work_key(spec: Spec) -> str:
+    """Return a hash that stays the same as long as a stage can go on from its stored work, if its inputs do."""
+    essence = spec.essence()
+    pins = list(essence["files"].values())  # Without their keys, which have the entry's name in them.
+    if spec.kind in ("source", "media"):  # Other settings may well give the same text.
+        return digest(pins[0]["digest"])
+    return digest([learning_settings(essence["settings"]), pins])
+
+
+def keep_for_sources(plan: Plan) -> None:
+    """Give each source whose files are unchanged the values that it had. Call this before the sources are added."""
+    for name, source in plan.params.sources.items():
+        stage = f"sources/{name}"
+        key = digest(plan.lock.pin(f"sources.{name}.path", source.path)["digest"])
+        known = plan.lock.defaults.get(stage, {})
+        values = known.get(key, known.get(ANY_WORK))
+        if values is not None:
+            with suppress(ValueError):  # The entry has a setting that does not go with them.
+                _fill_in(plan, "sources", name, values)
+                _keep(plan, stage, key, values)
+
+
+def keep_for_tokenizers(plan: Plan) -> None:
+    """Note the tokenizers that are as they were, since a model is new work if its tokenizer is."""
+    for name in plan.params.tokenizers:
+        stage = f"tokenizers/{name}"
+        key = work_key(plan.specs[stage])
+        same_text = all(f"sources/{source}" in plan.kept for source in plan.params.tokenizers[name].train_on)
+        if same_text and plan.lock.defaults.get(stage, {}).keys() & {key, ANY_WORK}:
+            _keep(plan, stage, key, {})
+
+
+def add_model(plan: Plan, section: str, name: str, add: Callable[[Plan, str, Any], ModelInfo]) -> None:
+    """Add a model's stages by calling `add`, with the values that it had if they lead to the same work."""
+    stage = f"models/{name}"
+    for key, values in _known_work(plan, stage):
+        trial = replace(plan, specs=dict(plan.specs), warnings=list(plan.warnings), notes=list(plan.notes))
+        try:
+            info = add(trial, name, _fill_in(trial, section, name, values))
+        except (LehrError, ValueError):  # The entry has been edited into one that needs today's defaults.
+            continue
+        spec = trial.specs[stage]
+        if key in (work_key(spec), ANY_WORK) and _upstream(spec, info) <= plan.kept.keys():
+            vars(plan).update(vars(trial))
+            plan.models[name] = info
+            _keep(plan, stage, work_key(spec), values)
+            return
+    plan.models[name] = add(plan, name, getattr(plan.params, section)[name])
+
+
+def _known_work(plan: Plan, stage: str) -> list[tuple[str, dict[str, Any]]]:
+    """List the keys and values of a model's stored work, and of models that have left, as it may be one renamed."""
+    present = {f"models/{name}" for _, name, _ in plan.params.models()}
+    known = sorted(plan.lock.defaults.get(stage, {}).items(), key=lambda work: work[0] == ANY_WORK)
+    for other, work in plan.lock.defaults.items():
+        if other.startswith("models/") and other not in present:
+            known += [(key, values) for key, values in work.items() if key != ANY_WORK]
+    return known
+
+
+def _upstream(spec: Spec, info: ModelInfo) -> set[str]:
+    """Return the stages of the sources, the tokenizer and the parent that a model is made from."""
+    stages = {f"sources/{source}" for source in spec.settings.get("mixture", ())}
+    if "model" in spec.needs:
+        stages.add(spec.needs["model"].stage)
+    elif spec.kind == "pretrain":
+        stages.add(f"tokenizers/{info.tokenizer}")
+    return stages
+
+
+def _fill_in(plan: Plan, section: str, name: str, values: dict[str, Any]) -> Any:
+    """Put values under those that the user wrote in an entry of the plan's params, and return the new entry."""
+    entries = getattr(plan.params, section)
+    written = entries[name].model_dump(by_alias=True, exclude_unset=True)
+    entry = type(entries[name]).model_validate(merged(values, written))
+    plan.params = plan.params.model_copy(update={section: entries | {name: entry}})
+    return entry
+
+
+def _keep(plan: Plan, stage: str, key: str, values: dict[str, Any]) -> None:
+    known = plan.lock.defaults.setdefault(stage, {})
+    known.pop(ANY_WORK, None)
+    known[key] = values
+    plan.kept[stage] = values
