@@ -13,6 +13,7 @@ from lehr.commands.cleanup import discard
 from lehr.params.bookkeeping import BOOKKEEPING
 from lehr.params.training import Run
 from lehr.params.tuning import Sft
+from lehr.pipeline.project import Project
 from lehr.pipeline.training_path import TrainingPath
 from lehr.train.step import Stepper
 
@@ -311,3 +312,14 @@ def test_the_forecast_of_random_edits_is_what_then_happens(sandbox, steps, capsy
         for _ in range(generator.choice([1, 1, 2])):
             random_edit(sandbox, generator.choice)
     assert certain >= 3
+
+
+def test_the_reason_is_against_the_projects_own_result_and_not_an_experiments(sandbox):
+    sandbox.build("models/small")
+    copy = Sandbox(sandbox.root / ".dvc/tmp/exps/copy", sandbox.params, fill=False)
+    shutil.copytree(sandbox.root / "workflow", copy.root / "workflow")
+    copy.project = Project(copy.root, sandbox.project.work)
+    copy.set(runs={"small": {"optimizer": {"lr": 0.01}}}).build("models/small")
+    assert small(sandbox.set(runs={"small": {"seed": 3}})).why == "seed changed"
+    (sandbox.results / "models/small/manifest.json").unlink()  # As Snakemake does before it runs the stage.
+    assert small(sandbox).why == "seed changed"

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import Sandbox, write_jsonl
+from helpers import Sandbox, stories, write_jsonl
 
 pytestmark = pytest.mark.xdist_group("engines")
 
@@ -113,6 +113,47 @@ def test_an_experiment_adds_a_run_in_a_temporary_copy(by_dvc, tmp_path):
         "report",
     }
     assert "new" in sandbox.dvc("exp", "show", "--json")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["data/notes.jsonl", "../outside.jsonl"])
+def test_a_temporary_copy_reads_the_present_data_that_git_lacks(tmp_path, place):
+    sandbox = Sandbox(tmp_path / "project").set(sources={"notes": {"path": place, "validation": 0}})
+    write_jsonl(sandbox.root / place, [{"text": text} for text in stories(100)])
+    sandbox.build("sources/notes")
+    sandbox.commit()
+    assert "data/" not in sandbox.run("git", "ls-files")
+    write_jsonl(sandbox.root / place, [{"text": text} for text in stories(150)])
+    assert "no file matches" not in sandbox.dvc("exp", "run", "--temp", "source@notes")
+    built = [json.loads(file.read_text()) for file in sandbox.root.glob(".work/*/built-*/manifest.json")]
+    assert sorted(each["facts"]["train"]["documents"] for each in built) == [100, 150]
+
+
+@pytest.mark.slow
+def test_snakemake_names_the_step_after_which_its_results_can_be_pushed(by_snakemake, tmp_path):
+    origin = copy_of(by_snakemake, tmp_path)
+    assert "`dvc repro`" in by_snakemake.output and "`dvc repro`" in origin.lehr("plan")
+    origin.dvc("remote", "add", "--default", "shelf", str(tmp_path / "remote"))
+    origin.commit()
+    origin.run("git", "clone", "--quiet", ".", str(tmp_path / "clone"))
+    clone = Sandbox(tmp_path / "clone", origin.params, fill=False)
+    assert "`dvc repro`" in clone.lehr("plan", ok=False)
+
+    before = origin.builds()
+    origin.dvc("repro")
+    assert origin.built_since(before) == set() and "`dvc repro`" not in origin.lehr("plan")
+    origin.dvc("push")
+    origin.commit()
+    clone.run("git", "checkout", "--quiet", ".")
+    clone.run("git", "pull", "--quiet")
+    assert "`dvc repro`" not in clone.lehr("plan", ok=False)
+    clone.dvc("pull")
+    assert clone.weights() == by_snakemake.weights()
+
+
+@pytest.mark.slow
+def test_only_what_was_built_before_is_called_cached(by_snakemake):
+    assert "evals/small" in by_snakemake.output and ": cached" not in by_snakemake.output
 
 
 @pytest.mark.slow

@@ -170,8 +170,8 @@ def _move(project: Project, folder: Path, fingerprint: str) -> None:
 def _upgrade_lock(project: Project, params: Params, lock: Lock) -> None:
     lock.old = {masked_url(name): pin for name, pin in lock.old.items()}  # The first release stored secrets.
     _name_shares_by_max_bytes(project, params, lock)
-    # A model may be half trained on a mirror alone. If there is one, all that was planned keeps its defaults.
-    if lock.old and any(entry.runtime.mirror for _, _, entry in params.models()):
+    # A model may be half trained on a mirror alone. If there is one, the whole project keeps its defaults.
+    if any(entry.runtime.mirror for _, _, entry in params.models()):
         kinds = {"runs": "pretrain", "phases": "pretrain", "sft": "sft", "dpo": "dpo"}
         kept = {f"sources/{name}": specs.defaults_of("source", each.chosen()) for name, each in params.sources.items()}
         kept |= {f"tokenizers/{name}": {} for name in params.tokenizers}

@@ -115,7 +115,7 @@ def _as_written(keys: list[str], before: Mapping[str, Any], now: Mapping[str, An
         written = [key for key in written if key not in _IN_STEPS | {"tokens"}]  # As `tokens: 20x` follows the size.
     chosen_before, chosen_now = (set((each["recipe"] or {}).get("sets", ())) for each in (before, now))
     if chosen_before and chosen_now:  # What the recipe has moved, the user has not touched.
-        written = [key for key in written if key not in {"recipe", *(chosen_before & chosen_now)}] or written
+        written = [key for key in written if key not in {"recipe", *(chosen_before & chosen_now)}]
     for key, followers in _FOLLOWERS.items():
         if key in written:
             written = [other for other in written if other not in followers]
