@@ -91,5 +91,5 @@ def read_examples(tokenizer, file, rows=None, **settings):
     """Return a file's examples and their encoder. `rows` are first written to it as JSON Lines."""
     if rows is not None:
         write_jsonl(file, rows)
-    encoder = Encoder(Sft(origin="base", pairs=file.name, **settings), tokenizer, 4000)
+    encoder = Encoder(Sft(origin="base", pairs=file.name, **{"bad_rows": "skip"} | settings), tokenizer, 4000)
     return list(encoder.examples(list_files(file.name, file.parent))), encoder

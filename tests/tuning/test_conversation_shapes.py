@@ -164,7 +164,7 @@ def test_templates_may_name_lists_of_messages(read):
 
 def test_text_that_looks_like_messages_is_a_raw_completion(read):
     completion = json.dumps([QUESTION])
-    assert read([{"prompt": "Write a chat: ", "completion": completion}])[0] == [
+    assert read([{"prompt": "Write a chat: ", "completion": completion}], chat=False)[0] == [
         f"Write a chat: ⟦{completion}<|endoftext|>⟧"
     ]
 
@@ -197,8 +197,6 @@ def test_a_row_that_cannot_be_taught_is_counted_and_named(read, tmp_path, row, k
 @pytest.mark.parametrize(
     ("row", "note"),
     [
-        ({"prompt": "a", "completion": "b", "system": "Be kind"}, "'system' is read only with `chat: true`"),
-        ({"messages": [{"role": "system", "content": "a"}, QUESTION, reply("b")], "system": "c"}, "'system' is left"),
         ({"messages": [reply("Hello"), QUESTION, reply("Six.")]}, "opens the conversation"),
         ({"instruction": None, "output": "Six."}, "a message of the user is empty"),
         (SHAPES["reasoning"][0], "no place for `reasoning_content`"),
@@ -210,6 +208,7 @@ def test_a_row_that_is_not_taught_as_it_stands_gets_a_note(read, row, note):
     assert len(texts) == 2 and note in sentence and sentence.endswith("rows.jsonl, line 2.")
 
 
-def test_bad_rows_stop_at_a_row_that_the_template_cannot_write(read):
+def test_a_row_that_the_template_cannot_write_is_a_loss_that_stops_training(read):
+    _, reader = read([SHAPES["openai tools"][0]], chat_template=TEMPLATES["no calls"], bad_rows="stop")
     with pytest.raises(LehrError, match=r"line 1: the chat template leaves out .* message 3 \(tool\)"):
-        read([SHAPES["openai tools"][0]], chat_template=TEMPLATES["no calls"], bad_rows="stop")
+        reader.require_most()

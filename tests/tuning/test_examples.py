@@ -10,7 +10,7 @@ from tuning_helpers import save_tokenizer
 
 from lehr.data.io.files import list_files
 from lehr.data.sft.chat import CHATML, HEADINGS, Chat
-from lehr.data.sft.pairs import Encoder, Example, split
+from lehr.data.sft.pairs import Encoder, Example
 from lehr.data.tokenizer.text_tokenizer import Tokenizer
 from lehr.errors import LehrError
 from lehr.params.tuning import Sft
@@ -30,7 +30,7 @@ def tokenizer(tmp_path_factory):
 def encode(tokenizer, tmp_path):
     def run(rows, name="pairs.jsonl", **settings):
         (tmp_path / name).write_text(rows) if isinstance(rows, str) else write_jsonl(tmp_path / name, rows)
-        encoder = Encoder(Sft(origin="base", pairs=name, **settings), tokenizer, 100)
+        encoder = Encoder(Sft(origin="base", pairs=name, **{"bad_rows": "skip"} | settings), tokenizer, 100)
         return list(encoder.examples(list_files(name, tmp_path))), encoder.reader
 
     return run
@@ -136,13 +136,6 @@ def test_templates_that_cannot_work_are_named(encode):
     picky = "{% if messages[0].role == 'system' %}{{ raise_exception('no system role') }}{% endif %}" + CHATML
     _, reader = encode([{"messages": MESSAGES}], chat_template=picky, system="Be kind")
     assert "no system role" in reader.first["malformed"]
-
-
-@given(st.lists(st.integers(0, 2**64 - 1), min_size=2, unique=True), st.floats(0.001, 0.999))
-def test_the_split_fills_both_sides_and_keeps_copies_together(keys, share):
-    training, held_out = split([Example.of([], [], key=key) for key in keys * 2], share)
-    assert training and held_out and len(training) + len(held_out) == 2 * len(keys)
-    assert not {each.key for each in training} & {each.key for each in held_out}
 
 
 @pytest.mark.hub

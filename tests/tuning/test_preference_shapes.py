@@ -6,7 +6,6 @@ from chat_helpers import reply, user
 from helpers import write_jsonl
 
 from lehr.data.io.files import list_files
-from lehr.data.sft.pairs import split
 from lehr.data.sft.preferences import PreferenceEncoder
 from lehr.data.tokenizer.text_tokenizer import Tokenizer, save_bytes_tokenizer
 from lehr.params.tuning import Dpo
@@ -55,7 +54,7 @@ def encoded(folder, rows, name="pairs.jsonl", **settings):
         pd.DataFrame(rows).to_csv(folder / name, index=False)
     else:
         pd.DataFrame(rows).to_parquet(folder / name)
-    encoder = PreferenceEncoder(Dpo(origin="base", pairs=name, **settings), Tokenizer(folder), 200)
+    encoder = PreferenceEncoder(Dpo(origin="base", pairs=name, bad_rows="skip", **settings), Tokenizer(folder), 200)
     return encoder, list(encoder.examples(list_files(name, folder)))
 
 
@@ -130,6 +129,8 @@ def test_the_pairs_of_one_prompt_are_held_out_together(tmp_path, prompt_in_both)
                 rows.append({"chosen": prompt + chosen, "rejected": prompt + rejected})
             else:
                 rows.append({"prompt": prompt, "chosen": chosen, "rejected": rejected})
-    _, pairs = encoded(tmp_path, rows)
-    training, validation = ({pair.chosen.question.split("?")[0] for pair in side} for side in split(pairs, 0.3))
+    encoder, _ = encoded(tmp_path, rows, validation=0.3)
+    sets = encoder.sets(list_files("pairs.jsonl", tmp_path), [])
+    training, validation = ({pair.chosen.question.split("?")[0] for pair in side} for side in sets)
+    assert len(validation) == 12
     assert validation and not training & validation

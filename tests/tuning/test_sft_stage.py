@@ -91,7 +91,10 @@ def test_an_example_that_runs_out_of_memory_is_skipped_for_good(sandbox, monkeyp
         return forward(model, batch, **options)
 
     monkeypatch.setattr(LanguageModel, "forward", cramped)
-    with_base(sandbox, validation=0, epochs=3, batch_examples=4, stop_after=2).build("models/tuned")
+    with_base(sandbox, validation=0, epochs=3, batch_examples=4, stop_after=2)
+    with pytest.raises(LehrError, match=r"1 of 8 .*line 8.*max_dropped: 0\.13"):
+        sandbox.build("models/tuned")
+    sandbox.set(sft={"tuned": {"max_dropped": 0.13}}).build("models/tuned")
     assert failures
     failures.clear()
     sandbox.set(sft={"tuned": {"stop_after": None}}).build("models/tuned")
@@ -138,7 +141,8 @@ def test_it_is_an_error_if_every_example_is_too_long(sandbox):
 
 def test_examples_can_be_seen_before_training(sandbox):
     write_jsonl(sandbox.root / "data/pairs.jsonl", [{"prompt": "a", "completion": "b"}, {"prompt": "c"}])
-    with_base(sandbox).build("models/base")
+    with_base(sandbox, bad_rows="skip").build("models/base")
+    sandbox.set(sft={"tuned": {"bad_rows": "stop"}})
     first, totals, dropped = describe_examples(sandbox.project, "tuned", 3)
     assert "a⟦b<|endoftext|>⟧" in first and "3 tokens, 2 with loss" in totals and "malformed: 1" in dropped
 
@@ -146,7 +150,7 @@ def test_examples_can_be_seen_before_training(sandbox):
 def test_examples_show_their_tokens_and_no_control_character(sandbox):
     rows = [{"prompt": "\x1b[2J\r\x9b\u202e", "completion": "\x07"}, {"prompt": "a"}, {"prompt": "b"}]
     write_jsonl(sandbox.root / "data/pairs.jsonl", rows)
-    with_base(sandbox).build("models/base")
+    with_base(sandbox, bad_rows="skip").build("models/base")
     assert r"\x1b[2J\r\x9b\u202e⟦\x07<|endoftext|>⟧" in next(describe_examples(sandbox.project, "tuned", 1))
     table, second, third, _, _ = describe_examples(sandbox.project, "tuned", 1, tokens=True, dropped=True)
     tokenizer = lehr.load(sandbox.root / "base").tokenizer

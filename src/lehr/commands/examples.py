@@ -10,7 +10,8 @@ from lehr.data.sft.pairs import BaseEncoder, Encoder, Example
 from lehr.data.sft.preferences import PreferenceEncoder, PreferencePair
 from lehr.data.tokenizer.text_tokenizer import Tokenizer
 from lehr.errors import LehrError, nearest
-from lehr.params.tuning import FINE_TUNES, Dpo, FineTune, Sft
+from lehr.params.load import load_params
+from lehr.params.tuning import FINE_TUNES, Dpo, FineTune
 from lehr.pipeline.plan.build import make_plan
 from lehr.pipeline.project import Project
 
@@ -22,10 +23,12 @@ def describe_examples(
 
     `tokens` lists an example's tokens in place of its text. `dropped` names every record that is dropped or has a note.
     """
-    plan = make_plan(project)
-    fine_tunes = plan.params.fine_tunes()
+    fine_tunes = load_params(project.root / "params.yaml").fine_tunes()
     if name not in fine_tunes:
         raise LehrError(f"params.yaml has no sft entry '{name}', and no dpo entry. {nearest(name, fine_tunes)}")
+    section = "dpo" if isinstance(fine_tunes[name], Dpo) else "sft"
+    # What stops training must not stop the listing, by which the user finds all such records.
+    plan = make_plan(project, {section: {name: {"bad_rows": "skip", "max_dropped": 1}}})
     spec = plan.specs[f"models/{name}"]
     model_info = plan.models[name]
     settings = FINE_TUNES[spec.kind].model_validate(spec.settings)
@@ -62,7 +65,6 @@ def encoder_for(settings: FineTune, tokenizer: Tokenizer, limit: int) -> BaseEnc
     """Return the encoder that a fine-tune's stage will use."""
     if isinstance(settings, Dpo):
         return PreferenceEncoder(settings, tokenizer, limit)
-    assert isinstance(settings, Sft)
     return Encoder(settings, tokenizer, limit)
 
 

@@ -32,22 +32,28 @@ class FineTune(Reading):
     """The examples: a file, a folder, a glob or a URL."""
     prompt: str | None = None
     """A template over the file's fields. Without templates, each record's shape is told from its fields."""
-    chat: bool = False
-    """Treat prompt and completion as a user's message and its reply, under the chat template."""
+    chat: bool | Literal["auto"] = "auto"
+    """Treat prompt and completion as a user's message and its reply, under the chat template. `auto` does for a model
+    that chats, unless `prompt` or `completion` has words of its own."""
     system: str | None = None
-    """A system message for the conversations that have none."""
+    """A system message for the conversations that have none. It becomes the default of the tuned model's template. The
+    default is that of the model that is tuned, and `""` is none."""
     chat_template: str | None = None
     """A Jinja template, or a file that holds one. The default is the model's own, or else ChatML."""
-    bos: bool = False
-    """Put the tokenizer's start token before each raw prompt, and before each conversation whose template has none."""
-    bad_rows: Literal["stop", "skip"] = "skip"
-    """Whether a malformed or unteachable record stops the stage, or is counted and reported."""
+    bos: bool | Literal["auto"] = "auto"
+    """Put the start token before each raw prompt, and before each conversation whose template has none. `auto` does
+    for a raw prompt, if the model's prompts have one."""
+    max_dropped: float = Field(0.05, ge=0, le=1)
+    """The largest share of the records that may be lost as overlong, empty, tied, unteachable or out of memory."""
     limit: Count | None = None
     """Read only this many records, from the start. The default is all."""
     max_length: Count | None = None
     """The most tokens in an example. Longer ones are counted and dropped. The default is the model's context."""
     validation: Validation = 0.1
     """The share of examples that is held out, or the path of held-out examples."""
+    split: Literal["groups", "hash"] = "groups"
+    """`groups` holds out that share, and keeps records that share a question together. With `hash`, each record's
+    prompt alone decides, so adding records moves none."""
     method: Literal["lora", "full"] = "lora"
     """Train adapters, or every weight."""
     rank: int = Field(16, ge=1, le=4096)
@@ -113,8 +119,8 @@ class FineTune(Reading):
     def _consistent(self) -> Self:
         if isinstance(self.validation, int):
             raise KeyProblem("validation", "must be a share below 1, such as 0.05, or a path.")
-        if self.system and self.templated and not self.chat:
-            raise KeyProblem("system", "is for conversations. Add `chat: true`, or put the text into `prompt`.")
+        if self.system and self.templated and self.chat is False:
+            raise KeyProblem("system", "is for conversations. Remove `chat: false`, or put the text into `prompt`.")
         if self.moments == "8bit" and self.method == "lora":
             raise KeyProblem("moments", "8bit is for `method: full`. Adapters' moments are small anyway.")
         if self.stop_after == 0:
@@ -125,6 +131,11 @@ class FineTune(Reading):
     def templated(self) -> bool:
         """Whether templates say how a record becomes an example."""
         return self.prompt is not None
+
+    @property
+    def templates(self) -> list[str]:
+        """The templates of the prompt and of the replies."""
+        return ["{prompt}" if self.prompt is None else self.prompt]  # An empty prompt is allowed.
 
 
 class Sft(FineTune):
@@ -148,6 +159,11 @@ class Sft(FineTune):
         """Whether templates say how a record becomes an example."""
         return self.prompt is not None or self.completion is not None
 
+    @property
+    def templates(self) -> list[str]:
+        """The templates of the prompt and of the completion."""
+        return [*super().templates, self.completion or "{completion}"]
+
 
 class Dpo(FineTune):
     """An entry of `dpo`. It also takes the settings of `sft`, but for `completion`, `messages` and `objective`."""
@@ -161,6 +177,11 @@ class Dpo(FineTune):
     """The scale of the rewards. With a higher one, the model stays closer to the one that it starts from."""
     lr: Positive | None = None
     """AdamW's peak rate. The default is a tenth of that under `sft`: for a transformers model, 2e-5 with LoRA."""
+
+    @property
+    def templates(self) -> list[str]:
+        """The templates of the prompt and of the two replies."""
+        return [*super().templates, self.chosen_template, self.rejected_template]
 
 
 FINE_TUNES: dict[str, type[FineTune]] = {"sft": Sft, "dpo": Dpo}

@@ -6,6 +6,7 @@ From a record to text, with no tokenizer:
 - example_reader.py reads the records, and counts those that give no example.
 - pair_shapes.py tells a record's shape, and gives a prompt and its completion, or a conversation.
 - messages.py puts a conversation's turns and tools, however a data set spells them, into one form.
+- split.py says which records are held out.
 
 From a conversation to labelled tokens, with no knowledge of files:
 

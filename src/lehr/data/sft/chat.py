@@ -19,6 +19,7 @@ from lehr.errors import LehrError
 TEMPLATE_FILE = "chat_template.jinja"
 ADD_BOS = "lehr_add_bos"
 """The key of generation_config.json that says whether a fine-tune's prompts began with the start token."""
+_DEFAULT_SYSTEM = re.compile(r"""^\{% set lehr_system = ("(?:[^"\\]|\\.)*") %\}.*?\{\{ '' \}\}""")
 
 
 class Refused(LehrError):
@@ -33,7 +34,38 @@ def own_template(tokenizer: Tokenizer) -> str | None:
         source = file.read_text(encoding="utf-8")
     elif isinstance(source, list):  # Several templates, by name.
         source = next((named["template"] for named in source if named["name"] == "default"), None)
-    return None if source == PLAIN else source
+    if source is None or source == PLAIN:
+        return None
+    manifest = tokenizer.folder / "manifest.json"
+    if manifest.exists() and not default_system(source):  # A stored fine-tune may have its `system` only here.
+        system = read_json(manifest).get("spec", {}).get("settings", {}).get("system")
+        return with_default_system(tokenizer, source, system)
+    return source
+
+
+def with_default_system(tokenizer: Tokenizer, source: str, system: str | None) -> str:
+    """Return a template that gives a conversation this system message, or none, if it has none of its own.
+
+    The message is in the template, so that other tools and the model's descendants give it too.
+    """
+    source = _DEFAULT_SYSTEM.sub("", source)
+    if not system:
+        return source
+    content = (
+        "[{'type': 'text', 'text': lehr_system}]" if Chat(tokenizer, source).dialect.wants_parts else "lehr_system"
+    )
+    return (
+        f"{{% set lehr_system = {json.dumps(system, ensure_ascii=False)} %}}"
+        "{% if messages and messages[0]['role'] not in ['system', 'developer'] %}"
+        f"{{% set messages = [{{'role': 'system', 'content': {content} }}] + messages %}}"
+        "{% endif %}{{ '' }}"  # Jinja would trim a line break that came straight after the block.
+    ) + source
+
+
+def default_system(source: str | None) -> str | None:
+    """Return the system message that `with_default_system` gave a template."""
+    match = _DEFAULT_SYSTEM.match(source or "")
+    return json.loads(match[1]) if match else None
 
 
 def default_template(tokenizer: Tokenizer) -> str:
@@ -139,7 +171,7 @@ class Chat:
 
     def save(self, folder: Path) -> None:
         """Put the template beside a copy of the tokenizer, unless it came with that."""
-        if self.source != own_template(self.tokenizer):
+        if self.source != own_template(self.tokenizer) or default_system(self.source):
             write_text(folder / TEMPLATE_FILE, self.source)
 
     def render(self, messages: Sequence[Message], ask: bool = False, tools: Any = None) -> str:

@@ -1,6 +1,7 @@
 """Reading the records of a fine-tune, with an account of those that give no example."""
 
 import json
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -10,10 +11,15 @@ from typing import Any, Generic, TypeVar
 from lehr.console import printable
 from lehr.data.io.files import File
 from lehr.data.io.records import BadRow, Reader, Record, format_of
-from lehr.data.sft.messages import Unusable, are_messages
+from lehr.data.sft.messages import Unusable, are_messages, is_blank
+from lehr.errors import LehrError
 from lehr.params.tuning import FineTune
 
 Content = TypeVar("Content")
+
+# What `max_dropped` limits. A malformed record is for `bad_rows`, and a rejected one is meant to be left out.
+_LOSSES = ("overlong", "empty", "tied", "unteachable", "out of memory")
+_REMEDIES = {"overlong": "Raise `max_length` or the model's context", "out of memory": "Lower `max_length`"}
 
 
 def checked(read: Callable[[Record], Content], record: Record) -> Content:
@@ -61,6 +67,11 @@ class ExampleReader(Reader, ABC, Generic[Content]):
         """`wanted` are the fields that may be read, by which a table's header is found."""
         super().__init__(settings.reading(), wanted=wanted)
         self.limit = settings.limit
+        self.max_dropped = settings.max_dropped
+        self.read = 0
+        """The records so far, without blank ones."""
+        self.lost: Counter[str] = Counter()
+        """Those of them that count towards `max_dropped`."""
         self.first: dict[str, str] = {}
         """For each reason to drop a record, the first record that was dropped, and why."""
         self.noted: Counter[str] = Counter()
@@ -84,6 +95,10 @@ class ExampleReader(Reader, ABC, Generic[Content]):
     def contents(self, files: Sequence[File]) -> Iterator[tuple[Content, str]]:
         """Yield each usable record's example, with its file and line."""
         for record in islice(self.all(files), self.limit):
+            if all(is_blank(value) for value in record.fields.values()):
+                self.dropped["empty"] += 1
+                continue
+            self.read += 1
             try:
                 yield self.shape(record), record.where
             except Unusable as problem:
@@ -91,16 +106,32 @@ class ExampleReader(Reader, ABC, Generic[Content]):
 
     def reject(self, error: BadRow) -> None:
         """A row that cannot be parsed is malformed too."""
+        self.read += 1
         self.drop("malformed", str(error))
 
     def drop(self, kind: str, cause: str) -> None:
         """Count a record that gives no example."""
         cause = printable(cause)  # It may quote the record.
-        if kind in ("malformed", "unteachable") and self.options.bad_rows == "stop":
+        if kind == "malformed" and self.options.bad_rows == "stop":
             super().reject(BadRow(cause))
         self.dropped[kind] += 1
+        if kind in _LOSSES:
+            self.lost[kind] += 1
         self.first.setdefault(kind, cause)
         self.listener(f"Dropped as {kind}: {cause}")
+
+    def require_most(self) -> None:
+        """Raise if more of the records were lost than `max_dropped` allows."""
+        lost = self.lost.total()
+        if lost <= self.max_dropped * self.read:
+            return
+        ((kind, _),) = self.lost.most_common(1)
+        remedy = _REMEDIES.get(kind, "Correct the records")
+        enough = math.ceil(100 * lost / self.read) / 100
+        raise LehrError(
+            f"{lost:,} of {self.read:,} records would not be taught. {' '.join(self.report())} "
+            f"{remedy}, or set `max_dropped: {enough:g}` to train without them."
+        )
 
     def note(self, note: str, where: str) -> None:
         """Count a record that is kept, though it is not taught quite as it stands."""

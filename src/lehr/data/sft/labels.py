@@ -32,6 +32,8 @@ class Labelled:
     """The tokens that close its tool calls, at which generation must stop too."""
     notes: list[str]
     """What the user should know of how it is taught. Each goes on from "Kept, though"."""
+    chats: bool = True
+    """Whether it is in the form of the chat template, and not raw text."""
 
 
 def label(chat: "Chat", messages: Sequence[Message], tools: Any = None) -> Labelled:

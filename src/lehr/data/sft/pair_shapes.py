@@ -1,7 +1,8 @@
 """From a record to a fine-tuning example's text, whichever of the usual shapes the record has."""
 
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,6 +24,10 @@ from lehr.params.tuning import FineTune, Sft
 
 CHAT_FIELDS = ("messages", "conversations")
 _SYSTEM_FIELDS = ("system", "system_prompt")
+_INPUT_FIELDS = ("input", "context")
+PROMPT_FIELDS = ("prompt", "instruction", "question", *_INPUT_FIELDS, "passage", "document", "article")
+_REPLY_FIELDS = ("chosen", "completion", "output", "response", "answer")
+_REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
 _VERDICT_FIELDS = ("label", "kto_tag")  # Unpaired preference data says here whether the completion is a good one.
 _PLACEHOLDER = re.compile(r"\{\{|\{([^{}\"\n]+)\}")
 _STARTS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["']""")
@@ -34,12 +39,16 @@ class Pair:
 
     prompt: str
     completion: str
-    notes: tuple[str, ...] = ()
-    """What the user should know of how the record was read. Each goes on from "Kept, though"."""
+    is_one_text: bool = False
+    """Whether the two were cut from one text, so that they are no question and its answer."""
 
     def question(self) -> str:
         """Return the text that decides its side of the split, so that two answers to one prompt stay together."""
         return self.prompt or self.completion
+
+    def questions(self) -> list[str]:
+        """Return what it asks."""
+        return [self.question()]
 
     def texts(self) -> list[str]:
         """Return all of its text."""
@@ -62,7 +71,11 @@ class Conversation:
 
     def question(self) -> str:
         """Return the text that decides its side of the split: all that the user says."""
-        return "\n".join(message["content"] for message in self.messages if message["role"] == "user")
+        return "\n".join(self.questions())
+
+    def questions(self) -> list[str]:
+        """Return the user's messages."""
+        return [message["content"] for message in self.messages if message["role"] == "user"]
 
     def texts(self) -> list[str]:
         """Return the text of each message."""
@@ -78,43 +91,46 @@ class Conversation:
 def wanted_fields(settings: Sft) -> list[str]:
     """Return the fields that may be read, by which the reader finds a table's header."""
     if settings.templated:
-        prompt_template, completion_template = _templates(settings)
-        return fields_in(prompt_template) + fields_in(completion_template)
+        return [name for template in settings.templates for name in fields_in(template)]
     return [settings.messages or "messages", "conversations", "instruction", "output", "prompt", "completion"]
 
 
-def shape(record: Record, settings: Sft) -> Pair | Conversation:
-    """Return the example in a record, or raise Unusable.
-
-    The user's templates come first, then `messages`, ShareGPT, Alpaca, and prompt and completion.
-    """
-    return checked(partial(_shape, settings=settings), record)
-
-
 def _shape(record: Record, settings: Sft) -> Pair | Conversation:
-    if all(is_blank(value) for value in record.fields.values()):
-        raise Unusable("empty", "it is empty")
+    """The user's templates come first, then `messages`, ShareGPT, Alpaca, and prompt and completion."""
     if settings.templated:
         return _from_templates(record, settings)
     for name in _VERDICT_FIELDS:
         if truth(record.get(name, None)) is False:
             raise Unusable("rejected", f"its field '{name}' is false, by which a preference file marks a bad answer")
+    if settings.messages:
+        return _conversation(messages_in(record, settings.messages), record, settings)
 
-    chat_field = settings.messages or next((name for name in CHAT_FIELDS if record.get(name, None)), None)
+    chat_field = next((name for name in CHAT_FIELDS if record.get(name, None)), None)
     if chat_field:
-        turns = parse_cell(record.get(chat_field), f"its field '{chat_field}'")
-        return _conversation(read_messages(turns), record, settings)
+        conversation = _conversation(_with_reply(messages_in(record, chat_field), record), record, settings)
+        # Beside a conversation, data sets often keep the question and the answer that it was made from.
+        way_out = f"To teach the conversation alone, set `messages: {chat_field}`"
+        require_read(record, (*CHAT_FIELDS, *_INPUT_FIELDS), conversation.texts(), way_out)
+        return conversation
+    example = _from_fields(record, settings)
+    way_out = "Name the fields to teach in the templates `prompt` and `completion`"
+    require_read(record, (*PROMPT_FIELDS, *_REPLY_FIELDS, *_REASONING_FIELDS), example.texts(), way_out)
+    return example
+
+
+def _from_fields(record: Record, settings: Sft) -> Pair | Conversation:
+    has_answer = any(record.has(name) for name in ("completion", "output", "response"))
+    if (record.has("chosen") and not has_answer) or _has_two_outputs(record):
+        raise Unusable(
+            "malformed",
+            "it is a row of a preference file. To learn from both answers, move the entry to `dpo`. "
+            'To teach the better one alone, name its field in a template, such as `completion: "{chosen}"`, '
+            "or set `messages: chosen` if that field holds the whole conversation",
+        )
     if record.has("instruction"):
         for answer_field in ("output", "response"):
             if record.has(answer_field):
                 return _from_alpaca(record, answer_field, settings)
-    if record.has("chosen") and not record.has("completion"):
-        raise Unusable(
-            "malformed",
-            "it is a row of a preference file. To learn from both answers, move the entry to `dpo`. "
-            'To teach the better one alone, set `completion: "{chosen}"`, '
-            "or `messages: chosen` if that field holds the whole conversation",
-        )
     if record.has("prompt") or record.has("completion"):
         return _from_templates(record, settings)  # The default templates name these two fields.
 
@@ -129,6 +145,60 @@ def _shape(record: Record, settings: Sft) -> Pair | Conversation:
     )
 
 
+def _has_two_outputs(record: Record) -> bool:
+    """Early versions of LLaMA-Factory list the better and the worse reply in `output`."""
+    outputs = record.get("output", None)
+    return isinstance(outputs, list) and len(outputs) == 2 and all(isinstance(each, str) for each in outputs)
+
+
+def messages_in(record: Record, name: str) -> list[Message]:
+    """Return the conversation in a field."""
+    return read_messages(parse_cell(record.get(name), f"its field '{name}'"))
+
+
+def _with_reply(messages: list[Message], record: Record) -> list[Message]:
+    """Return a conversation with the reply that a field of its own holds. Earlier replies are then only context."""
+    is_answered = bool(messages) and messages[-1]["role"] == "assistant"
+    names = ("chosen",) if is_answered else _REPLY_FIELDS
+    name = next((name for name in names if not is_blank(record.get(name, None))), None)
+    if name is None:
+        return messages
+    turns = turns_in(record, f"{{{name}}}", in_cell=True)
+    reply = read_messages(turns or [{"role": "assistant", "content": as_text(record.get(name))}])
+    if is_answered and reply[-1]["content"] == messages[-1]["content"]:
+        return messages
+    if reply[0]["role"] != "assistant":  # The field holds the whole conversation.
+        return after_context(reply[:-1], reply[-1:])
+    return after_context(messages[:-1] if is_answered else messages, reply)
+
+
+def require_read(record: Record, names: Sequence[str], taught: Sequence[str], way_out: str) -> None:
+    """Refuse a record if an example's texts lack what one of these fields says, or a turn of its conversation."""
+    whole = _letters("".join(taught))
+    for name, text in _texts_in(record, names):
+        if _letters(text) not in whole:
+            raise Unusable("malformed", f"its field '{name}' holds text that would not be taught. {way_out}")
+
+
+def _texts_in(record: Record, names: Sequence[str]) -> Iterator[tuple[str, str]]:
+    instruction = as_text(record.get("instruction", None))
+    for name in names:
+        value = record.get(name, None)
+        if name in CHAT_FIELDS and value:
+            yield from ((name, each["content"]) for each in messages_in(record, name) if each["role"] == "user")
+        elif name == "prompt" and instruction and instruction in as_text(value):
+            continue  # It is the instruction, set in some model's template.
+        elif isinstance(value, str) and not _STARTS_AS_MESSAGES.match(value):
+            yield name, value
+        elif isinstance(value, list) and all(isinstance(each, str) for each in value):
+            yield from ((name, each) for each in value if json.dumps(each, ensure_ascii=False) == f'"{each}"')
+    yield from (("history", message["content"]) for message in earlier_turns(record))
+
+
+def _letters(text: str) -> str:
+    return "".join(text.split())
+
+
 def _from_alpaca(record: Record, answer_field: str, settings: Sft) -> Conversation:
     """Read Alpaca's instruction, input and output, or Dolly's instruction, context and response."""
     answer = as_text(record.get(answer_field))
@@ -137,17 +207,26 @@ def _from_alpaca(record: Record, answer_field: str, settings: Sft) -> Conversati
 
 def instruction_of(record: Record) -> str:
     """Return a record's instruction, with its input or context as a further paragraph."""
-    paragraphs = [as_text(record.get(name, None)) for name in ("instruction", "input", "context")]
+    paragraphs = [as_text(record.get(name, None)) for name in ("instruction", *_INPUT_FIELDS)]
     return "\n\n".join(paragraph for paragraph in paragraphs if paragraph.strip())
 
 
+def with_input(prompt: str, record: Record) -> str:
+    """Return a prompt with the record's input or context as a further paragraph, unless it has that already."""
+    inputs = [as_text(record.get(name, None)) for name in _INPUT_FIELDS]
+    paragraphs = [prompt, *(text for text in inputs if _letters(text) not in _letters(prompt))]
+    return "\n\n".join(filter(None, paragraphs))
+
+
 def _from_templates(record: Record, settings: Sft) -> Pair | Conversation:
-    prompt_template, completion_template = _templates(settings)
+    prompt_template, completion_template = settings.templates
     completion_values = [record.get(name) for name in fields_in(completion_template)]
     prompt_turns = turns_in(record, prompt_template, in_cell=True)
     # After a prompt of plain text, text that looks like messages may be just what the model should write.
     completion_turns = turns_in(record, completion_template, in_cell=prompt_turns is not None)
     prompt = record.fill(prompt_template)
+    if not settings.templated:
+        prompt = with_input(prompt, record)
     completion = record.fill(completion_template)
     # The template's own words do not make a completion of fields that are all blank.
     if completion_values and not "".join(map(as_text, completion_values)).strip():
@@ -158,33 +237,37 @@ def _from_templates(record: Record, settings: Sft) -> Pair | Conversation:
         context = read_messages(prompt_turns or ([question] if prompt else []))
         return _conversation(after_context(context, read_messages(completion_turns or [answer])), record, settings)
     if settings.templated:  # The user has said which fields count, and how they are written.
-        return (
-            _conversation(exchange(prompt, completion), record, settings) if settings.chat else Pair(prompt, completion)
-        )
+        if settings.chat is True or settings.system:
+            return _conversation(exchange(prompt, completion), record, settings)
+        return Pair(prompt, completion)
     if any(isinstance(record.get(name), list | dict) for name in ("prompt", "completion")):
         raise Unusable("malformed", "its prompt and completion are neither text nor lists of messages")
-    if settings.chat:
+    if needs_chat(record, settings):
         return _conversation(earlier_turns(record) + exchange(prompt, completion), record, settings)
-    return Pair(prompt, completion, notes_on_chat_fields(record))
+    return Pair(prompt, completion)
 
 
-def notes_on_chat_fields(record: Record) -> tuple[str, ...]:
-    """Return a note for each field that an example in raw text has no place for."""
-    unread = [
-        name for name in (*_SYSTEM_FIELDS, "history", "tools") if as_text(record.get(name, None)) not in ("", "[]")
-    ]
-    return tuple(f"the field '{name}' is read only with `chat: true`" for name in unread)
+def needs_chat(record: Record, settings: FineTune) -> bool:
+    """Whether a prompt in text must become a message: it is asked to, or comes with what raw text has no place for."""
+    fields = (as_text(record.get(name, None)) for name in (*_SYSTEM_FIELDS, "history", "tools"))
+    return settings.chat is True or bool(settings.system) or any(text.strip() not in ("", "[]") for text in fields)
+
+
+def only_names_a_field(template: str) -> bool:
+    """Whether a template has no words of its own."""
+    names = fields_in(template)
+    return len(names) == 1 and template == f"{{{names[0]}}}"
 
 
 def turns_in(record: Record, template: str, in_cell: bool) -> list[Any] | None:
     """Return the turns in the field that a template names, if it is just that. With `in_cell`, they may be in text."""
-    names = fields_in(template)
-    if len(names) != 1 or template.strip() != f"{{{names[0]}}}":
+    if not only_names_a_field(template.strip()):
         return None
-    value = record.get(names[0])
+    (name,) = fields_in(template)
+    value = record.get(name)
     if in_cell and isinstance(value, str) and _STARTS_AS_MESSAGES.match(value):
         try:
-            value = parse_cell(value, f"its field '{names[0]}'")
+            value = parse_cell(value, f"its field '{name}'")
         except Unusable:
             if re.search(r"""["']role["']:""", value):
                 raise
@@ -199,12 +282,6 @@ def after_context(context: list[Message], completion: list[Message]) -> list[Mes
         completion = completion[len(context) :]
     untaught = [message | {"weight": 0} if is_taught(message) else message for message in context]
     return untaught + completion
-
-
-def _templates(settings: Sft) -> tuple[str, str]:
-    prompt_template = "{prompt}" if settings.prompt is None else settings.prompt  # An empty prompt is allowed.
-    completion_template = settings.completion or "{completion}"
-    return prompt_template, completion_template
 
 
 def fields_in(template: str) -> list[str]:
@@ -249,7 +326,7 @@ def with_system_and_tools(messages: list[Message], record: Record, settings: Fin
     system_prompt = own_system_prompt or settings.system
     if messages[0]["role"] in ("system", "developer"):
         if own_system_prompt.strip() not in messages[0]["content"]:
-            notes.append("the field 'system' is left out where the messages have a system message of their own")
+            messages[0] = messages[0] | {"content": f"{own_system_prompt}\n\n{messages[0]['content']}"}
     elif system_prompt:
         messages.insert(0, {"role": "system", "content": system_prompt})
     tools = read_tools(record.get("tools", None)) or read_tools(record.get("functions", None))
@@ -270,4 +347,4 @@ class PairReader(ExampleReader[Pair | Conversation]):
 
     def shape(self, record: Record) -> Pair | Conversation:
         """Return the example in a record, or raise Unusable."""
-        return shape(record, self.settings)
+        return checked(partial(_shape, settings=self.settings), record)

@@ -6,17 +6,21 @@ from dataclasses import dataclass
 
 from lehr.data.io.records import Record
 from lehr.data.sft.example_reader import ExampleReader, checked
-from lehr.data.sft.messages import Message, Unusable, is_blank, is_taught, parse_cell, read_messages
+from lehr.data.sft.messages import Message, Unusable, is_taught, parse_cell, read_messages
 from lehr.data.sft.pair_shapes import (
     CHAT_FIELDS,
+    PROMPT_FIELDS,
     Conversation,
     Pair,
     after_context,
     earlier_turns,
     fields_in,
     instruction_of,
-    notes_on_chat_fields,
+    messages_in,
+    needs_chat,
+    require_read,
     turns_in,
+    with_input,
     with_system_and_tools,
 )
 from lehr.params.tuning import Dpo
@@ -34,16 +38,25 @@ class Preference:
 
     chosen: Pair | Conversation
     rejected: Pair | Conversation
-    question: str
-    """The text that decides its side of the split, so that all pairs of one prompt stay together."""
+    asked: list[str]
+    """The user's messages in its prompt, or the prompt's text."""
+
+    def question(self) -> str:
+        """Return the text that decides its side of the split, so that all pairs of one prompt stay together."""
+        return "\n".join(self.asked)
+
+    def questions(self) -> list[str]:
+        """Return what it asks."""
+        return self.asked
 
 
 class PreferenceReader(ExampleReader[Preference]):
     """Reads the records of a DPO stage."""
 
     def __init__(self, settings: Dpo) -> None:
-        templates = (settings.prompt or "{prompt}", settings.chosen_template, settings.rejected_template)
-        super().__init__(settings, [name for template in templates for name in fields_in(template)])
+        named = [name for template in settings.templates for name in fields_in(template)]
+        # Of a Parquet file that has all the wanted columns, no others are read.
+        super().__init__(settings, named if settings.templated else [*named, *CHAT_FIELDS, "instruction", "input"])
         self.settings = settings
 
     def shape(self, record: Record) -> Preference:
@@ -51,22 +64,29 @@ class PreferenceReader(ExampleReader[Preference]):
         return checked(self._shape, record)
 
     def _shape(self, record: Record) -> Preference:
-        if all(is_blank(value) for value in record.fields.values()):
-            raise Unusable("empty", "it is empty")
         record = _with_usual_fields(record)
+        preference = self._preference(record)
+        if not self.settings.templated:
+            way_out = "Name the fields of the prompt in the template `prompt`"
+            require_read(record, (*PROMPT_FIELDS, *CHAT_FIELDS), preference.chosen.texts(), way_out)
+        return preference
+
+    def _preference(self, record: Record) -> Preference:
         chosen, rejected = self._replies(record)
         if chosen == rejected:
             raise Unusable("tied", "its two replies are the same")
         prompt = self._prompt(record)
+        if isinstance(prompt, str) and isinstance(chosen, str) and isinstance(rejected, str):
+            if chosen.startswith(prompt) and rejected.startswith(prompt):  # Each repeats the prompt first.
+                chosen, rejected = chosen.removeprefix(prompt), rejected.removeprefix(prompt)
+            if not needs_chat(record, self.settings):
+                return Preference(Pair(prompt, chosen), Pair(prompt, rejected), [prompt])
+        if isinstance(prompt, str):
+            prompt = [*earlier_turns(record), *_as_messages(prompt, "user")]
         if isinstance(prompt, list) or isinstance(chosen, list) or isinstance(rejected, list):
             sides = [_as_messages(reply, "assistant") for reply in (chosen, rejected)]
-            return self._in_messages(_as_messages(prompt or [], "user"), sides, record)
-        if prompt is None:
-            return self._in_whole_texts(chosen, rejected, record)
-        if chosen.startswith(prompt) and rejected.startswith(prompt):  # Each repeats the prompt first.
-            chosen, rejected = chosen.removeprefix(prompt), rejected.removeprefix(prompt)
-        notes = notes_on_chat_fields(record)
-        return Preference(Pair(prompt, chosen, notes), Pair(prompt, rejected, notes), prompt)
+            return self._in_messages(prompt or [], sides, record)
+        return self._in_whole_texts(chosen, rejected, record)
 
     def _replies(self, record: Record) -> tuple[Text, Text]:
         templates = (self.settings.chosen_template, self.settings.rejected_template)
@@ -91,18 +111,16 @@ class PreferenceReader(ExampleReader[Preference]):
         if template is None:
             for name in CHAT_FIELDS:
                 if record.get(name, None) and not record.has("prompt"):
-                    return read_messages(parse_cell(record.get(name), f"its field '{name}'"))
+                    return messages_in(record, name)
             if record.has("instruction"):
                 return [*earlier_turns(record), *_as_messages(instruction_of(record), "user")]
             # `question` is Orca's name.
             template = next((f"{{{name}}}" for name in ("prompt", "question") if record.has(name)), "")
         text = record.fill(template)
-        if not text:
-            return None
-        prompt = _filled(record, template, in_cell=bool(_LOOKS_LIKE_MESSAGES.match(text)))
-        if isinstance(prompt, str) and self.settings.chat:
-            return [*earlier_turns(record), *_as_messages(prompt, "user")]
-        return prompt
+        prompt = _filled(record, template, in_cell=bool(_LOOKS_LIKE_MESSAGES.match(text))) if text else ""
+        if isinstance(prompt, str) and not self.settings.templated:
+            prompt = with_input(prompt, record)
+        return prompt or None
 
     def _in_messages(self, prompt: list[Message], sides: list[list[Message]], record: Record) -> Preference:
         have_own_prompt = not prompt or all(side[0]["role"] != "assistant" for side in sides)
@@ -124,7 +142,7 @@ class PreferenceReader(ExampleReader[Preference]):
         if prompt[-1]["role"] == "assistant":
             raise Unusable("malformed", "its prompt ends with a reply of the assistant")
         better, worse = (with_system_and_tools(after_context(prompt, side), record, self.settings) for side in sides)
-        return Preference(better, worse, Conversation(prompt).question())
+        return Preference(better, worse, Conversation(prompt).questions())
 
     def _in_whole_texts(self, chosen: str, rejected: str, record: Record) -> Preference:
         """Take the words that two texts begin with for their prompt."""
@@ -139,12 +157,12 @@ class PreferenceReader(ExampleReader[Preference]):
         others = [name for name, value in record.fields.items() if value not in (chosen, rejected)]
         if others and not whole_lines and self.settings.prompt is None:
             raise Unusable("malformed", f'{_NO_PROMPT}. If both replies begin with it, set `prompt: ""`')
-        if self.settings.chat:
-            raise Unusable("malformed", "its prompt and replies are one text, which is no chat. Remove `chat: true`")
-        notes = notes_on_chat_fields(record)
-        better, worse = (Pair(prompt, text.removeprefix(prompt), notes) for text in (chosen, rejected))
+        if needs_chat(record, self.settings):
+            cause = "its prompt and replies are one text, which has no place for `chat: true`, `system` or `history`"
+            raise Unusable("malformed", cause)
+        better, worse = (Pair(prompt, text.removeprefix(prompt), is_one_text=True) for text in (chosen, rejected))
         # The last line may hold the replies' own first words, which differ in another pair of this prompt.
-        return Preference(better, worse, whole_lines or prompt)
+        return Preference(better, worse, [whole_lines or prompt])
 
 
 def _shared_start(one: list[Message], other: list[Message]) -> list[Message]:

@@ -1,16 +1,15 @@
 """The pairs of a DPO stage, as token ids with loss masks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lehr.data.corpus.split import content_hash
-from lehr.data.io.files import File
 from lehr.data.sft.chat import adds_bos
 from lehr.data.sft.labels import Labelled
-from lehr.data.sft.messages import Unusable, is_taught
+from lehr.data.sft.messages import is_taught
 from lehr.data.sft.pair_shapes import Conversation
 from lehr.data.sft.pairs import BaseEncoder, Example
-from lehr.data.sft.preference_shapes import PreferenceReader
+from lehr.data.sft.split import Content, sides_of
 from lehr.data.sft.taught import Unteachable
 from lehr.data.tokenizer.text_tokenizer import Tokenizer
 from lehr.params.tuning import Dpo
@@ -38,23 +37,18 @@ class PreferenceEncoder(BaseEncoder[PreferencePair]):
     """Turns files into the pairs of a DPO stage. A reply may be empty, which teaches when not to fall silent."""
 
     def __init__(self, settings: Dpo, tokenizer: Tokenizer, limit: int) -> None:
-        super().__init__(settings, PreferenceReader(settings), tokenizer, limit)
-        self.bos = settings.bos or adds_bos(tokenizer)  # The model reads its prompts as it has so far.
+        super().__init__(settings, tokenizer, limit)
+        self.bos = self.bos or adds_bos(tokenizer)  # The reference must read its prompts as the model has so far.
 
-    def examples(self, files: Sequence[File]) -> Iterator[PreferencePair]:
-        """Yield the pair of each usable record."""
-        for preference, where in self.reader.contents(files):
-            try:
-                encoded = [(content, self._encode(content)) for content in (preference.chosen, preference.rejected)]
-                if any(len(labelled.sequences) > 1 for _, labelled in encoded):
-                    raise Unteachable("one side has several replies, and the chat template drops parts of the earlier")
-            except Unusable as problem:
-                self.reader.drop(problem.kind, f"{where}: {problem}.")
-                continue
-            self._keep(where, *encoded)
-            key = content_hash(preference.question)
-            sides = [Example.of(*labelled.sequences[0], where, key, each.last_question()) for each, labelled in encoded]
-            yield PreferencePair(*sides)
+    def _items(self, content: Content, where: str, sides: Sequence[Labelled]) -> list[PreferencePair]:
+        if any(len(labelled.sequences) > 1 for labelled in sides):
+            raise Unteachable("one side has several replies, and the chat template drops parts of the earlier")
+        key = content_hash(content.question())
+        chosen, rejected = (
+            Example.of(*labelled.sequences[0], where, key, side.last_question())
+            for side, labelled in zip(sides_of(content), sides, strict=True)
+        )
+        return [PreferencePair(chosen, rejected)]
 
     def _encode_conversation(self, conversation: Conversation) -> Labelled:
         """TRL counts what a template writes after a reply's end marker, often a line break, as part of the reply."""

@@ -1,18 +1,13 @@
 """The stages that download and fine-tune models."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
-from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
 from lehr.data.io.files import is_remote, list_files
 from lehr.data.io.model_files import count_parameters, describe_folder, describe_hub
-from lehr.data.sft.example_reader import ExampleReader
-from lehr.data.sft.messages import Unusable
-from lehr.data.sft.pair_shapes import PairReader
-from lehr.data.sft.preference_shapes import PreferenceReader
+from lehr.data.sft.split import reader_for, sides_of
 from lehr.disk import digest
 from lehr.errors import LehrError, MissingFiles, missing_extra
 from lehr.params.modalities import Modalities
@@ -24,7 +19,8 @@ from lehr.pipeline.plan.draft import ModelInfo, Plan, problem
 from lehr.pipeline.spec import Need, Spec
 from lehr.pipeline.store.file_hashes import remembered
 
-_CHECKED_RECORDS = 200
+_CHECKED_RECORDS = 1000
+_FEWEST_TOKENS_A_WORD = 0.9  # Few tokenizers ever join two words.
 _UNPINNED_CONTEXT = 1 << 20  # While the Hub cannot be reached, no check may fail on a guess.
 
 Entry = TypeVar("Entry", bound=FineTune)
@@ -92,7 +88,7 @@ def _pin_folder(plan: Plan, key: str, entry: Pretrained, folder: Path) -> dict[s
 
 def add_sft(plan: Plan, name: str, entry: Sft) -> ModelInfo:
     """Add the stage of a supervised fine-tune."""
-    return _add_fine_tune(plan, "sft", name, entry, PairReader)
+    return _add_fine_tune(plan, "sft", name, entry)
 
 
 def add_dpo(plan: Plan, name: str, entry: Dpo) -> ModelInfo:
@@ -100,12 +96,10 @@ def add_dpo(plan: Plan, name: str, entry: Dpo) -> ModelInfo:
     for section in ("sources", "evals"):
         if PREFERENCES in getattr(plan.params, section):
             raise problem(f"{section}.{PREFERENCES}", f"dpo.{name} is scored under this name. Choose another.")
-    return _add_fine_tune(plan, "dpo", name, entry, PreferenceReader)
+    return _add_fine_tune(plan, "dpo", name, entry)
 
 
-def _add_fine_tune(
-    plan: Plan, kind: str, name: str, entry: Entry, reader: Callable[[Entry], ExampleReader[Any]]
-) -> ModelInfo:
+def _add_fine_tune(plan: Plan, kind: str, name: str, entry: FineTune) -> ModelInfo:
     key, parent = f"{kind}.{name}", plan.models[entry.origin]
     if (entry.max_length or 0) > parent.max_context:
         raise problem(f"{key}.max_length", f"is above the context of {entry.origin}, {parent.max_context:,} tokens.")
@@ -119,7 +113,7 @@ def _add_fine_tune(
             where = f"{key}.{setting}"
             files[where] = plan.lock.pin(where, path)
             if not is_remote(path) and where not in plan.lock.absent:
-                _check_first_examples(plan, where, path, reader(entry))
+                _check_first_examples(plan, where, path, entry, entry.max_length or parent.max_context)
     settings = with_template_text(entry, key, plan.lock.project.root).full()
     needs = {"model": Need(f"models/{entry.origin}")}
     estimate = _estimate_of_fine_tune(plan, entry, parent, files[f"{key}.pairs"])
@@ -173,18 +167,23 @@ def with_template_text(entry: Entry, key: str, root: Path) -> Entry:
         raise problem(f"{key}.chat_template", f"is neither a template nor a UTF-8 file: {error}") from None
 
 
-def _check_first_examples(plan: Plan, key: str, path: str, reader: ExampleReader[Any]) -> None:
-    """Check that an example can be read, so that a wrong field's name is reported before pretraining, not after."""
+def _check_first_examples(plan: Plan, key: str, path: str, entry: FineTune, max_length: int) -> None:
+    """Read the first records, so that what would stop the fine-tune is reported before pretraining, and not after."""
+    reader = reader_for(entry.model_copy(update={"limit": min(entry.limit or _CHECKED_RECORDS, _CHECKED_RECORDS)}))
+    usable = 0
     try:
-        for record in islice(reader.all(list_files(path, plan.lock.project.root)), _CHECKED_RECORDS):
-            try:
-                reader.shape(record)
-                return
-            except Unusable as unusable:
-                reader.drop(unusable.kind, f"{record.where}: {unusable}.")
+        for content, where in reader.contents(list_files(path, plan.lock.project.root)):
+            words = max(len(" ".join(side.texts()).split()) for side in sides_of(content))
+            if words * _FEWEST_TOKENS_A_WORD > max_length:
+                reader.drop("overlong", f"{where}: it has {words:,} words, and the limit is {max_length:,} tokens.")
+            else:
+                usable += 1
+        read_all = reader.read < _CHECKED_RECORDS
+        # If the records so far are all empty or rejected, the fields are right, and later ones may be usable.
+        if not usable and (read_all or reader.dropped["malformed"]):
+            causes = " ".join(reader.report()) or f"{path} has no records."
+            raise LehrError(f"no example is left. {causes}")
+        if read_all and path == entry.pairs:
+            reader.require_most()
     except LehrError as error:
         raise problem(key, str(error)) from None
-    # If all the records that were checked are empty or rejected, the fields are right, and later ones may be usable.
-    if reader.dropped["empty"] + reader.dropped["rejected"] < _CHECKED_RECORDS:
-        causes = reader.first.get("malformed") or next(iter(reader.first.values()), f"{path} has no records.")
-        raise problem(key, f"no example can be read. {causes}")

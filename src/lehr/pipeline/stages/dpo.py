@@ -10,8 +10,7 @@ import torch
 
 from lehr.analysis.intervals import Array
 from lehr.analysis.scores import finite
-from lehr.console import say, warn
-from lehr.data.sft.chat import own_template
+from lehr.console import say
 from lehr.data.sft.pairs import Example
 from lehr.data.sft.preferences import PreferenceEncoder, PreferencePair
 from lehr.data.tokenizer.spare_tokens import require_embeddings
@@ -21,7 +20,7 @@ from lehr.evaluate.preference_score import SCORE_FILE, preference_loss, preferen
 from lehr.model.language_model import LanguageModel
 from lehr.params.tuning import PREFERENCES, Dpo
 from lehr.pipeline.context import Context
-from lehr.pipeline.stages.shared.tuning_stage import FineTuning, example_facts
+from lehr.pipeline.stages.shared.tuning_stage import FineTuning
 from lehr.train.dpo_loss import disable_dropout, dpo_objective
 from lehr.train.loaders.preference_feed import PreferenceFeed, log_probabilities
 
@@ -35,8 +34,6 @@ def run(context: Context) -> dict[str, Any]:
     disable_dropout(tuning.model)
     encoder = PreferenceEncoder(settings, tuning.tokenizer, tuning.max_length)
     training, validation = tuning.read(encoder)
-    if not encoder.chatted and own_template(tuning.tokenizer) and not settings.templated:
-        warn(f"{tuning.key}: {settings.origin} chats, but the pairs are taught as raw text, without `chat: true`.")
     sequences = (side.ids for pair in training + validation for side in pair.sides)
     require_embeddings(tuning.tokenizer, tuning.model.vocab_size, sequences)
     feed = PreferenceFeed(training, settings.epochs, settings.batch_examples, settings.seed, tuning.packed)
@@ -59,7 +56,8 @@ def run(context: Context) -> dict[str, Any]:
         conclude=rewards.write_score if validation else None,
         objective=dpo_objective(settings.beta),
     )
-    facts |= example_facts(encoder, [pair.chosen for pair in training], len(validation), facts["out_of_memory"])
+    chosen = [pair.chosen for pair in training]
+    facts |= tuning.example_facts(encoder, chosen, len(validation), facts["out_of_memory"])
     return facts | {"reference_seconds": round(rewards.reference_seconds, 3)}
 
 

@@ -9,7 +9,7 @@ from lehr.evaluate.completions import HeldOutCompletions
 from lehr.model.language_model import LanguageModel
 from lehr.params.tuning import Sft
 from lehr.pipeline.context import Context
-from lehr.pipeline.stages.shared.tuning_stage import FineTuning, example_facts
+from lehr.pipeline.stages.shared.tuning_stage import FineTuning
 from lehr.train.loaders.pairs_feed import PairsFeed, completion_loss
 from lehr.train.objective import objective_of
 
@@ -21,7 +21,7 @@ def run(context: Context) -> dict[str, Any]:
     tuning = FineTuning(context, settings)
     encoder = Encoder(settings, tuning.tokenizer, tuning.max_length)
     training, validation = tuning.read(encoder)
-    _warn_of_prompts(tuning.key, encoder, training)
+    _warn_of_empty_prompts(tuning.key, encoder, training)
     require_embeddings(tuning.tokenizer, tuning.model.vocab_size, (example.ids for example in training + validation))
     feed = PairsFeed(training, settings.epochs, settings.batch_examples, settings.seed, tuning.packed)
     say(f"{name}: {len(training):,} examples, {len(validation):,} held out; {feed.steps:,} steps")
@@ -46,15 +46,12 @@ def run(context: Context) -> dict[str, Any]:
         before, after = facts["completion_loss"]["before"], facts["completion_loss"]["after"]
         if before is not None and after is not None:
             say(f"{name}: the held-out completion loss went from {before:.4f} to {after:.4f}")
-    return facts | example_facts(encoder, training, len(validation), facts["out_of_memory"])
+    return facts | tuning.example_facts(encoder, training, len(validation), facts["out_of_memory"])
 
 
-def _warn_of_prompts(key: str, encoder: Encoder, training: list[Example]) -> None:
+def _warn_of_empty_prompts(key: str, encoder: Encoder, training: list[Example]) -> None:
     settings = encoder.settings
     # An example has no prompt if the loss starts straight after the boundary token.
     bare = [example for example in training if example.loss[1] and example.ids[0] == encoder.tokenizer.boundary]
     if bare and settings.prompt != "":
         warn(f"{key}: {len(bare):,} examples have an empty prompt, and are kept. The first is {bare[0].where}.")
-    # A tokenizer that adds a special token of its own accord gives ids even for no text.
-    if not (encoder.chatted or settings.bos) and encoder.tokenizer.backend.encode("").ids:
-        warn(f"{key}: other tools start a prompt for this model with a special token. To train so, set `bos: true`.")

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from lehr.console import say, warn
-from lehr.data.io.files import File
 from lehr.data.sft.chat import ADD_BOS, generation_config, listed_stops
-from lehr.data.sft.pairs import BaseEncoder, Example, Item, split
+from lehr.data.sft.pairs import BaseEncoder, Example, Item
 from lehr.data.tokenizer.text_tokenizer import Tokenizer, copy_tokenizer
 from lehr.disk import read_json, write_json
 from lehr.errors import LehrError
@@ -64,31 +63,44 @@ class FineTuning:
     def read(self, encoder: BaseEncoder[Item]) -> tuple[list[Item], list[Item]]:
         """Return the training set and the validation set."""
         context, key, settings = self.context, self.key, self.settings
-
-        def read_files(setting: str, listed: list[File]) -> list[Item]:
-            examples = list(encoder.examples(listed))
-            if not examples:
-                causes = " ".join(encoder.reader.report())
-                raise LehrError(f"params.yaml: {key}.{setting}: no example is left. {causes}")
-            return examples
-
         validation_files = []
         if isinstance(settings.validation, str):
             validation_files = files(context, f"{key}.validation", settings.validation)
         held_out = {file.location for file in validation_files}  # They may lie in the folder that `pairs` names.
-        listed = files(context, f"{key}.pairs", settings.pairs)
-        training = read_files("pairs", [file for file in listed if file.location not in held_out])
-        if isinstance(settings.validation, str):
-            validation = read_files("validation", validation_files)
-            prompts = {example.key for example in training}
-            shared = sum(example.key in prompts for example in validation)
-            if shared:
-                warn(f"{key}: {shared:,} of {len(validation):,} held-out prompts are among the training examples too.")
-        else:
-            training, validation = split(training, settings.validation)
-        for sentence in encoder.reader.report():
+        listed = [file for file in files(context, f"{key}.pairs", settings.pairs) if file.location not in held_out]
+        training, validation = encoder.sets(listed, validation_files)
+        report = encoder.reader.report()
+        if not training:
+            raise LehrError(f"params.yaml: {key}.pairs: no example is left. {' '.join(report)}")
+        self._require_most(encoder)
+        if validation_files and not (validation or encoder.seen):
+            raise LehrError(f"params.yaml: {key}.validation: no example is left. {' '.join(report)}")
+        for sentence in report:
             warn(f"{key}: {sentence}")
+        if encoder.seen:
+            say(f"{context.spec.name}: {encoder.seen:,} held-out records are trained on too, and so are not scored")
         return training, validation
+
+    def example_facts(
+        self, encoder: BaseEncoder[Any], training: Sequence[Example], held_out: int, out_of_memory: Sequence[int]
+    ) -> dict[str, Any]:
+        """Count the records and the examples, and stop if too few were taught. `out_of_memory` indexes `training`."""
+        reader = encoder.reader
+        unfit = [training[index].where for index in out_of_memory]
+        for where in dict.fromkeys(unfit):
+            reader.drop("out of memory", f"{where}.")
+        self._require_most(encoder)
+        return {
+            "records": {"read": reader.read, "seen": encoder.seen},
+            "examples": {"train": len(training), "validation": held_out, "dropped": dict(reader.dropped)},
+            "out_of_memory_examples": unfit,
+        }
+
+    def _require_most(self, encoder: BaseEncoder[Any]) -> None:
+        try:
+            encoder.reader.require_most()
+        except LehrError as error:
+            raise LehrError(f"params.yaml: {self.key}: {error}") from None
 
     def scored_in_training(self, validation: Sequence[Item]) -> list[Item]:
         """Return the held-out items that `eval_every` scores. Their keys are hashes, so this is a fixed sample."""
@@ -198,7 +210,7 @@ class FineTuning:
         if encoder.chatted or self.settings.chat_template:
             encoder.chat.save(out)
         prompting: dict[str, Any] = {"eos_token_id": encoder.stops()}
-        if self.settings.bos or not encoder.chatted:
+        if self.settings.bos is True or not encoder.chatted:
             prompting[ADD_BOS] = encoder.bos
         write_json(out / "generation_config.json", generation_config(self.base) | prompting)
 
@@ -209,16 +221,3 @@ def _optimizer_builder(lora: Lora | None, moments: str, steps: int) -> Callable[
     if moments == "8bit":
         return eight_bit_optimizer
     return build_optimizer
-
-
-def example_facts(
-    encoder: BaseEncoder[Any], training: Sequence[Example], held_out: int, out_of_memory: Sequence[int]
-) -> dict[str, Any]:
-    """Say how many examples there were, and how many were dropped. `out_of_memory` has indices into `training`."""
-    dropped = dict(encoder.reader.dropped)
-    if out_of_memory:
-        dropped["out of memory"] = len(out_of_memory)
-    return {
-        "examples": {"train": len(training), "validation": held_out, "dropped": dropped},
-        "out_of_memory_examples": [training[index].where for index in out_of_memory],
-    }
