@@ -22,7 +22,6 @@ PINS = {"vocab_size": 50_257, "context": 131_072, "revision": "0" * 40, "digest"
 SIZES = {  # A model of each, its parameters, and its own steps.
     "default": ("large", 166e3, 500),
     "race": ("race", 971e3, 480),
-    "own-text": ("base", 971e3, 488),
     "t4": ("t4", 104e6, 10_000),
     "gpt2": ("base", 124e6, 4714),
     "ladder": ("w640", 74e6, 6104),
@@ -41,7 +40,7 @@ def with_own_files(sandbox):
 
 
 def test_the_presets_are_these():
-    assert set(presets()) == {*SIZES, "long-sft", "assistant"}
+    assert set(presets()) == {*SIZES, "own-text", "long-sft", "assistant"}
 
 
 @pytest.mark.parametrize("name", presets())

@@ -83,7 +83,7 @@ def test_a_run_by_recipe_equals_the_same_numbers_by_hand_and_its_cooldown_keeps_
 
 def test_what_the_user_writes_stays_even_where_it_is_the_default(unset):
     unset.set(runs={"small": SCALED | {"batch_tokens": 2048, "optimizer": {"lr": 0.011, "weight_decay": 0}}})
-    assert "2,048 tokens a step, a learning rate of 0.011, a weight decay of about 0, and" in unset.lehr("plan")
+    assert "2,048 tokens, muon at a learning rate of 0.011, a weight decay of about 0 and" in unset.lehr("plan")
 
 
 def test_what_the_recipe_moves_is_no_difference_between_runs(unset):

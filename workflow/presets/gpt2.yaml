@@ -15,7 +15,7 @@ runs:
   base:
     model: {layers: 12, width: 768, heads: 12, feed_forward: 2048, context: 1024, tied_embeddings: true}
     recipe: scaled       # The batch, the learning rate and the weight decay, by the run's size.
-    schedule: {name: wsd, warmup: 25M, decay: 0.6}
+    schedule: {warmup: 25M}
     tokens: 20x
     eval_every: 250M
     seed: 0

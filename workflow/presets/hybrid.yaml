@@ -16,6 +16,7 @@ tokenizers:
 
 runs:
   hybrid:
+    recipe: null                   # What is not written has its plain default.
     model: {layers: 20, width: 1024, heads: 16, feed_forward: 2752, context: 8192, pattern: SSSL, modes: 256, chunk: 256}
     optimizer:
       name: muon

@@ -15,7 +15,7 @@ tokenizers:
 defaults:
   model: {context: 1024}
   recipe: scaled         # The batch, the learning rate and the weight decay, by each run's size.
-  schedule: {name: wsd, warmup: 5M, decay: 0.25}
+  schedule: {warmup: 5M, decay: 0.25}
   tokens: 1.6B
   branch_points: [150M, 300M, 600M]
   seed: 0

@@ -15,8 +15,6 @@ sft:
   tuned:
     from: granite
     pairs: "hf://datasets/Yukang/LongAlpaca-12k/*.json"   # Or your own, such as data/pairs.jsonl.
-    prompt: "{instruction}"
-    completion: "{output}"
     max_length: 126k
     validation: 0.01
     method: lora                   # Or `full`, with lr: 1e-5. That has fp32 masters and, on a GPU, 8-bit moments.

@@ -43,6 +43,7 @@ tokenizers:
       zh: "hf://datasets/openlanguagedata/flores_plus/devtest/cmn_Hans.jsonl"
 
 defaults:
+  recipe: null                     # What is not written has its plain default.
   model: {layers: 16, width: 2048, heads: 16, feed_forward: 5632, context: 2048, qk_norm: false}
   optimizer: {name: adamw, lr: 3e-3, betas: [0.9, 0.95], weight_decay: 0.1, clip: 1}
   schedule: {name: wsd, warmup: 1B, decay: 6B, shape: sqrt, floor: 0.1}   # Or shape: linear, or cosine.

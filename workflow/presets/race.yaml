@@ -10,12 +10,10 @@ tokenizers:
 
 runs:
   race:
+    recipe: null         # Every setting is tuned for this length, and no time goes into scores on the way.
     model: {layers: 2, width: 96, heads: 3, feed_forward: 192, context: 256, rope_base: 500}
     counted_start: true
     sampled_softmax: {}
     short_context: {context: 32, until: 0.8}
-    optimizer: {name: muon, lr: 0.02, momentum: 0.9, orthogonal_steps: 3}
-    schedule: {name: wsd, decay: 0.6}
-    batch_tokens: 2048
+    optimizer: {lr: 0.02, momentum: 0.9, orthogonal_steps: 3}
     tokens: 983_040
-    seed: 0

@@ -26,6 +26,7 @@ tokenizers:
 
 runs:
   t4:
+    recipe: null                   # What is not written has its plain default.
     model: {layers: 8, width: 640, heads: 10, feed_forward: 1728, context: 1024, pattern: L, chunk: 256}
     optimizer: {name: adamw, lr: 3e-4, betas: [0.9, 0.95], weight_decay: 0.1, clip: 1}
     schedule: {name: cosine, warmup: 32_768_000, floor: 0}   # 1,000 steps of warm-up.

@@ -29,6 +29,7 @@ tokenizers:
   bytes: {kind: bytes}
 
 defaults:
+  recipe: null                     # What is not written has its plain default.
   optimizer: {votes: scaled, backend: auto}   # `votes: sign` is the plain rule, with a threshold of 3.
   guards: {max_skipped: 0}         # A non-finite loss ends the run, before any update.
   batch_tokens: 16384              # 8 sequences.

@@ -1,8 +1,8 @@
-"""`lehr size`: write into params.yaml the run that should score best on this text, in this time, on this machine."""
+"""`lehr size`: write into params.yaml the training that should score best in this time, on this machine."""
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,19 +13,28 @@ from lehr.commands.timing.machine_speed import Machine
 from lehr.commands.timing.stage_time import stage_seconds
 from lehr.console import rough_duration, short
 from lehr.errors import LehrError, nearest
+from lehr.params import auto_recipe as auto
 from lehr.params.base import merged
 from lehr.params.model import Shape
-from lehr.params.scaled_recipe import DROPOUT_KEYS
-from lehr.params.training import Run
+from lehr.params.training import Cooldown, Phase, Run, Training, TrainingConfig, epoch_tokens
+from lehr.params.tuning import Dpo, FineTune, Sft
 from lehr.pipeline.engines import check, write_plan
-from lehr.pipeline.plan import training_specs
+from lehr.pipeline.plan import training_specs, tuning_specs
 from lehr.pipeline.plan.build import make_plan
 from lehr.pipeline.plan.draft import Plan
 from lehr.pipeline.project import Project
+from lehr.pipeline.repeats import shown_epochs
 from lehr.pipeline.runner import run_stage
-from lehr.pipeline.spec import Artefact
+from lehr.pipeline.spec import Artefact, Spec
 from lehr.pipeline.store.locks import is_held
 
+_ADDERS: dict[type, Callable[..., object]] = {
+    Run: training_specs.add_run,
+    Cooldown: training_specs.add_cooldown,
+    Phase: training_specs.add_phase,
+    Sft: tuning_specs.add_sft,
+    Dpo: tuning_specs.add_dpo,
+}
 _UNITS = {
     1: "s sec secs second seconds",
     60: "m min mins minute minutes",
@@ -34,6 +43,10 @@ _UNITS = {
 }
 _SECONDS = {name: seconds for seconds, names in _UNITS.items() for name in names.split()}
 _SPAN = re.compile(r"(\d+(?:\.\d+)?)\s*([a-z]+)[\s,]*")
+_SHORTEST_RUN = 20_000  # Tokens.
+_FEWEST_STEPS = 8  # Of a phase or a cooldown.
+_FEWEST_EPOCHS = 0.001  # Of a fine-tune.
+_USEFUL_EPOCHS = 8  # On 0.3 and 0.6 MB of novels, twice as many scored no better.
 _LITTLE_TEXT = 2_500_000  # Tokens, or about 10 MB.
 _DOWNLOAD = "HuggingFaceTB/SmolLM2-135M"
 _DOWNLOADED_SHAPE = Shape(layers=30, width=576, heads=9, kv_heads=3, feed_forward=1536)
@@ -51,26 +64,27 @@ def parse_duration(text: str) -> float:
 
 @dataclass(frozen=True)
 class Sizer:
-    """Tries out settings for one run of a plan."""
+    """Tries out settings for one entry of a plan."""
 
     plan: Plan
+    section: str
     name: str
-    text_tokens: float
-    """The tokens of one epoch."""
+    available: dict[str, float]
+    """The tokens of each source of text that it trains on."""
     machine: Machine
 
     @classmethod
     def of(cls, project: Project, name: str, machine: Machine) -> "Sizer":
-        """Read and tokenise a run's text. Those are stages of the pipeline, which then finds them done."""
+        """Read and tokenise an entry's text. Those are stages of the pipeline, which then finds them done."""
         plan, statuses = check(project)
-        if name not in plan.params.runs:
-            raise LehrError(f"params.yaml has no entry '{name}' under `runs`. {nearest(name, plan.params.runs)}")
+        sections = {model: section for section, model, entry in plan.params.models() if type(entry) in _ADDERS}
+        if name not in sections:
+            raise LehrError(f"params.yaml has no entry '{name}' that trains. {nearest(name, sections)}")
         info = plan.models[name]
-        assert info.shape is not None and info.course is not None
-        if info.senses or info.shape.weights == "ternary" or info.course.optimizer.rule:
-            raise LehrError(f"`lehr size` is for a model of text alone, with float weights under Muon, unlike {name}.")
+        mixture = info.course.mixture if info.course else {}
+        shards = {source: f"shards/{info.tokenizer}/{source}" for source in mixture}
+        shards = {source: stage for source, stage in shards.items() if plan.specs[stage].kind == "shards"}
 
-        shards = {source: f"shards/{info.tokenizer}/{source}" for source in info.course.mixture}
         wanted = set(shards.values())
         for stage in reversed(statuses):
             if stage in wanted:
@@ -84,127 +98,172 @@ class Sizer:
             run_stage(project, stage)
 
         available = {source: Artefact.at(project.folder(stage)).facts["tokens"] for source, stage in shards.items()}
-        return cls(plan, name, 1 / info.course.mean_epochs(1, available), machine)
+        return cls(plan, sections[name], name, available, machine)
 
     @property
-    def run(self) -> Run:
-        """The run as it is written now."""
-        return self.plan.params.runs[self.name]
+    def entry(self) -> Any:
+        """The entry as it is written now."""
+        return getattr(self.plan.params, self.section)[self.name]
 
     @property
-    def vocab_size(self) -> int:
-        """That of its tokenizer."""
-        size = self.plan.vocab_sizes[self.plan.models[self.name].tokenizer]
-        assert size is not None
-        return size
-
-    def settings(self, shape: Shape, tokens: int) -> sizing.Values:
-        """Return what to write for a shape and a length: only the settings that this run can take, and lacks."""
-        values = sizing.run_settings(shape, tokens, self.text_tokens, self.vocab_size)
-        written = self.run.model
-        if written.tied_embeddings or written.codebook:
-            values["counted_start"] = False
-        if written.kv_heads:
-            values["model"]["kv_heads"] = None
-        columns = work.sampled_columns(self.vocab_size, values["batch_tokens"], negatives=512)
-        if columns == self.vocab_size:
-            values["sampled_softmax"] = None
-        # A switch that is off and stays off need not clutter the file. But a recipe would fill in a missing dropout.
-        current = self.run.full()
-        needed = DROPOUT_KEYS if self.run.recipe == "scaled" else ()
-        is_off = {key: values[key] in (None, 0) and current[key] in (None, 0) for key in values}
-        return {key: value for key, value in values.items() if key in needed or not is_off[key]}
-
-    @property
-    def mixture(self) -> Mapping[str, float]:
-        """The run's sources, with their weights."""
+    def course(self) -> TrainingConfig:
+        """How a run, a phase or a cooldown is planned now."""
         course = self.plan.models[self.name].course
         assert course is not None
-        return course.mixture
+        return course
 
-    def seconds(self, shape: Shape, tokens: int) -> float:
-        """Estimate the time of the run's stage with these settings."""
-        # Branch points and spans of the schedule are for another length. If they do not fit, the last check says so.
-        trial = merged(self.run.model_dump(by_alias=True, exclude_unset=True), self.settings(shape, tokens))
-        trial |= {"branch_points": [], "schedule": {}}
+    @property
+    def text_tokens(self) -> float:
+        """The tokens of one epoch."""
+        return epoch_tokens(self.course.mixture, self.available)
+
+    @property
+    def chooses_shape(self) -> bool:
+        """Whether the rules for shapes and rates hold for it. Of any other entry, only the length is chosen."""
+        if not isinstance(self.entry, Run):
+            return False
+        return not (self.course.senses or self.entry.model.weights == "ternary" or self.entry.optimizer.rule)
+
+    def planned(self, values: auto.Values) -> tuple[Plan, Spec]:
+        """Plan the entry with these settings."""
+        trial = merged(self.entry.model_dump(by_alias=True, exclude_unset=True), values)
+        if isinstance(self.entry, Training):
+            # Branch points and the schedule's spans are for another length. If they do not fit, the last check says so.
+            trial |= {"branch_points": [], "schedule": {}}
         scratch = replace(self.plan, specs=dict(self.plan.specs), warnings=[], notes=[])
-        training_specs.add_run(scratch, self.name, Run.model_validate(trial))
-        seconds = stage_seconds(scratch, scratch.specs[f"models/{self.name}"], self.machine)
-        assert seconds is not None
+        _ADDERS[type(self.entry)](scratch, self.name, type(self.entry).model_validate(trial))
+        return scratch, scratch.specs[f"models/{self.name}"]
+
+    def seconds(self, values: auto.Values) -> float:
+        """Estimate the time of the entry's stage with these settings."""
+        seconds = stage_seconds(*self.planned(values), self.machine)
+        if seconds is None:
+            raise LehrError(f"The size of {self.name} is not known yet, and so neither is its time.")
         return seconds
 
-    def affordable(self, shape: Shape, seconds: float) -> int:
-        """Return the most tokens that a shape can train on in some time, or 0 if that is under 20,000."""
-        low, high = 20_000, 10**13
-        if self.seconds(shape, low) > seconds:
+    def longest(self, settings: Callable[[float], auto.Values], low: float, high: float, seconds: float) -> float:
+        """Return the greatest length from `low` to `high` whose settings fit in some time, or 0 if none does."""
+        if self.seconds(settings(low)) > seconds:
             return 0
+        if self.seconds(settings(high)) <= seconds:
+            return high
         while high > 1.02 * low:
-            middle = round(math.sqrt(low * high))
-            if self.seconds(shape, middle) <= seconds:
+            middle = math.sqrt(low * high)
+            if self.seconds(settings(middle)) <= seconds:
                 low = middle
             else:
                 high = middle
         return low
 
+    def settings(self, shape: Shape, tokens: float) -> auto.Values:
+        """Return what to write for a run's shape and length: only the settings that this run can take, and lacks."""
+        run = self.entry
+        vocab_size = self.plan.vocab_sizes[self.plan.models[self.name].tokenizer]
+        assert vocab_size is not None
+        values = sizing.run_settings(shape, round(tokens), self.text_tokens, vocab_size)
+        if run.model.tied_embeddings or run.model.codebook:
+            values["counted_start"] = False
+        if run.model.kv_heads:
+            values["model"]["kv_heads"] = None
+        if run.objective or work.sampled_columns(vocab_size, values["batch_tokens"], negatives=512) == vocab_size:
+            values["sampled_softmax"] = None
+        if run.recipe:  # It would fill in whatever is left out.
+            return values
+        current = run.full()
+        return {key: value for key, value in values.items() if value not in (None, 0) or current[key] not in (None, 0)}
+
+    def affordable(self, shape: Shape, seconds: float) -> int:
+        """Return the most tokens that a run of some shape can train on in some time, or 0 if that is too few."""
+        return round(self.longest(lambda tokens: self.settings(shape, tokens), _SHORTEST_RUN, 10**13, seconds))
+
     def choose(self, seconds: float) -> sizing.Choice:
-        """Return the best choice for some time."""
-        context = self.run.model.context
+        """Return a run's best shape and length for some time."""
+        context = self.course.context
         choice = sizing.choose(context, self.text_tokens, lambda shape: self.affordable(shape, seconds))
         if choice is None:
-            least = self.seconds(sizing.shape_of(*sizing.SHAPES[0], context), 20_000)
-            raise LehrError(f"--time: even the smallest run takes {rough_duration(least + 1)} on this machine.")
+            raise self.too_short(self.settings(auto.shape_of(*auto.SHAPES[0], context), _SHORTEST_RUN))
         return choice
+
+    def too_short(self, smallest: auto.Values) -> LehrError:
+        """Return the error for a time that even these settings exceed."""
+        least = rough_duration(self.seconds(smallest) + 1)
+        return LehrError(f"--time: even the smallest run takes {least} on this machine.")
 
 
 def size(project: Project, name: str, time: str, dry_run: bool, afresh: bool) -> str:
-    """Choose a run's settings, write them unless this is a dry run, and return what to tell the user."""
+    """Choose an entry's settings, write them unless this is a dry run, and return what to tell the user."""
     seconds = parse_duration(time)
     sizer = Sizer.of(project, name, Machine(afresh))
-    choice = sizer.choose(seconds)
-    values = sizer.settings(choice.shape, choice.tokens)
+    values, has_spare_time = _new_model(sizer, seconds) if sizer.chooses_shape else _length(sizer, seconds)
+    if isinstance(sizer.entry, Training):
+        warmup = sizer.entry.schedule.warmup
+        if isinstance(warmup, int) and warmup > values["tokens"] / 2:  # It was written for a longer run.
+            values["schedule"] = {"warmup": None}
     try:
-        make_plan(project, {"runs": {name: values}})
+        course = make_plan(project, {sizer.section: {name: values}}).models[name].course
     except LehrError as error:
-        raise LehrError(
-            f"{error}\nThat is with {values['tokens']:,} tokens for {name}, so params.yaml is as it was."
-        ) from None
-    reason = _reason(sizer, choice, values)
+        raise LehrError(f"{error}\nThat is with {flow(values)} for {name}, so params.yaml is as it was.") from None
+
+    if course is None:
+        length = f"{values['epochs']:g} epochs"
+    else:
+        length = f"{short(values['tokens'])} tokens"
+        if epochs := course.epochs(sizer.available):
+            length += f" ({shown_epochs(max(epochs.values()))} epochs)"
+    subject = f"{values['model']['layers']}×{values['model']['width']} on" if "model" in values else "training on"
+    reason = f"{subject} {length} takes about {rough_duration(sizer.seconds(values))} here."
     lines = [f"{name}: {reason}"]
-    if not choice.uses_all_time:
-        lines.append(f"More time would not help, as {sizing.MOST_EPOCHS:g} epochs use the text up. More text would.")
-    elif values["tokens"] > sizing.USEFUL_EPOCHS * sizer.text_tokens:
-        lines.append(f"More time would not help: scores level off at {sizing.USEFUL_EPOCHS} epochs. More text would.")
-    if sizer.text_tokens < _LITTLE_TEXT:
+    if has_spare_time:
+        lines.append("More time would not help, as the text is used up. More text would.")
+    if sizer.chooses_shape and sizer.text_tokens < _LITTLE_TEXT:
         lines += ["", *_going_on_from_a_download(sizer)]
     if dry_run:
         return "\n".join([*lines, "", f"{name}: {flow(values)}"])
-    set_values(project.root / "params.yaml", ["runs", name], values, comment=f"lehr size: {reason}")
+    set_values(project.root / "params.yaml", [sizer.section, name], values, comment=f"lehr size: {reason}")
     return "\n".join([*lines, "", "Wrote it into params.yaml. Now run `snakemake --cores all`."])
 
 
-def _reason(sizer: Sizer, choice: sizing.Choice, values: Mapping[str, Any]) -> str:
-    shape, tokens = choice.shape, values["tokens"]
-    epochs = tokens / sizer.text_tokens
-    fresh_tokens = sizing.worth_in_fresh_tokens(tokens, sizer.text_tokens)
-    return (
-        f"{shape.layers}×{shape.width} on {short(tokens)} tokens ({epochs:.2g} epochs) takes about "
-        f"{rough_duration(sizer.seconds(shape, tokens))} here, and has the best balance for that time: "
-        f"{fresh_tokens / shape.non_embedding_parameters():.0f} new tokens' worth for each parameter of its blocks."
-    )
+def _new_model(sizer: Sizer, seconds: float) -> tuple[auto.Values, bool]:
+    """Return a run's settings, and whether it has more time than it can use."""
+    choice = sizer.choose(seconds)
+    return sizer.settings(choice.shape, choice.tokens), choice.tokens > _USEFUL_EPOCHS * sizer.text_tokens
+
+
+def _length(sizer: Sizer, seconds: float) -> tuple[auto.Values, bool]:
+    """Return the length that fits in the time, and whether that is all that the entry can use."""
+    entry = sizer.entry
+    if isinstance(entry, FineTune):
+        low, high = _FEWEST_EPOCHS, max(entry.epochs, type(entry).model_fields["epochs"].default)
+
+        def settings(epochs: float) -> auto.Values:
+            return {"epochs": float(f"{epochs:.2g}")}
+    else:
+        batch = sizer.course.batch_tokens
+        most_epochs = auto.PHASE_EPOCHS if sizer.course.model is None else auto.RUN_EPOCHS
+        low, high = _FEWEST_STEPS, max(_FEWEST_STEPS, min(most_epochs * sizer.text_tokens, 10**13) / batch)
+
+        def settings(steps: float) -> auto.Values:
+            return {"tokens": int(steps) * batch}
+
+    length = sizer.longest(settings, low, high, seconds)
+    if not length:
+        raise sizer.too_short(settings(low))
+    return settings(length), length == high
 
 
 def _going_on_from_a_download(sizer: Sizer) -> list[str]:
     """Say what a downloaded model would make of so little text, and how long that would take."""
-    tokens = round(sizer.text_tokens, -3)
-    epoch = work.passes(_DOWNLOADED_SHAPE, tokens, 512, _DOWNLOADED_VOCABULARY, count=tokens / 2048)
-    epoch += work.Work(updates=tokens / 2048 * _DOWNLOADED_SHAPE.parameters(_DOWNLOADED_VOCABULARY))
-    seconds = sizer.machine.speed(sizer.run.runtime.for_model(None)).seconds(epoch)
-    phase = {"from": "downloaded", "mixture": dict(sizer.mixture), "context": 512, "tokens": max(2048, int(tokens))}
+    tokens = auto.phase_tokens(sizer.text_tokens, is_download=True)
+    context = auto.context_for(sizer.text_tokens, *auto.DOWNLOADED_CONTEXTS)
+    steps = tokens / auto.batch_tokens(tokens, context)
+    training = work.passes(_DOWNLOADED_SHAPE, tokens, context, _DOWNLOADED_VOCABULARY, count=steps)
+    training += work.Work(updates=steps * _DOWNLOADED_SHAPE.parameters(_DOWNLOADED_VOCABULARY))
+    seconds = sizer.machine.speed(sizer.entry.runtime.for_model(None)).seconds(training)
     return [
         f"From {short(sizer.text_tokens)} tokens, a new model learns words and style, and not how to make sense. A "
         "downloaded one already writes coherent prose: on English novels that it was not tuned on, "
         f"{_DOWNLOAD} scores 1.08 bits per byte, where a new model on 600 kB of them scores 1.87. "
-        f"Going on from it for one epoch of your text would take about {rough_duration(seconds)} here:",
+        f"Going on from it would take about {rough_duration(seconds)} here:",
         f"  pretrained: {flow({'downloaded': {'from': _DOWNLOAD}})}",
-        f"  phases: {flow({'adapted': phase | {'optimizer': {'name': 'adamw', 'lr': 0.0001}}})}",
+        f"  phases: {flow({'adapted': {'from': 'downloaded', 'mixture': sizer.course.mixture}})}",
     ]

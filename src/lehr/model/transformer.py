@@ -124,7 +124,7 @@ class Transformer(LanguageModel):
     def set_dropout(self, in_blocks: float, of_embeddings: float) -> None:
         """Set the dropout of training. It is no part of the shape, since it leaves no trace in a saved model."""
         self.embedding_dropout = of_embeddings
-        for module in self.modules():
+        for module in self.blocks:
             if isinstance(module, Block):
                 module.dropout = in_blocks
 

@@ -17,6 +17,7 @@ BOOKKEEPING = frozenset(
         "eval_tokens",
         "guards",
         "keep_snapshots",
+        "max_dropped",
         "replies",
         "require_kernels",
         "snapshot_every",

@@ -12,6 +12,10 @@ from lehr.params.training import Training
 
 MODEL_SECTIONS = ("runs", "cooldowns", "phases", "pretrained", "sft", "dpo")
 _FROM_ANOTHER_MODEL = ("cooldowns", "phases", "sft", "dpo")
+_HOW_TO_TRAIN = {
+    *("tokens", "batch_tokens", "optimizer", "schedule", "short_context", "sampled_softmax"),
+    *("dropout", "embedding_dropout", "average_weights"),
+}
 
 Values = dict[str, Any]
 _Entries = dict[tuple[str, Any], Values]
@@ -44,6 +48,8 @@ def _entries_with_defaults(values: Values) -> _Entries:
     for_runs = {key: value for key, value in defaults.items() if key != "runtime"}
     for_phases = {key: value for key, value in for_runs.items() if key in Training.model_fields}
     for_phases.pop("branch_points", None)
+    if for_phases.get("recipe") == "scaled":  # It is for new models.
+        del for_phases["recipe"]
     defaults_of_section = {"runs": for_runs, "phases": for_phases}
 
     models: _Entries = {}
@@ -52,6 +58,14 @@ def _entries_with_defaults(values: Values) -> _Entries:
         for name, entry in _block(values.get(section)).items():
             if isinstance(entry, dict | None):
                 models[section, name] = merged(base, entry or {}, replace=("mixture",))
+
+    # Beside runs, `defaults` says how to train a new model, and its rates would wreck a downloaded one.
+    for_downloads = {key: value for key, value in for_phases.items() if key not in _HOW_TO_TRAIN}
+    for section, name in models:
+        if section == "phases" and values.get("runs") and models[section, name].get("recipe", "auto"):
+            oldest = _lineage(models, section, name)[0]
+            if any(oldest is models.get(("pretrained", each)) for each in _block(values.get("pretrained"))):
+                models[section, name] = merged(for_downloads, values[section][name] or {}, replace=("mixture",))
     return models
 
 

@@ -1,16 +1,17 @@
 """`recipe: scaled`: the batch size, the learning rate, the weight decay and the dropout that suit a run of any size.
 
-docs/training.md gives the evidence for each formula. Stored runs were trained by these very numbers, so they never
-change. A better rule would get a name of its own.
+`recipe: auto` builds on these formulas, and docs/training.md gives the evidence for each. A stage applies some of them
+itself, so a change to one needs a new revision of that stage.
 """
 
 import math
+from collections.abc import Collection
 from typing import Literal
 
 from lehr.params.base import Settings
 
-RecipeName = Literal["scaled"]
-OPTIMIZER_KEYS = ("lr", "weight_decay", "embedding_decay")
+DECAY_KEYS = ("weight_decay", "embedding_decay")
+OPTIMIZER_KEYS = ("lr", *DECAY_KEYS)
 """What the recipe sets in the `optimizer` block, unless the user has."""
 DROPOUT_KEYS = ("dropout", "embedding_dropout")
 HARMLESS_EPOCHS = 4
@@ -65,23 +66,30 @@ def dropouts(epochs: float) -> tuple[float, float]:
     return 0.07 * doublings, 0.1 * doublings
 
 
+def regularisation(
+    keys: Collection[str], tokens: int, batch: int, lr: float, parameters: int, epochs: float
+) -> dict[str, float]:
+    """Return those of the weight decays and the dropouts that `keys` names."""
+    values = (*weight_decays(tokens, batch, lr, parameters, epochs), *dropouts(epochs))
+    by_key = zip((*DECAY_KEYS, *DROPOUT_KEYS), values, strict=True)
+    return {key: rounded(value) for key, value in by_key if key in keys}
+
+
 class PlannedRecipe(Settings):
     """The recipe of one run, as the plan hands it to the stage. Only the stage knows the text's exact size."""
 
-    name: RecipeName
+    name: Literal["scaled"]
     tokens: int
     """The run's length. A cooldown has that of its trunk, whose rates it goes on with."""
     sets: tuple[str, ...]
     """The keys that the user left to the recipe: `batch_tokens`, and those of `OPTIMIZER_KEYS` and `DROPOUT_KEYS`."""
 
     def values(self, batch: int, written_lr: float | None, parameters: int, epochs: float) -> dict[str, float]:
-        """Return the values of the keys that were left to it, apart from the batch size."""
-        lr = written_lr or _rounded(learning_rate(self.tokens, batch))
-        chosen = (lr, *weight_decays(self.tokens, batch, lr, parameters, epochs), *dropouts(epochs))
-        by_key = zip((*OPTIMIZER_KEYS, *DROPOUT_KEYS), chosen, strict=True)
-        return {key: _rounded(value) for key, value in by_key if key in self.sets}
+        """Return the learning rate, and the values of the other keys that were left to it but for the batch size."""
+        lr = written_lr or rounded(learning_rate(self.tokens, batch))
+        return {"lr": lr} | regularisation(self.sets, self.tokens, batch, lr, parameters, epochs)
 
 
-def _rounded(value: float) -> float:
+def rounded(value: float) -> float:
     """Keep two digits, so that a user can write the same run out by hand, and no machine's last bit of `**` counts."""
     return float(f"{value:.2g}")

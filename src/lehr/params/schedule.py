@@ -86,7 +86,7 @@ class Schedule(Settings):
     name: Literal["wsd", "cosine"] = "wsd"
     """Warmup-stable-decay, or a cosine from the end of the warm-up."""
     warmup: Span | None = None
-    """Tokens of warm-up, or up to 1.0 a share of the run. The default is 20 steps."""
+    """Tokens of warm-up, or up to 1.0 a share of the run. The default is 20 steps, or half of a shorter run than 40."""
     decay: Span = 0.6
     """Under `wsd`, the tokens of the final decay, or up to 1 a share of the run. 0 ends at the peak rate."""
     shape: DecayShape = "linear"
@@ -100,7 +100,7 @@ class Schedule(Settings):
         def in_steps(span: float) -> int:
             return 0 if span == 0 else snap(length_of(span, steps * batch), batch)
 
-        warmup = DEFAULT_WARMUP_STEPS if self.warmup is None else in_steps(self.warmup)
+        warmup = min(DEFAULT_WARMUP_STEPS, steps // 2) if self.warmup is None else in_steps(self.warmup)
         if self.name == "cosine":
             length, shape = max(1, steps - warmup), "cosine"
         elif self.decay == 1:  # Nobody means a decay of one token.

@@ -1,10 +1,12 @@
 """Settings of runs, cooldowns and phases."""
 
+import math
 from collections.abc import Mapping
 from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from lehr.params.auto_recipe import AutoRecipe, tuning_rate
 from lehr.params.base import Budget, Count, Fraction, Name, Positive, Seed, Settings, Span
 from lehr.params.modalities import Modalities
 from lehr.params.model import Shape
@@ -159,6 +161,21 @@ class Cooldown(Settings):
         return trunk.stable if self.at == "stable" else snap(self.at, batch_tokens)
 
 
+def _shares(mixture: Mapping[str, float]) -> dict[str, float]:
+    return {source: weight / sum(mixture.values()) for source, weight in mixture.items()}
+
+
+def mean_epochs(tokens: int, mixture: Mapping[str, float], available: Mapping[str, float]) -> float:
+    """Return the sources' epochs after so many tokens, weighted by their shares. `available` has their tokens."""
+    return sum(share * (share * tokens / available.get(source, math.inf)) for source, share in _shares(mixture).items())
+
+
+def epoch_tokens(mixture: Mapping[str, float], available: Mapping[str, float]) -> float:
+    """Return the tokens after which `mean_epochs` is 1. That is never, if no source's size is known."""
+    epochs_a_token = mean_epochs(1, mixture, available)
+    return 1 / epochs_a_token if epochs_a_token else math.inf
+
+
 class StepMarks(Settings):
     """The steps at which the loop does more than train. Tables are rows of (every, until), in steps."""
 
@@ -193,7 +210,7 @@ class TrainingConfig(Settings):
     objective: Use | None = None
     counted_start: bool = False
     sampled_softmax: SampledSoftmax | None = None
-    recipe: PlannedRecipe | None = None
+    recipe: PlannedRecipe | AutoRecipe | None = None
     dropout: float = 0.0
     embedding_dropout: float = 0.0
     shift_windows: bool = False
@@ -205,18 +222,26 @@ class TrainingConfig(Settings):
         """Tokens a step."""
         return self.sequences * self.context
 
-    def mean_epochs(self, tokens: int, available: Mapping[str, float]) -> float:
-        """Return the sources' epochs after so many tokens, weighted by their shares. `available` has their tokens."""
-        total_weight = sum(self.mixture.values())
-        shares = {source: weight / total_weight for source, weight in self.mixture.items()}
-        return sum(share * (share * tokens / available[source]) for source, share in shares.items())
+    def epochs(self, available: Mapping[str, float | None]) -> dict[str, float]:
+        """Return how often the whole training reads each source whose tokens `available` has."""
+        tokens = self.curve.steps * self.batch_tokens
+        shares = _shares(self.mixture)
+        return {source: share * tokens / size for source, share in shares.items() if (size := available.get(source))}
 
-    def settled(self, parameters: int, available: Mapping[str, float]) -> Self:
-        """Return this config with the values that its recipe gives to a model and to sources of these sizes."""
+    def settled(self, parameters: int, available: Mapping[str, float], step: int) -> Self:
+        """Return this config with the values that its recipe gives to the update that leads to a step.
+
+        `available` has the tokens of the sources.
+        """
         if self.recipe is None:
             return self
-        epochs = self.mean_epochs(self.recipe.tokens, available)
-        values = self.recipe.values(self.batch_tokens, self.optimizer.lr, parameters, epochs)
+        batch, lr = self.batch_tokens, self.optimizer.lr
+        if isinstance(self.recipe, AutoRecipe):
+            values = self.recipe.values(batch, lr, parameters, step * batch, epoch_tokens(self.mixture, available))
+            if self.model is None and lr is None:  # A phase.
+                values["lr"] = tuning_rate(parameters)
+        else:
+            values = self.recipe.values(batch, lr, parameters, mean_epochs(self.recipe.tokens, self.mixture, available))
         optimizer = self.optimizer.model_copy(update={key: values[key] for key in OPTIMIZER_KEYS if key in values})
         dropouts = {key: values[key] for key in DROPOUT_KEYS if key in values}
         return self.model_copy(update={"optimizer": optimizer, **dropouts})

@@ -10,15 +10,17 @@ MOST_EPOCHS_WITH_DROPOUT = 40
 
 def repeat_warnings(name: str, config: TrainingConfig, tokens_by_source: Mapping[str, float | None]) -> list[str]:
     """Return a warning for each source of a model's mixture that has too few tokens, of those whose size is known."""
-    most_epochs = MOST_EPOCHS_WITH_DROPOUT if config.dropout or config.recipe else HARMLESS_EPOCHS
-    total_tokens = config.curve.steps * config.batch_tokens
-    total_weight = sum(config.mixture.values())
-    warnings = []
-    for source, weight in config.mixture.items():
-        wanted = total_tokens * weight / total_weight
-        available = tokens_by_source.get(source)
-        if available and wanted > most_epochs * available:
-            epochs = wanted / available
-            times = f"{epochs:.1f}" if epochs < 10 else f"{epochs:.0f}"
-            warnings.append(f"{name} will repeat {source} about {times} times. More than {most_epochs} helps little.")
-    return warnings
+    if config.dropout or config.recipe:
+        most_epochs, outcome = MOST_EPOCHS_WITH_DROPOUT, "more time gains nothing"
+    else:
+        most_epochs, outcome = HARMLESS_EPOCHS, "a model without dropout learns it by heart, and gets worse on new text"
+    return [
+        f"{name} will repeat {source} about {shown_epochs(epochs)} times. Beyond {most_epochs}, {outcome}."
+        for source, epochs in config.epochs(tokens_by_source).items()
+        if epochs > most_epochs
+    ]
+
+
+def shown_epochs(epochs: float) -> str:
+    """Write a number of epochs, as every message does."""
+    return f"{epochs:.2g}" if epochs < 10 else f"{epochs:.0f}"

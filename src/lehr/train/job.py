@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
@@ -13,6 +14,15 @@ from lehr.train.checkpoint.on_disk import Checkpoint, StateConverter
 from lehr.train.loaders.feed import Feed
 from lehr.train.objective import Objective, cross_entropy
 from lehr.train.optim.optimizers import Optimizer, build_optimizer
+
+
+class Regularisation(NamedTuple):
+    """What holds off learning a text by heart, at one step. The decays are those of Muon's `optimizer` block."""
+
+    dropout: float
+    embedding_dropout: float
+    weight_decay: float
+    embedding_decay: float
 
 
 @dataclass
@@ -48,6 +58,8 @@ class Job:
     """Turns the optimiser state of a checkpoint into the form that this job's optimiser keeps."""
     average_weights: float | None = None
     """The decay of a moving average of the weights, if that is what gets scored and saved."""
+    regularisation: Callable[[int], Regularisation] | None = None
+    """That of the update that leads to a step. It is for lehr's own models of text."""
     keeps_best: bool = False
     """Whether the model ends with the weights of its best step, and not of its last."""
     prepare: Callable[[LanguageModel], None] | None = None

@@ -46,10 +46,8 @@ class TrainingLog:
         """The steps whose loss or gradient was not finite, without the `overflows`."""
         self.overflows = 0
         """The steps that were skipped because fp16's loss scale was too high."""
-        self.best: tuple[float, int] | None = None
-        """The lowest mean validation score, and its step."""
-        self.latest: tuple[float, int] | None = None
-        """The latest mean validation score, and its step."""
+        self.scores: list[tuple[float, int]] = []
+        """Each mean validation score, with its step. A cooldown's start with its trunk's."""
         self.latest_scores: dict[str, float | None] = {}
         """The latest validation scores, by name."""
         self.eval_sizes: dict[int, int | None] = {}
@@ -65,6 +63,16 @@ class TrainingLog:
             write_text(path, "")
 
     @property
+    def best(self) -> tuple[float, int] | None:
+        """The lowest mean validation score of the run's own steps, and its step."""
+        return min(((score, step) for score, step in self.scores if step > self.first), default=None)
+
+    def best_step_until(self, last: int) -> int | None:
+        """Return the step with the lowest mean validation score up to a step, also if that is one of a trunk's."""
+        earlier = [(score, step) for score, step in self.scores if step <= last]
+        return min(earlier)[1] if earlier else None
+
+    @property
     def best_step(self) -> int | None:
         """The step with the lowest mean validation score."""
         return self.best[1] if self.best else None
@@ -72,7 +80,7 @@ class TrainingLog:
     @property
     def upturn(self) -> Upturn | None:
         """The best score and the latest, if the latest is clearly worse."""
-        return upturn(self.best, self.latest)
+        return upturn(self.best, self.scores[-1] if self.scores else None)
 
     def add(self, rows: Iterable[Row]) -> None:
         """Take rows in order, up to the one at which the run diverges."""
@@ -97,7 +105,7 @@ class TrainingLog:
                 self.overflows += 1
             elif skipped:
                 self.skipped += 1
-            self._track_best(row)
+        self._track_scores(row)
 
         if not skipped:
             self.skipped_in_a_row = 0
@@ -107,22 +115,18 @@ class TrainingLog:
         if row["loss"] is not None:
             self._check_mean_loss(row)
 
-    def _track_best(self, row: Row) -> None:
+    def _track_scores(self, row: Row) -> None:
         if "evals" not in row:
             return
         size = row.get("eval_size")
         previous_size = next(reversed(self.eval_sizes.values()), None)
         if previous_size not in (None, size):  # Scores on other data say nothing of which step is better.
-            self.best = None
+            self.scores.clear()
         self.eval_sizes[self.step] = size
         self.latest_scores = row["evals"]
         scores = list(row["evals"].values())
-        if not scores or None in scores:
-            return
-        mean_score = fmean(scores)
-        self.latest = (mean_score, self.step)
-        if self.best is None or mean_score < self.best[0]:
-            self.best = self.latest
+        if scores and None not in scores:
+            self.scores.append((fmean(scores), self.step))
 
     def _check_finite(self, row: Row) -> None:
         too_many_skipped = self.skipped_in_a_row > self.guards.max_skipped

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -105,16 +106,35 @@ class Loop:
     def _kept_checkpoint(self) -> Checkpoint:
         """Return the checkpoint whose weights become the model, and load them if it is not the last."""
         checkpoints, best_step = self.checkpointer.checkpoints, self.log.best_step
-        if not self.job.keeps_best or best_step in (None, self.step):
+        if not self.job.keeps_best or best_step is None:
             return checkpoints.slot(self.step)
-        assert best_step is not None
-        if not self.ranks.lead(lambda: checkpoints.fetch(best_step, full=False) is not None):
+        if of_trunk := self._trunks_better_checkpoint():
+            self.checkpointer.restore(of_trunk, with_state=False)
+            return of_trunk
+        if best_step == self.step:
+            return checkpoints.slot(self.step)
+        if not self.ranks.lead(partial(self._has_weights, best_step)):
             raise LehrError(
                 f"{self.job.name}: `keep: best` needs the weights of step {best_step}, which were not saved. To train "
                 f"again, run `lehr discard {self.job.name}`. To take the last weights, set `keep: last`."
             )
         self.checkpointer.restore(checkpoints.slot(best_step), with_state=False)
         return checkpoints.slot(best_step)
+
+    def _trunks_better_checkpoint(self) -> Checkpoint | None:
+        """Return the best step of a cooldown's trunk before the branch, if the cooldown has not beaten it."""
+        best_step = self.log.best_step_until(self.step)
+        if self.job.branch is None or best_step is None or best_step > self.job.branch.step:
+            return None
+        folders = self.job.branch.folder.parent.glob(f"step-{best_step:08d}-*")
+        return next(map(Checkpoint, folders), None)
+
+    def _keep_earlier_bests(self) -> set[int]:
+        """Keep the weights that were the best at each branch point so far, for whatever goes on from there."""
+        if self.job.keeps_best:
+            steps = (self.log.best_step_until(branch) for branch in self.timeline.branches if branch <= self.step)
+            self.checkpointer.checkpoints.earlier_bests = {step for step in steps if step is not None}
+        return self.checkpointer.checkpoints.earlier_bests
 
     def _with_model(self, work: Callable[[LanguageModel], float | None] | None) -> float | None:
         """Give the model as it is now to one of the job's functions, if the job has that one."""
@@ -179,6 +199,7 @@ class Loop:
         memory, which a free GPU's machine lacks. Uploads to a mirror, the slow part, do run in the background.
         """
         started = time.perf_counter()
+        self._keep_earlier_bests()
         self.checkpointer.save(self.step, full, self.log.best_step, needed)
         self.checkpoint_seconds += time.perf_counter() - started
 
@@ -208,7 +229,8 @@ class Loop:
         """Say once, while there is still time to save, that the validation score has turned upward."""
         # A model that still trains on short sequences may well get worse at the long ones that it is scored on.
         has_full_context = self.step > max(self.job.feed.shape_steps, default=0)
-        if self.log.upturn and has_full_context and not self.warned_of_upturn and self.step < self.timeline.last:
+        is_news = not (self.warned_of_upturn or self.job.keeps_best) and self.step < self.timeline.last
+        if self.log.upturn and has_full_context and is_news:
             warn(f"{self.job.name}: {self.log.upturn}. The best weights are saved.")
             self.warned_of_upturn = True
 
@@ -226,7 +248,7 @@ class Loop:
         """Make the log's row for the step that brought the model to `step`."""
         tokens_per_second = self._tokens_in_step(step) / seconds
         row: Row = {"step": step, "tokens": self.job.feed.tokens(step), **figures}
-        row["lr"] = self.stepper.optimizer.lr * self.job.curve.multiplier(step - 1)
+        row["lr"] = self.stepper.optimizer.logged_lr * self.job.curve.multiplier(step - 1)
         row["seconds"] = round(seconds, 6)
         row["tokens_per_second"] = round(tokens_per_second)
         flops_per_second = tokens_per_second * self.job.model.flops_taken(row)
@@ -255,10 +277,15 @@ class Loop:
         if checkpoint is None:
             return
         self._restore(checkpoint)
-        best_step = self.log.best_step
-        if best_step is not None:  # The best weights so far may lie among the steps that were jumped over.
-            self.ranks.lead(lambda: bool(self.checkpointer.checkpoints.fetch(best_step, full=False)))
+        # The best weights so far may lie among the steps that were jumped over.
+        for best_step in (self.log.best_step, *sorted(self._keep_earlier_bests())):
+            if best_step is not None and best_step > self.timeline.first:
+                self.ranks.lead(partial(self._has_weights, best_step))
         say(f"{self.job.name}: resuming from step {self.step} of {self.timeline.last}")
+
+    def _has_weights(self, step: int) -> bool:
+        """Bring a step's weights into the run's folder, and return whether they could be had."""
+        return self.checkpointer.checkpoints.fetch(step, full=False) is not None
 
     def _restore(self, checkpoint: Checkpoint, with_state: bool = True) -> None:
         self.checkpointer.restore(checkpoint, with_state)
@@ -322,7 +349,7 @@ class Loop:
             return None
         snapshots = [mark for mark in self.timeline.kept_snapshots(step) if mark not in kept_checkpoints]
         wanted_scores = self.timeline.evals if self.job.validate else set()
-        sizes = (None, self.job.validation_size)  # The rows of release 0.1.0 have no size.
+        sizes = (None, self.job.validation_size)
         scores = [mark for mark in wanted_scores if self.log.eval_sizes.get(mark, -1) not in sizes]
         missed = [f"{len(marks):,} {what}" for what, marks in (("snapshots", snapshots), ("scores", scores)) if marks]
         if not missed:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from lehr.errors import LehrError, is_out_of_memory
 from lehr.model import devices
 from lehr.model.language_model import Batch, LanguageModel
+from lehr.model.transformer import Transformer
 from lehr.params.runtime import Runtime
 from lehr.train.checkpoint.on_disk import Checkpoint
 from lehr.train.compiler import BlockCompiler, blames_compiler, compile_repays
@@ -86,6 +87,7 @@ class Stepper:
         compiling = self.runtime.compile
         if compiling == "auto":
             compiling = bool(self.feed.shape_steps) and compile_repays(flops, self.ranks.device)
+        self._regularise(step)
         self.parallelism.connect()  # First, so that the trials see the memory that it takes.
         if self.ranks.device.type != "cpu":
             self._rehearse_update()
@@ -115,6 +117,7 @@ class Stepper:
         The figures that it returns are still on the device, so the host does not wait for the step to end.
         """
         devices.seed_generators(self.ranks.device, seed + step)  # This spares checkpoints the generators' state.
+        self._regularise(step)
         items = self.feed.items(step)
         planned_weight = self.feed.weight(items) or 1
         loss_scale: Any = self.scaler.scale if self.scaler else 1.0
@@ -160,6 +163,12 @@ class Stepper:
         if self.average:
             self.average.adopt()
         self.parallelism.finish(final)
+
+    def _regularise(self, step: int) -> None:
+        if self.job.regularisation and isinstance(self.model, Transformer):
+            now = self.job.regularisation(step + 1)
+            self.model.set_dropout(now.dropout, now.embedding_dropout)
+            self.optimizer.set_decays(now.weight_decay, now.embedding_decay)
 
     def _share(self, step: int) -> Sequence[int]:
         return self.ranks.share(self.feed.items(step))

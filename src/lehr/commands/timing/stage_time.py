@@ -59,7 +59,7 @@ def _pretraining(config: TrainingConfig, workload: Workload) -> work.Work:
         length = short_length if start < short_until else config.context
         logits = columns if start < sampled_until else vocab_size
         total += work.passes(shape, (stop - start) * batch, length, logits, (stop - start) * math.ceil(batch / 4096))
-    if config.dropout:
+    if config.dropout or (config.recipe and config.average_weights):  # A recipe averages where it expects repeats.
         total = replace(total, activations=total.activations * _DROPOUT_ACTIVATIONS)
     scores = len(Timeline(config.curve, config.marks, None, first).evals)
     return total + work.scoring(shape, scores * len(config.mixture) * config.eval_tokens, config.context, vocab_size)

@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 from importlib.util import find_spec
+from typing import Any
 
 from lehr.errors import missing_extra
+from lehr.params.base import Settings
 from lehr.params.data import Source
 from lehr.params.modalities import MODALITIES, Modalities
 from lehr.params.training import Training
@@ -28,16 +30,20 @@ def add_source(plan: Plan, name: str, source: Source) -> None:
     if isinstance(source.validation, str):
         paths[f"sources.{name}.validation"] = source.validation
     files = {key: plan.lock.pin(key, path) for key, path in paths.items()}
-    block = getattr(plan.params.media, source.kind)
+    settings = source_settings(source, getattr(plan.params.media, source.kind))
+    size = {"bytes": files[f"sources.{name}.path"]["bytes"]}
+    plan.add(Spec.new(f"sources/{name}", "media", settings, files=files, rule="source", estimate=size))
+
+
+def source_settings(source: Source, block: Settings) -> dict[str, Any]:
+    """Return the settings of the stage of a source of media. `block` is its modality's block of `media`."""
     unread = set(_NOT_FOR_DECODING)
     if getattr(block, "encoder", None) == "pca":
         unread.add("latent")  # It is then the width of what the codec makes, and not of what the source holds.
-    settings = {
+    return {
         "source": source.full(),
         "media": {key: value for key, value in block.full().items() if key not in unread},
     }
-    size = {"bytes": files[f"sources.{name}.path"]["bytes"]}
-    plan.add(Spec.new(f"sources/{name}", "media", settings, files=files, rule="source", estimate=size))
 
 
 def mixture_needs(plan: Plan, tokenizer: str, origin: Need, source: str) -> dict[str, Need]:

@@ -4,16 +4,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from lehr.params.auto_recipe import DOWNLOADED_CONTEXTS, AutoRecipe
 from lehr.params.modalities import MODALITIES
+from lehr.params.scaled_recipe import PlannedRecipe
 from lehr.params.schedule import Decay, snap
 from lehr.params.training import Cooldown, Phase, Run, StepMarks, Table, Training, TrainingConfig
-from lehr.pipeline.plan import data_specs, media_specs, workloads
+from lehr.pipeline.plan import data_specs, media_specs, recipe_specs, workloads
 from lehr.pipeline.plan.draft import ModelInfo, Plan, problem, require
-from lehr.pipeline.plan.recipe_specs import note_recipe, with_recipe
 from lehr.pipeline.repeats import repeat_warnings
 from lehr.pipeline.spec import Need, Spec
-
-_DOWNLOADED_CONTEXT = 2048  # Many downloaded models claim 128,000 tokens, which is too long for a default.
 
 
 def add_run(plan: Plan, name: str, run: Run) -> ModelInfo:
@@ -23,6 +22,9 @@ def add_run(plan: Plan, name: str, run: Run) -> ModelInfo:
         raise problem(f"{key}.tokenizer", f"is required. Name an entry of `tokenizers`: {', '.join(tokenizers)}")
     tokenizer = run.tokenizer or next(iter(tokenizers))
     require(_key_as_written(plan, key, "tokenizer", run), tokenizer, "tokenizer", tokenizers)
+    recipe: AutoRecipe | PlannedRecipe | None = None
+    if run.recipe == "auto":
+        run, recipe = recipe_specs.auto_run(plan, run, tokenizer)
     shape = run.model
     info = ModelInfo(tokenizer, shape.context, shape)
     vocab_size = plan.vocab_sizes[tokenizer]
@@ -32,11 +34,10 @@ def add_run(plan: Plan, name: str, run: Run) -> ModelInfo:
     if run.counted_start and (shape.tied_embeddings or shape.weights == "ternary" or shape.codebook or info.senses):
         message = "is for a model of text alone, with float weights, a head of its own and no codebook."
         raise problem(_key_as_written(plan, key, "counted_start", run), message)
-    planned_recipe = None
     if run.recipe == "scaled":
-        run, planned_recipe = with_recipe(key, run, info, _tokens_asked(plan, f"{key}.tokens", run, info))
-    config = _training_config(plan, key, run, info, model=shape, counted_start=run.counted_start, recipe=planned_recipe)
-    note_recipe(plan, key, config, info)
+        run, recipe = recipe_specs.scaled_run(key, run, info, _tokens_asked(plan, f"{key}.tokens", run, info))
+    config = _training_config(plan, key, run, info, model=shape, counted_start=run.counted_start, recipe=recipe)
+    recipe_specs.note_recipe(plan, key, config, info)
     gate = data_specs.add_mixture(plan, name, tokenizer, list(config.mixture))
     return _add_training(plan, name, "pretrain", run, replace(info, course=config), {"gate": gate})
 
@@ -44,15 +45,21 @@ def add_run(plan: Plan, name: str, run: Run) -> ModelInfo:
 def add_phase(plan: Plan, name: str, phase: Phase) -> ModelInfo:
     """Add the stages of a phase, which continues the training of any model with another mixture and schedule."""
     key, parent = f"phases.{name}", plan.models[phase.origin]
+    recipe = None
+    if phase.recipe == "scaled":
+        raise problem(f"{key}.recipe", "`scaled` is for new models. Write `auto`, or `null`.")
+    if phase.recipe == "auto":
+        phase, recipe = recipe_specs.auto_phase(plan, phase, parent)
     if parent.shape:
         context = phase.context or parent.context
         _check_frozen_parts(f"{key}.freeze", phase.freeze, parent.shape.layers)
     else:
-        context = phase.context or min(parent.context, _DOWNLOADED_CONTEXT)
+        context = phase.context or min(parent.context, max(DOWNLOADED_CONTEXTS))
     info = media_specs.with_senses(
         plan, key, phase, replace(parent, context=context, parent_context=parent.max_context)
     )
-    config = _training_config(plan, key, phase, info, freeze=tuple(phase.freeze))
+    config = _training_config(plan, key, phase, info, freeze=tuple(phase.freeze), recipe=recipe)
+    recipe_specs.note_recipe(plan, key, config, info)
     gate = data_specs.add_mixture(plan, name, parent.tokenizer, list(config.mixture))
     # `base` has the weights to start from. A cooldown of this phase keeps it, and has a checkpoint as its `model`.
     parent_need = Need(f"models/{phase.origin}")
@@ -175,7 +182,8 @@ def _training_config(plan: Plan, key: str, entry: Training, info: ModelInfo, **e
         curve = entry.schedule.curve(steps, batch)
     except ValueError as error:
         raise problem(f"{key}.schedule.decay", str(error)) from None
-    if entry.schedule.warmup is not None and curve.warmup >= steps:
+    is_recorded = f"models/{key.partition('.')[2]}" in plan.lock.defaults  # Then nobody wrote this warm-up.
+    if curve.warmup >= steps and not is_recorded:
         plan.warnings.append(f"{key}.schedule.warmup is not shorter than the run, so the rate never reaches its peak.")
     marks = _step_marks(plan, key, entry, steps, curve.stable)
     return TrainingConfig(

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from lehr.model.transformer import Transformer
 from lehr.params.training import TrainingConfig
 from lehr.pipeline.context import Context
 from lehr.pipeline.repeats import repeat_warnings
-from lehr.pipeline.stages.shared.from_the_text import optimizer_settings, start_from_counts, with_recipe_settled
+from lehr.pipeline.stages.shared import from_the_text
 from lehr.pipeline.stages.shared.inputs import training_windows, validation_texts
 from lehr.pipeline.stages.shared.media_training import MediaTraining
 from lehr.pipeline.stages.shared.train_stage import note_training, train_stage, training_path
@@ -52,21 +53,22 @@ def run(context: Context) -> dict[str, Any]:
         media = MediaTraining(context, config, model, tokenizer)
         model = media.model
     _freeze(model, config, context.spec.name)
-    _warn_of_repeats(context, config)
     windows = training_windows(context, config)
-    config = with_recipe_settled(model, config, windows)
-    if isinstance(model, Transformer):
-        model.set_dropout(config.dropout, config.embedding_dropout)
+    available = from_the_text.text_tokens(windows)
+    parameters = model.sizes()["parameters"]
+    regularisation = partial(from_the_text.regularisation, config, parameters, available)
+    config = config.settled(parameters, available, config.curve.steps)
+    _warn_of_repeats(context, config)
     counting_started = time.perf_counter()
     if config.counted_start and not config.branch:  # A cooldown's weights come from its trunk.
-        start_from_counts(model, config, windows, context.ranks)
+        from_the_text.start_from_counts(model, config, windows, context.ranks)
     feed = _feed(context.spec.name, config, windows, media, model.vocab_size)
     counting_seconds = time.perf_counter() - counting_started
     job = Job(
         name=context.spec.name,
         model=model,
         feed=feed,
-        optimizer=optimizer_settings(config),
+        optimizer=from_the_text.optimizer_settings(config),
         curve=config.curve,
         identity=training_path(context).identity(),
         seed=config.seed,
@@ -78,6 +80,7 @@ def run(context: Context) -> dict[str, Any]:
         keep_optimizer=config.keep_optimizer,
         objective=objective_of(config.objective),
         average_weights=config.average_weights,
+        regularisation=regularisation,
         keeps_best=config.keep == "best",
     )
     note_training(context, job, origin)
@@ -123,7 +126,8 @@ def _feed(
         return feed
     counts = count_tokens(windows, mixture, vocab_size, sampled_feed.COUNTED_TOKENS)
     sampled = sampled_feed.SampledFeed(feed, config.sampled_softmax, counts, config.curve, config.data_seed)
-    if not sampled.pays:
+    is_the_users = not (config.recipe and "sampled_softmax" in config.recipe.sets)
+    if is_the_users and not sampled.pays:
         warn(f"{name}: sampled_softmax would score most of the vocabulary, so it uses the full softmax.")
     return sampled
 

@@ -6,7 +6,7 @@ torch.optim imports the compiler, which adds seconds to every small run.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import torch
@@ -96,6 +96,7 @@ class Muon(Rule):
         self.parameters = parameters
         self.lr = lr
         self.settings = settings
+        self.decay = settings.weight_decay
         self.dtype = dtype
         first = next(iter(parameters.values()))
         self.first = first
@@ -138,8 +139,8 @@ class Muon(Rule):
             update = direction(update, self.energy)
         lr = self.lr * multiplier * go
         weights = [local(parameter) for parameter in self.parameters.values()]
-        if settings.weight_decay:
-            foreach_mul_(weights, 1 - lr * settings.weight_decay)
+        if self.decay:
+            foreach_mul_(weights, 1 - lr * self.decay)
         scaled_update = update * (lr * self.aspect)
         foreach_sub_(weights, scaled_update.contiguous().unbind())
 
@@ -148,18 +149,29 @@ class Optimizer:
     """The rules that together cover a model's trainable parameters.
 
     It does what needs all the gradients at once: it unscales them, clips them, and decides whether to skip the step.
-    `lr` is only the peak learning rate that the log shows, as each rule has its own.
+    Each rule has its own learning rate. `lr` is that of the settings, and the log shows it unless a plug-in has one.
     """
 
-    def __init__(self, rules: list[Rule], lr: float, clip: float | None) -> None:
+    def __init__(self, rules: list[Rule], lr: float, clip: float | None, tables: Sequence[AdamW] = ()) -> None:
+        """`tables` are those of the rules that train the embeddings and the head beside Muon."""
         self.rules = rules
-        self.lr = lr
+        self.tables = tables
+        self.lr = self.logged_lr = lr
         self.clip = clip
         self.sharded = any(is_sharded(parameter) for rule in rules for parameter in rule.parameters.values())
 
     def state(self) -> dict[str, Tensor]:
         """Return the state of all the rules, as one flat mapping."""
         return {name: tensor for rule in self.rules for name, tensor in rule.state().items()}
+
+    def set_decays(self, of_matrices: float, of_tables: float) -> None:
+        """Under Muon, set the weight decay of the blocks' matrices, and that of the embeddings and the head."""
+        for rule in self.rules:
+            if isinstance(rule, Muon):
+                rule.decay = of_matrices
+        for table in self.tables:
+            # AdamW multiplies the decay by its own learning rate, and the setting goes by Muon's.
+            table.decay = of_tables * self.lr / table.lr
 
     def zero_grad(self) -> None:
         """Free the gradients."""
@@ -195,6 +207,7 @@ def build_optimizer(model: LanguageModel, settings: OptimizerSettings, dtype: to
     default_lr = MUON_LR if settings.name == "muon" else 0.003 * (width / 128) ** -0.5
     lr = settings.lr or default_lr
     rules = special_rules(model, settings)
+    tables = []
     taken = {name for rule in rules for name in rule.parameters}
     for role, parameters in _groups(model, settings, taken):
         if role == "matrix" and settings.rule is not None:
@@ -208,13 +221,15 @@ def build_optimizer(model: LanguageModel, settings: OptimizerSettings, dtype: to
         else:
             reference_lr = getattr(settings, f"{role}_lr") or _ADAMW_LRS[role] * lr / MUON_LR
             role_lr = reference_lr * (width / _REFERENCE_WIDTH) ** -0.5
-            # AdamW multiplies the decay by its own learning rate, and the setting goes by Muon's.
-            decay = 0.0 if role == "vector" else settings.embedding_decay * lr / role_lr
-            rules.append(AdamW(parameters, role_lr, settings.betas or (0.7, 0.995), decay))
-    logged_lr = lr
+            rule = AdamW(parameters, role_lr, settings.betas or (0.7, 0.995), decay=0.0)
+            rules.append(rule)
+            if role != "vector":
+                tables.append(rule)
+    optimizer = Optimizer(rules, lr, settings.clip, tables)
+    optimizer.set_decays(settings.weight_decay, settings.embedding_decay)
     if settings.rule and isinstance(settings.rule.settings.get("lr"), float):
-        logged_lr = settings.rule.settings["lr"]
-    return Optimizer(rules, logged_lr, settings.clip)
+        optimizer.logged_lr = settings.rule.settings["lr"]
+    return optimizer
 
 
 def with_scaled_rates(settings: OptimizerSettings, shares: Mapping[str, float]) -> OptimizerSettings:

@@ -10,6 +10,7 @@ from lehr.model.language_model import LanguageModel
 from lehr.params.optimizer import OptimizerSettings
 from lehr.params.training import TrainingConfig
 from lehr.train import counted_start
+from lehr.train.job import Regularisation
 from lehr.train.optim.optimizers import with_scaled_rates
 from lehr.train.parallel.ranks import Ranks
 
@@ -29,10 +30,17 @@ def start_from_counts(
         module.weight.copy_(table)
 
 
-def with_recipe_settled(model: LanguageModel, config: TrainingConfig, windows: Mapping[str, Windows]) -> TrainingConfig:
-    """Return the config with what its `recipe` chooses, now that the text's exact size is known."""
-    available = {source: len(each) * config.context for source, each in windows.items()}
-    return config.settled(model.sizes()["parameters"], available)
+def text_tokens(windows: Mapping[str, Windows]) -> dict[str, float]:
+    """Return the exact tokens in an epoch of each source of text."""
+    return {source: len(each) * each.context for source, each in windows.items()}
+
+
+def regularisation(
+    config: TrainingConfig, parameters: int, available: Mapping[str, float], step: int
+) -> Regularisation:
+    """Return the dropouts and the weight decays of the update that leads to a step."""
+    now = config.settled(parameters, available, step)
+    return Regularisation(now.dropout, now.embedding_dropout, now.optimizer.weight_decay, now.optimizer.embedding_decay)
 
 
 def optimizer_settings(config: TrainingConfig) -> OptimizerSettings:
