@@ -4,7 +4,7 @@ import json
 
 import pytest
 from document_helpers import docx, pdf, tarred, word_paragraph, zipped
-from helpers import stories, write_jsonl
+from helpers import stories
 
 from lehr.data.corpus.corpus_files import documents
 from lehr.data.io import archives
@@ -145,15 +145,3 @@ def test_many_drafts_of_one_text_leave_it_once(sandbox):
     files = {f"{number}.txt": f"{essay}\nDraft {number}" for number in range(5)} | {"last.txt": essay}
     assert source(sandbox, files, recurring_lines=3) == [files["0.txt"], *(f"Draft {number}" for number in range(1, 5))]
     assert left_out(sandbox) == {"last.txt": "only recurring lines"}
-
-
-def test_a_leak_is_printed_and_its_remedy_ends_it(sandbox, capsys):
-    header = " ".join(stories(1, seed=9))
-    rows = [{"text": f"{header}\n{' '.join(f'w{number}x{word}' for word in range(60))}"} for number in range(60)]
-    write_jsonl(sandbox.root / "data/notes.jsonl", rows)
-    sandbox.build("gates/models/small")
-    warning = next(line for line in capsys.readouterr().err.splitlines() if "also in its training text" in line)
-    assert "the validation set of notes" in warning and "`recurring_lines: 5`" in warning
-    sandbox.set(sources={"notes": {"recurring_lines": 5}}).build("gates/models/small")
-    assert sandbox.facts("gates/models/small")["overlap"] == {"notes": 0}
-    assert "also in its training text" not in capsys.readouterr().err

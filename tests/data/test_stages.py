@@ -69,13 +69,12 @@ def test_no_run_trains_on_what_another_source_of_its_mixture_holds_out(raw):
     own = list(documents(raw.results / "sources/notes", "train"))
     assert trained_on(raw, "notes") == [text for text in own if text not in held] != own
     assert raw.facts(GATE)["dropped"] == {"notes": {"held out by another source": len(held & set(own))}}
-    assert raw.facts(GATE)["overlap"] == {"more": 0, "notes": 0}
     windows = sum(len(text) + 1 for text in trained_on(raw, "notes")) / 32
     last = raw.rows("small")[-1]
     assert last["epochs"]["notes"] == pytest.approx(160 * last["mixture"]["notes"] / windows, rel=0.01)
 
 
-def test_overlap_is_reported_and_can_be_dropped_and_only_a_drop_retrains(raw):
+def test_overlap_can_be_dropped_and_only_a_drop_retrains(raw):
     texts, fresh = prose(100, 0), prose(3, 1)
     put(raw, "notes.jsonl", texts)
     raw.build("models/small")
@@ -88,12 +87,10 @@ def test_overlap_is_reported_and_can_be_dropped_and_only_a_drop_retrains(raw):
     put(raw, "more.jsonl", train[:50])
     raw.set(evals={"quiz": {"path": "data/test.jsonl"}}, sources={"more": {"path": "data/more.jsonl"}})
     assert raw.build("models/small") == {GATE}
-    assert raw.facts(GATE)["overlap"] == {"notes": 0, "quiz": 28 / (28 + 28 + 68)}
 
     assert raw.set(sources={"notes": {"overlap": "drop"}}).build("models/small") == {GATE, "models/small"}
     assert trained_on(raw, "notes") == train[:7] + train[8:]
     assert raw.facts(GATE)["dropped"] == {"notes": {"overlaps held-out text": 1}}
-    assert raw.facts(GATE)["overlap"]["quiz"] == 0
 
 
 @pytest.fixture

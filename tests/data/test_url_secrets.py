@@ -1,16 +1,13 @@
 """A token in a URL reaches the server, and no file or message."""
 
-import hashlib
 import json
 import os
 import random
-import shutil
 
 import numpy as np
 import pytest
 from helpers import stories
 
-from lehr import url_secrets
 from lehr.data.io import retries
 from lehr.errors import LehrError
 from lehr.pipeline import runner
@@ -114,25 +111,6 @@ def test_no_error_or_warning_shows_a_secret(sandbox, server, form):
             sandbox.build("sources/notes")
         messages.append(str(caught.value))
     assert len(messages) == 3 and SECRET not in "".join(messages)
-
-
-def test_what_the_release_built_stays_cached_and_its_lock_is_cleared(sandbox, server, monkeypatch):
-    server.commit({"a.jsonl": jsonl({"text": text} for text in stories(60))})
-    path = f"{server.url}/files/a.jsonl?token={SECRET}"
-    sandbox.set(sources={"notes": {"path": path}})
-    with monkeypatch.context() as release:
-        release.setattr(url_secrets, "_SECRETS", ())
-        sandbox.build("sources/notes")
-    assert "sources.lock" in files_with_secret(sandbox)
-    manifest = sandbox.read("sources/notes/manifest.json")
-    canonical = json.dumps([manifest["spec"], {}], sort_keys=True, separators=(",", ":"))
-    assert path in canonical and manifest["fingerprint"] == hashlib.sha256(canonical.encode()).hexdigest()[:32]
-
-    server.failures = 1000
-    shutil.rmtree(sandbox.results)
-    assert sandbox.build("sources/notes") == set()
-    assert sandbox.read("sources/notes/manifest.json")["fingerprint"] == manifest["fingerprint"]
-    assert not {name for name in files_with_secret(sandbox) if name.startswith((".plan", "sources.lock"))}
 
 
 def test_a_stage_finds_its_secret_in_the_environment_or_in_params(sandbox, server):

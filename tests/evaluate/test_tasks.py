@@ -81,9 +81,10 @@ def test_each_document_is_scored_apart_after_the_boundary(scorer):
         ids = [scorer.tokenizer.boundary, *scorer.tokenizer.encode(text)]
         apart = sum(nats_of(scorer.model, ids[start : start + CONTEXT + 1], 1) for start in range(0, len(ids), CONTEXT))
         ends = [ids[max(0, i - CONTEXT) : i + 1] for i in range(1, len(ids))]
-        assert whole.items[:, index] == pytest.approx([apart / math.log(2), len(text.encode())], rel=1e-5)
+        own = whole.documents == index
+        assert whole.items[:, own].sum(1) == pytest.approx([apart / math.log(2), len(text.encode())], rel=1e-5)
         longest = sum(nats_of(scorer.model, each, len(each) - 1) for each in ends)
-        assert sliding.items[0, index] == pytest.approx(longest / math.log(2), rel=1e-5)
+        assert sliding.items[0, own].sum() == pytest.approx(longest / math.log(2), rel=1e-5)
     assert score_text(scorer.model, scorer.tokenizer, TEXTS, Ranks())["bpb"] == pytest.approx(whole.figures["bpb"])
     assert text_score(scorer, TEXTS[2:]).figures["stderr"] > 0
 

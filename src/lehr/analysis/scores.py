@@ -1,4 +1,4 @@
-"""An evaluation's files: scores.json, and the sums for each document or question that intervals need."""
+"""An evaluation's files: scores.json, and the sums for each passage or question that intervals need."""
 
 import math
 from dataclasses import dataclass, field
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
 
 from lehr.analysis.intervals import Array
@@ -15,11 +16,17 @@ FORMAT = 1
 MEASURES = {"bpb": -1, "accuracy": 1, "mse": -1, "nats_per_token": -1}
 """A score's main figure is the first of these that it has. The sign says whether more is better."""
 UNITS = {"bpb": "bits per byte", "accuracy": "accuracy", "mse": "squared error", "nats_per_token": "nats a token"}
+_LEAST_UNSEEN = 8
 
 
 def measure_of(figures: dict[str, Any]) -> str | None:
     """Return the key of a score's main figure."""
     return next((key for key in MEASURES if figures.get(key) is not None), None)
+
+
+def enough_unseen(seen: NDArray[np.bool_]) -> bool:
+    """Whether the items that were not trained on give a score. Of a very small set, half of them will do."""
+    return bool((~seen).sum() >= min(_LEAST_UNSEEN, len(seen) / 2))
 
 
 @dataclass(frozen=True)
@@ -28,7 +35,11 @@ class Score:
 
     figures: dict[str, Any]
     items: Array | None = None
-    """[2, items]: each document's bits and bytes, or each question's 0 or 1, and 1."""
+    """[2, items]: each passage's bits and bytes, or each question's 0 or 1, and 1."""
+    seen: NDArray[np.bool_] | None = None
+    """Which items the model or an ancestor trained on, if that was checked. The figures leave those out."""
+    documents: NDArray[np.int64] | None = None
+    """For text, the number of each passage's document."""
 
 
 @dataclass
@@ -45,7 +56,10 @@ class Scores:
         """Read the scores in a folder."""
         stored = read_json(folder / "scores.json", FORMAT)
         items = load_file(folder / "items.safetensors")
-        evals = {name: Score(figures, items.get(name)) for name, figures in stored["evals"].items()}
+        evals = {
+            name: Score(figures, items.get(name), items.get(f"{name}/seen"), items.get(f"{name}/documents"))
+            for name, figures in stored["evals"].items()
+        }
         return cls(evals, stored["samples"], stored["keys"])
 
     def write(self, folder: Path) -> None:
@@ -55,8 +69,8 @@ class Scores:
         write_json(folder / "scores.json", stored)
         items = {}
         for name, score in self.evals.items():
-            if score.items is not None:
-                items[name] = np.ascontiguousarray(score.items)
+            arrays = {name: score.items, f"{name}/seen": score.seen, f"{name}/documents": score.documents}
+            items |= {key: np.ascontiguousarray(array) for key, array in arrays.items() if array is not None}
         save_file(items, folder / "items.safetensors")
 
 

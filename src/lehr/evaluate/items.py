@@ -1,5 +1,6 @@
 """From a file's records to the things that are scored. Planning uses this too, so it needs no torch."""
 
+import heapq
 import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,7 +9,7 @@ from itertools import islice, zip_longest
 from typing import Any, TypeVar
 
 from lehr.data.io.files import File
-from lehr.data.io.records import BadRow, Reader, Record, format_of, read_lines
+from lehr.data.io.records import BadRow, Reader, Record, as_text, format_of, read_lines
 from lehr.errors import LehrError
 from lehr.evaluate.questions import Question, has_empty_prompt, question_of
 from lehr.params.data import Reading
@@ -17,6 +18,7 @@ from lehr.params.results import Eval
 T = TypeVar("T")
 
 _POOL_FACTOR = 32  # A sample of a large split is drawn from this many times its size, so that reading stays quick.
+_GOLDEN_SECTION = (3 - 5**0.5) / 2
 
 
 class EvalSet:
@@ -30,37 +32,65 @@ class EvalSet:
         self.dropped: Counter[str] = Counter()
         self.empty_prompts: list[str] = []
         """Where the records are whose prompt has none of its fields filled. They are scored all the same."""
+        self.groups: list[str] | None = None
+        """Under `group_by`, the label of each item that `texts` or `questions` returned."""
+
+    def check_start(self) -> None:
+        """Read only the first item, to see that the files have the right fields."""
+        next(self._texts(None) if self.entry.task == "text" else self._questions(), None)
 
     def texts(self, language: str | None = None) -> list[str]:
         """Return the documents of a `text` task, or one language's sentences."""
-        if language is None:
-            texts = self._convert(lambda record: record.text(self.entry.field), self._records("path"))
-            texts = filter(self._keep_text, texts)
-        else:
-            texts = self._parallel_sentences(language)
-        return self._not_empty(list(islice(texts, self.entry.limit)))
+        return self._sample(self._texts(language))
 
     def questions(self) -> list[Question]:
         """Return the questions of the other tasks. The first `shots` become few-shot examples before the rest."""
+        entry = self.entry
+        questions = self._questions()
+        shots = tuple(question for question, _ in islice(questions, entry.shots))
+        scored = self._sample(questions)
+        if entry.chat:
+            return [replace(question, shots=shots) for question in scored]
+        preamble = "".join(f"{shot.solved(entry.separator)}\n\n" for shot in shots)
+        return [replace(question, prompt=preamble + question.prompt) for question in scored]
+
+    def _texts(self, language: str | None) -> Iterator[tuple[str, str]]:
+        if language is not None:
+            return ((sentence, "") for sentence in self._parallel_sentences(language))
+        texts = self._convert(
+            lambda record: (record.text(self.entry.field), self._group(record)), self._records("path")
+        )
+        return ((text, group) for text, group in texts if self._keep_text(text))
+
+    def _questions(self) -> Iterator[tuple[Question, str]]:
         entry = self.entry
         records = self._records("path")
         labelled = self._with_labels(records) if entry.labels else ((record, None) for record in records)
         in_table = all(format_of(file, entry.reading()) in ("csv", "tsv") for file in self.files("path"))
 
-        def convert(record_and_label: tuple[Record, Record | None]) -> Question:
+        def convert(record_and_label: tuple[Record, Record | None]) -> tuple[Question, str]:
             record, label = record_and_label
             question = question_of(entry, record, label, in_table)
             if has_empty_prompt(entry, record):
                 self.empty_prompts.append(record.where)
-            return question
+            return question, self._group(record)
 
-        questions = self._convert(convert, labelled)
-        shots = tuple(islice(questions, entry.shots))
-        scored = islice(questions, entry.limit)
-        if entry.chat:
-            return self._not_empty([replace(question, shots=shots) for question in scored])
-        preamble = "".join(f"{shot.solved(entry.separator)}\n\n" for shot in shots)
-        return self._not_empty([replace(question, prompt=preamble + question.prompt) for question in scored])
+        return self._convert(convert, labelled)
+
+    def _group(self, record: Record) -> str:
+        field = self.entry.group_by
+        if field == "file" and not record.has(field):
+            return record.file.partition("?")[0]  # A URL's query may hold a token.
+        return as_text(record.get(field)).strip() if field else ""
+
+    def _sample(self, grouped: Iterable[tuple[T, str]]) -> list[T]:
+        chosen = list(grouped) if self.entry.limit is None else spread(grouped, self.entry.limit)
+        if not chosen:
+            shots = f", after {self.entry.shots} shots" if self.entry.shots else ""
+            raise LehrError(f"params.yaml: {self.key}: there is nothing to score{shots}.")
+        if self.entry.group_by:
+            self.groups = [group for _, group in chosen]
+        return [item for item, _ in chosen]
 
     def _records(self, key: str) -> Iterator[Record]:
         entry = self.entry
@@ -69,7 +99,8 @@ class EvalSet:
         # For questions, a plain text file holds one record a line, not one document.
         if entry.task != "text" and entry.format == "auto" and all(format_of(f, options) == "text" for f in files):
             options = options.model_copy(update={"format": "lines"})
-        wanted_fields = () if entry.task in ("choice", "generate") else [entry.field]
+        has_one_field = entry.task not in ("choice", "generate") and not entry.group_by
+        wanted_fields = [entry.field] if has_one_field else []
         return Reader(options, self.dropped, wanted_fields).all(files)
 
     def _parallel_sentences(self, language: str) -> Iterator[str]:
@@ -120,11 +151,14 @@ class EvalSet:
         self.dropped["empty"] += 1
         return False
 
-    def _not_empty(self, items: list[T]) -> list[T]:
-        if not items:
-            shots = f", after {self.entry.shots} shots" if self.entry.shots else ""
-            raise LehrError(f"params.yaml: {self.key}: there is nothing to score{shots}.")
-        return items
+
+def spread(items: Iterable[T], count: int) -> list[T]:
+    """Return `count` of some items, in order, at nearly even distances. A larger count adds to the same sample.
+
+    Multiples of the golden section fill a range evenly, and fall in step with no pattern such as alternating labels.
+    """
+    chosen = heapq.nsmallest(count, enumerate(items), key=lambda numbered: numbered[0] * _GOLDEN_SECTION % 1)
+    return [item for _, item in sorted(chosen, key=lambda numbered: numbered[0])]
 
 
 def sample_of(texts: Iterable[str], most_bytes: int) -> tuple[list[str], bool]:

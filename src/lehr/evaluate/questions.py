@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from string import ascii_uppercase
 from typing import Any
 
@@ -14,6 +14,8 @@ from lehr.errors import LehrError
 from lehr.params.results import Eval
 
 _ONE_FIELD = re.compile(r"\{([^{}\"\n]+)\}")
+_CLAUSE = re.compile(r"(?:\{[^{}]*\}|[^.:?!。：？！\n])+[.:?!。：？！]*")
+_WHOLE_TEXT = re.compile(r".{48}|.*[.?!。？！؟]\s*$", re.DOTALL)  # It is long, or it ends as a sentence does.
 _NUMBER = re.compile(r"\d{1,9}(\.\d*)?([eE]\+?\d{1,2})?")  # NumPy saves the label 1 as 1.000e+00.
 _QUOTED = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
 _PRINTED_LIST = re.compile(rf"\[\s*(?:(?:{_QUOTED})[\s,]*)+\]")  # Python puts commas between texts, and NumPy none.
@@ -34,6 +36,10 @@ class Question:
     """In a choice between contexts, the text that is scored after the prompt and each choice."""
     shots: tuple["Question", ...] = ()
     """Under a chat template, the solved questions that come first, as earlier turns."""
+    wording: tuple[str, ...] = ()
+    """What is its own in the prompt, without such framing as "Q:". Training data is searched for this."""
+    statements: tuple[str, ...] = ()
+    """The question and its answer in one text, with that framing and without."""
 
     def alternatives(self, separator: str) -> list[tuple[str, str]]:
         """Return for each choice the text that the model reads, and the text that is scored after it."""
@@ -51,7 +57,32 @@ class Question:
 def question_of(entry: Eval, record: Record, label: Record | None, in_table: bool) -> Question:
     """Make a record's question. `label` is its line of a `labels` file, and `in_table` says that cells are all text."""
     if entry.task == "last_word":
-        return _last_word_question(entry, record)
+        question = _last_word_question(entry, record)
+        wording = [question.prompt]
+    else:
+        question = _asked_question(entry, record, label, in_table)
+        wording = _wording(entry.prompt or "", record)
+    statements = (question.solved(entry.separator), " ".join([*wording, question.answer]))
+    return replace(question, wording=tuple(wording), statements=statements)
+
+
+def _wording(template: str, record: Record) -> list[str]:
+    """Return the clauses of a prompt that have fields, or only the fields where each is a whole text.
+
+    A year or a name needs the words around it to be a question.
+    """
+    wording = []
+    for clause in _CLAUSE.findall(template):
+        values = [record.fill(f"{{{field}}}") for field in _fields(clause)]
+        wording += values if all(map(_WHOLE_TEXT.match, values)) else [record.fill(clause)]
+    return wording
+
+
+def _fields(template: str) -> list[str]:
+    return _ONE_FIELD.findall(template.replace("{{", ""))
+
+
+def _asked_question(entry: Eval, record: Record, label: Record | None, in_table: bool) -> Question:
     prompt = record.fill(entry.prompt or "")
     choices = _choices(entry, record) if entry.task == "choice" else ()
     if label:
@@ -142,7 +173,7 @@ def _entries(value: Any, in_table: bool) -> list[str] | None:
 
 def has_empty_prompt(entry: Eval, record: Record) -> bool:
     """Whether the prompt has fields, and the record leaves all of them empty."""
-    fields = _ONE_FIELD.findall((entry.prompt or "").replace("{{", ""))
+    fields = _fields(entry.prompt or "")
     return bool(fields) and not any(record.fill(f"{{{field}}}").strip() for field in fields)
 
 

@@ -3,8 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from itertools import chain
-from typing import Any
+from itertools import chain, compress
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,14 +12,17 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lehr.analysis.intervals import uncertainty
-from lehr.analysis.scores import Score
+from lehr.analysis.intervals import Array, uncertainty
+from lehr.analysis.scores import Score, enough_unseen
+from lehr.data.corpus.leaks import batched
 from lehr.data.sft.chat import Chat, listed_stops
 from lehr.data.sft.messages import Message
 from lehr.data.sft.pair_shapes import exchange
 from lehr.data.tokenizer.lost_text import lost_bytes
+from lehr.data.tokenizer.text_tokenizer import Tokenizer
 from lehr.evaluate.generation import Ending, greedy_answers
 from lehr.evaluate.questions import Question, extracted
+from lehr.evaluate.seen import CutText
 from lehr.evaluate.text import Scorer, by_sequence, text_figures
 from lehr.model.kernels.matmul import product
 from lehr.model.language_model import Batch, LanguageModel
@@ -27,45 +30,110 @@ from lehr.params.results import Eval
 
 _EXAMPLES_SHOWN = 3  # Generated answers that are kept to look at.
 
+_OF_THE_MODEL = ("bpb", "nats_per_token", "perplexity", "bits_per_document", "accuracy_normalized", "stderr_normalized")
 
-def text_score(scorer: Scorer, texts: Sequence[str], stride: int | None = None) -> Score:
-    """Score bits per byte. Each text is scored apart, after the boundary token, and each of its own tokens once."""
+
+class Marks(NamedTuple):
+    """What is known of a score's items before the model is run."""
+
+    seen: NDArray[np.bool_] | None = None
+    """Which passages or questions were trained on."""
+    groups: Sequence[str] | None = None
+    """The label of each document or question."""
+
+    def counted(self, count: int) -> NDArray[np.bool_]:
+        """Return which items the figures are of: the unseen, or all if those are too few to give the score a value."""
+        return ~self.seen if self.seen is not None and enough_unseen(self.seen) else np.ones(count, bool)
+
+
+_UNMARKED = Marks()
+
+
+def _score(measure: str, items: Array, marks: Marks, figures: dict[str, Any], documents: Any = None) -> Score:
+    """Return a score whose main figure, `measure`, is the ratio of the unseen items' sums. `figures` are its others."""
+    seen = np.zeros(items.shape[1], bool) if marks.seen is None else marks.seen
+
+    def main_figures(among: NDArray[np.bool_]) -> dict[str, Any]:
+        if not enough_unseen(seen[among]):
+            return dict.fromkeys([measure, "stderr", "low", "high"])
+        values, sizes = items[:, among & ~seen]
+        own_documents = None if documents is None else documents[among & ~seen]
+        return {measure: float(values.sum() / sizes.sum()), **uncertainty(values, sizes, own_documents)}
+
+    main = main_figures(np.ones(len(seen), bool))
+    figures = main | figures | main  # The main figures come first.
+    if not enough_unseen(seen):
+        figures |= {key: None for key in _OF_THE_MODEL if key in figures}
+    if marks.seen is not None:
+        overlap = float(items[1, seen].sum() / items[1].sum())
+        figures |= {"seen": int(seen.sum()), "unseen": int((~seen).sum()), "overlap": overlap}
+    if marks.groups is not None:
+        labels, group_of_item = np.unique(marks.groups, return_inverse=True)
+        if documents is not None:
+            group_of_item = group_of_item[documents]
+        figures["groups"] = {}
+        for number, label in enumerate(labels.tolist()):
+            members = group_of_item == number
+            figures["groups"][label] = main_figures(members) | {"items": int((members & ~seen).sum())}
+    return Score(figures, items, marks.seen, documents)
+
+
+def text_score(
+    scorer: Scorer,
+    texts: Sequence[str],
+    stride: int | None = None,
+    marks: Marks = _UNMARKED,
+    training_counts: NDArray[np.int64] | None = None,
+) -> Score:
+    """Score bits per byte. Each text is scored apart, after the boundary token, and each of its own tokens once.
+
+    The items are the passages of `CutText`. `training_counts` has how often each token occurs in the training text.
+    """
     tokenizer = scorer.tokenizer
-    documents = tokenizer.encode_all(texts)
+    cut = CutText.of(texts)
+    documents, passage_of_token = _encoded(tokenizer, texts, cut)
     sequences = [[tokenizer.boundary, *ids] for ids in documents]
-    rows, numbers = scorer.measure(sequences, [1] * len(documents), stride)
-    window_nats = numbers[:, 0]
-    document_bits = by_sequence(rows, window_nats, len(documents)) / math.log(2)
-    document_bytes = np.array([len(text.encode()) for text in texts], dtype=float)
-    total_bytes = int(document_bytes.sum())
+    _, token_nats = scorer.measure(sequences, [1] * len(documents), stride, per_token=True)
+    passage_bits = np.bincount(passage_of_token, token_nats.ravel(), len(cut.passages)) / math.log(2)
+    passage_bytes = np.array([len(passage.encode()) for passage in cut.passages], dtype=float)
 
-    token_counts = np.bincount(np.fromiter(chain.from_iterable(documents), int))
-    token_counts = token_counts[token_counts > 0]
-    total_tokens = int(token_counts.sum())
-    # The baseline is a model that knows only how often each token occurs in this very text.
-    unigram_bits = -(token_counts * np.log2(token_counts / total_tokens)).sum()
+    counted = marks.counted(len(cut.passages))
+    size = int(passage_bytes[counted].sum())
+    ids = np.fromiter(chain.from_iterable(documents), int)[counted[passage_of_token]]
+    figures: dict[str, Any] = text_figures(float(passage_bits[counted].sum()) * math.log(2), size, len(ids))
 
-    if len(documents) > 1:
-        error = uncertainty(document_bits, document_bytes)
-    else:  # A lone document's windows stand in for documents.
-        window_tokens = np.array([row.stop - row.start for row in rows])
-        window_bytes = window_tokens * total_bytes / total_tokens
-        error = uncertainty(window_nats / math.log(2), window_bytes)
+    def bpb_of_counts(counts: NDArray[Any]) -> float:
+        return float(-np.log2(counts[ids] / counts.sum()).sum() / size)
 
-    figures = text_figures(float(numbers.sum()), total_bytes, total_tokens) | {
-        **error,
-        "lost_text": lost_bytes(tokenizer, texts, documents) / total_bytes,
-        "chance": total_tokens * math.log2(min(tokenizer.size, scorer.model.vocab_size)) / total_bytes,
-        "unigram_bpb": float(unigram_bits / total_bytes),
+    figures |= {
+        "lost_text": lost_bytes(tokenizer, texts, documents) / float(passage_bytes.sum()),
+        "chance": len(ids) * math.log2(min(tokenizer.size, scorer.model.vocab_size)) / size,
+        "unigram_bpb": bpb_of_counts(np.bincount(ids)),  # Of the tokens in this very text.
         "documents": len(documents),
-        "bits_per_document": float(document_bits.mean()),
+        "bits_per_document": figures["bpb"] * float(passage_bytes.sum()) / len(documents),
         "context": scorer.context,
         "stride": min(stride or scorer.context, scorer.context),
     }
-    return Score(figures, np.stack([document_bits, document_bytes]))
+    if training_counts is not None:
+        figures["counts_bpb"] = bpb_of_counts(training_counts + 0.5)  # Krichevsky and Trofimov's smoothing.
+    return _score("bpb", np.stack([passage_bits, passage_bytes]), marks, figures, cut.documents)
 
 
-def choice_score(scorer: Scorer, entry: Eval, questions: Sequence[Question]) -> Score:
+def _encoded(tokenizer: Tokenizer, texts: Sequence[str], cut: CutText) -> tuple[list[list[int]], NDArray[np.int64]]:
+    """Return each text's ids, and for all those ids in order, the passage in which each ends."""
+    passage_ends = np.cumsum([len(passage) for passage in cut.passages])
+    documents = []
+    token_ends = []
+    start = 0
+    for batch in batched(texts):
+        for text, encoding in zip(batch, tokenizer.backend.encode_batch(batch, add_special_tokens=False), strict=True):
+            documents.append(encoding.ids)
+            token_ends.append(start + np.array([max(1, end) for _, end in encoding.offsets], dtype=int))
+            start += len(text)
+    return documents, np.searchsorted(passage_ends, np.concatenate(token_ends))
+
+
+def choice_score(scorer: Scorer, entry: Eval, questions: Sequence[Question], marks: Marks = _UNMARKED) -> Score:
     """Score how often the right choice is the likeliest: by its whole loss, and by its loss per character."""
     pairs = []
     for question in questions:
@@ -91,12 +159,14 @@ def choice_score(scorer: Scorer, entry: Eval, questions: Sequence[Question]) -> 
             truncated += 1
         start = stop
 
-    normalized = _accuracy(correct_normalized).figures
+    normalized = _accuracy(correct_normalized, Marks(marks.seen)).figures
+    counted = compress(questions, marks.counted(len(questions)))
     return _accuracy(
         correct,
+        marks,
         accuracy_normalized=normalized["accuracy"],
         stderr_normalized=normalized["stderr"],
-        chance=float(np.mean([len(_right_choices(question)) / len(question.choices) for question in questions])),
+        chance=float(np.mean([len(_right_choices(question)) / len(question.choices) for question in counted])),
         truncated=truncated,
         **_reading(scorer, entry, [context + scored for context, scored in pairs]),
     )
@@ -121,23 +191,25 @@ def _picks_a_right_choice(question: Question, losses: NDArray[np.float64]) -> bo
     return all(losses[best] < loss for loss in wrong_losses)
 
 
-def last_word_score(scorer: Scorer, entry: Eval, questions: Sequence[Question]) -> Score:
+def last_word_score(scorer: Scorer, entry: Eval, questions: Sequence[Question], marks: Marks = _UNMARKED) -> Score:
     """Score how often every token of the last word is the likeliest one, and the perplexity of the whole word."""
     pairs = [(question.prompt, question.answer) for question in questions]
     sequences, firsts = _continuations(scorer, entry, pairs)
     rows, numbers = scorer.measure(sequences, firsts, measure=nats_and_misses)
-    nats_per_word = numbers[:, 0].sum() / len(questions)
+    counted = marks.counted(len(questions))
+    nats_per_word = by_sequence(rows, numbers[:, 0], len(questions))[counted].mean()
     misses = by_sequence(rows, numbers[:, 1], len(questions))
     return _accuracy(
         misses == 0,
+        marks,
         perplexity=math.exp(min(nats_per_word, 700)),  # A float overflows a little above e**709.
-        chance=_majority_baseline([{question.answer} for question in questions]),
+        chance=_majority_baseline([{question.answer} for question in compress(questions, counted)]),
         truncated=sum(_is_overlong(ids, scorer) for ids in sequences),
         **_reading(scorer, entry, [prompt + word for prompt, word in pairs]),
     )
 
 
-def generation_score(scorer: Scorer, entry: Eval, questions: Sequence[Question]) -> Score:
+def generation_score(scorer: Scorer, entry: Eval, questions: Sequence[Question], marks: Marks = _UNMARKED) -> Score:
     """Score how often the greedy answer is an exact match."""
     if entry.chat and scorer.chat:
         prompts = [scorer.chat.prompt(_turns(entry, question)) for question in questions]
@@ -152,13 +224,15 @@ def generation_score(scorer: Scorer, entry: Eval, questions: Sequence[Question])
         {extracted(entry, answer) for answer in (question.answer, *question.other_answers)} for question in questions
     ]
     correct = [extracted(entry, text) in answers for text, answers in zip(generated, accepted, strict=True)]
+    counted = marks.counted(len(questions))
     examples = [
         {"prompt": question.prompt[-300:], "text": generated[index], "answer": extracted(entry, question.answer)}
-        for index, question in enumerate(questions[:_EXAMPLES_SHOWN])
+        for index, question in list(compress(enumerate(questions), counted))[:_EXAMPLES_SHOWN]
     ]
     return _accuracy(
         correct,
-        chance=_majority_baseline(accepted),
+        marks,
+        chance=_majority_baseline(list(compress(accepted, counted))),
         truncated=truncated,
         **_reading(scorer, entry, [question.solved(entry.separator) for question in questions]),
         examples=examples,
@@ -259,12 +333,11 @@ def nats_and_misses(model: LanguageModel, batch: Batch) -> Tensor:
     return totals.index_add_(0, row_of_target, per_target.cpu().double())
 
 
-def _accuracy(correct: Any, **other_figures: Any) -> Score:
+def _accuracy(correct: Any, marks: Marks, **other_figures: Any) -> Score:
     """Return the score of some questions, given whether each was answered correctly."""
     hits = np.array(correct, dtype=float)
-    ones = np.ones(len(hits))
-    figures = {"accuracy": float(hits.mean()), **uncertainty(hits, ones), "items": len(hits)}
-    return Score(figures | other_figures, np.stack([hits, ones]))
+    figures = {"items": int(marks.counted(len(hits)).sum()), **other_figures}
+    return _score("accuracy", np.stack([hits, np.ones(len(hits))]), marks, figures)
 
 
 def _majority_baseline(accepted: Sequence[set[Any]]) -> float:

@@ -46,9 +46,13 @@ def windows(sequence: int, length: int, first: int, context: int, stride: int) -
         yield Window(sequence, begin=start + stride - 1 - context, start=start, stop=min(length, start + stride))
 
 
+def _token_nats(model: LanguageModel, batch: Batch) -> Tensor:
+    return model(batch, per_token=True)
+
+
 def row_nats(model: LanguageModel, batch: Batch) -> Tensor:
     """Return each row's summed loss, as [rows, 1]. The sum is on the CPU, since Apple's GPU has no float64."""
-    return model(batch, per_token=True).cpu().double().sum(1, keepdim=True)
+    return _token_nats(model, batch).cpu().double().sum(1, keepdim=True)
 
 
 @dataclass(frozen=True)
@@ -73,10 +77,12 @@ class Scorer:
         stride: int | None = None,
         measure: Measure = row_nats,
         fill_last: bool = False,
+        per_token: bool = False,
     ) -> tuple[list[Window], NDArray[np.float64]]:
         """Measure each sequence's ids, from its entry in `firsts` on. Returns the windows, and [windows, numbers].
 
-        With `fill_last`, a last window that scores fewer ids than the others reads as much more before them.
+        With `fill_last`, a last window that scores fewer ids than the others reads as much more before them. With
+        `per_token`, the second result is the loss of every scored id, in order.
         """
         self.require_known(sequences)
         ranks = self.ranks
@@ -96,8 +102,9 @@ class Scorer:
             if batch_number < len(batches):
                 row_numbers = batches[batch_number]
                 batch = _batch_of([rows[number] for number in row_numbers], sequences)
-                numbers = measure(self.model, batch.to(ranks.device))
-                measured_here.update(zip(row_numbers, numbers.tolist(), strict=True))
+                numbers = (_token_nats if per_token else measure)(self.model, batch.to(ranks.device)).cpu()
+                for number, of_row, targets in zip(row_numbers, numbers, batch.targets, strict=True):
+                    measured_here[number] = (of_row[targets != IGNORE] if per_token else of_row).tolist()
             else:  # A sharded model's forward pass needs every rank.
                 self.model(Batch.idle().to(ranks.device), per_token=True)
             if self.label:
@@ -108,7 +115,8 @@ class Scorer:
             measured |= from_one_rank
         if not rows:
             return rows, np.zeros((0, 1))
-        return rows, np.array([measured[number] for number in range(len(rows))])
+        in_order = [measured[number] for number in range(len(rows))]
+        return rows, np.concatenate(in_order) if per_token else np.array(in_order)
 
     def require_known(self, sequences: Iterable[Sequence[int]]) -> None:
         """Stop at a token that the tokenizer has and the model lacks."""

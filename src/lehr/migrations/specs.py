@@ -45,9 +45,9 @@ def full_settings(kind: str, settings: Values) -> Values:
     if kind in FINE_TUNES:
         return FINE_TUNES[kind].model_validate(as_written).full()
     if kind == "source":
-        return data_specs._own_settings(Source.model_validate(as_written).full())
+        return data_specs.own_settings(Source.model_validate(as_written).full())
     if kind == "tokenizer":
-        return data_specs._own_settings(TokenizerSettings.model_validate(as_written).full())
+        return data_specs.own_settings(TokenizerSettings.model_validate(as_written).full())
     if kind == "media":
         source = Source.model_validate(settings["source"])
         block = getattr(Media.model_validate({source.kind: settings["media"]}), source.kind)

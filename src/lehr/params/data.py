@@ -11,6 +11,7 @@ from lehr.params.modalities import MODALITIES
 from lehr.params.plugin_use import Use
 
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
+OVERLAP_WORDS = 13
 BYTE_VOCABULARY = 256 + len(SPECIAL_TOKENS)
 
 
@@ -102,9 +103,10 @@ class Source(Reading):
     recurring_lines: int | None = Field(None, ge=2)
     """Remove the lines that at least this many documents have, such as a licence header. 5 is usual."""
     overlap: Literal["auto", "report", "drop", "ignore"] = "auto"
-    """What to do about training documents that share n-grams with held-out text. `auto` reports up to 100 MB."""
-    overlap_words: int = Field(13, ge=2, le=100)
-    """Words in those n-grams."""
+    """Held-out text that this source has is left out of the scores. `drop` also leaves the documents that have it out
+    of training, and `ignore` does not search the source. `report` is `auto`."""
+    overlap_words: int = Field(OVERLAP_WORDS, ge=2, le=100)
+    """The words in the n-grams by which held-out text is found."""
     job_bytes: Size = 2_000_000_000
     """Bytes of files for each Snakemake job that tokenises the source. Changing it recomputes nothing."""
     dtype: Literal["uint16", "uint32", "int32"] | None = None
@@ -122,6 +124,8 @@ class Source(Reading):
         chosen = self.chosen()
         if self.kind == "tokens" and self.tokenizer is None:
             raise KeyProblem("tokenizer", "is required for `kind: tokens`. Name the tokenizer that made them.")
+        if self.kind == "tokens" and self.overlap == "drop":
+            raise KeyProblem("overlap", "cannot be `drop` for `kind: tokens`, which has no documents.")
         if self.kind not in ("text", "tokens") and isinstance(self.validation, int):
             raise KeyProblem("validation", f"must be a share or a path for `kind: {self.kind}`, and not a size.")
         for key in self._settings_of_other_kinds():
@@ -141,13 +145,13 @@ class Source(Reading):
         return {key: value for key, value in super().full().items() if key not in left_out}
 
     def _settings_of_other_kinds(self) -> list[str]:
-        for_text = ["filters", "split", "near_duplicates", "recurring_lines", "overlap", "overlap_words"]
+        for_text = ["filters", "split", "near_duplicates", "recurring_lines"]
         for_tokens = ["dtype", "tokenizer"]
         if self.kind == "text":
             return for_tokens
         if self.kind == "tokens":
             return [*for_text, "group_by", *Reading.model_fields]
-        return [*for_text, *for_tokens, "job_bytes", "format"]
+        return [*for_text, *for_tokens, "overlap", "overlap_words", "job_bytes", "format"]
 
 
 class TokenizerSettings(Settings):

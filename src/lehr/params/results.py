@@ -8,12 +8,12 @@ from pydantic import BeforeValidator, NonNegativeInt, PositiveInt, WithJsonSchem
 from lehr.params.base import Count, KeyProblem, Name, Positive, Settings, Size
 from lehr.params.data import Reading
 
-_ASKING = {"prompt", "answer", "labels", "shots", "boundary", "chat", "system"}
+_ASKING = {"prompt", "answer", "labels", "shots", "boundary", "chat", "system", "group_by"}
 # The settings that only some tasks read, and those that each task cannot do without.
 _READS = {
-    "text": {"field", "stride"},
+    "text": {"field", "stride", "group_by"},
     "parallel": {"field", "stride", "languages"},
-    "last_word": {"field", "boundary"},
+    "last_word": {"field", "boundary", "group_by"},
     "choice": {*_ASKING, "choices", "continuation", "blank", "first_label", "answer_is", "separator"},
     "generate": {*_ASKING, "separator", "max_tokens", "stop", "pattern", "ignore"},
     "lm_eval": {"tasks", "include_path", "shots", "boundary", "chat", "system"},
@@ -49,7 +49,9 @@ class Eval(Reading):
     field: str = "text"
     """The field or column that holds a record's text."""
     limit: Count | None = None
-    """Score only this many records, from the start. The default is all."""
+    """Score only a fixed sample of this many records, spread evenly over the files. The default is all."""
+    group_by: str | None = None
+    """Also give a score for each value of this field, or with `file`, for each file."""
     models: list[Name] | None = None
     """The models to score. The default is all."""
     stride: Count | None = None

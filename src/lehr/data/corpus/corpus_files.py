@@ -52,9 +52,9 @@ class Part(NamedTuple):
         """Return each training document's `row` in the Parquet file, and its `hash`."""
         return np.load(self.stem.with_suffix(".train.npy"))
 
-    def batches(self) -> Iterator[list[str]]:
-        """Yield the training documents, about a megabyte at a time."""
-        for table in _tables(self.stem.with_suffix(".parquet"), self.rows()["row"]):
+    def batches(self, skipped: Sequence[int] = ()) -> Iterator[list[str]]:
+        """Yield the training documents, about a megabyte at a time, without those whose numbers are in `skipped`."""
+        for table in _tables(self.stem.with_suffix(".parquet"), np.delete(self.rows()["row"], list(skipped))):
             yield table["text"].to_pylist()
 
 

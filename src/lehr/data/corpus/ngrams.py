@@ -1,4 +1,4 @@
-"""Hashes of n-grams, which are runs of n words, whatever their case, spacing and punctuation."""
+"""Hashes of words and of n-grams, which are runs of n words, whatever their case, spacing and punctuation."""
 
 import unicodedata
 from collections.abc import Sequence
@@ -9,51 +9,106 @@ from numpy.typing import NDArray
 
 from lehr.data.tokens.shuffle import scrambled
 
+Hashes = NDArray[np.uint64]
+Indices = NDArray[np.int64]
+
 # The kinds of character: one that sets words apart, one that is part of a word, and one that is a word by itself.
 _GAP, _LETTER, _WORD = range(3)
 _UNSPACED_SCRIPTS = ((0x3040, 0x3100), (0x3400, 0xA000), (0xF900, 0xFB00))  # Kana and Chinese characters.
+_UNSPACED_ALPHABETS = ((0x0E00, 0x0F00), (0x1000, 0x10A0), (0x1780, 0x1800))  # Thai, Lao, Burmese and Khmer.
+_OPERATORS = "+*/×÷^"
+_QUESTION_MARKS = "?？؟"
+_SENTENCE_ENDS = "\n\t.:!。：！" + _QUESTION_MARKS
 _BASIC_PLANE = 0x10000
 # An odd factor for each place in a word or an n-gram, so that a hash depends on the order. Sums wrap at 2**64.
 _FACTORS = scrambled(np.arange(1, 129, dtype=np.uint64)) | np.uint64(1)
 
 
 @cache
-def _kind_by_code_point() -> NDArray[np.uint8]:
+def _kind_by_code_point(fine: bool) -> NDArray[np.uint8]:
     """Return the kind of every character. Those past the basic plane, such as emoji, share the last entry."""
-    is_letter = [unicodedata.category(chr(code_point))[0] in "LMN" for code_point in range(_BASIC_PLANE)]
-    kinds = np.where(is_letter, _LETTER, _GAP).astype(np.uint8)
+    categories = np.array([unicodedata.category(chr(code_point))[0] for code_point in range(_BASIC_PLANE)])
+    kinds = np.where(np.isin(categories, ["L", "M", "N"]), _LETTER, _GAP).astype(np.uint8)
     for start, stop in _UNSPACED_SCRIPTS:
         kinds[start:stop] = _WORD
     kinds[-1] = _WORD
+    if fine:
+        kinds[_code_points(_OPERATORS)] = _WORD
+        for start, stop in _UNSPACED_ALPHABETS:  # Their vowel and tone marks come about as often as words end.
+            kinds[start:stop][categories[start:stop] == "M"] = _GAP
     return kinds
 
 
-def ngrams(texts: Sequence[str], words: int) -> tuple[NDArray[np.uint64], NDArray[np.int64]]:
-    """Return the hash of every run of `words` words, and the index of the text that each run is in."""
-    # All texts are hashed as one string, with a space before each.
-    lowered = [text.lower() for text in texts]
-    code_points = np.frombuffer(" ".join(["", *lowered]).encode("utf-32-le", "replace"), "<u4")
-    kinds = _kind_by_code_point().take(code_points, mode="clip")
-    in_words = np.flatnonzero(kinds != _GAP)  # Indices into `code_points`.
-    starts_word = (kinds[in_words] == _WORD) | (kinds[in_words - 1] != _LETTER)
-    word_starts = np.flatnonzero(starts_word)  # Indices into `in_words`.
-    ngram_count = len(word_starts) - words + 1
-    if ngram_count <= 0:
-        return np.empty(0, np.uint64), np.empty(0, np.int64)
+def _code_points(text: str) -> NDArray[np.uint32]:
+    return np.frombuffer(text.encode("utf-32-le", "replace"), "<u4")
 
-    word_lengths = np.diff(word_starts, append=len(in_words))
-    places_in_word = np.arange(len(in_words)) - np.repeat(word_starts, word_lengths)
-    weighted_letters = code_points[in_words] * _FACTORS[places_in_word & 127]
-    word_hashes = scrambled(np.add.reduceat(weighted_letters, word_starts))
 
-    ngram_hashes = np.zeros(ngram_count, np.uint64)
-    for place in range(words):
-        ngram_hashes += word_hashes[place : place + ngram_count] * _FACTORS[place]
+def _run_hashes(values: NDArray[np.unsignedinteger], starts: Indices) -> tuple[Hashes, Indices]:
+    """Cut some values into runs at `starts`, and return each run's hash and its length."""
+    lengths = np.diff(starts, append=len(values))
+    places_in_run = np.arange(len(values)) - np.repeat(starts, lengths)
+    return np.add.reduceat(values * _FACTORS[places_in_run & 127], starts), lengths
 
-    # An n-gram that starts in one text and ends in another is left out.
-    text_ends = np.cumsum([len(text) + 1 for text in lowered])
-    text_of_word = np.searchsorted(text_ends, in_words[word_starts], side="right")
-    text_of_first_word = text_of_word[:ngram_count]
-    text_of_last_word = text_of_word[words - 1 :]
-    within_one_text = text_of_first_word == text_of_last_word
-    return ngram_hashes[within_one_text], text_of_first_word[within_one_text]
+
+class Words:
+    """The words of some texts, in order.
+
+    With `fine`, 2+3 differs from 2*3, and alphabets that are written without spaces are cut into syllables.
+    """
+
+    def __init__(self, texts: Sequence[str], fine: bool = True) -> None:
+        # All texts are hashed as one string, with a line break before each.
+        lowered = [text.lower() for text in texts]
+        self._code_points = _code_points("\n".join(["", *lowered]))
+        kinds = _kind_by_code_point(fine).take(self._code_points, mode="clip")
+        in_words = np.flatnonzero(kinds != _GAP)  # Indices into the code points.
+        starts_word = (kinds[in_words] == _WORD) | (kinds[in_words - 1] != _LETTER)
+        word_starts = np.flatnonzero(starts_word)  # Indices into `in_words`.
+        self._offsets = in_words[word_starts]
+
+        self.hashes = scrambled(_run_hashes(self._code_points[in_words], word_starts)[0])
+        text_ends = np.cumsum([len(text) + 1 for text in lowered])
+        self.texts: Indices = np.searchsorted(text_ends, self._offsets, side="right")
+        """For each word, the index of its text."""
+
+    def ngrams(self, length: int, owners: Indices) -> tuple[Hashes, Indices]:
+        """Return the hash and the first word of every run of `length` words with one owner, such as a text."""
+        count = max(0, len(self.hashes) - length + 1)
+        hashes = np.zeros(count, np.uint64)
+        for place in range(length):
+            hashes += self.hashes[place : place + count] * _FACTORS[place]
+        starts = np.flatnonzero(owners[:count] == owners[length - 1 :])
+        return hashes[starts], starts
+
+    def short_runs(self, length: int, owners: Indices) -> tuple[Hashes, Indices, Indices]:
+        """Return the hash, the first word and the count of words of each owner that is too short for an n-gram."""
+        starts = np.flatnonzero(np.diff(owners, prepend=-1))
+        hashes, lengths = _run_hashes(self.hashes, starts)
+        is_short = lengths < length
+        return hashes[is_short], starts[is_short], lengths[is_short]
+
+    def fingerprints(self, length: int) -> Hashes:
+        """Return the hashes of all n-grams, and of the texts, lines and questions that are too short for one.
+
+        Any other short run of words may well occur by chance.
+        """
+        line_of_word = np.searchsorted(np.flatnonzero(self._code_points == ord("\n")), self._offsets)
+        sentence_ends = np.flatnonzero(np.isin(self._code_points, _code_points(_SENTENCE_ENDS), kind="table"))
+        sentence_of_word = np.searchsorted(sentence_ends, self._offsets)
+        is_question = np.append(np.isin(self._code_points[sentence_ends], _code_points(_QUESTION_MARKS)), False)
+        sentences, first_words, _ = self.short_runs(length, sentence_of_word)
+        return np.concatenate(
+            [
+                self.ngrams(length, self.texts)[0],
+                self.short_runs(length, self.texts)[0],
+                self.short_runs(length, line_of_word)[0],
+                sentences[is_question[sentence_of_word[first_words]]],
+            ]
+        )
+
+
+def ngrams(texts: Sequence[str], length: int) -> tuple[Hashes, Indices]:
+    """Return the hash of every run of `length` words, and the index of the text that each run is in."""
+    words = Words(texts, fine=False)
+    hashes, starts = words.ngrams(length, words.texts)
+    return hashes, words.texts[starts]

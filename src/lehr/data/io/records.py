@@ -44,6 +44,8 @@ class Record:
     """The file and line, for messages."""
     from_header: bool = False
     """Whether its fields are named after a table's first row, which may not have been meant as a header."""
+    file: str = ""
+    """The name of its file, below the path that named it."""
 
     def get(self, field: str, default: Any = _ABSENT) -> Any:
         """Return a field's value. Without a default, a missing field raises a BadRow that lists the row's fields.
@@ -203,9 +205,9 @@ class Reader:
             if isinstance(value, list) and self.options.columns:
                 value = _named_items(value, self.options.columns)
             if isinstance(value, dict) and value:
-                yield Record(value, where, has_header)
+                yield Record(value, where, has_header, file.name)
             elif isinstance(value, str) and value.strip():
-                yield Record({"text": value}, where)
+                yield Record({"text": value}, where, file=file.name)
             elif isinstance(value, BadRow):
                 self.reject(BadRow(f"{where}: {value}", value.reason))
             elif isinstance(value, str | dict | None):

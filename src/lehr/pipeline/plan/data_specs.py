@@ -32,7 +32,7 @@ def add_sources(plan: Plan) -> None:
 def _add_source(plan: Plan, name: str, source: Source) -> None:
     """Add the stage of a source of text or of ready-made tokens."""
     key = f"sources.{name}"
-    settings = _own_settings(source.full())
+    settings = own_settings(source.full())
     if source.tokenizer is not None:
         require(f"{key}.tokenizer", source.tokenizer, "tokenizer", [*plan.params.tokenizers, *plan.params.pretrained])
     pin = plan.lock.pin(f"{key}.path", source.path)
@@ -46,7 +46,8 @@ def _add_source(plan: Plan, name: str, source: Source) -> None:
     plan.add(Spec.new(f"sources/{name}", "source", settings, files=files, estimate={"bytes": size}))
 
 
-def _own_settings(settings: dict[str, Any]) -> dict[str, Any]:
+def own_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings of a source or a tokenizer that its own stage reads."""
     return {key: value for key, value in settings.items() if key not in _FOR_OTHER_STAGES}
 
 
@@ -61,7 +62,7 @@ def _locked_share(plan: Plan, name: str, source: Source, pin: Pin) -> float | No
     def measure() -> Pin:
         from lehr.data.corpus.read_documents import share_for_size
 
-        files = without(list_files(source.path, plan.lock.project.root, pin.get("revision")), source.exclude)
+        files = without(list_files(source.path, plan.lock.project.home, pin.get("revision")), source.exclude)
         unfiltered = source.model_copy(update={"filters": []})  # Sources with one path share this entry.
         return {"share": share_for_size(unfiltered, files, int(source.validation)), "max_bytes": source.max_bytes}
 
@@ -93,7 +94,7 @@ def add_tokenizers(plan: Plan) -> None:
             plan.vocab_sizes[name] = pin.get("vocab_size")
         else:
             plan.vocab_sizes[name] = tokenizer.asked_size()
-        plan.add(Spec.new(stage, "tokenizer", _own_settings(tokenizer.full()), {"gate": gate}, files))
+        plan.add(Spec.new(stage, "tokenizer", own_settings(tokenizer.full()), {"gate": gate}, files))
         _add_audit(plan, name, tokenizer, text_sources)
 
 
@@ -119,10 +120,10 @@ def _pin_tokenizer(plan: Plan, key: str, tokenizer: TokenizerSettings) -> Pin:
     name = f"tokenizer {origin}"
 
     def in_folder() -> Pin:
-        files = ready_made.local_files(local_path(origin, lock.project.root))
+        files = ready_made.local_files(local_path(origin, lock.project.home))
         listed = []
         for file_name, path in files.items():
-            file = list_files(str(path), lock.project.root)[0]
+            file = list_files(str(path), lock.project.home)[0]
             listed.append(file._replace(name=file_name))
         pin = pin_files(lock.project, name, listed)
         # Finding the vocabulary's size means loading the tokenizer, so the old size stands while the files do.
@@ -145,7 +146,7 @@ def _pin_tokenizer(plan: Plan, key: str, tokenizer: TokenizerSettings) -> Pin:
     if not is_remote(origin):
         # `owner/name` may be a folder or a Hub name. What was once pinned as a folder stays one while it is absent.
         spelled_as_path = origin.startswith((".", "/", "~", "package://", "file://")) or origin.endswith(".json")
-        if spelled_as_path or name in lock.old or local_path(origin, lock.project.root).exists():
+        if spelled_as_path or name in lock.old or local_path(origin, lock.project.home).exists():
             return lock.local(key, name, in_folder)
     place = ready_made.hub_path(origin)
     location = place.at(place.revision or "main")
@@ -168,11 +169,8 @@ def add_mixture(plan: Plan, model: str, tokenizer: str, sources: list[str]) -> N
         else:
             needs[f"shards:{name}"] = _add_shards(plan, tokenizer, name)
             needs |= validation_needs(plan, name)
-    kinds = {source.kind for source in entries.values()}
-    if "text" in kinds and "tokens" in kinds:
-        plan.warnings.append(f"{model}: ready-made tokens are not checked against what its text sources hold out.")
 
-    # The contamination check compares the training text with the validation sets and the evaluations' files.
+    # `overlap: drop` compares the training text with the validation sets and the evaluations' files.
     overlap_modes = {name: source.overlap for name, source in entries.items() if source.kind == "text"}
     for name in overlap_modes:
         needs[f"text:{name}"] = Need(f"sources/{name}")

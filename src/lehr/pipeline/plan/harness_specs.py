@@ -26,7 +26,7 @@ def pin_harness(plan: Plan, name: str, entry: Eval) -> Pins:
         if where in plan.lock.absent:
             raise problem(where, plan.lock.absent[where])
         try:
-            own = OwnTasks(plan.lock.project.root / Path(entry.include_path).expanduser())
+            own = OwnTasks(plan.lock.project.home / Path(entry.include_path).expanduser())
         except LehrError as error:
             raise problem(where, str(error)) from None
         own_names = set(own.by_name)

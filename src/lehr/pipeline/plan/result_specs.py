@@ -5,9 +5,11 @@ from typing import Any
 
 from lehr.data.io.files import is_remote, list_files
 from lehr.data.io.text_stream import BadRow
+from lehr.params.data import OVERLAP_WORDS
 from lehr.params.results import Eval
 from lehr.params.runtime import Runtime
 from lehr.params.training import Run
+from lehr.params.tuning import FINE_TUNES
 from lehr.pipeline.plan import data_specs, media_specs, workloads
 from lehr.pipeline.plan.draft import Plan, problem, require
 from lehr.pipeline.plan.harness_specs import pin_harness
@@ -63,6 +65,8 @@ def _add_evaluation(plan: Plan, model: str, model_runtime: Runtime, pins_by_eval
     needs = {"model": Need(f"models/{model}")}
     for source in text_sources:
         needs |= data_specs.validation_needs(plan, source)
+    settings["trained_on"], lineage_needs = _lineage(plan, model)
+    needs |= lineage_needs
     for source in media_sources:
         needs[f"clips:{source}"] = Need(f"sources/{source}")
     files: Pins = {}
@@ -77,6 +81,35 @@ def _add_evaluation(plan: Plan, model: str, model_runtime: Runtime, pins_by_eval
     is_one_process = runtime.processes() * runtime.nodes == 1
     if is_one_process and can_follow_training(plan, info, text_sources, evals_with_pins, len(media_sources)):
         plan.add(replace(plan.specs[f"models/{model}"], follow_up=spec.id))
+
+
+def _lineage(plan: Plan, model: str) -> tuple[dict[str, Any], dict[str, Need]]:
+    """Return what a model and its ancestors are trained on, and the needs by which its evaluation can search that."""
+    gates_by_source: dict[str, list[str]] = {}
+    fine_tunes = []
+    unchecked = []
+    needs = {}
+    spec: Spec | None = plan.specs[f"models/{model}"]
+    while spec is not None:
+        if spec.kind == "pretrained":  # Nothing tells what a downloaded model has seen.
+            unchecked.append(spec.id)
+        if spec.kind in FINE_TUNES:
+            fine_tunes.append(spec.name)
+            needs[f"tuned:{spec.name}"] = Need(spec.id)
+        if "gate" in spec.needs:
+            gate = plan.specs[spec.needs["gate"].stage]
+            needs[f"gate:{gate.name}"] = Need(gate.id)
+            for role, need in gate.needs.items():
+                if role.startswith(("shards:", "text:")):
+                    needs[role] = need
+                if role.startswith("shards:"):
+                    gates_by_source.setdefault(role.removeprefix("shards:"), []).append(gate.name)
+        spec = plan.specs[spec.needs["model"].stage] if "model" in spec.needs else None
+
+    sources = {name: plan.params.sources[name] for name in gates_by_source}
+    unchecked += [f"sources/{name}" for name, source in sources.items() if source.overlap == "ignore"]
+    words = min((source.overlap_words for source in sources.values()), default=OVERLAP_WORDS)
+    return {"sources": gates_by_source, "fine_tunes": fine_tunes, "unchecked": unchecked, "words": words}, needs
 
 
 def add_report(plan: Plan) -> None:
@@ -102,13 +135,12 @@ def _check_files(plan: Plan, name: str, entry: Eval, size: int) -> None:
     """
     from lehr.evaluate.items import EvalSet
 
-    if size > _READ_IN_FULL:
-        if entry.task == "parallel":
-            return
-        entry = entry.model_copy(update={"limit": 1})
-    items = EvalSet(name, entry, lambda key: list_files(entry.paths()[key], plan.lock.project.root))
+    items = EvalSet(name, entry, lambda key: list_files(entry.paths()[key], plan.lock.project.home))
     try:
-        if entry.task in ("text", "parallel"):
+        if size > _READ_IN_FULL:
+            if entry.task != "parallel":
+                items.check_start()
+        elif entry.task in ("text", "parallel"):
             first_language = next(iter(entry.languages), None)
             items.texts(first_language)
         else:

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lehr.analysis.scores import Score, Scores
 from lehr.console import warn
@@ -17,7 +18,8 @@ from lehr.evaluate.harness import Harness
 from lehr.evaluate.items import EvalSet, sample_of
 from lehr.evaluate.media_scores import HeldOut
 from lehr.evaluate.preference_score import SCORE_FILE
-from lehr.evaluate.tasks import QUESTION_TASKS, text_score
+from lehr.evaluate.seen import Probe, QuestionProbe, TextProbe
+from lehr.evaluate.tasks import QUESTION_TASKS, Marks, text_score
 from lehr.evaluate.text import Scorer
 from lehr.inference.generate import generate
 from lehr.inference.media_model import MediaModel
@@ -26,12 +28,26 @@ from lehr.model.load_model import load_model
 from lehr.params.results import Eval
 from lehr.params.tuning import PREFERENCES
 from lehr.pipeline.context import Context
+from lehr.pipeline.stages.shared.contamination import TrainingData
 from lehr.pipeline.stages.shared.inputs import files, validation_texts
 from lehr.pipeline.store.entries import Entry
 from lehr.train.precision import allow_tf32
 
 _TEMPERATURE = 0.8
-Work = Callable[[], Score | None]
+Seen = NDArray[np.bool_] | None
+
+
+class _Work(NamedTuple):
+    """A score to compute."""
+
+    score: Callable[[Seen], Score | None]
+    """Runs the model, given which items it was trained on."""
+    probe: Probe | None = None
+    """The items to look for in the training data. Without it, that is not checked."""
+
+
+_Job = tuple[Any, Callable[[], _Work]]
+"""What decides a score apart from the model, and the function that reads its items."""
 
 
 def run(context: Context) -> dict[str, Any]:
@@ -41,13 +57,19 @@ def run(context: Context) -> dict[str, Any]:
     evaluation = _Evaluation(context)
     scores = Scores()
     known = _earlier_scores(context)
-    model_key = [context.digest("model"), context.settings["context"]]
-    for name, (decided_by, work) in evaluation.jobs().items():
-        key = digest([model_key, decided_by])
+    training = evaluation.training
+    lineage = [context.digest(role) for role in context.spec.needs if not role.startswith(("source:", "clips:"))]
+    model_key = [lineage, training.length, training.unchecked, context.settings["context"]]
+    jobs = evaluation.jobs()
+    keys = {name: digest([model_key, decided_by]) for name, (decided_by, _) in jobs.items()}
+    works = {name: read() for name, (_, read) in jobs.items() if keys[name] not in known}
+    probes = {name: work.probe for name, work in works.items() if work.probe}
+    seen = training.seen(probes) if probes else {}  # One search serves all the scores.
+    for name, key in keys.items():
         with varying_shapes():
-            score = known.get(key) or work()
+            score = known.get(key) or works[name].score(seen.get(name))
         if score:
-            scores.evals[name] = score
+            scores.evals[name] = _tagged(score, unchecked=training.unchecked) if name in probes else score
             scores.keys[name] = key
     if context.ranks.leader:
         scores.samples = [evaluation.sample(prompt) for prompt in context.settings["prompts"]]
@@ -63,17 +85,17 @@ class _Evaluation:
     def __init__(self, context: Context) -> None:
         self.context, self.settings = context, context.settings
         self.media = [role.removeprefix("clips:") for role in context.spec.needs if role.startswith("clips:")]
+        self.training = TrainingData(context)
 
-    def jobs(self) -> dict[str, tuple[Any, Work]]:
-        """Return, by each score's name, what decides it apart from the model, and the function that computes it."""
+    def jobs(self) -> dict[str, _Job]:
+        """Return the job of each score, by its name."""
         context = self.context
-        jobs: dict[str, tuple[Any, Work]] = {}
+        jobs: dict[str, _Job] = {}
         for source in self.settings["sources"]:
-            held_out = [context.digest(role) for role in context.spec.needs if role.endswith(f":{source}")]
-            decided_by: Any = [held_out, self.settings["validation_bytes"]]
-            jobs[source] = (decided_by, partial(self._validation_score, source))
+            decided_by: Any = [context.digest(f"source:{source}"), self.settings["validation_bytes"]]
+            jobs[source] = (decided_by, partial(self._validation_work, source))
         for source in self.media:
-            jobs[source] = (context.digest(f"clips:{source}"), partial(self._media_score, source))
+            jobs[source] = (context.digest(f"clips:{source}"), _unsearched(self._media_score, source))
         for name, values in self.settings["evals"].items():
             entry = Eval.model_validate(values)
             if entry.task == "lm_eval":
@@ -82,14 +104,14 @@ class _Evaluation:
             pins = {key: context.spec.files[f"evals.{name}.{key}"] for key in entry.paths()}
             decided_by = [values, pins]
             for language in entry.languages:
-                jobs[f"{name}.{language}"] = ([decided_by, language], partial(self._eval_score, name, entry, language))
+                jobs[f"{name}.{language}"] = ([decided_by, language], partial(self._eval_work, name, entry, language))
             if not entry.languages:
-                jobs[name] = (decided_by, partial(self._eval_score, name, entry, None))
+                jobs[name] = (decided_by, partial(self._eval_work, name, entry, None))
         if (context.need("model").folder / SCORE_FILE).exists():
-            jobs[PREFERENCES] = (SCORE_FILE, self._preference_score)
+            jobs[PREFERENCES] = (SCORE_FILE, _unsearched(self._preference_score))
         return jobs
 
-    def _harness_jobs(self, name: str, entry: Eval) -> dict[str, tuple[Any, Work]]:
+    def _harness_jobs(self, name: str, entry: Eval) -> dict[str, _Job]:
         """Each task is a job of its own, so that adding one does not run the others again."""
         pins = [pin for key, pin in self.context.spec.files.items() if key.startswith(f"evals.{name}.")]
         settings = {key: value for key, value in entry.chosen().items() if key != "tasks"}
@@ -98,13 +120,13 @@ class _Evaluation:
         def harness() -> Harness:
             if entry.include_path:  # This checks that the task files are still those that were planned.
                 files(self.context, f"evals.{name}.include_path", entry.include_path)
-            return Harness(name, self._as_it_can_be_asked(name, entry), self.context.project.root)
+            return Harness(name, self._as_it_can_be_asked(name, entry), self.context.project.home)
 
         def score(task: str) -> Score:
             result = harness().score(self._labelled_scorer(f"{name}.{task}"), task)
             return _tagged(result, task=entry.task, limit=entry.limit, **self._chat_figure(entry))
 
-        return {f"{name}.{task}": ([settings, pins, task], partial(score, task)) for task in entry.tasks}
+        return {f"{name}.{task}": ([settings, pins, task], _unsearched(score, task)) for task in entry.tasks}
 
     def _as_it_can_be_asked(self, name: str, entry: Eval) -> Eval:
         """Return an entry without `chat` for a model that has no chat template, such as the base of a fine-tune."""
@@ -151,30 +173,50 @@ class _Evaluation:
     def _labelled_scorer(self, name: str) -> Scorer:
         return replace(self._scorer, label=f"{self.context.spec.name} on {name}")
 
-    def _validation_score(self, source: str) -> Score | None:
+    @cached_property
+    def _token_counts(self) -> NDArray[np.int64] | None:
+        return self.training.token_counts(self._scorer.tokenizer.size)
+
+    def _validation_work(self, source: str) -> _Work:
         texts, sampled = sample_of(validation_texts(self.context, source), self.settings["validation_bytes"])
         if not texts:
-            return None
-        score = text_score(self._labelled_scorer(source), texts)
-        return _tagged(score, task="validation", sampled=sampled)
+            return _Work(lambda seen: None)
 
-    def _eval_score(self, name: str, entry: Eval, language: str | None) -> Score:
+        def score(seen: Seen) -> Score:
+            result = text_score(self._labelled_scorer(source), texts, None, Marks(seen), self._token_counts)
+            return _tagged(result, task="validation", sampled=sampled)
+
+        return _Work(score, TextProbe(texts, self.training.length))
+
+    def _eval_work(self, name: str, entry: Eval, language: str | None) -> _Work:
         paths = entry.paths()
-        asked_for_chat = self._chat_figure(entry)
+        tags = {"task": entry.task, "limit": entry.limit, **self._chat_figure(entry)}
+        if language:
+            tags["language"] = language
         entry = self._as_it_can_be_asked(name, entry)
         scorer = self._labelled_scorer(name if language is None else f"{name}.{language}")
-        items = EvalSet(name, entry, lambda key: files(self.context, f"evals.{name}.{key}", paths[key]))
-        if entry.task in QUESTION_TASKS:
-            score = QUESTION_TASKS[entry.task](scorer, entry, items.questions())
-            if items.empty_prompts:
-                count, first = len(items.empty_prompts), items.empty_prompts[0]
-                warn(f"evals.{name}: {count:,} of the prompts are empty, and were scored so. The first is {first}.")
-                score = _tagged(score, empty_prompts=count)
-        else:
-            score = text_score(scorer, items.texts(language), entry.stride)
-        if language:
-            score = _tagged(score, language=language)
-        return _tagged(score, task=entry.task, limit=entry.limit, dropped=dict(items.dropped), **asked_for_chat)
+        data = EvalSet(name, entry, lambda key: files(self.context, f"evals.{name}.{key}", paths[key]))
+        asks = entry.task in QUESTION_TASKS
+        items: list[Any] = data.questions() if asks else data.texts(language)
+        if data.empty_prompts:
+            count, first = len(data.empty_prompts), data.empty_prompts[0]
+            warn(f"evals.{name}: {count:,} of the prompts are empty, and are scored so. The first is {first}.")
+            tags["empty_prompts"] = count
+
+        def score(seen: Seen) -> Score:
+            marks = Marks(seen, data.groups)
+            if asks:
+                result = QUESTION_TASKS[entry.task](scorer, entry, items, marks)
+            else:
+                result = text_score(scorer, items, entry.stride, marks, self._token_counts)
+            return _tagged(result, **tags, dropped=dict(data.dropped))
+
+        return _Work(score, (QuestionProbe if asks else TextProbe)(items, self.training.length))
+
+
+def _unsearched(score: Callable[..., Score | None], *arguments: Any) -> Callable[[], _Work]:
+    """Return the work of a score whose items are not looked for in the training data."""
+    return lambda: _Work(lambda seen: score(*arguments))
 
 
 def _tagged(score: Score, **figures: Any) -> Score:

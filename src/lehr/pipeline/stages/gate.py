@@ -1,7 +1,6 @@
 """Record which sources or shards a stage reads. A mixture's gate also keeps held-out text out of training.
 
-The gate's files are part of what identifies a run, so they hold only what changes training. The figures of the
-contamination check go into its facts.
+The gate's files are part of what identifies a run, so they hold only what changes training.
 """
 
 from typing import Any
@@ -12,7 +11,7 @@ from lehr.pipeline.context import Context
 
 def run(context: Context) -> dict[str, Any]:
     """Write each need's stage and content hash, and the documents to skip, if there are any."""
-    # The `text:` needs are there only for the contamination check. Training reads the shards.
+    # The `text:` needs are there only to find held-out text. Training reads the shards.
     needs = {role: need for role, need in context.spec.needs.items() if not role.startswith("text:")}
     record = {role: {"stage": need.stage, "digest": context.digest(role)} for role, need in needs.items()}
     write_json(context.out / "inputs.json", record)

@@ -1,24 +1,37 @@
-"""The contamination check: searching a mixture's training text for its validation sets and the evaluations' text."""
+"""Held-out text in the training data: a gate leaves documents out for it, and an evaluation finds what was seen."""
 
+import hashlib
 from collections import Counter
-from collections.abc import Iterator
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from lehr.console import Progress
 from lehr.data.corpus.corpus_files import Part, held_out_hashes, parts
-from lehr.data.corpus.leaks import Probes, among, strings
+from lehr.data.corpus.leaks import MOST_CHARACTERS, HashSet, Mask, among, batched, distinct
+from lehr.data.corpus.ngrams import Hashes, Words, ngrams
+from lehr.data.corpus.read_documents import LONG, cut
+from lehr.data.io.files import File
 from lehr.data.io.pieces import Pieces, in_parallel
+from lehr.data.sft.split import taught_texts
+from lehr.data.tokenizer.text_tokenizer import Tokenizer
+from lehr.data.tokens.shard_files import Shard, open_shards, read_listing
 from lehr.errors import LehrError
+from lehr.evaluate.seen import Probe
 from lehr.params.data import Reading
+from lehr.params.tuning import FINE_TUNES
 from lehr.pipeline.context import Context
+from lehr.pipeline.spec import Artefact, Spec
+from lehr.pipeline.stage_secrets import with_secrets
 from lehr.pipeline.stages.shared import inputs
 
-AUTO_BYTES = 100_000_000
-"""Under `overlap: auto`, the largest source that is scanned for n-grams."""
-NOTABLE_LEAK = 0.03
-"""The share of a held-out set's n-grams above which the training text's having them gets a warning."""
+_DECODED_AT_ONCE = 1 << 18
+_COUNTED_TOKENS = 1 << 22
+"""How many of each source's tokens are counted, for the score that counts alone would get."""
 
 
 def screen(context: Context) -> tuple[dict[str, dict[str, list[int]]], dict[str, Any]]:
@@ -27,30 +40,24 @@ def screen(context: Context) -> tuple[dict[str, dict[str, list[int]]], dict[str,
     A document that another source holds out is always skipped. One that only shares an n-gram with held-out text is
     skipped under `overlap: drop`.
     """
-    modes = context.settings["checks"]
-    source_parts = {name: parts(context.need(f"text:{name}").folder) for name in modes}
-    scanned = [name for name, mode in modes.items() if _is_scanned(mode, source_parts[name])]
-    probes = Probes(_held_out_sets(context), context.settings["words"]) if scanned else None
-    # For each held-out n-gram, whether the training text has it: before the dropping of documents, and after.
-    ngram_count = len(probes.hashes) if probes else 0
-    found_before = np.zeros(ngram_count, bool)
-    found_after = np.zeros(ngram_count, bool)
+    modes, length = context.settings["checks"], context.settings["words"]
+    unwanted = HashSet(_held_out_ngrams(context) if "drop" in modes.values() else [])
     skipped: dict[str, dict[str, list[int]]] = {}
     dropped: dict[str, dict[str, int]] = {}
     for name, mode in modes.items():
         other_sources = [other for other in context.settings["sources"] if other != name]
-        held_by_others = [held_out_hashes(context.need(f"source:{other}").folder) for other in other_sources]
-        scan = partial(_scan_part, held_by_others, probes if name in scanned else None, inputs.pieces(context))
+        held_by_others = distinct(held_out_hashes(context.need(f"source:{other}").folder) for other in other_sources)
+        source_parts = parts(context.need(f"text:{name}").folder)
+        overlaps = in_parallel(partial(_overlapping, unwanted, length, inputs.pieces(context)), source_parts)
         counts: Counter[str] = Counter()
         documents_left = 0
-        for number, (skip, ngram_places, overlapping) in enumerate(in_parallel(scan, source_parts[name])):
+        for number, part in enumerate(source_parts):
+            skip = among(part.rows()["hash"], held_by_others)
             counts["held out by another source"] += int(skip.sum())
-            found_before[ngram_places] = True
             if mode == "drop":
-                skip[overlapping] = True
-                counts["overlaps held-out text"] += len(overlapping)
-            else:
-                found_after[ngram_places] = True
+                overlapping = next(overlaps)
+                counts["overlaps held-out text"] += int((overlapping & ~skip).sum())
+                skip |= overlapping
             if skip.any():
                 skipped.setdefault(name, {})[str(number)] = np.flatnonzero(skip).tolist()
             documents_left += int((~skip).sum())
@@ -60,60 +67,182 @@ def screen(context: Context) -> tuple[dict[str, dict[str, list[int]]], dict[str,
             raise LehrError(f"{context.spec.name}: no document of sources.{name} is left to train on ({causes}).")
         if reasons:
             dropped[name] = reasons
-    overlap = probes.shares(found_after) if probes else {}
-    facts = {"dropped": dropped, "overlap": overlap, "overlap_checked": scanned}
-    if probes and "drop" in modes.values():
-        facts["overlap_before_drop"] = probes.shares(found_before)
-    leaks = [_leak_warning(context, name, share) for name, share in overlap.items() if share > NOTABLE_LEAK]
-    if leaks:
-        facts["message"] = "\n".join(leaks)
-    return skipped, facts
+    return skipped, {"dropped": dropped}
 
 
-def _leak_warning(context: Context, held_out_set: str, share: float) -> str:
-    """Say that a model will have seen some of the text that it is scored on, and what to do about that."""
-    if held_out_set in context.settings["sources"]:
-        what = f"the validation set of {held_out_set}"
-        remedies = (
-            "`near_duplicates: 0.8` removes near copies, `recurring_lines: 5` shared headers, and `overlap: drop`"
-        )
-    else:
-        what = f"evals.{held_out_set}"
-        remedies = "`overlap: drop` leaves out"
-    return (
-        f"warning: {context.spec.name}: {share:.0%} of {what} is also in its training text, so that score will look "
-        f"better than it is. In a source's entry, {remedies} every training document that shares a passage with it."
-    )
-
-
-def _is_scanned(mode: str, source_parts: list[Part]) -> bool:
-    if mode == "auto":
-        return sum(part.bytes for part in source_parts) <= AUTO_BYTES
-    return mode in ("report", "drop")
-
-
-def _scan_part(held_by_others: list[Any], probes: Probes | None, pieces: Pieces, part: Part) -> tuple[Any, Any, Any]:
-    """Return a mask of the part's documents that other sources hold out, and what `Probes.scan` finds in the rest."""
-    hashes = part.rows()["hash"]
-    skip = np.zeros(len(hashes), bool)
-    for held_out in held_by_others:
-        skip |= among(hashes, held_out)
-    if probes is None or len(probes.hashes) == 0:
-        nothing = np.empty(0, np.int64)
-        return skip, nothing, nothing
-    ngram_places, overlapping = probes.scan(part, skip, pieces)
-    return skip, ngram_places, overlapping
-
-
-def _held_out_sets(context: Context) -> dict[str, Iterator[str]]:
-    """Return the text of each validation set and each evaluation, by name."""
+def _held_out_ngrams(context: Context) -> Iterator[Hashes]:
+    """Yield the n-grams of each validation set of a gate's mixture, and of each evaluation."""
 
     def texts(entry: dict[str, Any]) -> Iterator[str]:
         # A bad row is for the evaluation to report.
         options = Reading.model_validate(entry["reading"] | {"bad_rows": "skip"})
         for key, path in entry["paths"].items():
             for record in inputs.records(context, key, path, options):
-                yield from strings(record.fields)
+                yield from _strings(record.fields)
 
-    sets = {name: inputs.validation_texts(context, name) for name in context.settings["sources"]}
-    return sets | {name: texts(entry) for name, entry in context.settings["evals"].items()}
+    sets = [inputs.validation_texts(context, name) for name in context.settings["sources"]]
+    sets += [texts(entry) for entry in context.settings["evals"].values()]
+    for held_out in sets:
+        for batch in batched(held_out, MOST_CHARACTERS):
+            yield ngrams(batch, context.settings["words"])[0]
+
+
+def _strings(value: Any) -> Iterator[str]:
+    """Yield every string in a record, however deep. A long string comes in several passages."""
+    if isinstance(value, str):
+        yield from cut([value], LONG)
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _strings(inner)
+
+
+def _overlapping(unwanted: HashSet, length: int, pieces: Pieces, part: Part) -> Mask:
+    """Return which of a part's documents have an unwanted n-gram."""
+
+    def search() -> Mask:
+        masks = []
+        for texts in part.batches():
+            hashes, text_of_ngram = ngrams(texts, length)
+            masks.append(np.bincount(text_of_ngram[unwanted.has(hashes)], minlength=len(texts)) > 0)
+        return np.concatenate(masks)
+
+    return _cached(pieces, ["overlapping", part.digest, _digest(unwanted.hashes), length], search)
+
+
+def _digest(hashes: Hashes) -> str:
+    return hashlib.sha256(hashes.tobytes()).hexdigest()
+
+
+def _cached(pieces: Pieces, key: object, compute: Callable[[], NDArray[Any]]) -> NDArray[Any]:
+    def build(folder: Path) -> dict[str, Any]:
+        np.save(folder / "array.npy", compute())
+        return {}
+
+    return np.load(pieces.get(key, build).folder / "array.npy")
+
+
+class _Chunk(NamedTuple):
+    """A part or a shard of the training text."""
+
+    identity: object
+    batches: Callable[[], Iterable[list[str]]]
+
+
+class TrainingData:
+    """All that an evaluation's model and its ancestors were trained on, as `result_specs` lists it."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.lineage = context.settings["trained_on"]
+        self.length: int = self.lineage["words"]
+        """The words in an n-gram."""
+        self.unchecked: list[str] = list(self.lineage["unchecked"])
+        """The stages whose training data cannot be searched."""
+        self._chunks: list[_Chunk] = []
+        for source, gates in self.lineage["sources"].items():
+            self._add_source(source, gates)
+        self._fine_tunes: list[tuple[Any, list[File]]] = []
+        for model in self.lineage["fine_tunes"]:
+            self._add_fine_tune(context.need(f"tuned:{model}"))
+
+    def _add_source(self, source: str, gates: Sequence[str]) -> None:
+        context = self.context
+        if f"sources/{source}" in self.unchecked:
+            return
+        if f"text:{source}" in context.spec.needs:
+            skip_lists = [inputs.skipped_documents(context.need(f"gate:{gate}")).get(source, {}) for gate in gates]
+            for number, part in enumerate(parts(context.need(f"text:{source}").folder)):
+                skipped = sorted(set.intersection(*(set(each.get(str(number), ())) for each in skip_lists)))
+                self._chunks.append(_Chunk([part.digest, skipped], partial(part.batches, skipped)))
+        elif shards := self._local_shards(source):
+            tokenizer = Tokenizer(context.need("model").folder)
+            for number, shard in enumerate(shards):
+                identity = [context.digest(f"shards:{source}"), number]
+                self._chunks.append(_Chunk(identity, partial(_decoded, shard, tokenizer)))
+        else:
+            self.unchecked.append(f"sources/{source}")
+
+    def _local_shards(self, source: str) -> list[Shard]:
+        folder = self.context.need(f"shards:{source}").folder
+        return [] if "url" in read_listing(folder)["shards"][0] else open_shards(folder)
+
+    def _add_fine_tune(self, model: Artefact) -> None:
+        project = self.context.project
+        spec = Spec.from_essence(with_secrets(project, model.manifest["spec"]))
+        settings = FINE_TUNES[spec.kind].model_validate(spec.settings)
+        key = f"{spec.kind}.{spec.name}"
+        try:
+            files = inputs.pinned_files(project, spec, f"{key}.pairs", settings.pairs)
+            if isinstance(settings.validation, str):  # Those files may lie in the folder that `pairs` names.
+                held_out = inputs.pinned_files(project, spec, f"{key}.validation", settings.validation)
+                locations = {file.location for file in held_out}
+                files = [file for file in files if file.location not in locations]
+        except LehrError:  # A clone may have the results without the raw files.
+            self.unchecked.append(spec.id)
+        else:
+            self._fine_tunes.append((settings, files))
+
+    def _examples(self) -> Iterator[list[str]]:
+        for settings, files in self._fine_tunes:
+            yield from taught_texts(settings, files)
+
+    def seen(self, probes: Mapping[str, Probe]) -> dict[str, Mask]:
+        """Return which items of each probe were seen. Every rank calls this, and searches a share of the text."""
+        wanted = HashSet(probe.hashes for probe in probes.values())
+        by_digest = {_digest(probe.hashes): probe.hashes for probe in probes.values()}
+        chunks = self.context.ranks.share(self._chunks)
+        progress = Progress(f"{self.context.spec.name}: searching its training text", len(chunks))
+        is_found = np.zeros(len(wanted.hashes), bool)
+        for done, hashes in enumerate(in_parallel(partial(self._search_chunk, wanted, by_digest), chunks), 1):
+            is_found[np.searchsorted(wanted.hashes, hashes)] = True
+            progress.update(done)
+        for packed in self.context.ranks.gather(np.packbits(is_found).tobytes().hex()):
+            is_found |= np.unpackbits(np.frombuffer(bytes.fromhex(packed), np.uint8), count=len(is_found)).view(bool)
+        in_text = HashSet([wanted.hashes[is_found]])
+
+        # A short text may be a whole example, or one of its messages.
+        texts = (text for example in self._examples() for text in (" ".join(example), *example))
+        in_examples = HashSet([self._search(wanted, batched(texts))])
+        return {
+            name: probe.seen(in_text, in_examples, map(" ".join, self._examples())) for name, probe in probes.items()
+        }
+
+    def _search_chunk(self, wanted: HashSet, by_digest: Mapping[str, Hashes], chunk: _Chunk) -> Hashes:
+        """Return the wanted hashes that a chunk has.
+
+        Each probe's are cached apart, so that models with other evaluations share them. The chunk is read at most once.
+        """
+        search = cache(lambda: self._search(wanted, chunk.batches()))
+
+        def of_probe(hashes: Hashes) -> Hashes:
+            return search()[among(search(), hashes)]
+
+        pieces = inputs.pieces(self.context)
+        return distinct(
+            _cached(pieces, ["seen", chunk.identity, digest, self.length], partial(of_probe, hashes))
+            for digest, hashes in by_digest.items()
+        )
+
+    def _search(self, wanted: HashSet, batches: Iterable[list[str]]) -> Hashes:
+        is_found = np.zeros(len(wanted.hashes), bool)
+        for texts in batches:
+            hashes = Words(texts).fingerprints(self.length)
+            is_found[np.searchsorted(wanted.hashes, hashes[wanted.has(hashes)])] = True
+        return wanted.hashes[is_found]
+
+    def token_counts(self, vocab_size: int) -> NDArray[np.int64] | None:
+        """Count each token in a sample of the sources. Returns None if none of them has shards on this machine."""
+        counts = np.zeros(vocab_size, np.int64)
+        for source in self.lineage["sources"]:
+            shards = self._local_shards(source)
+            for shard in shards:
+                counts += np.bincount(shard.read(0, _COUNTED_TOKENS // len(shards)), minlength=vocab_size)
+        return counts if counts.any() else None
+
+
+def _decoded(shard: Shard, tokenizer: Tokenizer) -> Iterator[list[str]]:
+    """Yield the documents of a shard of ready-made tokens, a batch at a time."""
+    for start in range(0, len(shard), _DECODED_AT_ONCE):
+        ids = shard.read(start, start + _DECODED_AT_ONCE)
+        documents = np.split(ids, np.flatnonzero(np.isin(ids, [tokenizer.boundary, tokenizer.stop])))
+        yield tokenizer.backend.decode_batch([document.tolist() for document in documents])

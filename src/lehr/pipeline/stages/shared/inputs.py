@@ -16,18 +16,25 @@ from lehr.errors import LehrError
 from lehr.params.data import Reading, Source
 from lehr.params.training import TrainingConfig
 from lehr.pipeline.context import Context
+from lehr.pipeline.project import Project
+from lehr.pipeline.spec import Artefact, Spec
 from lehr.pipeline.stage_secrets import with_secrets
 from lehr.pipeline.store.sources_lock import match_pin
 
 
 def files(context: Context, key: str, path: str, dropped: Counter[str] | None = None) -> list[File]:
     """List the outside files that the stage's spec pins under `key`. It is an error if they have changed since."""
-    pin = context.spec.files.get(key, {})
+    return pinned_files(context.project, context.spec, key, path, dropped)
+
+
+def pinned_files(project: Project, spec: Spec, key: str, path: str, dropped: Counter[str] | None = None) -> list[File]:
+    """Do what `files` does, for any stage's spec."""
+    pin = spec.files.get(key, {})
     try:
-        found = retrying()(list_files, path, context.project.root, pin.get("revision"), dropped)
+        found = retrying()(list_files, path, project.home, pin.get("revision"), dropped)
     except LehrError as error:
         raise LehrError(f"params.yaml: {key}: {error}") from None
-    if pin.get("digest") and not match_pin(context.project, path, found, pin):
+    if pin.get("digest") and not match_pin(project, path, found, pin):
         cure = "Run `lehr repin` to take them as they are now." if is_remote(path) else "Run the pipeline again."
         raise LehrError(f"params.yaml: {key}: the files have changed since sources.lock recorded them. {cure}")
     return found
@@ -79,10 +86,15 @@ def pieces(context: Context) -> Pieces:
     return Pieces(context.project.work / "pieces", [context.spec.revision, context.code.hash])
 
 
+def skipped_documents(gate: Artefact) -> dict[str, dict[str, list[int]]]:
+    """Return the numbers of the documents that a mixture's gate leaves out, by source and shard."""
+    file = gate.folder / "skipped.json"
+    return read_json(file, 1)["sources"] if file.exists() else {}
+
+
 def training_windows(context: Context, course: TrainingConfig) -> dict[str, Windows]:
     """Open the training windows of each text source of a mixture, without the documents that its gate leaves out."""
-    skipped_file = context.need("gate").folder / "skipped.json"
-    skipped = read_json(skipped_file, 1)["sources"] if skipped_file.exists() else {}
+    skipped = skipped_documents(context.need("gate"))
     order = (course.data_seed, course.shuffle_shards)
     shift = course.shift_windows
     windows = {}

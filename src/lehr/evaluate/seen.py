@@ -1,0 +1,136 @@
+"""Which passages and questions of an evaluation a model has seen in training. This needs no torch.
+
+A `Probe` has the hashes to look for in the training text, and tells from those that were found which items were seen.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from lehr.data.corpus.leaks import HashSet, Mask, Passages, batched, distinct
+from lehr.data.corpus.ngrams import Hashes, Indices, Words
+from lehr.data.corpus.read_documents import cut
+from lehr.evaluate.questions import Question
+
+_PASSAGE_CHARACTERS = 256
+_SHORTEST_PASSAGE = 48
+_WANTED_PASSAGES = 32
+_SHORT_QUESTION = 3
+"""So many words identify a question without its answer, if it stands by itself or has a question mark."""
+_LONG_PROMPT = 8
+"""So many words identify it wherever they stand."""
+
+
+class Probe(Protocol):
+    """The items of one score, as the search of the training text knows them."""
+
+    hashes: Hashes
+    """Sorted."""
+
+    def seen(self, in_text: HashSet, in_examples: HashSet, examples: Iterable[str]) -> Mask:
+        """Return which items were seen, given the hashes found in text and in fine-tuning examples, and the latter."""
+
+
+class CutText(NamedTuple):
+    """Documents in passages, which depend on the text alone. So any two models' scores can be paired."""
+
+    passages: list[str]
+    documents: Indices
+    """The number of each passage's document."""
+
+    @classmethod
+    def of(cls, texts: Sequence[str]) -> "CutText":
+        """Cut some documents. Little text gets shorter passages, so that there are enough for an interval."""
+        most = min(_PASSAGE_CHARACTERS, max(_SHORTEST_PASSAGE, sum(map(len, texts)) // _WANTED_PASSAGES))
+        by_document = [list(cut([text], most)) for text in texts]
+        documents = np.repeat(np.arange(len(texts)), [len(passages) for passages in by_document])
+        return cls([passage for passages in by_document for passage in passages], documents)
+
+
+class TextProbe:
+    """The passages of some documents."""
+
+    def __init__(self, texts: Sequence[str], length: int) -> None:
+        """`length` is that of an n-gram."""
+        self._batches = list(Passages.in_batches(*CutText.of(texts), length))
+        self.hashes = distinct(batch.hashes for batch in self._batches)
+
+    def seen(self, in_text: HashSet, in_examples: HashSet, examples: Iterable[str]) -> Mask:
+        """Return which passages were seen. Examples are text like any other."""
+        found = HashSet([in_text.hashes, in_examples.hashes])
+        return np.concatenate([batch.seen(found) for batch in self._batches])
+
+
+class QuestionProbe:
+    """Questions. Each must be found word for word, since the next one may differ from it in a single word."""
+
+    def __init__(self, questions: Sequence[Question], length: int) -> None:
+        self._questions = questions
+        texts = {text for question in questions for text in (*question.wording, *question.statements)}
+        texts |= {question.answer for question in questions}
+        self._words: dict[str, Hashes] = {}
+        self._fingerprints: dict[str, Hashes] = {}
+        for batch in batched(texts):
+            words = Words(batch)
+            self._words |= zip(batch, _by_text(words.hashes, words.texts, len(batch)), strict=True)
+            ngrams, ngram_starts = words.ngrams(length, words.texts)
+            self._fingerprints |= zip(batch, _by_text(ngrams, words.texts[ngram_starts], len(batch)), strict=True)
+            wholes, whole_starts, _ = words.short_runs(length, words.texts)
+            for number, text in enumerate(words.texts[whole_starts]):
+                self._fingerprints[batch[text]] = wholes[number : number + 1]
+        self.hashes = distinct(self._fingerprints.values())
+        self._answers_to = Counter(wording for wording, _ in {(each.wording, each.answer) for each in questions})
+
+    def seen(self, in_text: HashSet, in_examples: HashSet, examples: Iterable[str]) -> Mask:
+        """Return which questions were seen."""
+
+        def is_found(text: str) -> bool:
+            return len(self._fingerprints[text]) > 0 and bool(in_text.has(self._fingerprints[text]).all())
+
+        seen = self._seen_in(examples)
+        for number, question in enumerate(self._questions):
+            was_asked = self._is_identified(question, _SHORT_QUESTION) and all(map(is_found, question.wording))
+            seen[number] |= was_asked or any(map(is_found, question.statements))
+        return seen
+
+    def _is_identified(self, question: Question, least_words: int) -> bool:
+        """Whether its wording tells a question apart. "Which is right?" does not, if its choices make the question."""
+        words = sum(len(self._words[text]) for text in question.wording)
+        return words >= least_words and self._answers_to[question.wording] == 1
+
+    def _seen_in(self, examples: Iterable[str]) -> Mask:
+        """Return which questions have their wording within one example, and their answer too if they are short."""
+        wanted = []
+        for question in self._questions:
+            asks = bool(question.wording) and question.wording[-1].rstrip().endswith(("?", "？", "؟"))
+            needs_answer = not self._is_identified(question, _SHORT_QUESTION if asks else _LONG_PROMPT)
+            texts = [*question.wording, question.answer] if needs_answer else question.wording
+            wanted.append([self._words[text] for text in texts])
+
+        # A question is compared only with the examples that have its rarest word.
+        vocabularies = [{word for phrase in phrases for word in phrase.tolist()} for phrases in wanted]
+        counts = Counter(word for vocabulary in vocabularies for word in vocabulary)
+        by_rarest_word = defaultdict(set)
+        for number, vocabulary in enumerate(vocabularies):
+            if vocabulary:
+                by_rarest_word[min(vocabulary, key=counts.__getitem__)].add(number)
+
+        seen = np.zeros(len(wanted), bool)
+        for batch in batched(examples):
+            words = Words(batch)
+            for example in _by_text(words.hashes, words.texts, len(batch)):
+                vocabulary, sequence = set(example.tolist()), example.tobytes()
+                for word in by_rarest_word.keys() & vocabulary:
+                    likely = [number for number in by_rarest_word[word] if vocabularies[number] <= vocabulary]
+                    for number in likely:
+                        if all(phrase.tobytes() in sequence for phrase in wanted[number]):
+                            seen[number] = True
+                            by_rarest_word[word].remove(number)
+        return seen
+
+
+def _by_text(values: Hashes, texts: Indices, count: int) -> list[Hashes]:
+    """Split some values by the text that each belongs to."""
+    return np.split(values, np.searchsorted(texts, np.arange(1, count)))
