@@ -24,9 +24,12 @@ def faults_of(summary: dict) -> list[str]:
         faults.append(
             f"the best size at ten times the compute is anything from {size['low']:.0f} to {size['high']:.0f}"
         )
-    accuracy = models["tuned"]["evals"]["training-questions"]["accuracy"]
-    if accuracy < 0.8:
-        faults.append(f"the fine-tune answers only {accuracy:.0%} of its questions")
+    against = models["tuned"]["against_parent"]
+    if against["outcome"] not in ("improves", "trade-off"):
+        faults.append(f"the fine-tune's outcome is {against['outcome']}")
+    tasks = [name for name, change in against["scores"].items() if change["measure"] == "accuracy"]
+    if set(tasks).isdisjoint(against["gained"]):
+        faults.append("the fine-tune gains on no questions that it did not train on")
     return faults
 
 

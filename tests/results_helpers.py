@@ -56,8 +56,20 @@ class Made:
     manifest: dict
 
 
-def simulate(root, values, diverged=(), extra=lambda name: {}, sample="once upon a time", text_bytes=9e9):
-    """The summary of really planned stages, whose facts and scores are made up. `extra` adds scores to a model."""
+def simulate(
+    root,
+    values,
+    diverged=(),
+    extra=lambda name: {},
+    sample="once upon a time",
+    text_bytes=9e9,
+    more_facts=lambda name: {},
+    scored_earlier=(),
+):
+    """The summary of really planned stages, whose facts and scores are made up.
+
+    `extra` adds scores to a model, and `more_facts` facts. An earlier revision scored the models in `scored_earlier`.
+    """
     root.mkdir(parents=True, exist_ok=True)
     (root / "notes.txt").write_text("Some notes. " * 10)
     (root / "pairs.jsonl").write_text('{"prompt": "a", "completion": "b"}\n' * 20)
@@ -78,11 +90,13 @@ def simulate(root, values, diverged=(), extra=lambda name: {}, sample="once upon
             facts = {"bytes": text_bytes, "tokens": text_bytes / BYTES_A_TOKEN[stage.split("/")[1]]}
         elif stage.startswith("models/"):
             status = "diverged" if spec.name in diverged else "done"
-            facts = _train(folder, spec, whole.models[spec.name], status, parent)
+            facts = _train(folder, spec, whole.models[spec.name], status, parent) | more_facts(spec.name)
         elif spec.kind == "evaluate":
             evals = {name: _score(spec.name, parent["facts"], name) for name in params.sources} | extra(spec.name)
             Scores(evals, [{"prompt": "The", "text": sample}]).write(folder)
         stages[stage] = Made(folder, {"spec": spec.essence(), "status": status, "facts": facts})
+    for name in scored_earlier:
+        stages[f"evals/{name}"].manifest["spec"]["revision"] -= 1
     return summarise(stages, {name: section for section, name, _ in params.models()}, params.report)
 
 

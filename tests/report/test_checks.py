@@ -11,6 +11,7 @@ from lehr.analysis.scores import Score
 from lehr.errors import LehrError
 from lehr.export.card import Card
 from lehr.report import tables
+from lehr.report.closing import closing_text
 from lehr.report.points import read_points
 from lehr.report.summary import write_summary
 
@@ -32,8 +33,8 @@ def test_a_tokenizer_that_loses_text_is_never_ranked_compared_or_fitted(summary)
 
 
 def test_the_tables_say_so_and_give_other_programs_no_figure_to_sort(summary):
-    for text in (tables.terminal_text(summary), tables.scaling_markdown(summary)):
-        assert "Best: w32," in text and "Not ranked: cheat." in text and "cheat's tokenizer loses 94.0%" in text
+    for text in (closing_text(summary), tables.scaling_markdown(summary)):
+        assert "w32 is the best," in text and "Not ranked: cheat." in text and "cheat's tokenizer loses 94.0%" in text
     assert "loses text, not ranked" in tables.scaling_latex(summary)
     table = pd.read_csv(io.StringIO(tables.scaling_csv(summary))).set_index("model")
     assert (table["bpb"].idxmin(), table["evals.notes"].idxmin()) == ("w32", "w32")
@@ -50,7 +51,7 @@ def test_the_card_says_so(summary):
 def test_a_flag_on_another_score_leaves_the_ranking_alone_but_bars_a_law_of_that_score(tmp_path):
     summary = simulate(tmp_path, study((32,)), extra=lambda _: {"greek": Score({"bpb": 0.1, "lost_text": 0.5})})
     assert (summary["best"]["model"], summary["best"]["unranked"]) == ("w32", [])
-    assert "loses text of greek" in tables.terminal_text(summary)
+    assert "of the text of greek" in closing_text(summary)
     write_summary(tmp_path / "summary.json", summary)
     with pytest.raises(LehrError, match="no law can be fitted to greek"):
         read_points(tmp_path / "summary.json", loss="greek")
@@ -60,7 +61,7 @@ def test_where_every_model_loses_text_none_is_best(tmp_path):
     summary = simulate(tmp_path, study((32,)), extra=lambda _: {"notes": Score({"bpb": 0.1, "lost_text": 0.5})})
     assert (summary["best"], summary["laws"]) == (None, [])
     assert all(each["refused"] for each in summary["comparisons"])
-    assert "Best" not in tables.terminal_text(summary)
+    assert "best" not in closing_text(summary)
 
 
 def test_runs_that_all_stayed_hot_are_ranked_among_themselves_and_not_fitted(tmp_path):
@@ -84,7 +85,7 @@ def test_scores_without_spread_name_no_winner(tmp_path):
     summary = simulate(tmp_path, study((), runs={"a": {}, "b": {"optimizer": {"lr": 0.5}}}), extra=copies)
     assert [flag["label"] for flag in summary["models"]["b"]["flags"]] == ["no error bar"]
     assert (summary["best"]["lead"]["low"], summary["best"]["lead"]["better"]) == (None, None)
-    assert "0.5 is not clearly ahead of" in tables.terminal_text(summary)
+    assert summary["best"]["lead"]["verdict"] == "untested" and "untested" in closing_text(summary).splitlines()[0]
 
 
 def test_a_law_number_is_read_back_after_pandas_saved_the_table(summary, tmp_path):

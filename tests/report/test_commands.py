@@ -241,7 +241,8 @@ def test_a_ladders_cooldowns_end_at_each_budget_with_the_trunks_shape(project):
     models = make_plan(project).models
     for name, times in (("l2w64-5x", 5), ("l2w64-10x", 10), ("l2w64", 20), ("l1w32-5x", 5)):
         curve = models[name].course.curve
-        assert curve.steps * 2048 == pytest.approx(times * models[name].parameters, abs=1024)
+        batch = models[name].course.batch_tokens
+        assert curve.steps * batch == pytest.approx(times * models[name].parameters, abs=batch / 2)
         assert curve.stable / curve.steps == pytest.approx(0.75, abs=0.01)
 
 

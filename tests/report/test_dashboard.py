@@ -9,6 +9,8 @@ from results_helpers import lossy, simulate, study, varied
 
 from lehr.errors import LehrError
 from lehr.report.dashboard import page, write_dashboard
+from lehr.report.named_summaries import read_named
+from lehr.report.private_text import revealed
 from lehr.report.summary import read_summary
 
 NASTY = "</script><img src=x onerror=\"document.title='run'\"><!-- {{script}} \u2028 & é"
@@ -28,7 +30,7 @@ def test_a_fine_tune_stands_beside_its_parent_and_its_replies_stay_text(visit, s
         dpo={"liked": {"from": "tuned", "chosen": "{completion}", "rejected": " mill", **tuning}},
         exports={"out": {"from": "liked", "formats": ["gguf"], "quantize": "q4_0"}},
     ).build()
-    tab = visit({"one": sandbox.read("summary.json")}, width=390)
+    tab = visit(read_named([sandbox.root]), width=390)
     shown = tab.inner_text("#tuning")
     for words in ("tuned against small", "held-out loss", "liked against tuned", "pairs ranked right", "<img src=x"):
         assert words in shown
@@ -76,7 +78,7 @@ def test_every_control_works_and_its_choice_outlives_the_others(visit, summary):
 
 
 def test_users_text_stays_text_and_only_inline_media_is_shown(visit, summary):
-    summary = copy.deepcopy(summary)
+    summary = revealed(summary)
     summary["models"]["w256"]["samples"] += [
         {"prompt": PIXEL, "text": "a dot"},
         {"prompt": "", "text": "file:///a.png"},
@@ -113,12 +115,14 @@ def test_empty_failed_and_small_studies_say_what_they_lack(visit, tmp_path):
         assert "What to train next" not in tab.inner_text("main")
 
 
-def test_a_summary_of_the_first_release_is_drawn_whole(visit):
-    summary = read_summary(REPOSITORY / "tests/stored/format-1/results")
+@pytest.mark.parametrize("release", ["format-1", "format-1-13d81cb"])
+def test_a_summary_of_an_earlier_release_is_drawn_whole(visit, release):
+    summary = read_summary(REPOSITORY / "tests/stored" / release / "results")
     tab = visit({"old": summary, "again": summary})
     assert tab.inner_text("h1") == "These experiments have the same best score"
     assert tab.locator("#models tbody tr").count() == len(summary["models"])
     assert tab.locator("#training .chart svg").count() >= 2
+    assert "tuned against" in tab.inner_text("#tuning")
 
 
 def test_a_summary_that_was_edited_by_hand_shows_what_it_still_can(browser, summary, tmp_path):
@@ -156,7 +160,7 @@ def test_a_file_that_is_no_summary_is_refused(tmp_path, text, message):
 def test_a_score_that_cannot_be_ranked_is_flagged_and_comes_last(visit, tmp_path):
     tab = visit({"one": lossy(tmp_path / "study")})
     answer = tab.inner_text("#answer")
-    assert "w32 is the best of 4 ranked models" in answer and "cheat: its tokenizer loses 94.0%" in answer
+    assert "w32 is the best," in answer and "cheat: its tokenizer loses 94.0%" in answer
     for _ in range(2):
         assert tab.locator("#models tbody th").last.inner_text() == "cheat loses text"
         tab.locator("#models").get_by_role("button", name="bits per byte").click()

@@ -1,6 +1,5 @@
 """Which question a study is taken to ask, and the words, tables and charts that answer it."""
 
-import copy
 import io
 import re
 from statistics import fmean
@@ -14,10 +13,10 @@ from scipy import stats
 from lehr.analysis.intervals import Scored, difference, pooled
 from lehr.analysis.scores import Score
 from lehr.report.charts.curve_charts import curve_charts
+from lehr.report.closing import closing_text
 from lehr.report.experiments import experiments_answer
 from lehr.report.paper_tables import table_files
 from lehr.report.study_answers import answers_of
-from lehr.report.tables import terminal_text
 
 
 @pytest.fixture(scope="module")
@@ -44,14 +43,14 @@ def test_a_varied_setting_comes_before_the_ladder_and_the_fine_tune(summary):
         ("scaling", None),
         ("tuning", None),
     ]
-    text = terminal_text(summary)
+    text = closing_text(summary)
     assert text.startswith('The best tokenizer is "bpe"') and "FAILED: wild diverged" in text
     assert re.search(r"model .* bits per byte +quiz ", text)
 
 
 def test_a_ladder_ends_in_a_few_lines_and_advises_no_more_text_than_there_is(tmp_path):
     summary = simulate(tmp_path, study(), text_bytes=3 * 400_000)
-    text = terminal_text(summary)
+    text = closing_text(summary)
     assert len(text.splitlines()) < 15 and "The text is too short for a longer run" in text
     assert max(each["run"]["tokens"] for each in summary["laws"][0]["frontier"] if "run" in each) == 4 * 400_000
 
@@ -63,7 +62,7 @@ def test_a_mixture_study_names_mixtures_and_neither_seeds_nor_laws(tmp_path):
     }
     sources = {name: {"path": "notes.txt"} for name in ("notes", "more")}
     values = study((), runs=runs, sources=sources, report={"metric": "notes"})
-    text = terminal_text(simulate(tmp_path, values, extra=scored(lambda name: 2 - 0.1 * name.startswith("both"))))
+    text = closing_text(simulate(tmp_path, values, extra=scored(lambda name: 2 - 0.1 * name.startswith("both"))))
     assert text.startswith('The best mixture is "more 50% + notes 50%", ahead of "notes" by 0.')
     assert "seed0" not in text and "law" not in text
 
@@ -93,7 +92,8 @@ def test_fine_tunes_are_judged_by_their_held_out_loss_and_not_by_prose(sandbox):
     before = sandbox.read("summary.json")
     sandbox.set(sft={"tuned": tuning(0.01)}).build()
     after = sandbox.read("summary.json")
-    assert answers_of(after)[0].headline.startswith("tuned improves on small: the held-out loss goes from")
+    assert answers_of(after)[0].headline.startswith("tuned improves on small")
+    assert before["models"]["tuned"]["against_parent"]["outcome"] == "unclear"
     assert after["models"]["tuned"]["bpb"] > before["models"]["tuned"]["bpb"]
     assert experiments_answer({"before": before, "after": after}).headline.startswith("after wins")
 
@@ -113,12 +113,7 @@ def test_experiments_are_judged_where_they_differ_and_only_on_the_same_text(tmp_
     summaries["other"]["models"]["tried"]["blocks"]["notes"][1][0] += 1
     answer = experiments_answer(summaries)
     assert re.match(r"bb wins, ahead of a by 0\.(09|10)", answer.headline)
-    assert "other is not ranked against a: it was scored on other text." in answer.lines
-
-    older = copy.deepcopy(summaries["a"])
-    del older["models"]["tried"]["blocks"]
-    _, behind = experiments_answer({"older": older, "bb": summaries["bb"]}).table.records
-    assert behind["high"] - behind["low"] == pytest.approx(2 * 1.96 * np.hypot(0.02, 0.02))
+    assert "other is not ranked: it was scored on other text." in answer.lines
 
 
 def test_a_diverged_or_added_model_does_not_decide_between_experiments(tmp_path):

@@ -123,9 +123,14 @@ def test_several_sources_are_ranked_by_their_mean(tmp_path):
 
 def test_the_summary_is_strict_json_and_documented(summary, tmp_path):
     write_summary(tmp_path / "summary.json", summary)
-    assert json.loads((tmp_path / "summary.json").read_text(), parse_constant=pytest.fail) == summary
+    assert (
+        json.loads((tmp_path / "summary.json").read_text(), parse_constant=pytest.fail)
+        | {"private": summary["private"]}
+        == summary
+    )
     law, comparison = summary["laws"][0], pairs(summary, "tokenizer")["bpe1", "bytes1"]
-    blocks = [summary, summary["best"], summary["compute"], summary["models"]["w32"], summary["models"]["w32"]["curve"]]
+    blocks = [summary.keys() - {"private"}, summary["ranking"][0], summary["models"]["tuned"]["against_parent"]]
+    blocks += [summary["best"], summary["compute"], summary["models"]["w32"], summary["models"]["w32"]["curve"]]
     blocks += [
         law,
         law["fit"],

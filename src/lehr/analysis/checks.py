@@ -6,6 +6,7 @@ reads the flags that it left in summary.json. To add a check, write its function
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any, Literal
 
 from lehr.analysis.intervals import is_rounding
@@ -15,7 +16,11 @@ from lehr.train.overfitting import REMEDY, Upturn
 # Bits per byte are compared to about a thousandth, and each byte that a tokenizer loses is one that costs no bits.
 MOST_LOST_TEXT = 0.001
 
-Ranked = Literal["never", "among_alike", "yes"]
+BELOW_COUNTS = "worse than token counts"
+NOT_COOLED = "not cooled"
+PARTLY_SEEN = "partly seen"
+
+Ranked = Literal["never", "among_alike", "last", "yes"]
 Figures = Mapping[str, dict[str, Any]]
 
 
@@ -26,23 +31,47 @@ class Flag:
     label: str
     """Its name, in a table or on a badge."""
     ranked: Ranked
-    """Whether such a score is still ranked: `never`, `among_alike` (against those with the same flag) or `yes`."""
+    """Whether such a score is still ranked: `never`, `among_alike` (against those with the same flag), `last` (it is
+    compared, but cannot win) or `yes`."""
     scores: list[str]
     """The names of the scores that have it."""
     reason: str
     """What is wrong, as a clause about the model that starts with `it` or `its`."""
     remedy: str
-    """What the user can do, as a sentence."""
+    """What the user can do, as a sentence. It may be empty."""
 
 
-def check(scores: Figures, cooled: bool | None, upturn: Upturn | None = None) -> list[Flag]:
+def check(
+    scores: Figures, cooled: bool | None, upturn: Upturn | None = None, ranked_by: Collection[str] = ()
+) -> list[Flag]:
     """Return a model's flags, the gravest first.
 
     `cooled` is None for a downloaded model, which counts as finished. `upturn` is for one that is past its best step.
+    `ranked_by` names the scores whose mean ranks it.
     """
-    voiding = list(_loses_text(scores))
+    voiding = [*_loses_text(scores), *_trained_on(scores)]
     standing = {name: figures for name, figures in scores.items() if not flags_on(voiding, [name])}
-    return [*voiding, *_not_cooled(scores, cooled), *_overfitted(scores, upturn), *_no_interval(standing)]
+    return [
+        *voiding,
+        *_not_cooled(scores, cooled),
+        *_below_counts(standing, ranked_by),
+        *_overfitted(scores, upturn),
+        *_partly_seen(standing),
+        *_unchecked(standing),
+        *_no_interval(standing),
+    ]
+
+
+def older_scoring(scores: Collection[str]) -> Flag:
+    """Return the flag of a model that an earlier revision of `evaluate` scored than it did others."""
+    reason = "it was scored by an earlier version of lehr, which measured differently"
+    return Flag("older scoring", "among_alike", list(scores), reason, "Restore the files that it is scored on.")
+
+
+def diverged_seeds(scores: Collection[str], diverged: int, seeds: int) -> Flag:
+    """Return the flag of a model whose recipe diverged with other seeds. Those that survived say too little of it."""
+    label = f"{diverged} of {seeds} seeds diverged"
+    return Flag(label, "last", list(scores), f"its recipe is unstable: {label}", "Lower its learning rate.")
 
 
 def _loses_text(scores: Figures) -> Iterator[Flag]:
@@ -53,10 +82,53 @@ def _loses_text(scores: Figures) -> Iterator[Flag]:
             yield Flag("loses text", "never", [name], reason, "Use a tokenizer that can spell that text.")
 
 
+def _trained_on(scores: Figures) -> Iterator[Flag]:
+    for name, figures in scores.items():
+        if figures.get("seen") and measure_of(figures) is None:
+            reason = f"it trained on {_seen_items(name, figures)}, which leaves too few for a score"
+            yield Flag("trained on", "never", [name], reason, "Score it on other text than it trains on.")
+
+
+def _partly_seen(scores: Figures) -> Iterator[Flag]:
+    for name, figures in scores.items():
+        if figures.get("seen"):
+            reason = f"it trained on {_seen_items(name, figures)}, so only the other {figures['unseen']:,} count"
+            yield Flag(PARTLY_SEEN, "yes", [name], reason, "")
+
+
+def _unchecked(scores: Figures) -> Iterator[Flag]:
+    names = [name for name, figures in scores.items() if figures.get("unchecked")]
+    if names:
+        stages = ", ".join(dict.fromkeys(stage for name in names for stage in scores[name]["unchecked"]))
+        reason = f"it may have seen some of {', '.join(names)}, since the text behind {stages} cannot be searched"
+        yield Flag("unchecked", "yes", names, reason, "")
+
+
+def _seen_items(name: str, figures: Mapping[str, Any]) -> str:
+    noun = "passages" if "bpb" in figures else "items"
+    return f"{figures['seen']:,} of the {figures['seen'] + figures['unseen']:,} {noun} of {name}"
+
+
+def _below_counts(scores: Figures, ranked_by: Collection[str]) -> Iterator[Flag]:
+    """A model that predicts no better than the frequency of each token has learnt nothing, or only by heart."""
+    texts = {name: figures for name, figures in scores.items() if figures.get("bpb") and figures.get("counts_bpb")}
+    excess = {name: figures["bpb"] - figures["counts_bpb"] for name, figures in texts.items()}
+    # One source of several may be in a language that no model was meant to learn.
+    is_sound_overall = fmean([excess[name] for name in ranked_by if name in excess] or [0]) < 0
+    for name, figures in texts.items():
+        if excess[name] > 0:
+            reason = (
+                f"it scores {figures['bpb']:.2f} bits per byte on {name}, which is worse than the "
+                f"{figures['counts_bpb']:.2f} of merely counting tokens"
+            )
+            ranked: Ranked = "yes" if is_sound_overall and name in ranked_by else "last"
+            yield Flag(BELOW_COUNTS, ranked, [name], reason, "")
+
+
 def _not_cooled(scores: Figures, cooled: bool | None) -> Iterator[Flag]:
     if cooled is False and scores:
         remedy = "That alone makes it look worse. Let its learning rate decay, or branch a cooldown from it."
-        yield Flag("not cooled", "among_alike", list(scores), "it has not cooled down", remedy)
+        yield Flag(NOT_COOLED, "among_alike", list(scores), "it has not cooled down", remedy)
 
 
 def _overfitted(scores: Figures, upturn: Upturn | None) -> Iterator[Flag]:
@@ -89,14 +161,12 @@ def obstacle(flags: Sequence[Flag], rivals_flags: Sequence[Flag], names: Collect
 
 
 def flags_of(model: Mapping[str, Any]) -> list[Flag]:
-    """Return the flags of a model's entry in summary.json. One from before there were flags is checked now."""
-    if "flags" in model:
-        return [Flag(**flag) for flag in model["flags"]]
-    return check(model.get("evals", {}), model.get("cooled"))
+    """Return the flags of a model's entry in summary.json."""
+    return [Flag(**flag) for flag in model["flags"]]
 
 
 def explained(model: str, flag: Flag) -> str:
     """Say what is wrong with a model's score, and what to do about it."""
     pronoun, _, rest = flag.reason.partition(" ")
     subject = f"{model}'s" if pronoun == "its" else model
-    return f"{subject} {rest}. {flag.remedy}"
+    return f"{subject} {rest}. {flag.remedy}".rstrip()

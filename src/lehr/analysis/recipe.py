@@ -11,7 +11,6 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from lehr.params.bookkeeping import BOOKKEEPING
-from lehr.params.scaled_recipe import DROPOUT_KEYS, OPTIMIZER_KEYS
 from lehr.params.schedule import LearningRateCurve
 from lehr.params.training import TrainingConfig
 from lehr.params.tuning import FINE_TUNES
@@ -32,7 +31,6 @@ class _Factor(NamedTuple):
 
 _FACTORS = (
     _Factor("size", {"model.layers", "model.width"}, tuple(SIZE)),
-    _Factor("recipe", {"recipe"}, ("recipe", "batch_tokens", "optimizer.lr", "optimizer.weight_decay")),
     _Factor("optimizer", {"optimizer.name"}, ("optimizer.",)),
     _Factor("optimizer.rule", {"optimizer.rule"}, ("optimizer.rule",)),
     _Factor("model.mixer", {"model.mixer"}, ("model.mixer", "model.pattern")),
@@ -162,6 +160,9 @@ def _differences(first: dict[str, Any], second: dict[str, Any]) -> Differences:
     """Return the factors in which the settings of two steps differ."""
     keys = _differing_keys(first, second)
     found: Differences = {}
+    if "recipe" in keys:  # Whatever either recipe chose comes along with it.
+        found["recipe"] = (first.get("recipe", "none"), second.get("recipe", "none"))
+        keys = [key for key in keys if key != "recipe" and not is_chosen(key, first) and not is_chosen(key, second)]
     for factor in _FACTORS:
         if factor.leaders.isdisjoint(keys):
             continue
@@ -183,19 +184,21 @@ def _differing_keys(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
         larger_batch = max(first["batch_tokens"], second["batch_tokens"])
         if abs(first["tokens"] - second["tokens"]) <= larger_batch:
             keys.remove("tokens")
-    if all("batch_tokens" in settings.get("recipe.sets", ()) for settings in (first, second)):
-        keys = [key for key in keys if key != "batch_tokens"]
-    if any(key in keys for key in ("batch_tokens", *DROPOUT_KEYS, *(f"optimizer.{name}" for name in OPTIMIZER_KEYS))):
-        keys = [key for key in keys if key != "recipe.sets"]  # One side has written a value that the recipe would set.
-    return keys
+    # What a recipe chose on both sides follows the model and the text, and is nobody's choice.
+    return [key for key in keys if key != "recipe.sets" and not (is_chosen(key, first) and is_chosen(key, second))]
+
+
+def is_chosen(key: str, settings: dict[str, Any]) -> bool:
+    """Whether a step's recipe chose one of its settings, and not the user."""
+    # `recipe: scaled` names the optimiser's keys without their block.
+    prefixes = tuple(f"{block}{name}." for name in settings.get("recipe.sets", ()) for block in ("", "optimizer."))
+    return f"{key}.".startswith(prefixes)
 
 
 def _label(factor: str, settings: dict[str, Any], moved: list[str]) -> str:
     """Describe one side of a factor that has several settings. `moved` are those that differ on the other side."""
     if factor == "size":
         return f"{settings['model.layers']}×{settings['model.width']}"
-    if factor == "recipe":
-        return settings.get("recipe", "none")
     if factor == "schedule":
         shape = settings["schedule.shape"]
         return "no decay" if shape == "constant" else f"{shape} decay"

@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from statistics import fmean
 from typing import Any
 
-from lehr.analysis.compare import OWN_SCORES, Cell, compare, value_label
+from lehr.analysis.compare import cautions, value_label
 from lehr.analysis.recipe import Recipe, factors, identity, setting_of
 from lehr.analysis.scores import MEASURES
+from lehr.analysis.verdict import OWN_SCORES, Cell, compare, rank
 
 STEPS = ("fine-tuning", "a further phase")
 """Factors that add a step of training, and so have no values to choose from."""
@@ -28,7 +28,7 @@ def sweeps(
 ) -> list[dict[str, Any]]:
     """Return a sweep for each factor of some comparisons.
 
-    `unranked` names the models that cannot win on the metric. `diverged` has the recipes of those without any score.
+    `unranked` names the models that stand outside the ranking. `diverged` has the recipes of those without any score.
     """
     cell_of = {cell[0].name: cell for cell in groups}
     by_factor = defaultdict(list)
@@ -47,7 +47,7 @@ def sweeps(
         if score == metric:
             all_levels = [levels for levels in all_levels if not any(cell[0].name in unranked for _, cell in levels)]
         series: list[dict[str, Any]] = [
-            {"label": label} | _series(factor, levels, score, measure, means, diverged)
+            {"label": label} | _series(factor, levels, score, means, diverged)
             for label, levels in zip(_series_labels(factor, all_levels), all_levels, strict=True)
         ]
         series.sort(key=lambda each: -MEASURES[measure] * each["levels"][each["best"]]["mean"])
@@ -58,9 +58,9 @@ def sweeps(
 
 def _main_score(factor: str, pairs: Sequence[dict[str, Any]], metric: str | None) -> str | None:
     """Judge a fine-tune's setting by what the fine-tune is for, and any other by the study's metric."""
-    shared = [name for pair in pairs for name in (*pair["differences"], *pair["withheld"])]
+    shared = [name for pair in pairs for name in pair["differences"]]
     if not factor.startswith(("sft", "dpo")):
-        return metric if metric in shared else shared[0]
+        return metric if metric in shared or any(metric in pair["withheld"] for pair in pairs) else shared[0]
     # Fine-tunes on other examples can still be compared on a task. On prose, the one that learnt least would win.
     tasks = [name for pair in pairs for name, change in pair["differences"].items() if change["measure"] == "accuracy"]
     return next((name for name in (*OWN_SCORES, *tasks) if name in shared), None)
@@ -107,41 +107,32 @@ def _setting_label(factor: str, value: Any) -> str:
 
 
 def _series(
-    factor: str,
-    levels: list[Level],
-    score: str,
-    measure: str,
-    means: dict[str, list[str]],
-    diverged: Mapping[str, Recipe],
+    factor: str, levels: list[Level], score: str, means: dict[str, list[str]], diverged: Mapping[str, Recipe]
 ) -> dict[str, Any]:
-    """Return a series' levels, in the order of their values if those are numbers, and the index of the best."""
+    """Return a series' levels, in the order of their values if those are numbers, and the index of the first-placed."""
     if all(_number(factor, cell) is not None for _, cell in levels):
         levels = sorted(levels, key=lambda level: _number(factor, level[1]) or 0)
     labels = [label for label, _ in levels]
-    entries: list[dict[str, Any]] = []
-    for label, cell in levels:
-        parts = [subject.scores[part].figures for subject in cell for part in means.get(score, [score])]
-        entries.append(
-            {
-                "label": label if labels.count(label) == 1 else f"{label} ({cell[0].name})",
-                "value": _number(factor, cell),
-                "models": [subject.name for subject in cell],
-                "diverged": [name for name, recipe in diverged.items() if identity(recipe) == identity(cell[0].recipe)],
-                "mean": fmean(figures[measure] for figures in parts),
-            }
-        )
+    cells = {label if labels.count(label) == 1 else f"{label} ({cell[0].name})": cell for label, cell in levels}
+    standings = {standing.label: standing for standing in rank(cells, means.get(score, [score]))}
+    leader = next(iter(standings.values()))
 
-    # The seeds that survived say too little of a value at which others diverged, so it cannot win.
-    merits = [(not entry["diverged"], MEASURES[measure] * entry["mean"]) for entry in entries]
-    best = merits.index(max(merits))
-    _, best_cell = levels[best]
-    for entry, (_, cell) in zip(entries, levels, strict=True):
-        against_best = {"differences": {}, "notes": []} if cell is best_cell else compare(best_cell, cell, means)
-        entry["behind"] = against_best["differences"]
-        entry["notes"] = against_best["notes"]
+    entries: list[dict[str, Any]] = []
+    for label in cells:
+        standing = standings[label]
+        cell = standing.cell
+        own = {
+            "label": label,
+            "value": _number(factor, cell),
+            "diverged": [name for name, recipe in diverged.items() if identity(recipe) == identity(cell[0].recipe)],
+            "behind": compare(leader.cell, cell, means)["differences"] if standing.behind else {},
+            "notes": cautions(leader.cell, cell) if standing.behind else [],
+        }
+        entries.append(standing.record() | own)
     survivors = {name for entry in entries for name in entry["diverged"]}
     lost = {name: recipe for name, recipe in diverged.items() if name not in survivors}
-    return {"best": best, "levels": entries, "failed": _failed_values(factor, best_cell[0].recipe, lost)}
+    failed = _failed_values(factor, leader.cell[0].recipe, lost)
+    return {"best": list(cells).index(leader.label), "levels": entries, "failed": failed}
 
 
 def _failed_values(factor: str, best: Recipe, diverged: Mapping[str, Recipe]) -> list[str]:
@@ -153,6 +144,6 @@ def _failed_values(factor: str, best: Recipe, diverged: Mapping[str, Recipe]) ->
 def _number(factor: str, cell: Cell) -> float | None:
     """Return where a level lies along its factor, if that is a number."""
     if factor == "size":
-        return cell[0].parameters
+        return cell[0].entry["parameters"]
     value = setting_of(cell[0].recipe, factor)
     return value if type(value) in (int, float) else None

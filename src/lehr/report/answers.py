@@ -1,13 +1,12 @@
-"""The ranking, comparisons, laws and predictions in words. A law that is not pinned down gives no advice."""
+"""Flags, comparisons, laws and predictions in words. A law that is not pinned down gives no advice."""
 
 from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
-from lehr.analysis.checks import Flag, explained, flags_of, flags_on
+from lehr.analysis.checks import PARTLY_SEEN, Flag, explained, flags_of, flags_on
 from lehr.console import short
 from lehr.params.scaled_recipe import HARMLESS_EPOCHS
-from lehr.report.means import VERDICTS
 
 _MAX_COMPARISONS = 8
 _MAX_NAMES = 5
@@ -16,28 +15,16 @@ _EXTRAPOLATION = 1.05  # A prediction at more than this many times the largest f
 _LIMITED = "The text is too short for a longer run. With more text, a smaller model on more tokens would score better."
 
 
-def best_lines(summary: dict[str, Any]) -> list[str]:
-    """Name the best model, say if its lead is in doubt, and name the models that were left out of the ranking."""
-    models, best = summary["models"], summary["best"]
-    sentences = []
-    if best:
-        sentences.append(f"Best: {best['model']}, at {models[best['model']]['bpb']:.4f} bits per byte.")
-        if best["lead"] and not best["lead"]["better"]:
-            sentences.append(f"It is not clearly ahead of {best['runner_up']}.")
-    unranked = [name for name, model in models.items() if model.get("not_ranked")]
-    if unranked:
-        sentences.append(f"Not ranked: {first_few(unranked)}.")
-    return [" ".join(sentences)] if sentences else []
-
-
 def flag_lines(summary: dict[str, Any]) -> list[str]:
     """Explain each kind of flag that voids a score or bears on the ranking, by the first model that has it."""
     examples: dict[str, dict[str, Flag]] = {}
     for name, model in summary["models"].items():
         for flag in flags_of(model):
-            shared_by_all = flag.ranked == "among_alike" and not model.get("not_ranked")
+            shared_by_all = flag.ranked == "among_alike" and not model["not_ranked"]
             bears_on_ranking = flags_on([flag], summary["metric"]["scores"]) and not shared_by_all
-            if flag.ranked == "never" or bears_on_ranking:
+            if flag.label == PARTLY_SEEN:  # Each count is worth a line.
+                examples.setdefault(flag.reason, {}).setdefault(name, flag)
+            elif flag.ranked in ("never", "last") or bears_on_ranking:
                 examples.setdefault(flag.label, {}).setdefault(name, flag)
     lines = []
     for flag_of_model in examples.values():
@@ -82,11 +69,11 @@ def _comparison_line(comparison: dict[str, Any], metric: str | None) -> str:
     change = f"{comparison['factor']} {first['label']} to {second['label']}"
     line = f"{change}, from {first['models'][0]}: {difference['value']:+.4f}"
     if difference["low"] is None:
-        line += ", with no interval, so no clear difference"
+        line += ", with no interval, so untested"
     else:
         interval = f"{difference['low']:+.4f} to {difference['high']:+.4f}"
         resampled = " and ".join(difference["over"])
-        line += f" ({interval} over {resampled}), {VERDICTS[difference['better']]}"
+        line += f" ({interval} over {resampled}), {difference['verdict']}"
     line = " ".join([f"{line}.", *comparison["notes"]])
     return " ".join(line.split())  # A label may hold line breaks.
 
@@ -98,7 +85,7 @@ def law_lines(fit: dict[str, Any], size: str = "parameters") -> list[str]:
     basis = f"{fit['points']} runs of {fit['sizes']} sizes"
     if fit["verdict"] == "loose":
         return [f"The {basis} do not pin a scaling law down.", *_indented(fit["reasons"]), *_advice(fit)]
-    return [*check_lines(fit), *fit.get("cautions", []), f"{formula(fit)}, from {basis} (N: {size}, D: tokens)."]
+    return [*check_lines(fit), *fit["cautions"], f"{formula(fit)}, from {basis} (N: {size}, D: tokens)."]
 
 
 def formula(fit: dict[str, Any]) -> str:
@@ -108,7 +95,7 @@ def formula(fit: dict[str, Any]) -> str:
 
 def check_lines(fit: dict[str, Any]) -> list[str]:
     """Say how well a law predicts the runs that were left out of it."""
-    largest, longest = fit["holdout"], fit.get("longest_holdout")
+    largest, longest = fit["holdout"], fit["longest_holdout"]
     lines = [
         f"Left out, the largest size is predicted with a mean error of {largest['error']:.2%}. "
         f"Copying the next size down is off by {largest['next_size_down_error']:.2%}."

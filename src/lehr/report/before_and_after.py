@@ -1,121 +1,106 @@
-"""Whether a fine-tune improved on its parent and what it forgot, and what an export's quantising cost."""
+"""In words: what each phase and fine-tune gained on its parent and lost, and what an export's quantising cost."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, replace
 from typing import Any
 
-from lehr.analysis.compare import OWN_SCORES, Subject, better_side, compare
-from lehr.analysis.intervals import Difference
+from lehr.analysis.parents import all_changes
 from lehr.analysis.scores import UNITS
+from lehr.analysis.verdict import HELD_OUT, OWN_SCORES, Change
 from lehr.console import printable
 from lehr.params.tuning import PREFERENCES
-from lehr.report.means import VERDICTS
+from lehr.report.layout import Column, Table
 
-_MOST_FINE_TUNES = 2  # In the terminal. A sweep may have dozens.
+_MOST_DETAILED = 2  # In the terminal. A sweep may have dozens.
+_MOST_SCORES = 2  # Of those gained, and of those lost, in a headline.
 _QUOTED_CHARACTERS = 80
+# For each outcome: what it says of one model, and of several.
+_OUTCOMES = {
+    "improves": ("{name} improves on {parent}", "improved"),
+    "trade-off": ("{name} gains on {parent} at a high cost", "gained at a high cost"),
+    "unclear": ("{name} gains little or nothing on {parent}", "gained little or nothing"),
+    "untested": ("What {name} learnt beyond {parent} is untested", "went untested"),
+    "worse": ("{name} is worse than {parent}", "got worse"),
+    "damaged": ("{name} has lost what {parent} knew, and is worse than token counts", "fell below token counts"),
+}
+_NOT_MEASURED = {
+    "learnt": "Too little of what it trained on is held out to test what it learnt.",
+    "lost": "What it lost was not measured. An entry of `evals` on other text would show that.",
+}
 
 
-def against_parent(model: Mapping[str, Any], tuned: Subject, parent: Subject) -> dict[str, Any]:
-    """Return a fine-tune's `against_parent` in summary.json. `model` is the rest of its entry."""
-    # Whether either has cooled down matters when two recipes are ranked. Here the question is what one step did.
-    comparison = compare([replace(parent, cooled=None)], [replace(tuned, cooled=None)], means={})
-    # A parent's own held-out examples are other ones.
-    scores = {name: change for name, change in comparison["differences"].items() if name not in OWN_SCORES}
-    for name in scores:
-        if parent.scores[name].figures.get("chat_template") != tuned.scores[name].figures.get("chat_template"):
-            scores[name]["note"] = f"{parent.name} has no chat template, and was asked in raw text."
-    return {
-        "held_out": _preferences(model) if model["kind"] == "dpo" else _completions(model["facts"]),
-        "scores": scores,
-        "withheld": comparison["withheld"],
-        "forgot": [name for name, change in scores.items() if change["better"] == "first"],
-        "replies": model["facts"].get("replies", []),
-    }
-
-
-def _completions(facts: Mapping[str, Any]) -> dict[str, Any] | None:
-    loss = facts.get("completion_loss") or {}
-    if loss.get("before") is None or loss.get("after") is None:
-        return None
-    change = Difference(loss["after"] - loss["before"], None, None, [])
-    if facts.get("completion_change"):
-        change = Difference(**facts["completion_change"])
-    return _judged("nats_per_token", loss["before"], loss["after"], change)
-
-
-def _preferences(model: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The parent is the reference, and so rewards both replies alike. That counts as chance."""
-    score = model["evals"].get(PREFERENCES)
-    if score is None:
-        return None
-    chance = score["chance"]
-    low, high = (None if score[end] is None else score[end] - chance for end in ("low", "high"))
-    change = Difference(score["accuracy"] - chance, low, high, ["prompts"])
-    return _judged("accuracy", chance, score["accuracy"], change)
-
-
-def _judged(measure: str, before: float, after: float, change: Difference) -> dict[str, Any]:
-    """Return a change in the form of a comparison's differences."""
-    scores = {"measure": measure, "first": before, "second": after}
-    return scores | asdict(change) | {"better": better_side(change, measure)}
-
-
-def fine_tunes(summary: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the fine-tunes that could be set against their parents. The winners of sweeps come first."""
+def trained_further(summary: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the phases and fine-tunes that could be set against their parents. The winners of sweeps come first."""
     winners = [
         series["levels"][series["best"]]["models"][0]
-        for sweep in summary.get("sweeps", [])
+        for sweep in summary["sweeps"]
         for series in sweep["series"]
         if sweep["score"] in OWN_SCORES
     ]
-    models = summary["models"]
-    return {name: models[name] for name in [*winners, *models] if models[name].get("against_parent")}
+    models = {name: summary["models"][name] for name in [*winners, *summary["models"]]}
+    return {name: model for name, model in models.items() if model["against_parent"] and model["kind"] != "cooldown"}
 
 
-def fine_tune_headline(tuned: Mapping[str, Any]) -> str:
-    """Say whether some fine-tunes did what they are for."""
-    changes = {name: model["against_parent"]["held_out"] for name, model in tuned.items()}
-    improved = [name for name, change in changes.items() if change and change["better"] == "second"]
-    if len(tuned) > 1:
-        return f"{len(improved)} of {len(tuned)} fine-tunes clearly improve on the model before them"
-    ((name, change),) = changes.items()
-    parent = tuned[name]["parent"]
-    if change is None:
-        return f"{name} is fine-tuned from {parent}, with no held-out examples to judge it by"
-    verbs = {"second": "improves on", "first": "is worse than", None: "is no clear improvement on"}
-    if change["measure"] == "accuracy":
-        figures = f"it ranks {change['second']:.0%} of held-out pairs right"
-    else:
-        figures = f"the held-out loss goes from {change['first']:.2f} to {change['second']:.2f}"
-    return f"{name} {verbs[change['better']]} {parent}: {figures}"
+def parents_headline(models: Mapping[str, Any]) -> str:
+    """Weigh what some models gained on their parents against what they lost."""
+    if len(models) > 1:
+        counts = Counter(model["against_parent"]["outcome"] for model in models.values())
+        parts = [f"{counts[outcome]} {verb}" for outcome, (_, verb) in _OUTCOMES.items() if counts[outcome]]
+        return f"Of {len(models)} models that were trained further, {', '.join(parts)}"
+    ((name, model),) = models.items()
+    against = model["against_parent"]
+    changes = all_changes(model, against)
+    own = [score for score in changes if score in OWN_SCORES]
+    # A task says more than the loss on its examples does.
+    shown = sorted(against["gained"], key=own.__contains__)[:_MOST_SCORES] or own
+    shown += against["forgot"][:_MOST_SCORES]
+    facts = [f"{_name(score)} goes from {_from_to(changes[score], 2)}" for score in shown]
+    if "lost" in against["not_measured"]:
+        facts.append("what it lost was not measured")
+    verdict = _OUTCOMES[against["outcome"]][0].format(name=name, parent=model["parent"])
+    return f"{verdict}: {'; '.join(facts)}" if facts else verdict
 
 
-def fine_tune_lines(summary: Mapping[str, Any]) -> list[str]:
-    """Set each fine-tune against its parent, in a few lines."""
-    tuned = fine_tunes(summary)
+def parents_table(models: Mapping[str, Any]) -> Table:
+    """Return a row for each model that was trained further, with what it gained and lost."""
+    rows = []
+    for name, model in models.items():
+        against = model["against_parent"]
+        changes = all_changes(model, against)
+        row = {"model": name, "parent": model["parent"], "outcome": against["outcome"]}
+        for key, unknown in (("gained", "learnt"), ("forgot", "lost")):
+            listed = "; ".join(f"{_name(score)} {_from_to(changes[score], 2)}" for score in against[key])
+            row[key] = listed or ("not measured" if unknown in against["not_measured"] else "nothing")
+        rows.append(row)
+    columns = [Column(key, key) for key in ("model", "parent", "outcome", "gained", "forgot")]
+    return Table(columns, rows, "Each is set against its parent on items that neither trained on.")
+
+
+def parents_lines(models: Mapping[str, Any]) -> list[str]:
+    """Set the first few of some models against their parents, score by score."""
     lines = []
-    for name, model in list(tuned.items())[:_MOST_FINE_TUNES]:
-        details = _details(name, model)
-        if details:
-            lines.append(f"{name} against {model['parent']}, with the 95% interval of each change:")
-            lines += [f"  {detail}" for detail in details]
-    if len(tuned) > _MOST_FINE_TUNES:
-        lines.append(f"The dashboard has all {len(tuned)} fine-tunes.")
+    for name, model in list(models.items())[:_MOST_DETAILED]:
+        lines.append(f"{name} against {model['parent']}, with the 95% interval of each change:")
+        lines += [f"  {detail}" for detail in _details(name, model)]
+    if len(models) > _MOST_DETAILED:
+        lines.append(f"The dashboard has the details of all {len(models)}.")
     return lines
+
+
+def caveats(model: Mapping[str, Any]) -> list[str]:
+    """Say what is not known of a model against its parent."""
+    against = model["against_parent"]
+    withheld = [f"{score} is not compared: {reason}" for score, reason in against["withheld"].items()]
+    return withheld + [_NOT_MEASURED[what] for what in against["not_measured"]]
 
 
 def _details(name: str, model: Mapping[str, Any]) -> list[str]:
     against = model["against_parent"]
-    lines = []
+    lines = [_change_line(score, change) for score, change in all_changes(model, against).items()]
     if against["held_out"] and model["kind"] == "dpo":
         margin = model["evals"][PREFERENCES]["margin"]
-        interval = _interval(margin, "{:+.3f}".format)
-        line = _change_line("held-out pairs ranked right", against["held_out"])
-        lines.append(f"{line} The mean margin is {margin['value']:+.3f}{interval}.")
-    elif against["held_out"]:
-        lines.append(_change_line("held-out loss", against["held_out"]))
-    for score, change in against["scores"].items():
-        lines.append(_change_line(score, change, worse="worse, so it forgot"))
+        lines[0] += f" The mean margin is {margin['value']:+.3f}{_interval(margin, '{:+.3f}'.format)}."
+    lines += caveats(model)
     for reply in against["replies"][:1]:
         lines.append(
             f"A held-out prompt: {_quoted(reply['prompt'])}, for which the data has {_quoted(reply['wanted'])}"
@@ -124,13 +109,23 @@ def _details(name: str, model: Mapping[str, Any]) -> list[str]:
     return lines
 
 
-def _change_line(what: str, change: Mapping[str, Any], worse: str = "worse") -> str:
-    style = ".1%" if change["measure"] == "accuracy" else ".4f"
-    unit = "" if change["measure"] == "accuracy" else UNITS[change["measure"]]
-    figures = f"{change['first']:{style}} to {change['second']:{style}} {unit}".strip()
-    interval = _interval(change, lambda value: f"{value:+{style}}")
-    verdict = worse if change["better"] == "first" else VERDICTS[change["better"]]
-    line = f"{what}: {figures}, a change of {change['value']:+{style}}{interval}: {verdict}."
+def _name(score: str) -> str:
+    return "the share of held-out pairs ranked right" if score == PREFERENCES else score
+
+
+def _from_to(change: Change, decimals: int) -> str:
+    if change["measure"] == "accuracy":
+        return f"{change['first']:.1%} to {change['second']:.1%}"
+    return f"{change['first']:.{decimals}f} to {change['second']:.{decimals}f} {UNITS[change['measure']]}"
+
+
+def _change_line(score: str, change: Change) -> str:
+    style = "+.1%" if change["measure"] == "accuracy" else "+.4f"
+    interval = _interval(change, lambda value: format(value, style))
+    noun = "examples" if score == HELD_OUT else "passages" if change["measure"] == "bpb" else "items"
+    items = f", on {change['unseen']:,} unseen {noun}" if change["unseen"] else ""
+    verdict = "worse, so it forgot" if change["verdict"] == "worse" and score not in OWN_SCORES else change["verdict"]
+    line = f"{_name(score)}{items}: {_from_to(change, 4)}, a change of {change['value']:{style}}{interval}: {verdict}."
     return f"{line} {change['note']}" if "note" in change else line
 
 
@@ -145,9 +140,23 @@ def _quoted(text: str) -> str:
     return f'"{line}"' if len(line) <= _QUOTED_CHARACTERS else f'"{line[:_QUOTED_CHARACTERS]}…"'
 
 
+def dropped_lines(summary: Mapping[str, Any]) -> list[str]:
+    """Count the rows that each fine-tune left out. Fine-tunes that left out the same share a line."""
+    names_by_loss: dict[str, list[str]] = {}
+    for name, model in summary["models"].items():
+        examples = model["facts"].get("examples", {})
+        dropped = examples.get("dropped")
+        if dropped:
+            count = sum(dropped.values())
+            read = examples["train"] + examples["validation"] + count + model["facts"].get("records", {}).get("seen", 0)
+            reasons = ", ".join(f"{rows:,} {reason}" for reason, rows in dropped.items())
+            names_by_loss.setdefault(f"{count:,} of {read:,} rows ({count / read:.0%}): {reasons}", []).append(name)
+    return [f"{', '.join(names)} dropped {loss}." for loss, names in names_by_loss.items()]
+
+
 def export_lines(summary: Mapping[str, Any]) -> list[str]:
     """Describe each GGUF file."""
-    files = {name: facts["gguf"] for name, facts in summary.get("exports", {}).items() if "gguf" in facts}
+    files = {name: facts["gguf"] for name, facts in summary["exports"].items() if "gguf" in facts}
     return [f"exports/{name}: {gguf_sentence(file)}" for name, file in files.items()]
 
 

@@ -9,10 +9,11 @@ from lehr.analysis.sweeps import SCALES
 from lehr.console import printable, short
 from lehr.params.tuning import FINE_TUNES
 from lehr.report.answers import first_few, flag_lines
-from lehr.report.before_and_after import export_lines
+from lehr.report.before_and_after import dropped_lines, export_lines
 from lehr.report.layout import Column, Table, figure, one_line
 from lehr.report.means import Summary, groups_of, mean_of
 from lehr.report.paper_tables import task_column, task_names, task_record
+from lehr.report.private_text import revealed
 from lehr.report.study_answers import Answer, answers_of
 
 _MOST_ROWS = 10
@@ -22,6 +23,7 @@ _MOST_FAILURES = 3
 
 def closing_text(summary: Summary) -> str:
     """Write the answers for a terminal, each as a paragraph."""
+    summary = revealed(summary)
     answers = _main_answers(summary)
     paragraphs = []
     for answer in answers:
@@ -29,7 +31,7 @@ def closing_text(summary: Summary) -> str:
         if answer.table:
             lines += _table_lines(answer.table, "results/tables/")
         paragraphs.append(lines + answer.lines)
-    table = _scores_table(summary, only_tasks=any(answer.table for answer in answers))
+    table = _scores_table(summary, only_tasks=any(answer.table for answer in answers if answer.kind != "tuning"))
     if table.records:
         paragraphs.append(_table_lines(table, "results/scaling.md"))
     paragraphs.append(_problems(summary) + export_lines(summary))
@@ -73,7 +75,7 @@ def _scores_table(summary: Summary, only_tasks: bool) -> Table:
         mean = mean_of(summary, names, metric) if metric else None
         seeds = f"mean of {len(names)} seeds" if len(names) > 1 else ""
         note = ", ".join(filter(None, [seeds, note_on(first, summary["metric"]["scores"])]))
-        is_apart = mean is None or bool(first.get("not_ranked"))
+        is_apart = mean is None or bool(first["not_ranked"])
         records.append(record | {"bpb": mean.value if mean else None, "note": note, "is_apart": is_apart})
     records.sort(key=lambda record: (record["is_apart"], record["bpb"] or 0))
 
@@ -91,7 +93,7 @@ def _scores_table(summary: Summary, only_tasks: bool) -> Table:
 
 
 def _problems(summary: Summary) -> list[str]:
-    """Name the models that failed, and explain the flags that bear on the answers."""
+    """Name the models that failed, count dropped rows, and explain the flags that bear on the answers."""
     models = summary["models"]
     diverged = [name for name, model in models.items() if model["status"] == "diverged"]
     lines = [f"FAILED: {name} diverged: {models[name]['reason']}" for name in diverged[:_MOST_FAILURES]]
@@ -100,7 +102,7 @@ def _problems(summary: Summary) -> list[str]:
     skipped = [name for name, model in models.items() if model["status"] == "skipped"]
     if skipped:
         lines.append(f"Skipped, for want of a model to start from: {first_few(skipped)}.")
-    return lines + flag_lines(dict(summary))
+    return lines + dropped_lines(summary) + flag_lines(dict(summary))
 
 
 def note_on(model: Mapping[str, Any], ranked_by: list[str]) -> str:
@@ -114,21 +116,23 @@ def note_on(model: Mapping[str, Any], ranked_by: list[str]) -> str:
         notes.append("downloaded")
     elif model["kind"] in FINE_TUNES:
         notes.append(f"fine-tuned from {model['parent']}")
+    if "kept_step" in model["facts"]:
+        notes.append(f"kept step {model['facts']['kept_step']:,}")
     loss = model["facts"].get("completion_loss") or {}
     if loss.get("before") and loss.get("after"):
         notes.append(f"held-out loss {loss['before']:.2f} to {loss['after']:.2f}")
     notes += flag_labels(model, ranked_by)
-    if model.get("not_ranked"):
+    if model["not_ranked"]:
         notes.append("not ranked")
     return ", ".join(notes)
 
 
 def flag_labels(model: Mapping[str, Any], ranked_by: list[str]) -> list[str]:
-    """Name the flags on the score that a table shows, and those that void another score."""
+    """Name the flags on the score that a table shows, and the grave ones on other scores."""
     labels = []
     for flag in flags_of(model):
         if flags_on([flag], ranked_by) or flag.ranked == "among_alike":
             labels.append(flag.label)
-        elif flag.ranked == "never":
+        elif flag.ranked != "yes":
             labels.append(f"{flag.label} of {', '.join(flag.scores)}")
     return list(dict.fromkeys(labels))

@@ -9,7 +9,7 @@ from typing import Any
 from lehr.analysis.checks import flags_of, obstacle
 from lehr.analysis.compare import decay_share
 from lehr.analysis.ladder import Ladder, listed
-from lehr.analysis.recipe import LENGTHS, SIZE, Recipe, factors, shown
+from lehr.analysis.recipe import LENGTHS, SIZE, Recipe, factors, is_chosen, shown
 from lehr.analysis.scaling_fit import Fit, Point, Undetermined, frontier
 from lehr.params.results import Report
 from lehr.report.next_run import Adviser
@@ -20,15 +20,20 @@ SIZE_KEYS = {"all": "parameters", "non_embedding": "non_embedding_parameters"}
 def shared_part(recipe: Recipe, may_vary: Sequence[str]) -> Recipe:
     """Return what the models of one law must have in common.
 
-    That is their pretraining recipe without size, length and seeds, and without what the user tunes for each size.
+    That is their pretraining recipe without size, length, seeds and precision, and without what a recipe or the user
+    tunes for each size.
     """
     # With a dot after both, a prefix matches a setting and those inside it, but not one with a longer name.
-    free_prefixes = tuple(f"{key}." for key in (*SIZE, *LENGTHS, "tokens", *may_vary))
+    free_prefixes = tuple(f"{key}." for key in (*SIZE, *LENGTHS, "tokens", "runtime", "recipe.sets", *may_vary))
     if "schedule.name" in may_vary:
         free_prefixes += ("schedule.shape.",)
-    pretraining = recipe[0]
-    kept = {key: value for key, value in pretraining.settings.items() if not f"{key}.".startswith(free_prefixes)}
-    return (replace(pretraining, settings=kept, seeds=()),)
+    settings = recipe[0].settings
+    kept = {
+        key: value
+        for key, value in settings.items()
+        if not f"{key}.".startswith(free_prefixes) and not is_chosen(key, settings)
+    }
+    return (replace(recipe[0], settings=kept, seeds=()),)
 
 
 def points_of(models: Mapping[str, Any], names: Sequence[str], counted: str) -> list[Point]:
@@ -72,7 +77,7 @@ def fit_laws(
             "models": names,
             "recipe": recipe[0].settings,
             "differs": {key: shown(value) for key, (_, value) in differences.items()},
-            "text_tokens": models[names[0]].get("text_tokens"),
+            "text_tokens": models[names[0]]["text_tokens"],
             "notes": _decay_notes([recipes[name] for name in names]),
         }
         laws.append(law | _fit({name: models[name] for name in names}, report.parameters))
@@ -107,6 +112,8 @@ def _reason_not_to_fit(
     flag = obstacle(flags_of(model), [], scores)
     if flag:
         return flag.reason
+    if not model["cooled"]:
+        return "it went back to an earlier step, before its learning rate had decayed"
     if duplicate_of:
         return f"it is {duplicate_of} again"
     if not model["bpb"]:
@@ -137,7 +144,7 @@ def _fit(members: Mapping[str, Any], counted: str) -> dict[str, Any]:
     points = points_of(members, list(members), counted)
     adviser = Adviser.of(members, counted)
     try:
-        fit = Fit(points, next(iter(members.values())).get("text_tokens"))
+        fit = Fit(points, next(iter(members.values()))["text_tokens"])
     except Undetermined as refusal:
         described = {"verdict": "undetermined", "reasons": refusal.reasons, "advice": refusal.advice}
         optima = []

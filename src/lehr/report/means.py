@@ -2,17 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from statistics import fmean, stdev
 from typing import Any
 
-from lehr.analysis.checks import flags_of, flags_on
-from lehr.analysis.compare import HELD_OUT
+import numpy as np
+
+from lehr.analysis.checks import flags_on
+from lehr.analysis.intervals import mean_interval
 from lehr.analysis.scores import MEASURES, UNITS, measure_of
-from lehr.report.layout import Column, figure
+from lehr.analysis.verdict import HELD_OUT, Cell, Subject, mean
 
 Summary = Mapping[str, Any]
-# By which side is better, what the change from the first to the second does.
-VERDICTS = {"first": "worse", "second": "better", None: "no clear difference"}
 
 
 @dataclass(frozen=True)
@@ -27,9 +26,14 @@ class Mean:
     """What the 95% interval covers: `seeds`, or for one model, `documents`."""
 
 
+def cell_of(summary: Summary, names: list[str]) -> Cell:
+    """Return a group of a summary's models, to be ranked or averaged."""
+    return [Subject.of(name, summary["models"][name]) for name in names]
+
+
 def groups_of(summary: Summary) -> list[list[str]]:
     """Return the names of the finished models, with the replicates of one recipe together."""
-    group_of = {name: group for group in summary.get("replicates", []) for name in group}
+    group_of = {name: group for group in summary["replicates"] for name in group}
     finished = [name for name, model in summary["models"].items() if model["status"] == "done"]
     return [list(group) for group in dict.fromkeys(tuple(group_of.get(name, [name])) for name in finished)]
 
@@ -51,49 +55,32 @@ def _shared_parts(names: list[str]) -> str:
 
 def score_names(summary: Summary) -> list[str]:
     """Return the name of every score that some model has, starting with the one that models are ranked by."""
-    models = summary["models"].values()
-    names = [summary["metric"]["name"], HELD_OUT, *(name for model in models for name in model["evals"])]
-    return [name for name in dict.fromkeys(names) if name and any(figures_of(summary, each, name) for each in models)]
-
-
-def figures_of(summary: Summary, model: Mapping[str, Any], score: str) -> dict[str, Any] | None:
-    """Return a model's figures on a score, unless it has none or a flag voids them."""
-    metric = summary["metric"]
-    parts = metric["scores"] if score == metric["name"] else [score]
-    if flags_on(flags_of(model), parts, "never"):
-        return None
-    if score == HELD_OUT:
-        facts = model["facts"]
-        loss, errors = facts.get("completion_loss") or {}, facts.get("completion_stderr") or {}
-        figures = {"nats_per_token": loss.get("after"), "stderr": errors.get("after")}
-    elif len(parts) > 1:
-        figures = {"bpb": model["bpb"], "stderr": model["bpb_stderr"]}
-    else:
-        figures = model["evals"].get(score, {})
-    return figures if measure_of(figures) else None
+    evals = [name for model in summary["models"].values() for name in model["evals"]]
+    names = dict.fromkeys(filter(None, [summary["metric"]["name"], HELD_OUT, *evals]))
+    return [name for name in names if any(mean_of(summary, group, name) for group in groups_of(summary))]
 
 
 def mean_of(summary: Summary, names: list[str], score: str) -> Mean | None:
-    """Return a group's mean on a score, if all of its models have that."""
-    from scipy.special import stdtrit
-
-    found = [figures_of(summary, summary["models"][name], score) or {} for name in names]
-    measure = measure_of(found[0])
-    if measure is None or any(figures.get(measure) is None for figures in found):
+    """Return a group's mean on a score, if all of its models have that and no flag voids it."""
+    parts = summary["metric"]["scores"] if score == summary["metric"]["name"] else [score]
+    cell = cell_of(summary, names)
+    if any(not subject.scores.keys() >= set(parts) or flags_on(subject.flags, parts, "never") for subject in cell):
         return None
-    values = [figures[measure] for figures in found]
-    value = fmean(values)
-    if len(values) > 1:
-        margin = float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / len(values) ** 0.5
-        if not margin:
-            return Mean(measure, value, None, None, "seeds")
-        highest = 1.0 if measure == "accuracy" else float("inf")
-        return Mean(measure, value, max(0.0, value - margin), min(highest, value + margin), "seeds")
-    (figures,) = found
-    if figures.get("low") is None and figures.get("stderr"):
-        margin = 1.96 * figures["stderr"]
-        return Mean(measure, value, max(0.0, value - margin), value + margin, "documents")
-    return Mean(measure, value, figures.get("low"), figures.get("high"), "documents")
+    measure, *others = {measure_of(subject.scores[part].figures) for subject in cell for part in parts}
+    if measure is None or others:
+        return None
+
+    scores = [cell[0].scores[part] for part in parts]
+    if len(cell) > 1:  # Each seed's whole score is one item.
+        low, high = mean_interval([np.array([[[mean([subject], parts, measure)], [1.0]] for subject in cell])])
+    elif len(parts) == 1 and "low" in scores[0].figures:
+        low, high = scores[0].figures["low"], scores[0].figures["high"]
+    else:
+        sums = [score.items[None] for score in scores if score.items is not None]
+        low, high = mean_interval(sums) if len(sums) == len(parts) else (None, None)
+    if low is not None and high is not None:
+        low, high = max(0.0, low), min(1.0, high) if measure == "accuracy" else high
+    return Mean(measure, mean(cell, parts, measure), low, high, "seeds" if len(cell) > 1 else "documents")
 
 
 def written(value: float, measure: str, sign: str = "") -> str:
@@ -106,17 +93,6 @@ def written_interval(record: Mapping[str, Any], sign: str = "") -> str:
     if record["low"] is None:
         return "none"
     return f"{written(record['low'], record['measure'], sign)} to {written(record['high'], record['measure'], sign)}"
-
-
-def ranking_columns(measure: str) -> list[Column]:
-    """Return the columns that say how far a mean over seeds is behind the best one."""
-    return [
-        figure("seeds", "seeds", str),
-        figure("mean", "mean", lambda mean: written(mean, measure)),
-        figure("from the best", "difference", lambda value: written(value, measure, "+")),
-        Column("95% interval", "low", lambda record: written_interval(record, "+")),
-        Column("verdict", "verdict"),
-    ]
 
 
 def score_title(score: str, measure: str) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from lehr.disk import digest, read_json
 from lehr.errors import LehrError
 from lehr.report.summary import read_summary
 
@@ -25,12 +26,21 @@ def read_named(names: Sequence[Path]) -> dict[str, dict[str, Any]]:
             label = label_of[files[name]]
             if label in revisions:  # Such as main.json beside the branch main.
                 label = str(name)
-            summaries[label] = read_summary(files[name])
+            summaries[label] = _with_private_text(files[name])
         elif str(name) == _WORKSPACE:
-            summaries[_WORKSPACE] = read_summary(_SUMMARY)
+            summaries[_WORKSPACE] = _with_private_text(_SUMMARY)
         else:
             summaries[str(name)] = _at_revision(str(name))
     return summaries
+
+
+def _with_private_text(file: Path) -> dict[str, Any]:
+    """Read a summary, with the user's text if the manifest of the report that wrote it lies beside it."""
+    summary = read_summary(file)
+    manifest = file.with_name("manifest.json")
+    facts = read_json(manifest).get("facts", {}) if manifest.is_file() else {}
+    # git may have put another commit's summary there since.
+    return summary | {"private": facts["private"]} if facts.get("summary") == digest(summary) else summary
 
 
 def _names_a_file(name: Path) -> bool:

@@ -1,19 +1,24 @@
-"""The tables of results/tables/: means over seeds, differences, tasks, and each sweep."""
+"""The tables of results/tables/: the ranking, means over seeds, differences, tasks, and each sweep."""
 
 from dataclasses import asdict
 from typing import Any
 
-from lehr.analysis.scores import UNITS
+from lehr.analysis.scores import UNITS, measure_of
 from lehr.console import short
+from lehr.report.before_and_after import parents_table, trained_further
 from lehr.report.layout import Column, Record, Table, figure, file_name
-from lehr.report.means import VERDICTS, Summary, group_name, groups_of, mean_of, score_names, written, written_interval
+from lehr.report.means import Summary, group_name, groups_of, mean_of, score_names, written, written_interval
+from lehr.report.study_answers import ranking_table
 from lehr.report.sweep_answer import sweep_table
 
 
 def table_files(summary: Summary) -> dict[str, str]:
     """Return the text of each table in each format, by its file's name."""
     tables = {"means": means(summary), "differences": differences(summary), "tasks": tasks(summary)}
-    tables |= {file_name("sweep", each["factor"]): sweep_table(summary, each) for each in summary.get("sweeps", [])}
+    tables |= {file_name("sweep", each["factor"]): sweep_table(summary, each) for each in summary["sweeps"]}
+    further = trained_further(summary)
+    optional = {"ranking": ranking_table(summary), "parents": parents_table(further), "groups": groups(summary)}
+    tables |= {name: table for name, table in optional.items() if table and table.records}
     files: dict[str, str] = {}
     for name, table in tables.items():
         files |= {f"{name}.csv": table.csv(), f"{name}.md": table.markdown(), f"{name}.tex": table.latex()}
@@ -51,8 +56,8 @@ def differences(summary: Summary) -> Table:
             "to_model": group_name(summary, second["models"]),
         }
         for score, change in comparison["differences"].items():
-            figures = {key: change[key] for key in ("measure", "first", "second", "value", "low", "high")}
-            verdict = {"over": " and ".join(change["over"]), "verdict": VERDICTS[change["better"]]}
+            figures = {key: change[key] for key in ("measure", "first", "second", "value", "low", "high", "unseen")}
+            verdict = {"over": " and ".join(change["over"]), "verdict": change["verdict"]}
             records.append({**pair, "score": score, **figures, **verdict})
     columns = [
         *(Column(key, key) for key in ("factor", "from", "to")),
@@ -73,6 +78,25 @@ def tasks(summary: Summary) -> Table:
     records = [record for record in records if any(f"evals.{score}" in record for score in scores)]
     caption = "Means over seeds, with 95% intervals over seeds or, for one seed, over items."
     return Table([*_GROUP_COLUMNS, *(task_column(score, True) for score in scores)], records, caption)
+
+
+def groups(summary: Summary) -> Table:
+    """Return a row for each model and each group of items that an entry of `evals` is also scored by."""
+    records = []
+    for name, model in summary["models"].items():
+        for score, figures in model["evals"].items():
+            for label, own in figures.get("groups", {}).items():
+                measure = measure_of(own)
+                figures_of_group = {"measure": measure, "value": own.get(measure), "items": own.get("items")}
+                interval = {end: own.get(end) for end in ("low", "high")}
+                records.append({"model": name, "score": score, "group": label, **figures_of_group, **interval})
+    columns = [
+        *(Column(key, key) for key in ("model", "score", "group")),
+        figure("items", "items", str),
+        Column("value", "value", lambda record: written(record["value"], record["measure"])),
+        Column("95% interval", "low", written_interval),
+    ]
+    return Table(columns, records, "Each group's score is on the items that the model did not train on.")
 
 
 def task_names(summary: Summary) -> list[str]:

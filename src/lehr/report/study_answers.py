@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lehr.analysis.sweeps import SCALES
+from lehr.analysis.verdict import NOT_RANKED
 from lehr.console import short
 from lehr.params.tuning import FINE_TUNES
-from lehr.report import answers
-from lehr.report.before_and_after import fine_tune_headline, fine_tune_lines, fine_tunes
+from lehr.report import answers, standings
+from lehr.report.before_and_after import parents_headline, parents_lines, parents_table, trained_further
 from lehr.report.layout import Column, Table, figure
-from lehr.report.means import Summary, group_name, groups_of, mean_of
+from lehr.report.means import Summary, cell_of, group_name, groups_of, mean_of
+from lehr.report.standings import Lead
 from lehr.report.sweep_answer import sweep_headline, sweep_notes, sweep_table
 
 
@@ -30,18 +32,20 @@ class Answer:
 def answers_of(summary: Summary) -> list[Answer]:
     """Return a study's answers, starting with the one that it was most likely run for. There is always one.
 
-    A setting that the user varied comes first, then a ladder, then fine-tunes. Failing those, it is the best model.
+    A setting that the user varied comes first, then a ladder, then the models that were trained further, and
+    then the best model.
     """
-    sweeps = summary.get("sweeps", [])  # A summary from release 0.1.0 has none.
+    sweeps = summary["sweeps"]
     found = [_sweep_answer(summary, sweep) for sweep in sweeps if sweep["factor"] not in SCALES]
     law = next(iter(summary["laws"]), None)
     if law and law["fit"]["verdict"] != "undetermined":
         found.append(law_answer(law))
     is_ranked = bool(found)
 
-    tuned = fine_tunes(summary)
+    tuned = trained_further(summary)
     if tuned:
-        found.append(Answer("tuning", fine_tune_headline(tuned), fine_tune_lines(summary)))
+        table = parents_table(tuned) if len(tuned) > 1 else None
+        found.append(Answer("tuning", parents_headline(tuned), parents_lines(tuned), table))
     bases = [names for names in groups_of(summary) if summary["models"][names[0]]["kind"] not in FINE_TUNES]
     if not is_ranked and (not tuned or len(bases) > 1):
         found.append(_best_answer(summary))
@@ -58,8 +62,8 @@ def _sweep_answer(summary: Summary, sweep: Mapping[str, Any]) -> Answer:
     if best and sweep["score"] == summary["metric"]["name"] and sweep["factor"] not in SCALES:
         is_in_sweep = any(best["model"] in level["models"] for level in series["levels"])
         if not is_in_sweep:
-            score = summary["models"][best["model"]]["bpb"]
-            notes.append(f"The lowest score of the whole study is that of {best['model']}, {score:.4f}.")
+            name, score = group_name(summary, best["replicates"]), summary["ranking"][0]["mean"]
+            notes.append(f"The lowest score of the whole study is that of {name}, {score:.4f}.")
     return Answer("sweep", sweep_headline(sweep), notes, sweep_table(summary, sweep), sweep["factor"])
 
 
@@ -79,7 +83,7 @@ def law_answer(law: Mapping[str, Any]) -> Answer:
         return Answer("scaling", "There is no scaling law yet", [*fit["reasons"], *law["notes"], *fit["advice"]])
     holdout = fit["holdout"]
     table = _left_out_table(law) if holdout else None
-    cautions = [*fit.get("cautions", []), *law["notes"]]
+    cautions = [*fit["cautions"], *law["notes"]]
     if fit["verdict"] == "loose":
         headline = f"The {fit['points']} runs of {fit['sizes']} sizes cannot tell what to train next"
         advice = " ".join(["What would help:", *fit["advice"]])
@@ -119,31 +123,54 @@ def _left_out_table(law: Mapping[str, Any]) -> Table:
 
 
 def _best_answer(summary: Summary) -> Answer:
-    models, best = summary["models"], summary["best"]
-    unfinished = [name for name, model in models.items() if model["status"] in ("training", "stopped")]
-    unranked = [name for name, model in models.items() if model.get("not_ranked")]
-    lines = answers.best_lines(dict(summary))
+    models, best, ranking = summary["models"], summary["best"], summary["ranking"]
+    if not models:
+        return Answer("best", "No models yet", ["Add one under `runs` in params.yaml."])
+    unranked = [name for name, model in models.items() if model["not_ranked"]]
+    lines = [f"Not ranked: {answers.first_few(unranked)}."] if unranked else []
+    table = ranking_table(summary) if len(ranking) > 1 else None
     if best is None:
-        if not models:
-            return Answer("best", "No models yet", ["Add one under `runs` in params.yaml."])
-        if not groups_of(summary) and not unfinished:
-            return Answer("best", "No model finished its training", lines)
-        if unfinished:
-            return Answer("best", "Training has not finished", lines)
-        return Answer("best", "No model can be ranked" if unranked else "No model has a text score", lines)
+        return Answer("best", _why_none_is_best(summary), lines, table)
 
-    metric = summary["metric"]["name"]
-    if best["runner_up"] is None and not unranked:
+    name, metric = group_name(summary, best["replicates"]), summary["metric"]["name"]
+    if table is None:
         mean = mean_of(summary, best["replicates"], metric)
         assert mean is not None
-        headline = f"{group_name(summary, best['replicates'])} scores {mean.value:.3f} bits per byte on {metric}"
-        if mean.low is None:
-            return Answer("best", headline)
-        return Answer(
-            "best",
-            headline,
-            [f"Lower is better. The 95% interval, over {mean.over}, is {mean.low:.3f} to {mean.high:.3f}."],
-        )
-    count = len([name for name, model in models.items() if model["bpb"] is not None and name not in unranked])
-    noun = "ranked model" if unranked else "model"
-    return Answer("best", f"{best['model']} is the best of {count} {noun}{'s' if count > 1 else ''}", lines)
+        if mean.low is not None:
+            lines.append(f"Lower is better. The 95% interval, over {mean.over}, is {mean.low:.3f} to {mean.high:.3f}.")
+        return Answer("best", f"{name} scores {mean.value:.3f} bits per byte on {metric}", lines)
+
+    lead = Lead.of(table.records)
+    if lead is None:
+        return Answer("best", f"{name} is the only model that can be ranked", lines, table)
+    rival = f"{lead.rival['model']} by {lead.amount()}{lead.interval()}"
+    if all(len(place["models"]) == 1 for place in ranking):
+        lines.append("One seed only: the intervals say nothing of how much another seed would change the result.")
+    headline = f"{name} is the best, ahead of {rival}" if lead.is_clear else f"No clear best: {name} leads {rival}"
+    return Answer("best", headline, lines, table)
+
+
+def _why_none_is_best(summary: Summary) -> str:
+    if any(model["status"] in ("training", "stopped") for model in summary["models"].values()):
+        return "Training has not finished"
+    if not groups_of(summary):
+        return "No model finished its training"
+    if not summary["ranking"]:
+        return "No model has a text score"
+    verdict = summary["ranking"][0]["verdict"]
+    return "No model can be ranked" if verdict == NOT_RANKED else f"No model is sound: {verdict}"
+
+
+def ranking_table(summary: Summary) -> Table | None:
+    """Return each recipe's mean on the metric, its distance from the best, and what sets it apart from that."""
+    ranking = summary["ranking"]
+    if not ranking or ranking[0]["verdict"] == NOT_RANKED:
+        return None
+    (first,) = cell_of(summary, ranking[0]["models"][:1])
+    rows = []
+    for place in ranking:
+        (subject,) = cell_of(summary, place["models"][:1])
+        name, changes = group_name(summary, place["models"]), standings.differences(first, subject)
+        rows.append(standings.row(place, place["behind"], model=name, changes=changes))
+    before, after = [Column("model", "model")], [Column("differs in", "changes")]
+    return standings.table(rows, summary["metric"]["name"], before, after)

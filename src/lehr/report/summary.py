@@ -3,37 +3,40 @@
 import json
 import math
 import re
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Protocol
 
-import numpy as np
-
 import lehr
-from lehr.analysis.checks import check
-from lehr.analysis.compare import HELD_OUT, Subject, cells, comparisons
+from lehr.analysis.checks import check, diverged_seeds, older_scoring
+from lehr.analysis.compare import cells, comparisons
 from lehr.analysis.intervals import pooled
-from lehr.analysis.recipe import Recipe
-from lehr.analysis.scores import Score, Scores, finite
+from lehr.analysis.parents import against_parent, loss_flags
+from lehr.analysis.ranking import ranking_of, reasons_not_ranked
+from lehr.analysis.recipe import Recipe, identity
+from lehr.analysis.scores import Scores, finite
 from lehr.analysis.sweeps import SCALES, sweeps
+from lehr.analysis.verdict import HELD_OUT, NOT_RANKED, Subject, units
 from lehr.disk import read_json, write_text
 from lehr.errors import LehrError
+from lehr.migrations.summaries import migrated
 from lehr.params.results import Report
-from lehr.params.tuning import FINE_TUNES, PREFERENCES
-from lehr.report.before_and_after import against_parent
+from lehr.params.tuning import PREFERENCES
 from lehr.report.curves import read_curve
 from lehr.report.laws import fit_laws
 from lehr.report.lineage import Lineage
-from lehr.report.ranking import best_of, mark_unranked
+from lehr.report.private_text import PrivateText
 from lehr.train.overfitting import Upturn
-from lehr.url_secrets import masked
 
-FORMAT = 1
+FORMAT = 2
 MEAN = "mean of sources"  # No score of the user's can have this name.
 # The facts of a model's stage that become keys of its entry. The others go under `facts`.
 _COPIED = ("parameters", "non_embedding_parameters", "cooled", "train_seconds", "reason", "own_tokens", "own_flops")
+MALFORMED = (LookupError, TypeError, ValueError, AttributeError)
+"""What a summary raises that was edited by hand."""
 # A string cannot hold a raw line break, so this matches no text of the user's.
 _LIST_OF_NUMBERS = re.compile(r"\[\n[-+\d.e,nul\s]+\]")
 
@@ -53,10 +56,9 @@ class Stage(Protocol):
 def summarise(stages: Mapping[str, Stage], sections: Mapping[str, str], report: Report) -> dict[str, Any]:
     """Return the summary of some stages. `sections` gives each model's section of params.yaml."""
     facts = {name: stage.manifest["facts"] for name, stage in stages.items()}
-    # The manifests of release 0.1.0 have URLs as they were written.
-    specs = {name: masked(stage.manifest["spec"]) for name, stage in stages.items()}
-    lineage = Lineage(specs, sections)
-    recipes = {name: lineage.recipe(name) for name in sections}
+    lineage = Lineage({name: stage.manifest["spec"] for name, stage in stages.items()}, sections)
+    private = PrivateText()
+    recipes = {name: _recipe(name, lineage, facts, private) for name in sections}
     scores = {
         name: Scores.read(stages[f"evals/{name}"].folder)
         for name in sections
@@ -67,35 +69,38 @@ def summarise(stages: Mapping[str, Stage], sections: Mapping[str, str], report: 
 
     models = _trained_models(stages, lineage, recipes)
     for name, model in models.items():
-        model |= _results(scores.get(name, Scores()), metric["scores"])
-        model["flags"] = [asdict(flag) for flag in check(model["evals"], model["cooled"], _upturn(model["facts"]))]
-        model["percent_optimal"] = _percent_optimal(model, recipes[name], report)
         last_step = recipes[name][-1]
+        model |= _results(scores.get(name, Scores()), metric["scores"], model["facts"])
+        overlap = {score: figures["overlap"] for score, figures in model["evals"].items() if "overlap" in figures}
+        model["data"] = model["data"] | {"overlap": overlap}
+        model["scoring"] = stages[f"evals/{name}"].manifest["spec"]["revision"]
+        model["percent_optimal"] = _percent_optimal(model, recipes[name], report)
         model["settings"] = last_step.settings
         model["seeds"] = list(last_step.seeds)
-    mark_unranked(models, metric["scores"])
+    _add_flags(models, recipes, metric["scores"])
 
     subjects = {name: _subject(name, models[name], recipes[name], scores[name]) for name in scores}
-    for name, model in models.items():
-        if model["kind"] in FINE_TUNES and name in subjects and model["parent"] in subjects:
-            model["against_parent"] = against_parent(model, subjects[name], subjects[model["parent"]])
-            model["facts"].pop("replies", None)
-        model["blocks"] = _blocks(subjects[name], metric["scores"]) if name in subjects else {}
-        model["facts"].pop("completion_blocks", None)
+    _set_against_parents(models, subjects)
     groups = cells(list(subjects.values()))
+    ranked = ranking_of(groups, metric["scores"])
+    # A model that is another one again stands in no group, and shares that one's place.
+    reasons = {identity(recipes[name]): reason for name, reason in reasons_not_ranked(ranked["ranking"]).items()}
+    for name, model in models.items():
+        model["not_ranked"] = reasons.get(identity(recipes[name])) if name in subjects else None
+
     means = {MEAN: metric["scores"]} if metric["name"] == MEAN else {}
     laws = fit_laws(models, recipes, report, metric["name"], metric["scores"])
     pairs = comparisons(groups, means)
     # A law says all that there is to say about sizes and budgets.
     has_law = bool(laws) and laws[0]["fit"]["verdict"] != "undetermined"
     swept = [pair for pair in pairs if not (has_law and pair["factor"] in SCALES)]
-    unranked = {name for name, model in models.items() if model["not_ranked"]}
+    unranked = {name for place in ranked["ranking"] if place["verdict"] == NOT_RANKED for name in place["models"]}
     diverged = {name: recipes[name] for name, model in models.items() if model["status"] == "diverged"}
     summary = {
         "format": FORMAT,
         "lehr": lehr.__version__,
         "metric": metric,
-        "best": best_of(groups, models, metric["name"], means),
+        **ranked,
         "models": models,
         "laws": laws,
         "replicates": [[subject.name for subject in cell] for cell in groups if len(cell) > 1],
@@ -109,18 +114,18 @@ def summarise(stages: Mapping[str, Stage], sections: Mapping[str, str], report: 
         "tokenizers": _tokenizers(facts),
         "exports": _facts_under("exports/", facts),
     }
-    return finite(summary)
+    return private.set_apart(finite(summary))
 
 
 def write_summary(path: Path, summary: dict[str, Any]) -> None:
     """Write strict JSON that suits git: each key on a line of its own, and each list of numbers on one line."""
-    text = json.dumps(summary, indent=1, allow_nan=False)
+    text = json.dumps({key: value for key, value in summary.items() if key != "private"}, indent=1, allow_nan=False)
     text = _LIST_OF_NUMBERS.sub(lambda numbers: re.sub(r"\s", "", numbers[0]), text)
     write_text(path, text + "\n")
 
 
 def read_summary(path: str | Path) -> dict[str, Any]:
-    """Read a summary.json, given the file or its folder."""
+    """Read a summary.json of any release, given the file or its folder, and return it in today's format."""
     path = Path(path)
     if path.is_dir():
         path /= "summary.json"
@@ -128,7 +133,23 @@ def read_summary(path: str | Path) -> dict[str, Any]:
     models = summary.get("models")
     if not isinstance(models, dict) or not all(isinstance(model, dict) for model in models.values()):
         raise LehrError(f"{path} is not a summary.json: it has no `models`.")
-    return finite(summary)
+    try:
+        return migrated(finite(summary))
+    except MALFORMED as error:
+        raise LehrError(f"{path} is not a whole summary.json: {error!r}.") from None
+
+
+def _recipe(name: str, lineage: Lineage, facts: Mapping[str, Any], private: PrivateText) -> Recipe:
+    """Return a model's recipe, with the precision that each step ran in and without the user's text."""
+    base = lineage.base(name)
+    step = lineage.recipe(name)[-1]
+    # A machine chooses its precision, so no spec has it. Yet runs that differ in it are no replicates.
+    precision = facts[f"models/{name}"].get("runtime", {}).get("precision")
+    if precision:
+        step = replace(step, settings=step.settings | {"runtime.precision": precision})
+    is_local_download = step.kind == "pretrained" and not facts[f"models/{name}"].get("revision")
+    earlier_steps = _recipe(base, lineage, facts, private) if base else ()
+    return (*earlier_steps, private.masked(step, is_local_download))
 
 
 def _facts_under(prefix: str, facts: Mapping[str, Any]) -> dict[str, Any]:
@@ -148,9 +169,9 @@ def _metric(report: Report, sources: list[str], scores: Mapping[str, Scores]) ->
     """Choose what to rank by: the user's `metric`, or else the sources' scores, or else the first text score."""
     if report.metric:
         return {"name": report.metric, "scores": [report.metric]}
-    texts = []
-    for of_one_model in scores.values():
-        texts += [name for name, score in of_one_model.evals.items() if "bpb" in score.figures]
+    figures = [each for own in scores.values() for each in own.evals.items() if "bpb" in each[1].figures]
+    # A text that every model trained on can rank none of them.
+    texts = [name for name, score in figures if score.figures["bpb"] is not None] or [name for name, _ in figures]
     if not texts:
         return {"name": None, "scores": []}
     names = [source for source in sources if source in texts] or texts[:1]
@@ -177,15 +198,12 @@ def _trained_model(name: str, stages: Mapping[str, Stage], lineage: Lineage, bas
     tokens_before_log = (base.get("tokens") or 0) if name in lineage.courses else 0
     trunk_steps = lineage.courses[parent].curve.steps if parent and kind == "cooldown" else 0
     gate = stages.get(f"gates/models/{name}")
-    copied = {key: facts.get(key) for key in _COPIED}
-    if name in lineage.courses and stage.manifest["status"] == "done" and "kept_step" not in facts:
-        copied["cooled"] = lineage.courses[name].curve.cooled  # An older stage's fact went by the floor alone.
     return {
         "kind": kind,
         "status": stage.manifest["status"],
         "parent": parent,
         "tokenizer": lineage.tokenizer(name),
-        **copied,
+        **{key: facts.get(key) for key in _COPIED},
         **_totals(name, stages, lineage, base),
         "text_tokens": _text_tokens(name, stages, lineage),
         "curve": read_curve(stage.folder / "train.jsonl", tokens_before_log, trunk_steps),
@@ -244,7 +262,7 @@ def _text_tokens(name: str, stages: Mapping[str, Stage], lineage: Lineage) -> in
     return min(limits, default=None)
 
 
-def _results(scores: Scores, ranked_by: list[str]) -> dict[str, Any]:
+def _results(scores: Scores, ranked_by: list[str], facts: dict[str, Any]) -> dict[str, Any]:
     """Return a model's scores and samples, with its mean over the scores that it is ranked by."""
     evals = {name: score.figures for name, score in scores.evals.items()}
     values: list[Any] = [evals.get(name, {}).get("bpb") for name in ranked_by]
@@ -254,7 +272,39 @@ def _results(scores: Scores, ranked_by: list[str]) -> dict[str, Any]:
         mean = fmean(values)
         if None not in errors:  # The sets are independent, so their variances add.
             stderr = math.hypot(*errors) / len(errors)
-    return {"bpb": mean, "bpb_stderr": stderr, "evals": evals, "samples": scores.samples}
+    # Blocks are enough of a model's items to pair it with a model of another summary.
+    items = {name: units(scores.evals[name]) for name in (*ranked_by, PREFERENCES) if name in scores.evals}
+    blocks = {name: pooled(found) for name, found in items.items() if found is not None and found.size}
+    if "completion_blocks" in facts:
+        blocks[HELD_OUT] = facts.pop("completion_blocks")
+    return {"bpb": mean, "bpb_stderr": stderr, "evals": evals, "blocks": blocks, "samples": scores.samples}
+
+
+def _add_flags(models: dict[str, Any], recipes: Mapping[str, Recipe], ranked_by: list[str]) -> None:
+    """Give each model the flags of its own scores, and those that follow from the other models."""
+    newest_scoring = max((model["scoring"] for model in models.values() if model["evals"]), default=0)
+    statuses = defaultdict(list)
+    for name, model in models.items():
+        statuses[identity(recipes[name])].append(model["status"])
+    for name, model in models.items():
+        # A model that went back to its best step is finished, though that step's learning rate was high.
+        cooled = None if "kept_step" in model["facts"] else model["cooled"]
+        flags = check(model["evals"], cooled, _upturn(model["facts"]), ranked_by)
+        if model["evals"] and model["scoring"] < newest_scoring:
+            flags.append(older_scoring(model["evals"]))
+        of_seeds = statuses[identity(recipes[name])]
+        if model["status"] == "done" and "diverged" in of_seeds:
+            flags.append(diverged_seeds([*model["evals"], HELD_OUT], of_seeds.count("diverged"), len(of_seeds)))
+        model["flags"] = [asdict(flag) for flag in flags]
+
+
+def _set_against_parents(models: dict[str, Any], subjects: Mapping[str, Subject]) -> None:
+    for name, model in models.items():
+        model["against_parent"] = None
+        if name in subjects and model["parent"] in subjects:
+            model["against_parent"] = against_parent(subjects[name], subjects[model["parent"]])
+            model["flags"] += map(asdict, loss_flags(model))
+        model["facts"].pop("replies", None)
 
 
 def _upturn(facts: Mapping[str, Any]) -> Upturn | None:
@@ -272,31 +322,9 @@ def _percent_optimal(model: dict[str, Any], recipe: Recipe, report: Report) -> f
 
 
 def _subject(name: str, model: dict[str, Any], recipe: Recipe, scores: Scores) -> Subject:
-    return Subject(
-        name=name,
-        recipe=recipe,
-        tokenizer=model["tokenizer"],
-        cooled=model["cooled"],
-        parameters=model["parameters"],
-        tokens=model["tokens"],
-        bytes_seen=model["bytes_seen"],
-        scores=scores.evals | _held_out_loss(model["facts"]),
-    )
-
-
-def _held_out_loss(facts: Mapping[str, Any]) -> dict[str, Score]:
-    """Return a fine-tune's loss on its held-out completions as one more score, by which to compare it with others."""
-    loss = (facts.get("completion_loss") or {}).get("after")
-    if loss is None:
-        return {}
-    blocks = facts.get("completion_blocks")  # An older stage did not keep them.
-    return {HELD_OUT: Score({"nats_per_token": loss}, np.array(blocks) if blocks else None)}
-
-
-def _blocks(subject: Subject, ranked_by: list[str]) -> dict[str, Any]:
-    """Return enough of a model's items to pair it with a model of another summary."""
-    items = {name: subject.scores[name].items for name in (*ranked_by, HELD_OUT, PREFERENCES) if name in subject.scores}
-    return {name: pooled(found) for name, found in items.items() if found is not None and found.size}
+    """Return a model with its whole recipe and all of its items."""
+    subject = Subject.of(name, model)
+    return replace(subject, recipe=recipe, scores=subject.scores | scores.evals)
 
 
 def _compute(models: dict[str, Any]) -> dict[str, Any]:

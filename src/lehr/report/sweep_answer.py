@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lehr.analysis.scores import MEASURES, UNITS
-from lehr.report.layout import Column, Table
-from lehr.report.means import Summary, group_name, ranking_columns, score_title, written
+from lehr.analysis.verdict import BEST
+from lehr.report import standings
+from lehr.report.layout import Column, Record, Table
+from lehr.report.means import Summary, group_name
+from lehr.report.standings import Lead
 
 Sweep = Mapping[str, Any]
 Series = Mapping[str, Any]
@@ -14,40 +16,40 @@ Series = Mapping[str, Any]
 def sweep_headline(sweep: Sweep) -> str:
     """Name the best value, or say that there is no clear one."""
     factor, all_series = sweep["factor"], sweep["series"]
-    clear_winners = [_quoted(_best(series)) for series in all_series if not _close_rivals(sweep, series)]
+    clear_winners = [_quoted(_leader(series)) for series in all_series if _is_decided(sweep, series)]
+    leads = [Lead.of(_rows(sweep, series)) for series in all_series]
     if len(set(clear_winners)) > 1:
         return f"The best {factor} depends on the other settings"
+    if all(_leader(series)["verdict"] != BEST for series in all_series):
+        return f"No {factor} gives a sound model"
     if len(all_series) > 1:
-        if not clear_winners:
-            return f"No {factor} is clearly the best"
-        count = f"{len(clear_winners)} of {len(all_series)}"
-        return f"The best {factor} is {clear_winners[0]}, clearly so in {count} comparisons"
+        if clear_winners:
+            count = f"{len(clear_winners)} of {len(all_series)}"
+            return f"The best {factor} is {clear_winners[0]}, clearly so in {count} comparisons"
+        is_untested = all(lead and lead.is_untested for lead in leads)
+        return f"The best {factor} is untested" if is_untested else f"No {factor} is clearly the best"
 
-    (series,) = all_series
-    best = _quoted(_best(series))
-    if not clear_winners:
-        rival = _quoted(_close_rivals(sweep, series)[0])
+    (lead,) = leads
+    if lead is None:
+        return f"The best {factor} is {clear_winners[0]}, since no other gives a sound model"
+    best, rival = lead.winner["quoted"], lead.rival["quoted"]
+    if lead.is_untested:
+        return f"The best {factor} is untested: {best} leads {rival} by {lead.amount()}, with no interval"
+    if not lead.is_clear:
         return f"No {factor} is clearly the best: {best} is not clearly ahead of {rival}"
-    rivals = _rivals(sweep, series)
-    if not rivals:
-        return f"The best {factor} is {best}, since some seeds diverged at the other values"
-    runner_up = rivals[0]
-    lead = written(abs(runner_up["mean"] - _best(series)["mean"]), sweep["measure"])
-    if sweep["measure"] != "accuracy":
-        lead += f" {UNITS[sweep['measure']]}"
-    return f"The best {factor} is {best}, ahead of {_quoted(runner_up)} by {lead}"
+    return f"The best {factor} is {best}, ahead of {rival} by {lead.amount()}"
 
 
 def sweep_notes(sweep: Sweep) -> list[str]:
     """Return what a reader should know before acting on a sweep."""
     levels = [level for series in sweep["series"] for level in series["levels"]]
     notes = list(dict.fromkeys(note for level in levels for note in level["notes"]))[:3]
-    is_unclear = any(_close_rivals(sweep, series) for series in sweep["series"])
+    is_unclear = not all(_is_decided(sweep, series) for series in sweep["series"])
     if is_unclear and max(len(level["models"]) for level in levels) == 2:
         notes.append("Two seeds make wide intervals. A third would narrow them a lot.")
     series = sweep["series"][0]
     values = [level["value"] for level in series["levels"]]
-    if len(values) > 2 and None not in values and not series["failed"] and not _close_rivals(sweep, series):
+    if len(values) > 2 and None not in values and not series["failed"] and _is_decided(sweep, series):
         for end, word in ((0, "lowest"), (len(values) - 1, "highest")):
             if series["best"] == end and values[end] != 0:
                 notes.append(f"The best is the {word} value that was compared, so a better one may lie beyond it.")
@@ -56,45 +58,25 @@ def sweep_notes(sweep: Sweep) -> list[str]:
 
 def sweep_table(summary: Summary, sweep: Sweep) -> Table:
     """Return a row for each value of each series, with its mean and its difference from the series' best."""
-    measure = sweep["measure"]
-    records = []
+    rows = []
     for series in sweep["series"]:
         for level in series["levels"]:
-            behind = level["behind"].get(sweep["score"], {})
-            records.append(
-                {
-                    "with": series["label"],
-                    "value": level["label"],
-                    "seeds": len(level["models"]),
-                    "measure": measure,
-                    "mean": level["mean"],
-                    "difference": behind.get("value"),
-                    "low": behind.get("low"),
-                    "high": behind.get("high"),
-                    "verdict": _verdict(series, level, behind),
-                    "model": group_name(summary, level["models"]),
-                }
-            )
-        records += [{"with": series["label"], "value": label, "verdict": "diverged"} for label in series["failed"]]
-    columns = [
-        Column(sweep["factor"], "value"),
-        *ranking_columns(measure),
-        Column("model", "model"),
-    ]
+            labels = {"with": series["label"], "value": level["label"], "model": group_name(summary, level["models"])}
+            rows.append(standings.row(level, level["behind"].get(sweep["score"]), **labels))
+        rows += [{"with": series["label"], "value": label, "verdict": "diverged"} for label in series["failed"]]
+    before = [Column(sweep["factor"], "value")]
     if len(sweep["series"]) > 1:
-        columns.insert(0, Column("with", "with"))
-    changes = [level["behind"].get(sweep["score"], {}) for series in sweep["series"] for level in series["levels"]]
-    over = " and ".join(sorted({source for change in changes for source in change.get("over", [])}))
-    caption = f"Scores are {score_title(sweep['score'], measure)}."
-    return Table(columns, records, f"{caption} Intervals are paired, over {over}." if over else caption)
+        before.insert(0, Column("with", "with"))
+    return standings.table(rows, sweep["score"], before, [Column("model", "model")])
 
 
-def _verdict(series: Series, level: Mapping[str, Any], behind: Mapping[str, Any]) -> str:
-    if level["diverged"]:
-        return f"{len(level['diverged'])} of {len(level['diverged']) + len(level['models'])} seeds diverged"
-    if level is _best(series):
-        return "best"
-    return "worse" if behind.get("better") else "no clear difference"
+def _rows(sweep: Sweep, series: Series) -> list[Record]:
+    return [standings.row(each, each["behind"].get(sweep["score"]), quoted=_quoted(each)) for each in series["levels"]]
+
+
+def _is_decided(sweep: Sweep, series: Series) -> bool:
+    lead = Lead.of(_rows(sweep, series))
+    return lead.is_clear if lead else _leader(series)["verdict"] == BEST
 
 
 def _quoted(level: Mapping[str, Any]) -> str:
@@ -102,16 +84,5 @@ def _quoted(level: Mapping[str, Any]) -> str:
     return f'"{level["label"]}"' if level["value"] is None else level["label"]
 
 
-def _best(series: Series) -> Mapping[str, Any]:
+def _leader(series: Series) -> Mapping[str, Any]:
     return series["levels"][series["best"]]
-
-
-def _rivals(sweep: Sweep, series: Series) -> list[Mapping[str, Any]]:
-    """Return the other levels at which no seed diverged, from the nearest to the farthest."""
-    others = [level for level in series["levels"] if level is not _best(series) and not level["diverged"]]
-    return sorted(others, key=lambda level: -MEASURES[sweep["measure"]] * level["mean"])
-
-
-def _close_rivals(sweep: Sweep, series: Series) -> list[Mapping[str, Any]]:
-    """Return the levels that are not clearly worse than the best."""
-    return [level for level in _rivals(sweep, series) if not level["behind"].get(sweep["score"], {}).get("better")]

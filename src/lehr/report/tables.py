@@ -1,4 +1,4 @@
-"""The scaling table in each of its forms, the closing text, and the files that DVC shows."""
+"""The scaling table in each of its forms, and the files that DVC shows."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from lehr.analysis.scores import measure_of
 from lehr.console import short
 from lehr.params.tuning import FINE_TUNES
 from lehr.report.answers import comparison_lines, law_lines
-from lehr.report.closing import closing_text, findings, flag_labels, note_on
+from lehr.report.closing import findings, flag_labels, note_on
 from lehr.report.layout import Column, Table, escape_markdown, figure, not_a_formula
 
 _CSV_COLUMNS = [
@@ -67,9 +67,7 @@ def data_frame(summary: dict[str, Any]) -> pd.DataFrame:
     """Return the table of scaling.csv by model, with times, seeds and the settings in which models differ."""
     table = _figures(summary).set_index("model")
     models = summary["models"]
-    table["train_seconds"] = pd.Series(
-        {name: model.get("train_seconds") for name, model in models.items()}, dtype=float
-    )
+    table["train_seconds"] = pd.Series({name: model["train_seconds"] for name, model in models.items()}, dtype=float)
     table["seed"] = pd.Series({name: next(iter(model["seeds"]), None) for name, model in models.items()}, dtype="Int64")
     for key in dict.fromkeys(key for model in models.values() for key in model["settings"]):
         values = {name: model["settings"][key] for name, model in models.items() if key in model["settings"]}
@@ -117,11 +115,6 @@ def scaling_latex(summary: dict[str, Any]) -> str:
     return _scaling_table(summary).latex()
 
 
-def terminal_text(summary: dict[str, Any]) -> str:
-    """Write what a pipeline prints when it ends."""
-    return closing_text(summary)
-
-
 def metrics(summary: dict[str, Any]) -> dict[str, Any]:
     """Return the values of metrics.json. A model gets only a few, since `dvc exp show` gives each a column."""
     return {name: _model_metrics(model, summary["metric"]["scores"]) for name, model in summary["models"].items()}
@@ -138,14 +131,14 @@ def _model_metrics(model: dict[str, Any], scores_in_bpb: list[str]) -> dict[str,
         figures["bpb"] = model["bpb"]
     figures["completion_loss"] = (model["facts"].get("completion_loss") or {}).get("after")
     rounded: dict[str, Any] = {name: round(value, 4) for name, value in figures.items() if value is not None}
-    if _is_void(model, list(model["evals"])):
+    if any(flag.ranked in ("never", "last") for flag in flags_of(model)):
         rounded["flags"] = ", ".join(flag_labels(model, scores_in_bpb))
     return rounded
 
 
 def _is_void(model: dict[str, Any], scores: list[str]) -> bool:
     """Whether one of some scores is never ranked. Files that other programs sort and plot leave such a score out."""
-    return bool(flags_on(flags_of(model), scores, "never"))
+    return model["kind"] != "reference" and bool(flags_on(flags_of(model), scores, "never"))
 
 
 def curves_csv(summary: dict[str, Any]) -> str:

@@ -2,14 +2,15 @@
 
 from typing import Any
 
-from lehr.disk import write_json, write_text
+from lehr.disk import digest, write_json, write_text
 from lehr.params.results import Report
 from lehr.pipeline.context import Context
 from lehr.report import tables
 from lehr.report.charts.figure_files import figure_files
+from lehr.report.closing import closing_text
 from lehr.report.dashboard import page
 from lehr.report.paper_tables import table_files
-from lehr.report.summary import summarise, write_summary
+from lehr.report.summary import read_summary, summarise, write_summary
 
 
 def run(context: Context) -> dict[str, Any]:
@@ -29,4 +30,6 @@ def run(context: Context) -> dict[str, Any]:
     for name, contents in figure_files(summary).items():
         (out / "figures" / name).write_bytes(contents)
     places = "For a paper: results/figures/ and results/tables/\nDashboard: results/dashboard.html"
-    return {"message": f"\n{tables.terminal_text(summary)}\n\n{places}"}
+    # The manifest stays out of git, so it can keep the user's text for `lehr dashboard`.
+    private = {"private": summary["private"], "summary": digest(read_summary(out))}
+    return {"message": f"\n{closing_text(summary)}\n\n{places}", **private}

@@ -25,7 +25,7 @@ def figure_files(summary: Summary) -> dict[str, bytes]:
 
 def all_charts(summary: Summary) -> list[Chart]:
     """Return the charts that the dashboard shows of one summary."""
-    charts = [chart for sweep in summary.get("sweeps", []) for chart in sweep_charts(summary, sweep).values()]
+    charts = [chart for sweep in summary["sweeps"] for chart in sweep_charts(summary, sweep).values()]
     for number, law in enumerate(summary["laws"], 1):
         if law["fit"]["verdict"] != "undetermined":
             charts += law_charts(summary, number)

@@ -23,7 +23,7 @@ def law_charts(summary: Summary, number: int) -> list[Chart]:
     runs = _runs(summary, law)
     suffix = "" if number == 1 else f"-{number}"
     charts = [_by_compute(law, runs, f"scaling{suffix}")]
-    if law["fit"].get("holdout"):
+    if law["fit"]["holdout"]:
         charts.insert(0, _prediction(law, runs, f"prediction{suffix}"))
     return charts
 

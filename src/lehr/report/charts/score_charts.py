@@ -1,11 +1,12 @@
 """Charts of scores with their intervals: a sweep, fine-tunes before and after, and experiments."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from lehr.analysis.recipe import LENGTHS
 from lehr.analysis.scores import MEASURES, UNITS
-from lehr.report.before_and_after import fine_tunes
+from lehr.report.before_and_after import trained_further
 from lehr.report.charts import vega
 from lehr.report.charts.vega import Chart, Spec
 from lehr.report.layout import Table, file_name, one_line
@@ -30,7 +31,7 @@ def _sweep_chart(summary: Summary, sweep: Mapping[str, Any], score: str) -> Char
     factor, all_series = sweep["factor"], sweep["series"][: len(vega.COLOURS)]
     levels = [level for series in all_series for level in series["levels"]]
     has_seeds = all(len(level["models"]) > 1 for level in levels)
-    rows = [row for series in all_series for row in _series_rows(summary, series, score, has_seeds)]
+    rows = [row for series in all_series for row in _series_rows(summary, series, score, sweep["score"], has_seeds)]
     if len(rows) < 2:
         return None
     measure = rows[0]["measure"]
@@ -58,13 +59,17 @@ def _sweep_chart(summary: Summary, sweep: Mapping[str, Any], score: str) -> Char
     return Chart(name, f"Score by {factor}", caption, spec)
 
 
-def _series_rows(summary: Summary, series: Mapping[str, Any], score: str, has_seeds: bool) -> list[Row]:
+def _series_rows(summary: Summary, series: Mapping[str, Any], score: str, judged_by: str, has_seeds: bool) -> list[Row]:
     rows = []
     for index, level in enumerate(series["levels"]):
         mean = mean_of(summary, level["models"], score)
         behind = level["behind"].get(score)
         if mean is None or (behind is None and index != series["best"]):  # Such a score is not comparable.
             continue
+        if behind:  # That is on the items which no model of the series saw.
+            mean = replace(mean, value=behind["second"])
+        elif score == judged_by:
+            mean = replace(mean, value=level["mean"])
         row = {
             "name": group_name(summary, level["models"]),
             "series": one_line(series["label"]),
@@ -103,9 +108,9 @@ def _value_axis(factor: str, rows: list[Row]) -> Spec:
 
 
 def fine_tune_charts(summary: Summary) -> list[Chart]:
-    """Return a chart for each unit, of the fine-tunes' scores before and after."""
+    """Return a chart for each unit, of the phases' and fine-tunes' scores before and after."""
     by_measure: dict[str, list[Row]] = {}
-    for name, model in fine_tunes(summary).items():
+    for name, model in trained_further(summary).items():
         against = model["against_parent"]
         held_out = "held-out pairs ranked right" if model["kind"] == "dpo" else "held-out loss"
         for score, change in ({held_out: against["held_out"]} | against["scores"]).items():

@@ -3,7 +3,7 @@
 const counts = (dropped) => Object.entries(dropped ?? {}).map(([reason, count]) => `${whole(count)} ${reason}`).join(", ");
 
 function tokenizersSection(summary, models) {
-  const tokenizers = Object.entries(summary.tokenizers ?? {}).map(([name, each]) => ({ ...each, name }));
+  const tokenizers = Object.entries(summary.tokenizers).map(([name, each]) => ({ ...each, name }));
   if (!tokenizers.length) return null;
   const rows = tokenizers.flatMap((each) => {
     const sources = unique([...Object.keys(each.sources ?? {}), ...Object.keys(each.shards ?? {})]);
@@ -36,11 +36,11 @@ function tokenizersSection(summary, models) {
 }
 
 function dataSection(summary, models) {
-  const sources = Object.entries(summary.sources ?? {}).map(([name, each]) => ({ ...each, name }));
+  const sources = Object.entries(summary.sources).map(([name, each]) => ({ ...each, name }));
   // Many models share a mixture or an evaluation set, and so a finding.
   const findings = [...groupBy(models.flatMap((model) => [
     ...Object.entries(model.data?.dropped ?? {}).map(([name, dropped]) => counts(dropped) && `Left out of ${name} for training: ${counts(dropped)}`),
-    ...Object.entries(model.data?.overlap ?? {}).map(([name, share]) => isNumber(share) && `${percent(share)} of the n-grams of ${name} occur in the training text`),
+    ...Object.entries(model.data?.overlap ?? {}).map(([name, share]) => share > 0 && `${percent(share)} of ${name} was trained on`),
     ...Object.entries(model.evals ?? {}).map(([name, score]) => counts(score.dropped) && `Left out of ${name}: ${counts(score.dropped)}`),
     counts(model.facts?.examples?.dropped) && `Examples left out: ${counts(model.facts.examples.dropped)}`,
   ].filter(Boolean).map((text) => [text, model.name])), ([text]) => text)];
@@ -48,6 +48,7 @@ function dataSection(summary, models) {
   const who = (group) => (group.length > 3 ? plural(group.length, "model") : group.map(([, name]) => name).join(", "));
   return [
     h("p.lede", "What was read, what was held out, and what was dropped."),
+    list(sources.map((source) => source.message).filter(Boolean)),
     sources.length > 0 && card(null, table("sources", used([
       column("source", (row) => row.name),
       column("documents", (row) => row.documents, whole),
@@ -81,7 +82,7 @@ function samplesSection(summary, models) {
   if (!kinds.length) return null;
   return [
     h("p.lede", "The prompt is in bold. Models come in the order of their scores."),
-    chooser("Show", "samples", kinds, (of) => firstFew(h("div.grid.fill"), ranked(models).filter((model) => of(model)?.length), 3, (model) =>
+    chooser("Show", "samples", kinds, (of) => firstFew(h("div.grid.fill"), ranked(summary, models).filter((model) => of(model)?.length), 3, (model) =>
       h("div.card", h("div.head", h("h3", model.name), statusBadge(model), h("span.small.muted", isNumber(model.bpb) && fixed(model.bpb))), of(model).map(sample)))),
   ];
 }

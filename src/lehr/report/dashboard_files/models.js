@@ -1,11 +1,11 @@
 // The table of models, their comparisons, their scores and their lineage.
 
 function modelsSection(summary, models) {
-  const references = Object.entries(summary.references ?? {}).map(([name, each]) => ({
+  const references = Object.entries(summary.references).map(([name, each]) => ({
     ...each, name, kind: "reference", flops: 6 * each.parameters * each.tokens,
     percent_optimal: (100 * each.tokens) / (summary.tokens_per_parameter * each.parameters),
   }));
-  const rows = ranked([...models, ...references]);
+  const rows = ranked(summary, [...models, ...references]);
   if (!rows.length) return null;
   // The best recipe is that with the lowest mean over seeds, so another recipe's luckiest seed may stand above it.
   const winners = summary.best?.replicates ?? [];
@@ -14,7 +14,7 @@ function modelsSection(summary, models) {
   const remark = (row) => (row.kind === "reference" ? badge("outside reference") : [isBest(row) && badge(bestLabel, "good"), statusBadge(row)]);
   const columns = used([
     { label: "model", value: (row) => row.name, cell: (row) => [row.name, " ", remark(row)] },
-    { label: "bits per byte", value: (row) => (isVoid(row, summary.metric?.scores) ? null : row.bpb), cell: (row) => MEASURES.bpb.write(row.bpb) },
+    { label: "bits per byte", value: (row) => (isVoid(row, summary.metric.scores) ? null : row.bpb), cell: (row) => MEASURES.bpb.write(row.bpb) },
     { label: "± std. error", value: (row) => row.bpb_stderr, write: MEASURES.bpb.write },
     column("parameters", (row) => row.parameters, short),
     column("tokens", (row) => row.tokens, short),
@@ -33,11 +33,11 @@ function modelsSection(summary, models) {
     show();
   };
   const search = h("input", { type: "search", placeholder: "Filter by name", "aria-label": "Filter by name", value: filter(), input });
-  const { flops, saved_by_branching: saved, train_seconds: seconds } = summary.compute ?? {};
+  const { flops, saved_by_branching: saved, train_seconds: seconds } = summary.compute;
   show();
   return [
-    h("p.lede", summary.metric?.name && `Bits per byte measure how well a model predicts held-out text of ${summary.metric.name}, and lower is better. `,
-      `Tokens and FLOPs include a model's ancestors'. 100% of optimal is ${summary.tokens_per_parameter ?? 20} tokens a parameter. `,
+    h("p.lede", summary.metric.name && `Bits per byte measure how well a model predicts held-out text of ${summary.metric.name}, and lower is better. `,
+      `Tokens and FLOPs include a model's ancestors'. 100% of optimal is ${summary.tokens_per_parameter} tokens a parameter. `,
       flops > 0 && `Training took ${power(flops)} FLOPs and ${clock(seconds)}. `,
       saved > 0 && `Branching the cooldowns off their runs saved ${percent(saved / (saved + flops), 0)} of the compute.`),
     card(null, (rows.length > 12 || filter()) && h("div.controls", search), body),
@@ -45,12 +45,12 @@ function modelsSection(summary, models) {
 }
 
 function comparisonsSection(summary) {
-  const all = summary.comparisons ?? [];
+  const all = summary.comparisons;
   if (!all.length) return null;
   const names = unique([summary.metric.name, ...all.flatMap((each) => Object.keys({ ...each.differences, ...each.withheld }))].filter(Boolean));
   const everywhere = all[0].notes.filter((note) => all.every((each) => each.refused || each.notes.includes(note)));
   const side = ({ models }) => models[0] + (models.length > 1 ? ` (${models.length} seeds)` : "");
-  const verdict = (row) => (!row.measure ? "not compared" : ({ second: "better", first: "worse" })[row.better] ?? (isNumber(row.low) ? "no clear difference" : "no interval"));
+  const verdict = (row) => row.verdict ?? "not compared";
   const columns = [
     textColumn("factor", (row) => row.factor),
     { ...textColumn("from → to", (row) => row.step), cell: (row) => [row.step, h("div.small.muted", row.models)], numbers: ({ step, models }) => ({ step, models }) },
@@ -68,25 +68,23 @@ function comparisonsSection(summary) {
 
   return [
     h("p.lede", "Every two models that differ in one factor. Both are scored on the same documents, and paired by them. ",
-      "A change whose 95% interval holds zero is no clear difference. ", everywhere.map((note) => h("b", note, " "))),
+      "A change whose 95% interval holds zero is no clear difference, and one with no interval is untested. ", everywhere.map((note) => h("b", note, " "))),
     chooser("Score", "compared", (names.length ? names : [""]).map((name) => [name, name]), (name) =>
       card(null, table("comparisons", columns, all.map((each) => rowOf(each, name)).filter((row) => row.measure || row.notes[0]), { count: 6 }))),
   ];
 }
 
-function scoresSection(summary, models) {
-  const scored = ranked(models).filter((model) => Object.keys(model.evals ?? {}).length);
+function scoresSection(summary, models, { groups }) {
+  const scored = ranked(summary, models).filter((model) => Object.keys(model.evals ?? {}).length);
   const names = unique(scored.flatMap((model) => Object.keys(model.evals)));
   const example = (name) => scored.map((model) => own(model.evals, name)).find(measureOf) ?? {};
-  // Only a summary from release 0.1.0 has these, which the section on fine-tunes cannot show.
-  const tuned = models.filter((model) => model.facts?.completion_loss && !model.against_parent);
   const sets = groupBy(names, (name) => (example(name).language ? name.split(".")[0] : ""));
   const first = { label: "model", value: (model) => model.name, cell: (model) => [model.name, " ", statusBadge(model)] };
 
   function scoreColumn(name, title, key = measureOf(example(name)), write = MEASURES[key]?.write, error = "stderr") {
     const { chance, sampled, limit, bytes: size, items } = example(name);
     const about = [MEASURES[key] && whichWay(key), key === "accuracy" && isNumber(chance) && `chance ${percent(chance)}`].filter(Boolean).join(", ");
-    const amount = [sampled && "a sample of", limit && "the first", isNumber(items) ? plural(items, "item") : isNumber(size) && bytes(size)];
+    const amount = [(sampled || limit) && "a sample of", isNumber(items) ? plural(items, "item") : isNumber(size) && bytes(size)];
     const cell = (model) => {
       const score = own(model.evals, name);
       const flags = flagsOn(model, [name]).filter((flag) => flag.ranked !== "among_alike");
@@ -105,26 +103,14 @@ function scoresSection(summary, models) {
     example(name).task === "last_word" && scoreColumn(name, `${name}, perplexity`, "perplexity", short, null),
   ].filter(Boolean);
   // The section on models has the one score that all are ranked by.
-  const hasMore = (model) => Object.keys(model.evals).some((name) => name !== summary.metric?.name);
+  const hasMore = (model) => Object.keys(model.evals).some((name) => name !== summary.metric.name);
   const cards = [...sets].map(([set, members]) => {
-    if (!set) return names.length > 1 || !summary.metric?.name ? card(null, table("scores", [first, ...members.flatMap(plain)], scored.filter(hasMore))) : null;
+    if (!set) return names.length > 1 || !summary.metric.name ? card(null, table("scores", [first, ...members.flatMap(plain)], scored.filter(hasMore))) : null;
     const measures = [["bits a sentence, which compare across languages", ["bits_per_document", (v) => fixed(v, 1), null]], ["bits per byte", ["bpb"]]];
     return card(`${set}, by language`, chooser("Show", `unit-${set}`, measures, (how) =>
       table(set, [first, ...members.map((name) => scoreColumn(name, example(name).language, ...how))], scored)));
   });
-  cards.push(tuned.length > 0 && card("Fine-tunes: loss on held-out completions, in nats a token", table("fine-tunes", [
-    first, { label: "from", value: (model) => model.parent, left: true },
-    ...["before", "after"].map((when) => ({
-      label: when, value: (model) => model.facts.completion_loss[when],
-      cell: ({ facts }) => withError(facts.completion_loss[when], facts.completion_stderr?.[when], fixed),
-    })),
-    {
-      label: "95% interval of the change", value: (model) => model.facts.completion_change?.value,
-      cell: ({ facts }) => changeRange(facts.completion_change, fixed),
-    },
-    column("training examples", (model) => model.facts.examples?.train, whole),
-    column("held out", (model) => model.facts.examples?.validation, whole),
-  ], tuned)));
+  cards.push(groups?.records.length > 0 && card("By group", writtenTable("groups", groups)));
   return cards.some(Boolean) ? [h("p.lede", "Each ± is one standard error over documents or questions."), cards] : null;
 }
 

@@ -63,20 +63,20 @@ const broken = (cause) => h("div.card.alert.broken", `This part of the summary c
 const list = (items) => items?.length > 0 && h("ul.small", items.map((item) => h("li", item)));
 const pairs = (rows) => h("dl", rows.filter(Boolean).map(([key, value]) => [h("dt", key), h("dd", value)]));
 
-/** A model's flags on any of some scores. A summary from before there were flags knows only of cooling. */
+/** A model's flags on any of some scores. An outside reference has none. */
 function flagsOn(model, names = Object.keys(model.evals ?? {})) {
-  const flags = model.flags ?? (model.cooled === false ? [{ label: "not cooled", ranked: "among_alike", scores: names }] : []);
-  return flags.filter((flag) => flag.scores.some((name) => names.includes(name)));
+  return (model.flags ?? []).filter((flag) => flag.scores.some((name) => names.includes(name)));
 }
 
 /** Whether a flag keeps one of some scores out of every ranking. */
 const isVoid = (model, names) => flagsOn(model, names ?? []).some((flag) => flag.ranked === "never");
-const flagBadge = (flag) => badge(flag.label, flag.ranked === "never" ? "bad" : "warn");
+const isGrave = (flag) => flag.ranked === "never" || flag.ranked === "last";
+const flagBadge = (flag) => badge(flag.label, isGrave(flag) ? "bad" : "warn");
 
-/** Best first. Those that cannot be ranked against the rest come after them. */
-function ranked(rows) {
-  const apart = (row) => (row.flags ? Boolean(row.not_ranked) : row.cooled === false);
-  const tier = (row) => (row.kind === "reference" ? 3 : !isNumber(row.bpb) ? 2 : apart(row) ? 1 : 0);
+/** In the order of the summary's ranking, and within one recipe by score. Then come the rows that it does not have. */
+function ranked({ ranking }, rows) {
+  const places = new Map(ranking.flatMap((place, index) => place.models.map((name) => [name, index])));
+  const tier = (row) => (row.kind === "reference" ? ranking.length + 1 : places.get(row.name) ?? ranking.length);
   return [...rows].sort((a, b) => tier(a) - tier(b) || a.bpb - b.bpb || 0);
 }
 
@@ -86,7 +86,7 @@ function statusBadge(model) {
   if (model.status === "diverged") return badge("✕ failed: diverged", "bad");
   if (model.status === "skipped") return badge("skipped", "bad");
   if (isUnfinished(model)) return badge(`${model.status}, ${model.reason}`);
-  const grave = flagsOn(model).filter((flag) => flag.ranked !== "yes" || flag.label === "OVERFITTED");
+  const grave = flagsOn(model).filter((flag) => flag.ranked !== "yes" || ["OVERFITTED", "forgot"].includes(flag.label));
   return [...groupBy(grave, (flag) => flag.label).values()].map(([flag]) => flagBadge(flag));
 }
 

@@ -39,7 +39,7 @@ function nextRun({ fit, notes, frontier }, budgets) {
     h("h3.more", "What to train next"),
     h("input", { type: "range", min: 0, max: budgets.length - 1, value: start, "aria-label": "Compute budget", input }),
     body,
-    [...(fit.cautions ?? []), ...notes].map((caution) => h("p.small.caution", caution)),
+    [...fit.cautions, ...notes].map((caution) => h("p.small.caution", caution)),
   ];
 }
 

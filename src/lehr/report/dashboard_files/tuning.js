@@ -1,10 +1,15 @@
-// Each fine-tune against the model that it started from, and the exported files.
+// Each phase and fine-tune against the model that it started from, and the exported files.
 
-function tuningAnswer({ charts }, models) {
-  const tuned = models.filter((model) => model.against_parent);
+function tuningAnswer({ charts, table: outcomes, models: caveats }, models) {
+  function details([name, notes]) {
+    const model = models.find((each) => each.name === name);
+    return card(`${name} against ${model.parent}`, changesTable(model), list(notes), repliesTable(model));
+  }
+
   return [
-    h("p.lede", "Both models are scored on the same items, and paired by them. A change is clear if its 95% interval leaves out zero."),
-    firstFew(h("div"), tuned, 4, (model) => card(`${model.name} against ${model.parent}`, changesTable(model), repliesTable(model))),
+    h("p.lede", "Both models are scored on the same items, which neither trained on. A change is clear if its 95% interval leaves out zero."),
+    outcomes && card(null, writtenTable("parents", outcomes)),
+    firstFew(h("div"), caveats, 4, details),
     h("div.grid", charts.map((each) => card(null, chart(each)))),
   ];
 }
@@ -15,24 +20,24 @@ const intervalColumn = (label) => ({
   cell: (row) => changeRange(row, MEASURES[row.measure]?.write),
 });
 
-function changesTable({ name: tuned, kind, evals, against_parent: { held_out: heldOut, scores, withheld } }) {
+function changesTable({ name: tuned, kind, evals, against_parent: { held_out: heldOut, scores } }) {
   const rows = [
     heldOut && { ...heldOut, name: kind === "dpo" ? "held-out pairs ranked right" : "held-out loss", worse: "worse" },
     ...Object.entries(scores).map(([name, change]) => ({ ...change, name, worse: "forgot" })),
   ].filter(Boolean);
   const figure = (label, key) => ({ label, value: (row) => row[key], cell: (row) => MEASURES[row.measure].write(row[key]) });
-  const verdict = (row) => (row.better === "second" ? badge("✓ better", "good") : row.better ? badge(`✕ ${row.worse}`, "bad") : badge("no clear difference"));
+  const verdict = (row) => (row.better === "second" ? badge("✓ better", "good") : row.better ? badge(`✕ ${row.worse}`, "bad") : badge(row.verdict));
   const margin = kind === "dpo" && evals.preferences?.margin;
   return [
     rows.length > 0 && table(`changes-${tuned}`, [
       { label: "score", value: (row) => row.name, cell: (row) => [row.name, h("div.small.muted", whichWay(row.measure)), row.note && h("div.small.muted", row.note)] },
-      { label: "verdict", value: (row) => ({ second: "better", first: "worse" })[row.better] ?? "no clear difference", cell: verdict, left: true },
+      { label: "verdict", value: (row) => row.verdict, cell: verdict, left: true },
       figure("before", "first"),
       figure("after", "second"),
       intervalColumn("95% interval of the change"),
+      column("unseen items", (row) => row.unseen, whole),
     ], rows),
     margin && h("p.small.muted", `The better reply's reward is above the worse one's by ${signed(margin.value, fixed)} on average (${changeRange(margin, fixed)}).`),
-    Object.entries(withheld).map(([name, reason]) => h("p.small.muted", `${name} is not compared: ${reason}`)),
   ];
 }
 
@@ -45,7 +50,7 @@ function repliesTable({ name, parent, against_parent: { replies } }) {
 }
 
 function exportsSection(summary) {
-  const files = Object.entries(summary.exports ?? {}).filter(([, each]) => each.gguf).map(([name, each]) => ({ ...each.gguf, name, model: each.model }));
+  const files = Object.entries(summary.exports).filter(([, each]) => each.gguf).map(([name, each]) => ({ ...each.gguf, name, model: each.model }));
   if (!files.length) return null;
   const { write } = MEASURES.bpb;
   return card("GGUF files", table("exports", used([
