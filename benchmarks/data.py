@@ -48,7 +48,7 @@ def project(root, tokenizer):
     params = {
         "sources": {"web": {"path": "data", "validation": 0.005, "overlap": "ignore"}},
         "tokenizers": {"bpe": tokenizer},
-        "runs": {"tiny": run},
+        "runs": {"tiny": run | {"recipe": None}},
         "report": {"validation_bytes": 20_000},
     }
     (root / "params.yaml").write_text(json.dumps(params, indent=1))

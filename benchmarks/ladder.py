@@ -32,6 +32,7 @@ def ladder(data, steps):
         "sources": {"novels": {"path": str(data / "novels/train.jsonl.gz"), "validation": 0.02}},
         "tokenizers": {"bpe": {"train_on": ["novels"], "vocab_size": 512}},
         "defaults": {
+            "recipe": None,
             "optimizer": {"lr": 0.02, "embedding_lr": 0.2, "head_lr": 0.006, "betas": [0.8, 0.95]},
             "schedule": {"name": "wsd", "decay": 0.5},
             "tokens": steps * BATCH,

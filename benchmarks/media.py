@@ -43,7 +43,7 @@ def study(data, kinds):
             "video": {"size": 16, "frames": 6, "latent": 16},
         },
         "tokenizers": {"bpe": {"train_on": ["text", "code"], "vocab_size": 1024}},
-        "defaults": {"model": {"layers": 2, "width": 64, "context": 64}, "batch_tokens": 1024},
+        "defaults": {"recipe": None, "model": {"layers": 2, "width": 64, "context": 64}, "batch_tokens": 1024},
         "report": {"validation_bytes": 50_000},
         "runs": {},
         "phases": {},

@@ -12,10 +12,10 @@ from pathlib import Path
 from common import build, header, parser, project, row
 
 from lehr import hardware
-from lehr.commands import sizing
 from lehr.commands.size import Sizer
 from lehr.commands.timing.machine_speed import Machine
 from lehr.disk import read_json
+from lehr.params.auto_recipe import SHAPES, shape_of
 
 
 def base_params(data, megabytes):
@@ -25,17 +25,17 @@ def base_params(data, megabytes):
         "runtime": {"threads": 1},
         "sources": {"novels": novels | {"max_bytes": int(megabytes * 1e6), "overlap": "ignore"}},
         "tokenizers": {"bpe": {"train_on": ["novels"], "vocab_size": 4096}},
-        "runs": {"run": {"model": {"rope_base": 500}}},
+        "runs": {"run": {"recipe": None, "model": {"rope_base": 500}}},
     }
 
 
 def candidates(sizer, seconds):
     """The chosen run's settings, and then those of its two neighbours, each with as many tokens as fit."""
     chosen = sizer.choose(seconds)
-    place = sizing.SHAPES.index((chosen.shape.layers, chosen.shape.width))
+    place = SHAPES.index((chosen.shape.layers, chosen.shape.width))
     runs = [sizer.settings(chosen.shape, chosen.tokens)]
-    for layers, width in (sizing.SHAPES[place - 1], sizing.SHAPES[place + 1]):
-        shape = sizing.shape_of(layers, width, chosen.shape.context)
+    for layers, width in (SHAPES[place - 1], SHAPES[place + 1]):
+        shape = shape_of(layers, width, chosen.shape.context)
         runs.append(sizer.settings(shape, sizer.affordable(shape, seconds)))
     return runs
 
@@ -43,7 +43,7 @@ def candidates(sizer, seconds):
 def train(folder, params, run):
     """Return a run's score, and the seconds of its stage. Each process has a project of its own."""
     root = folder / multiprocessing.current_process().name
-    run = run | {"model": run["model"] | params["runs"]["run"]["model"]}
+    run = run | {"recipe": None, "model": run["model"] | params["runs"]["run"]["model"]}
     model = build(root, params | {"runs": {"run": run}})["models"]["run"]
     return model["bpb"], read_json(root / "results/models/run/manifest.json")["seconds"]
 
@@ -67,7 +67,7 @@ if __name__ == "__main__":
                 sizer = Sizer.of(planned, "run", machine)
             cases += [(megabytes, seconds, params, candidates(sizer, seconds)) for seconds in arguments.seconds]
         # The runs are started here, in processes that have torch loaded, so the measured start-up is added to each.
-        start_up = machine.speed(sizer.run.runtime).start_up
+        start_up = machine.speed(sizer.entry.runtime).start_up
         started = [[pool.submit(train, Path(scratch), params, run) for run in runs] for _, _, params, runs in cases]
         header("text, MB", "time, s", "took, s", "chosen", "smaller", "larger", "behind the best")
         for (megabytes, seconds, _, runs), futures in zip(cases, started, strict=True):
