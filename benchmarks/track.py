@@ -100,7 +100,7 @@ class Track:
         """
         params = merged(self.params, sections)
         if run:
-            params["runs"] = {"race": run}
+            params["runs"] = {"race": {"recipe": None} | run}
         spent = Counter()
 
         def timed(owner, name):

@@ -152,3 +152,12 @@ def test_text_users_import_no_media_library(sandbox):
         "assert not {'PIL', 'av'} & set(sys.modules)"
     )
     sandbox.run("python", "-c", script)
+
+
+def test_the_defaults_train_on_media_and_stop_where_much_of_it_is_too_long(sandbox):
+    run = {"recipe": "auto", "mixture": EVERYTHING, "tokens": 512}
+    with_media(sandbox).set(runs={"mixed": run, "cramped": run | {"mixture": {"tones": 1}, "model": {"context": 9}}})
+    sandbox.build("models/mixed")
+    assert set(sandbox.rows("mixed")[-1]["evals"]) == set(EVERYTHING)
+    with pytest.raises(LehrError, match=r"tones.*context of 9. Raise it to"):
+        sandbox.build("models/cramped")

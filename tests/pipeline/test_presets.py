@@ -63,6 +63,29 @@ def test_a_preset_plans_at_full_size_without_a_network(sandbox, monkeypatch, nam
     assert len(plan(check_params(shrunk(params)), Lock(sandbox.project)).models) <= 6
 
 
+@pytest.mark.parametrize(
+    ("name", "optimizer", "batch"),
+    [
+        ("t4", {"name": "adamw", "lr": 3e-4, "betas": [0.9, 0.95], "weight_decay": 0.1, "clip": 1}, 32_768),
+        ("multilingual", {"name": "adamw", "lr": 3e-3, "betas": [0.9, 0.95], "weight_decay": 0.1, "clip": 1}, 999_424),
+        ("race", {"lr": 0.02, "momentum": 0.9, "orthogonal_steps": 3}, 2048),
+        ("ternary", {}, 16_384),
+        (
+            "hybrid",
+            {"lr": 0.01, "nesterov": False, "orthogonal_steps": 3, "normalize_rows": False, "clip": 1}
+            | {"betas": [0.8, 0.95], "embedding_lr": 0.02, "head_lr": 0.002, "vector_lr": 0.01},
+            262_144,
+        ),
+    ],
+)
+def test_a_published_or_measured_recipe_takes_nothing_from_the_defaults(sandbox, monkeypatch, name, optimizer, batch):
+    monkeypatch.setattr(Lock, "remote", lambda *_: PINS | {"share": 0.001})
+    models = plan(check_params(read_yaml(presets()[name])), Lock(sandbox.project)).models
+    for course in [model.course for model in models.values() if model.course]:
+        assert (course.optimizer.chosen(), course.batch_tokens) == (optimizer, batch)
+        assert not {"recipe", "dropout", "shift_windows", "average_weights", "keep"} & set(course.chosen())
+
+
 def test_a_trial_keeps_away_from_mirrors_and_finds_the_projects_files(sandbox):
     sandbox.set(runtime={"mirror": "hf://me/real"}, runs={"small": {"runtime": {"trackers": ["wandb"]}}, "twin": {}})
     trial = check_params(read_yaml(write_trial(sandbox.project) / "params.yaml"))

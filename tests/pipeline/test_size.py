@@ -6,6 +6,7 @@ from dataclasses import astuple
 
 import pytest
 import torch
+from helpers import stories, write_jsonl
 from torch.utils.flop_counter import FlopCounterMode
 
 from lehr.commands import sizing
@@ -22,6 +23,7 @@ from lehr.params.model import Shape
 from lehr.params.optimizer import OptimizerSettings
 from lehr.params.runtime import Runtime
 from lehr.params.tuning import Sft
+from lehr.pipeline.engines import check
 from lehr.pipeline.plan.build import make_plan
 from lehr.train.optim.optimizers import build_optimizer
 
@@ -154,3 +156,35 @@ def test_values_are_set_in_place_and_comments_stay(tmp_path, before, after):
     file.write_bytes(before.encode())
     set_values(file, ["runs", "a"], {"model": {"width": 64, "layers": 2}, "tokens": 5}, comment="Note: new")
     assert file.read_bytes().decode() == after
+
+
+@pytest.mark.parametrize(
+    ("section", "entry", "key"),
+    [
+        ("phases", {"from": "small"}, "tokens"),
+        ("cooldowns", {"from": "small", "tokens": 1280}, "tokens"),
+        ("sft", {"from": "small", "pairs": "data/pairs.jsonl", "epochs": 5000}, "epochs"),
+        ("dpo", {"from": "small", "pairs": "data/liked.jsonl", "epochs": 5000}, "epochs"),
+    ],
+)
+def test_size_fits_the_length_of_any_entry_that_trains(sandbox, laptop, section, entry, key):
+    liked = [{"prompt": text, "chosen": " Yes.", "rejected": " No."} for text in stories(40, sentences=1)]
+    write_jsonl(sandbox.root / "data/liked.jsonl", liked)
+    sandbox.set(**{section: {"later": entry}})
+    with contextlib.chdir(sandbox.root):
+        size(sandbox.project, "later", "3.4s", dry_run=False, afresh=False)
+    plan = make_plan(sandbox.project)
+    assert stage_seconds(plan, plan.specs["models/later"], machine_speed.Machine()) == pytest.approx(3.4, abs=0.04)
+    assert set(read_yaml(sandbox.root / "params.yaml")[section]["later"]) == {*entry, key}
+
+
+def test_size_the_plan_and_the_stage_give_the_same_repeats(sandbox, laptop, capsys):
+    write_jsonl(sandbox.root / "data/notes.jsonl", [{"text": text} for text in stories(30)])
+    sandbox.set(runs={"small": {"branch_points": []}})
+    by_size = re.search(r"\(([\d.]+) epochs", sized(sandbox, "1h"))[1]
+    sandbox.set(runs={"small": read_yaml(sandbox.root / "params.yaml")["runs"]["small"] | {"dropout": 0.0}})
+    (by_plan,) = [re.search(r"about ([\d.]+) times", warning)[1] for warning in check(sandbox.project)[0].warnings]
+    capsys.readouterr()
+    sandbox.build("models/small")
+    assert by_size == by_plan == re.search(r"about ([\d.]+) times", capsys.readouterr().err)[1]
+    assert sandbox.rows("small")[-1]["epochs"]["notes"] == pytest.approx(float(by_size), rel=0.05)

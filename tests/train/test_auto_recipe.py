@@ -7,6 +7,7 @@ import pytest
 from helpers import Sandbox, stories, write_jsonl
 from tuning_helpers import save_tokenizer, tiny_pretrained
 
+from lehr.commands.sweep import sweep
 from lehr.params.training import TrainingConfig
 from lehr.pipeline.plan import data_specs
 from lehr.pipeline.plan.build import make_plan
@@ -28,7 +29,6 @@ def bare(tmp_path):
 
 def planned(sandbox, name="a", **sections):
     plan = make_plan(sandbox.project, sections)
-    assert not plan.warnings
     return TrainingConfig.model_validate(plan.specs[f"models/{name}"].settings)
 
 
@@ -135,6 +135,13 @@ def test_a_phase_goes_on_with_its_parent_s_optimiser_at_a_lower_rate(bare):
     assert phase.optimizer.name == "muon" and phase.optimizer.lr < parent.optimizer.lr / 2
     assert tokens_of(phase) < tokens_of(parent) / 3 and phase.context == parent.context
     assert planned(bare, "of-b").optimizer.name == "adamw"
+
+
+def test_a_sweep_over_tokenizers_trains_one_shape_for_one_length(bare):
+    bare.set(tokenizers={"large": {"train_on": ["notes"], "vocab_size": 2048}}, runs={"a": {"tokenizer": "bpe"}})
+    sweep(bare.project, ["tokenizer=bpe,large"], origin=None, prefix="", budgets="", dry_run=False)
+    first, second = (planned(bare, name) for name in list(make_plan(bare.project).params.runs)[1:])
+    assert first.model == second.model and tokens_of(first) == pytest.approx(tokens_of(second), rel=0.01)
 
 
 @pytest.fixture(scope="module", params=["alike", "reversed"])

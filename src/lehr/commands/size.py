@@ -85,7 +85,7 @@ class Sizer:
         shards = {source: f"shards/{info.tokenizer}/{source}" for source in mixture}
         shards = {source: stage for source, stage in shards.items() if plan.specs[stage].kind == "shards"}
 
-        wanted = set(shards.values())
+        wanted = {*shards.values(), f"tokenizers/{info.tokenizer}"}
         for stage in reversed(statuses):
             if stage in wanted:
                 wanted |= {need.stage for need in statuses[stage].spec.needs.values()}
@@ -235,15 +235,15 @@ def _length(sizer: Sizer, seconds: float) -> tuple[auto.Values, bool]:
     if isinstance(entry, FineTune):
         low, high = _FEWEST_EPOCHS, max(entry.epochs, type(entry).model_fields["epochs"].default)
 
-        def settings(epochs: float) -> auto.Values:
-            return {"epochs": float(f"{epochs:.2g}")}
+        def settings(length: float) -> auto.Values:
+            return {"epochs": float(f"{length:.2g}")}
     else:
         batch = sizer.course.batch_tokens
         most_epochs = auto.PHASE_EPOCHS if sizer.course.model is None else auto.RUN_EPOCHS
         low, high = _FEWEST_STEPS, max(_FEWEST_STEPS, min(most_epochs * sizer.text_tokens, 10**13) / batch)
 
-        def settings(steps: float) -> auto.Values:
-            return {"tokens": int(steps) * batch}
+        def settings(length: float) -> auto.Values:
+            return {"tokens": int(length) * batch}
 
     length = sizer.longest(settings, low, high, seconds)
     if not length:

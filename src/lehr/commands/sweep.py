@@ -23,6 +23,7 @@ _NEEDED_BY_A_RUN = ("plugins", "sources", "tokenizers", "defaults", "runtime")
 Level = tuple[str, dict[str, Any]]
 """A value of one axis: its part of a run's name, and its settings."""
 
+_SIZE_KEYS = {"layers", "width", "heads", "feed_forward", "context"}
 _PLUGIN_KEYS = ("mixer", "mlp", "rule", "objective")
 
 
@@ -36,6 +37,8 @@ def sweep(project: Project, axes: Sequence[str], origin: str | None, prefix: str
     ladder = [budget.strip() for budget in budgets.split(",") if budget.strip()]
     base = _base_run(values, origin)
     runs = _grid_runs(_grid(axes, ladder), base, prefix or origin)
+    if any(axis.startswith(("tokenizer", "mixture")) for axis in axes):
+        runs = _equally_sized(project, values, runs)
     cooldowns = _add_ladder(project, values, runs, ladder) if ladder else {}
     return add_models(project, runs, cooldowns, dry_run)
 
@@ -84,6 +87,22 @@ def _base_run(values: dict[str, Any], origin: str | None) -> dict[str, Any]:
     if defaults.get("branch_points"):
         base["branch_points"] = []
     return base
+
+
+def _equally_sized(project: Project, values: dict[str, Any], runs: dict[str, Any]) -> dict[str, Any]:
+    """Give every run the size and the length that the first gets by default, or each would follow its own text."""
+    planned = _plan(project, values, {"runs": runs})
+    first = planned.models[next(iter(runs))].course
+    assert first is not None and first.model is not None
+    equal = {}
+    for name, run in runs.items():
+        written = planned.params.runs[name]
+        keys = {"context"} if "width" in written.model.model_fields_set else _SIZE_KEYS
+        chosen: dict[str, Any] = {"model": first.model.model_dump(include=keys - written.model.model_fields_set)}
+        if "tokens" not in written.model_fields_set:
+            chosen["tokens"] = first.curve.steps * first.batch_tokens
+        equal[name] = merged(chosen, run) if written.recipe == "auto" else run
+    return equal
 
 
 def _grid(axes: Sequence[str], ladder: list[str]) -> list[list[Level]]:

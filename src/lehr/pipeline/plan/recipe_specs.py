@@ -20,6 +20,7 @@ _SHORTEST_CONTEXT = 64
 _SHORT_ROPE_BASE = 500.0  # Over a few hundred positions, most of the usual base's frequencies hardly turn.
 _SAMPLED_VOCABULARY = 1024  # Of a smaller one, a step would score most anyway.
 _NOT_IN_SETS = {*BOOKKEEPING, "tokens", "keep", "context"}  # Writing the first three must train nothing again.
+_REGULARISERS = {key: key for key in scaled.DROPOUT_KEYS} | {key: f"optimizer.{key}" for key in scaled.DECAY_KEYS}
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,7 @@ def _context(entry: Training, text: _Text, shortest: int, longest: int) -> int:
 def _pace(entry: Training, text: _Text, tokens: int, context: int) -> auto.Values:
     """Return what runs and phases choose alike: the steps, and which of them is kept."""
     batch = entry.batch_tokens if "batch_tokens" in entry.model_fields_set else auto.batch_tokens(tokens, context)
-    chosen = {"tokens": snap(tokens, batch) * batch, "batch_tokens": batch, "shift_windows": True}
+    chosen: auto.Values = {"tokens": snap(tokens, batch) * batch, "batch_tokens": batch, "shift_windows": True}
     if text.has_validation:
         chosen |= auto.scoring(tokens, batch)
         if entry.eval_every or entry.snapshot_every or "eval_every" not in entry.model_fields_set:
@@ -146,12 +147,11 @@ def _completed(entry: Entry, chosen: auto.Values, tokens: int, follows: list[str
         block, _, name = key.rpartition(".")
         return name not in (written.get(block, {}) if block else written)
 
-    regularisers = {key: key for key in scaled.DROPOUT_KEYS} | {key: f"optimizer.{key}" for key in scaled.DECAY_KEYS}
     recipe = auto.AutoRecipe(
         name="auto",
         tokens=tokens,
-        sets=tuple(sorted(key for key in {*chosen, *regularisers.values()} - _NOT_IN_SETS if is_left_out(key))),
-        follows=tuple(key for key in follows if is_left_out(regularisers[key])),
+        sets=tuple(sorted(key for key in {*chosen, *_REGULARISERS.values()} - _NOT_IN_SETS if is_left_out(key))),
+        follows=tuple(key for key in follows if is_left_out(_REGULARISERS[key])),
     )
     values = merged(auto.nested(chosen), written) | {"runtime": entry.runtime}
     return type(entry).model_validate(values), recipe
@@ -178,7 +178,8 @@ def note_recipe(plan: Plan, key: str, config: TrainingConfig, info: ModelInfo) -
     parameters = info.parameters or info.counted_parameters
     if config.recipe is None or parameters is None:
         return
-    settled = config.settled(parameters, _estimates(plan, info.tokenizer, config.mixture), config.curve.steps)
+    estimates = _estimates(plan, info.tokenizer, config.mixture)
+    settled = config.settled(parameters, estimates, config.curve.steps)
     optimizer = settled.optimizer
     parts = [f"{config.model.layers}×{config.model.width}"] if config.model else []
     parts += [f"a context of {config.context:,}", f"{config.curve.steps:,} steps of {config.batch_tokens:,} tokens"]
@@ -188,3 +189,8 @@ def note_recipe(plan: Plan, key: str, config: TrainingConfig, info: ModelInfo) -
     switches = ("counted_start", "sampled_softmax", "shift_windows", "average_weights")
     also = [name for name in switches if getattr(config, name)] + (["keep: best"] if config.keep == "best" else [])
     plan.notes.append(f"{key}.recipe: {', '.join(parts)} at the end" + (f". Also {', '.join(also)}" if also else ""))
+
+    has_usual_length = config.curve.steps == snap(config.recipe.tokens, config.batch_tokens)
+    leaves_text = 1.1 * config.recipe.tokens < epoch_tokens(config.mixture, estimates) < math.inf
+    if config.recipe.name == "auto" and has_usual_length and leaves_text:
+        plan.notes.append(f"{key}: by default it reads only a part of its text. `lehr size` fits a longer training.")

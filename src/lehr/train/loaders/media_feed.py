@@ -42,6 +42,7 @@ class Examples:
 
         self.order = Order([len(indices) for indices in self.fitting], group, seed, name)
         self.overlong = sum(map(len, self.sizes)) - self.order.size
+        self.longest = max(int(sizes.sum(1).max(initial=0)) for sizes in self.sizes) + _MARKERS
         if not self.order.size:
             shortest = min(int(sizes.sum(1).min()) for sizes in self.sizes) + _MARKERS
             raise LehrError(f"sources.{name}: no example fits a context of {context}. The shortest takes {shortest}.")

@@ -8,6 +8,7 @@ from lehr.data.media.clips import Clips
 from lehr.data.media.media_codecs import codec_file
 from lehr.data.tokenizer.text_tokenizer import Tokenizer
 from lehr.disk import link
+from lehr.errors import LehrError
 from lehr.evaluate.media_scores import HeldOut
 from lehr.inference.media_model import MediaModel
 from lehr.model.language_model import LanguageModel
@@ -17,6 +18,7 @@ from lehr.params.training import TrainingConfig
 from lehr.pipeline.context import Context
 from lehr.train.loaders.media_feed import Examples
 
+_MOST_OVERLONG = 0.05  # The share of a source that may be left out. Under `recipe: null`, any may.
 _SCORED_IN_TRAINING = 256  # Examples of each source.
 
 
@@ -40,6 +42,11 @@ class MediaTraining:
             captions = folders[f"captions:{name}"]
             source = Examples(name, clips, captions, tasks, course.context, course.data_seed, course.shuffle_shards)
             self.sources[name] = source
+            if course.recipe and source.overlong > _MOST_OVERLONG * (source.overlong + source.order.size):
+                raise LehrError(
+                    f"{context.spec.name}: {source.overlong} examples of {name} are too long for a context of "
+                    f"{course.context}. Raise it to {source.longest}, or drop long clips in the `media` block."
+                )
             if source.overlong:
                 warn(f"{context.spec.name}: {source.overlong} examples of {name} are too long for the context.")
 
