@@ -88,7 +88,7 @@ def test_a_model_that_is_worse_than_token_counts_never_wins(tmp_path):
 
 def test_a_source_that_no_model_learnt_does_not_bar_them_all(tmp_path):
     values = study((), runs=TWO_RATES, sources={name: {"path": "notes.txt"} for name in ("notes", "greek")})
-    summary = simulate(tmp_path, values, extra=lambda name: {"notes": text(name, 2), "greek": text(name, 3.2)})
+    summary = simulate(tmp_path, values, extra=lambda name: {"notes": text(name, 2), "greek": text(name, 9)})
     assert [(flag["scores"], flag["ranked"]) for flag in summary["models"]["a"]["flags"]] == [(["greek"], "yes")]
     assert summary["best"] is not None
 
@@ -158,6 +158,7 @@ def tuned(root, prose=1.73, loss=(5.0, 2.0), right=None, **facts):
         ({"prose": 7.49, "right": 55}, "damaged", ["held-out loss", "quiz"], ["notes"]),
         ({"loss": (5.0, 4.9)}, "unclear", [], []),
         ({"right": 0}, "unclear", [], []),
+        ({"right": 1}, "unclear", [], []),
         ({"loss": (2.0, 3.0)}, "worse", [], []),
         ({"loss": None, "prose": 1.8}, "untested", [], ["notes"]),
         ({"loss": None, "right": 40}, "improves", ["quiz"], []),
@@ -167,7 +168,8 @@ def test_a_headline_weighs_what_was_learnt_and_lost(tmp_path, case, outcome, gai
     summary = tuned(tmp_path, **case)
     against, headline = summary["models"]["tuned"]["against_parent"], answers_of(summary)[0].headline
     assert (against["outcome"], against["gained"], against["forgot"]) == (outcome, gained, forgot)
-    assert ("improves" in headline, "untested" in headline) == (outcome == "improves", outcome == "untested")
+    assert ("improves" in headline) == (outcome == "improves")
+    assert ("untested" in headline) == (not {"learnt", "answers"}.isdisjoint(against["not_measured"]))
     assert all(name in headline for name in gained + forgot)
 
 

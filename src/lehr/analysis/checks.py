@@ -6,7 +6,6 @@ reads the flags that it left in summary.json. To add a check, write its function
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Any, Literal
 
 from lehr.analysis.intervals import is_rounding
@@ -42,19 +41,19 @@ class Flag:
 
 
 def check(
-    scores: Figures, cooled: bool | None, upturn: Upturn | None = None, ranked_by: Collection[str] = ()
+    scores: Figures, cooled: bool | None, upturn: Upturn | None = None, own_texts: Collection[str] = ()
 ) -> list[Flag]:
     """Return a model's flags, the gravest first.
 
     `cooled` is None for a downloaded model, which counts as finished. `upturn` is for one that is past its best step.
-    `ranked_by` names the scores whose mean ranks it.
+    `own_texts` names the scores on which it must beat token counts. The default is all.
     """
     voiding = [*_loses_text(scores), *_trained_on(scores)]
     standing = {name: figures for name, figures in scores.items() if not flags_on(voiding, [name])}
     return [
         *voiding,
         *_not_cooled(scores, cooled),
-        *_below_counts(standing, ranked_by),
+        *_below_counts(standing, own_texts or standing),
         *_overfitted(scores, upturn),
         *_partly_seen(standing),
         *_unchecked(standing),
@@ -109,19 +108,18 @@ def _seen_items(name: str, figures: Mapping[str, Any]) -> str:
     return f"{figures['seen']:,} of the {figures['seen'] + figures['unseen']:,} {noun} of {name}"
 
 
-def _below_counts(scores: Figures, ranked_by: Collection[str]) -> Iterator[Flag]:
+def _below_counts(scores: Figures, own_texts: Collection[str]) -> Iterator[Flag]:
     """A model that predicts no better than the frequency of each token has learnt nothing, or only by heart."""
     texts = {name: figures for name, figures in scores.items() if figures.get("bpb") and figures.get("counts_bpb")}
     excess = {name: figures["bpb"] - figures["counts_bpb"] for name, figures in texts.items()}
-    # One source of several may be in a language that no model was meant to learn.
-    is_sound_overall = fmean([excess[name] for name in ranked_by if name in excess] or [0]) < 0
+    is_unsound = sum(excess[name] for name in own_texts if name in excess) > 0
     for name, figures in texts.items():
         if excess[name] > 0:
             reason = (
                 f"it scores {figures['bpb']:.2f} bits per byte on {name}, which is worse than the "
                 f"{figures['counts_bpb']:.2f} of merely counting tokens"
             )
-            ranked: Ranked = "yes" if is_sound_overall and name in ranked_by else "last"
+            ranked: Ranked = "last" if is_unsound and name in own_texts else "yes"
             yield Flag(BELOW_COUNTS, ranked, [name], reason, "")
 
 

@@ -6,12 +6,14 @@ from typing import Any
 
 from lehr.analysis.checks import BELOW_COUNTS, NOT_COOLED, Flag, flags_of
 from lehr.analysis.intervals import Difference
+from lehr.analysis.recipe import sources_of
 from lehr.analysis.verdict import HELD_OUT, OWN_SCORES, UNTESTED, Change, Subject, compare, judged
 from lehr.params.tuning import FINE_TUNES, PREFERENCES
 
 # With many items, a change of any size is clear. A loss that falls by less than this share has gained too little to
 # tell: a few steps take a few percent off a held-out loss by learning how replies end.
 _LEAST_GAIN = {"nats_per_token": 0.05, "bpb": 0.01, "mse": 0.01}
+_ANSWERS_WELL = 0.5  # A model that gets this share of its questions right need not gain on them.
 _HEAVY_LOSS = 0.1  # Any tuning costs a little elsewhere. A loss that rises by more than this share outweighs a gain.
 
 
@@ -72,12 +74,13 @@ def weigh(model: Mapping[str, Any], parent: Mapping[str, Any], against: Mapping[
     """Return the scores on which a model `gained` or `forgot`, what is `not_measured`, and the `outcome`."""
     changes = all_changes(model, against)
     is_fine_tune = model["kind"] in FINE_TUNES
-    # What it was trained for: its own examples, or the sources that its mixture's label names.
-    aims = {_own_score(model)} if is_fine_tune else set(model["settings"]["mixture"].split())
+    aims = {_own_score(model)} if is_fine_tune else sources_of(model["settings"])  # What it was trained for.
     tasks = {name for name in against["scores"] if model["evals"][name].get("task") != "validation"}
 
     gained = [name for name, change in changes.items() if _is_gain(change)]
-    if _answers_no_more(model, against["scores"]):
+    asked = [name for name in tasks if model["evals"][name].get("task") == "generate"]
+    if set(asked).isdisjoint(gained) and any(changes[name]["second"] < _ANSWERS_WELL for name in asked):
+        # It has learnt the form of its replies, and not what they say.
         gained = [name for name in gained if name != HELD_OUT]
     heavy = [name for name, change in changes.items() if _is_heavy_loss(change)]
     forgot = [name for name, change in against["scores"].items() if change["verdict"] == "worse" or name in heavy]
@@ -87,11 +90,13 @@ def weigh(model: Mapping[str, Any], parent: Mapping[str, Any], against: Mapping[
     not_measured = []
     if all(changes[name]["verdict"] == UNTESTED for name in aims & changes.keys()) and tasks.isdisjoint(gained):
         not_measured.append("learnt")
-    trains_on_the_same = not is_fine_tune and model["settings"]["mixture"] == parent["settings"].get("mixture")
-    if changes.keys() <= aims and not trains_on_the_same:
+    elif gained == [HELD_OUT] and not asked:
+        not_measured.append("answers")
+    reads_the_same = aims == sources_of(parent["settings"])
+    if changes.keys() <= aims and not reads_the_same:
         not_measured.append("lost")
 
-    if not (_below_counts(model) - _below_counts(parent)).isdisjoint(forgot):
+    if not (_below_counts(model) - _below_counts(parent)).isdisjoint(heavy):
         outcome = "damaged"
     elif not (aims | tasks).isdisjoint(gained):
         outcome = "trade-off" if heavy else "improves"
@@ -116,12 +121,6 @@ def _is_heavy_loss(change: Change) -> bool:
     return change["value"] > _HEAVY_LOSS * change["first"]
 
 
-def _answers_no_more(model: Mapping[str, Any], scores: Mapping[str, Change]) -> bool:
-    """Whether a model was asked questions, and gets no more of them right. A lower loss is then only their form."""
-    asked = [change for name, change in scores.items() if model["evals"][name].get("task") == "generate"]
-    return bool(asked) and all(change["value"] <= 0 and change["second"] < 1 for change in asked)
-
-
 def _below_counts(model: Mapping[str, Any]) -> set[str]:
     return {name for flag in flags_of(model) if flag.label == BELOW_COUNTS for name in flag.scores}
 
@@ -130,12 +129,10 @@ def loss_flags(model: Mapping[str, Any]) -> list[Flag]:
     """Flag a model that lost much of what its parent could do. A damaged one cannot win on its own examples either."""
     against = model["against_parent"]
     lost = [name for name, change in against["scores"].items() if _is_heavy_loss(change)]
-    is_damaged = against["outcome"] == "damaged"
-    if model["kind"] == "cooldown" or not (lost or is_damaged):  # A cooldown is set against its trunk's longer run.
+    if model["kind"] == "cooldown" or not lost:  # A cooldown is set against its trunk's longer run.
         return []
-    lost = lost or against["forgot"]
     reason = f"it is much worse than {model['parent']} on {', '.join(lost)}"
     remedy = "To keep more, lower its learning rate or train it for fewer steps."
-    if is_damaged:
+    if against["outcome"] == "damaged":
         return [Flag("forgot", "last", [*lost, _own_score(model)], reason, remedy)]
     return [Flag("forgot", "yes", lost, reason, remedy)]

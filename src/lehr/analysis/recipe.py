@@ -5,7 +5,7 @@ Usually that is one setting, but some choices move several: another optimiser br
 """
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -91,6 +91,11 @@ def _mixture_label(mixture: dict[str, float]) -> str:
         share = weight / total
         parts.append(source if share == 1 else f"{source} {100 * share:.4g}%")
     return " + ".join(parts)
+
+
+def sources_of(settings: Mapping[str, Any]) -> set[str]:
+    """Return the sources in a step's mixture. A fine-tune and a download have none."""
+    return {part.split()[0] for part in settings["mixture"].split(" + ")} if "mixture" in settings else set()
 
 
 def _schedule_settings(curve: LearningRateCurve, batch: int) -> dict[str, Any]:

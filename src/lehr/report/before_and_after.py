@@ -18,14 +18,16 @@ _QUOTED_CHARACTERS = 80
 _OUTCOMES = {
     "improves": ("{name} improves on {parent}", "improved"),
     "trade-off": ("{name} gains on {parent} at a high cost", "gained at a high cost"),
-    "unclear": ("{name} gains little or nothing on {parent}", "gained little or nothing"),
+    "unclear": ("{name} shows no real gain on {parent}", "showed no real gain"),
     "untested": ("What {name} learnt beyond {parent} is untested", "went untested"),
     "worse": ("{name} is worse than {parent}", "got worse"),
     "damaged": ("{name} has lost what {parent} knew, and is worse than token counts", "fell below token counts"),
 }
+# For each gap in the measurements: what a headline says of it, and what would close it.
 _NOT_MEASURED = {
-    "learnt": "Too little of what it trained on is held out to test what it learnt.",
-    "lost": "What it lost was not measured. An entry of `evals` on other text would show that.",
+    "learnt": ("too little is held out to test it", "`validation`, or an entry of `evals`, would show what it learnt."),
+    "answers": ("its answers are untested", "An entry of `evals` with `task: generate` would test its answers."),
+    "lost": ("what it lost was not measured", "An entry of `evals` on other text would show what it lost."),
 }
 
 
@@ -53,10 +55,11 @@ def parents_headline(models: Mapping[str, Any]) -> str:
     own = [score for score in changes if score in OWN_SCORES]
     # A task says more than the loss on its examples does.
     shown = sorted(against["gained"], key=own.__contains__)[:_MOST_SCORES] or own
+    if not against["gained"]:
+        shown += [score for score in against["scores"] if changes[score]["measure"] == "accuracy"][:1]
     shown += against["forgot"][:_MOST_SCORES]
-    facts = [f"{_name(score)} goes from {_from_to(changes[score], 2)}" for score in shown]
-    if "lost" in against["not_measured"]:
-        facts.append("what it lost was not measured")
+    facts = [f"{_name(score)} goes from {_from_to(changes[score], 2)}" for score in dict.fromkeys(shown)]
+    facts += [_NOT_MEASURED[gap][0] for gap in against["not_measured"]]
     verdict = _OUTCOMES[against["outcome"]][0].format(name=name, parent=model["parent"])
     return f"{verdict}: {'; '.join(facts)}" if facts else verdict
 
@@ -68,11 +71,11 @@ def parents_table(models: Mapping[str, Any]) -> Table:
         against = model["against_parent"]
         changes = all_changes(model, against)
         row = {"model": name, "parent": model["parent"], "outcome": against["outcome"]}
-        for key, unknown in (("gained", "learnt"), ("forgot", "lost")):
-            listed = "; ".join(f"{_name(score)} {_from_to(changes[score], 2)}" for score in against[key])
-            row[key] = listed or ("not measured" if unknown in against["not_measured"] else "nothing")
+        for key in ("gained", "forgot"):
+            row[key] = "; ".join(f"{_name(score)} {_from_to(changes[score], 2)}" for score in against[key])
+        row["not measured"] = ", ".join(against["not_measured"])
         rows.append(row)
-    columns = [Column(key, key) for key in ("model", "parent", "outcome", "gained", "forgot")]
+    columns = [Column(key, key) for key in ("model", "parent", "outcome", "gained", "forgot", "not measured")]
     return Table(columns, rows, "Each is set against its parent on items that neither trained on.")
 
 
@@ -91,7 +94,7 @@ def caveats(model: Mapping[str, Any]) -> list[str]:
     """Say what is not known of a model against its parent."""
     against = model["against_parent"]
     withheld = [f"{score} is not compared: {reason}" for score, reason in against["withheld"].items()]
-    return withheld + [_NOT_MEASURED[what] for what in against["not_measured"]]
+    return withheld + [_NOT_MEASURED[gap][1] for gap in against["not_measured"]]
 
 
 def _details(name: str, model: Mapping[str, Any]) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from lehr.analysis.checks import flags_of, flags_on
+from lehr.analysis.checks import BELOW_COUNTS, flags_of, flags_on
 from lehr.analysis.sweeps import SCALES
 from lehr.console import printable, short
 from lehr.params.tuning import FINE_TUNES
@@ -131,6 +131,8 @@ def flag_labels(model: Mapping[str, Any], ranked_by: list[str]) -> list[str]:
     """Name the flags on the score that a table shows, and the grave ones on other scores."""
     labels = []
     for flag in flags_of(model):
+        if flag.label == BELOW_COUNTS and flag.ranked == "yes":
+            continue  # That is on a text which it was not meant to learn.
         if flags_on([flag], ranked_by) or flag.ranked == "among_alike":
             labels.append(flag.label)
         elif flag.ranked != "yes":

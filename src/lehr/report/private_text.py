@@ -24,7 +24,7 @@ _PUBLIC_SETTINGS = {
 _PUBLIC_FACTS = {
     *("task", "language", "split", "metric", "version", "over", "kind", "unchecked"),
     *("device", "hardware", "precision", "parallelism", "moments", "targets", "added_adapters", "revision", "license"),
-    *("model", "dtype", "formats", "type", "text"),
+    *("model", "dtype", "formats", "type"),
 }
 _STAND_IN = re.compile(r"text:[0-9a-f]{8}")
 
@@ -76,7 +76,7 @@ def _texts(facts: Mapping[str, Any], place: Place) -> Iterator[Place]:
     for key, value in facts.items():
         if isinstance(value, dict):
             yield from _texts(value, [*place, key])
-        elif key not in _PUBLIC_FACTS and _has_text(value):
+        elif key not in _PUBLIC_FACTS and place[-1] != "cost" and _has_text(value):  # A cost's `text` names sources.
             yield [*place, key]
 
 

@@ -16,7 +16,7 @@ from lehr.analysis.compare import cells, comparisons
 from lehr.analysis.intervals import pooled
 from lehr.analysis.parents import against_parent, loss_flags
 from lehr.analysis.ranking import ranking_of, reasons_not_ranked
-from lehr.analysis.recipe import Recipe, identity
+from lehr.analysis.recipe import Recipe, identity, sources_of
 from lehr.analysis.scores import Scores, finite
 from lehr.analysis.sweeps import SCALES, sweeps
 from lehr.analysis.verdict import HELD_OUT, NOT_RANKED, Subject, units
@@ -289,7 +289,11 @@ def _add_flags(models: dict[str, Any], recipes: Mapping[str, Recipe], ranked_by:
     for name, model in models.items():
         # A model that went back to its best step is finished, though that step's learning rate was high.
         cooled = None if "kept_step" in model["facts"] else model["cooled"]
-        flags = check(model["evals"], cooled, _upturn(model["facts"]), ranked_by)
+        # No model is expected to beat token counts on a source that it never read, which may be in another language.
+        own_texts = [
+            source for source in ranked_by if any(source in sources_of(step.settings) for step in recipes[name])
+        ]
+        flags = check(model["evals"], cooled, _upturn(model["facts"]), own_texts or ranked_by)
         if model["evals"] and model["scoring"] < newest_scoring:
             flags.append(older_scoring(model["evals"]))
         of_seeds = statuses[identity(recipes[name])]

@@ -89,6 +89,7 @@ function scoresSection(summary, models, { groups }) {
       const score = own(model.evals, name);
       const flags = flagsOn(model, [name]).filter((flag) => flag.ranked !== "among_alike");
       return [withError(score?.[key], score?.[error], write ?? digits), flags.map((flag) => h("div", flagBadge(flag))),
+        score?.seen > 0 && h("div.small.muted", `${whole(score.unseen)} of ${whole(score.seen + score.unseen)} unseen`),
         score?.truncated > 0 && h("div.small.muted", `${whole(score.truncated)} cut to fit`)];
     };
     const label = [h("b", title), about && h("div", about), h("div", amount.filter(Boolean).join(" "))];

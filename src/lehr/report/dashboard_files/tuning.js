@@ -8,8 +8,7 @@ function tuningAnswer({ charts, table: outcomes, models: caveats }, models) {
 
   return [
     h("p.lede", "Both models are scored on the same items, which neither trained on. A change is clear if its 95% interval leaves out zero."),
-    outcomes && card(null, writtenTable("parents", outcomes)),
-    firstFew(h("div"), caveats, 4, details),
+    firstFew(h("div", outcomes && card(null, writtenTable("parents", outcomes))), caveats, 4, details),
     h("div.grid", charts.map((each) => card(null, chart(each)))),
   ];
 }
