@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import Sandbox
+from helpers import Sandbox, write_jsonl
 from media.material import write_media
 from PIL import Image
 from safetensors.torch import load_file
@@ -155,9 +155,10 @@ def test_text_users_import_no_media_library(sandbox):
 
 
 def test_the_defaults_train_on_media_and_stop_where_much_of_it_is_too_long(sandbox):
-    run = {"recipe": "auto", "mixture": EVERYTHING, "tokens": 512}
-    with_media(sandbox).set(runs={"mixed": run, "cramped": run | {"mixture": {"tones": 1}, "model": {"context": 9}}})
-    sandbox.build("models/mixed")
-    assert set(sandbox.rows("mixed")[-1]["evals"]) == set(EVERYTHING)
-    with pytest.raises(LehrError, match=r"tones.*context of 9. Raise it to"):
-        sandbox.build("models/cramped")
+    with_media(sandbox).set(runs={"small": {"recipe": "auto", "mixture": EVERYTHING, "tokens": 1280}})
+    sandbox.build("models/small")
+    assert set(sandbox.rows("small")[-1]["evals"]) == set(EVERYTHING)
+    rows = [{"file_name": f"{number}.wav", "text": "fox " * 2 * number + "toad"} for number in range(32)]
+    write_jsonl(sandbox.root / "data/tones/metadata.jsonl", rows)
+    with pytest.raises(LehrError, match=r"tones.*context of 32. Raise it to"):
+        sandbox.build("models/small")

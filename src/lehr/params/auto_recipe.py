@@ -35,6 +35,7 @@ _ONE_EPOCH_ON_A_DOWNLOAD = 250_000
 _SMALL_WIDTH = 192  # Up to here, small heads and a narrow feed-forward learn more in a second.
 _REPEATS_WORTH = 15  # However often a text is repeated, that adds at most this many times its size.
 _CHINCHILLA = 20  # Tokens per parameter.
+_TUNING_SHARE = 0.15  # From novels to plays, higher rates learnt the plays no better, and forgot far more.
 _SCORES_IN_A_RUN = 8
 
 
@@ -159,8 +160,8 @@ def tuning_rate(parameters: int) -> float:
 
 
 def muon_tuning_rate(parameters: int, tokens: int, batch: int) -> float:
-    """Return Muon's rate for one of lehr's trained models: that of a full training of it, at the phase's batch."""
-    return scaled.rounded(scaled.learning_rate(max(tokens, _CHINCHILLA * parameters), batch))
+    """Return Muon's rate for one of lehr's trained models: a share of a full training's, at the phase's batch."""
+    return scaled.rounded(_TUNING_SHARE * scaled.learning_rate(max(tokens, _CHINCHILLA * parameters), batch))
 
 
 class AutoRecipe(Settings):
