@@ -16,6 +16,7 @@ from lehr.analysis.verdict import Cell, Subject, compare, have_same_seeds
 from lehr.console import short
 from lehr.params.tuning import FINE_TUNES
 
+ONE_SEED = "One seed only: the intervals say nothing of how much another seed would change the result."
 _EQUAL = 0.02  # Amounts of training that differ by less than this share count as equal.
 
 
@@ -147,7 +148,7 @@ def cautions(first: Cell, second: Cell) -> list[str]:
     one, other = first[0].entry, second[0].entry
     notes = []
     if len(first) == len(second) == 1:
-        notes.append("One seed only: the interval says nothing of how much another seed would change the result.")
+        notes.append(ONE_SEED)
     elif min(len(first), len(second)) == 1:
         notes.append("One side has one seed only, and is taken to vary between seeds as the other does.")
 

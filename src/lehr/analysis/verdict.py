@@ -131,14 +131,15 @@ def _outsiders(cells: Mapping[str, Cell], parts: Sequence[str]) -> dict[str, str
         return *grave, -count_alike[bases[label]], -cell[0].entry["scoring"], _count_seen(cell, parts)
 
     # The least handicapped cell sets the standard. So where none has cooled down, all are ranked.
-    accepted: Cell = []
+    standard: Cell = []
     reasons = {}
     for label in sorted(cells, key=handicap):
-        found = _obstacle(cells[label], accepted or cells[label], parts)
+        cell = cells[label]
+        found = _obstacle(cell, standard or cell, parts)
         if found:
             reasons[label] = found[1].reason
-        else:
-            accepted += cells[label]
+        else:  # The standard gathers the marks of all that were let in.
+            standard, _ = _on_common_items([standard or cell, cell], parts)
     return {label: reasons[label] for label in cells if label in reasons}
 
 

@@ -62,7 +62,9 @@ def _line(status: StageStatus, statuses: Mapping[str, StageStatus], attempt: Unf
     scores = {}
     if scored is not None and scored.status == "done":
         evals = read_json(scored.folder / "scores.json")["evals"]
-        scores = {source: figures["bpb"] for source, figures in evals.items() if figures.get("task") == "validation"}
+        validation = {source: figures for source, figures in evals.items() if figures.get("task") == "validation"}
+        # A set that the model trained on has no score.
+        scores = {source: each["bpb"] for source, each in validation.items() if each["bpb"] or not each.get("seen")}
     return _Line(name, status.artefact.status, f"{steps:,}" if steps else "", validation=named_scores(scores))
 
 

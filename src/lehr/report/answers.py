@@ -1,16 +1,13 @@
-"""Flags, comparisons, laws and predictions in words. A law that is not pinned down gives no advice."""
+"""Flags, laws and predictions in words. A law that is not pinned down gives no advice."""
 
 from collections.abc import Callable
-from itertools import groupby
 from typing import Any
 
 from lehr.analysis.checks import PARTLY_SEEN, Flag, explained, flags_of, flags_on
 from lehr.console import short
 from lehr.params.scaled_recipe import HARMLESS_EPOCHS
 
-_MAX_COMPARISONS = 8
 _MAX_NAMES = 5
-_TOLD_BY_THE_TABLE = ("size", "tokens", "fine-tuning", "a further phase")
 _EXTRAPOLATION = 1.05  # A prediction at more than this many times the largest fitted run says so.
 _LIMITED = "The text is too short for a longer run. With more text, a smaller model on more tokens would score better."
 
@@ -42,40 +39,6 @@ def first_few(names: list[str]) -> str:
     if len(names) > _MAX_NAMES:
         text += f" and {len(names) - _MAX_NAMES} more"
     return text
-
-
-def comparison_lines(comparisons: list[dict[str, Any]], metric: str | None) -> list[str]:
-    """Say what each choice does to the score that the table ranks by."""
-    relevant = [
-        comparison
-        for comparison in comparisons
-        if comparison["factor"] not in _TOLD_BY_THE_TABLE and metric in comparison["differences"]
-    ]
-    if not relevant:
-        return []
-    groups = [list(group) for _, group in groupby(relevant, lambda comparison: comparison["factor"])]
-    lines_per_factor = max(1, _MAX_COMPARISONS // len(groups))
-    lines = []
-    for group in groups:
-        lines += [_comparison_line(comparison, metric) for comparison in group[:lines_per_factor]]
-    if len(relevant) > len(lines):
-        lines.append(f"The dashboard has all {len(relevant)}.")
-    return ["What one change does, with 95% intervals:", *_indented(lines)]
-
-
-def _comparison_line(comparison: dict[str, Any], metric: str | None) -> str:
-    first, second = comparison["first"], comparison["second"]
-    difference = comparison["differences"][metric]
-    change = f"{comparison['factor']} {first['label']} to {second['label']}"
-    line = f"{change}, from {first['models'][0]}: {difference['value']:+.4f}"
-    if difference["low"] is None:
-        line += ", with no interval, so untested"
-    else:
-        interval = f"{difference['low']:+.4f} to {difference['high']:+.4f}"
-        resampled = " and ".join(difference["over"])
-        line += f" ({interval} over {resampled}), {difference['verdict']}"
-    line = " ".join([f"{line}.", *comparison["notes"]])
-    return " ".join(line.split())  # A label may hold line breaks.
 
 
 def law_lines(fit: dict[str, Any], size: str = "parameters") -> list[str]:

@@ -25,7 +25,7 @@ _OUTCOMES = {
 }
 # For each gap in the measurements: what a headline says of it, and what would close it.
 _NOT_MEASURED = {
-    "learnt": ("too little is held out to test it", "`validation`, or an entry of `evals`, would show what it learnt."),
+    "learnt": ("no score tests its training", "A held-out score of both models would show what it learnt."),
     "answers": ("its answers are untested", "An entry of `evals` with `task: generate` would test its answers."),
     "lost": ("what it lost was not measured", "An entry of `evals` on other text would show what it lost."),
 }

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from lehr.analysis.checks import explained, flags_on
+from lehr.analysis.checks import explained
+from lehr.analysis.compare import ONE_SEED
 from lehr.analysis.verdict import BEST, HELD_OUT, NOT_RANKED, Cell, Standing, rank
 from lehr.params.tuning import FINE_TUNES, PREFERENCES
 from lehr.report import standings
@@ -105,7 +106,7 @@ def _notes(ranking: list[Standing], any_changed: bool) -> list[str]:
     judged_by = "the best of the models in which the experiments differ" if any_changed else "its best model"
     notes = [f"Each experiment is judged by {judged_by}."]
     if all(len(place.cell) == 1 for place in ranking):
-        notes.append("One seed only: the intervals say nothing of how much another seed would change the result.")
+        notes.append(ONE_SEED)
     winner = ranking[0].cell[0]
-    losses = [flag for flag in flags_on(winner.flags, winner.scores) if flag.label == "forgot"]
+    losses = [flag for flag in winner.flags if flag.label == "forgot"]
     return notes + [f"In {ranking[0].label}, {explained(winner.name, flag)}" for flag in losses]

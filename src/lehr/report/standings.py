@@ -11,6 +11,7 @@ from lehr.report.layout import Column, Record, Table, figure
 from lehr.report.means import score_title, written, written_interval
 
 _MOST_DIFFERENCES = 3
+_MOST_CHARACTERS = 40  # Of one value, which may be a whole template.
 
 
 def row(place: Mapping[str, Any], behind: Change | None, **labels: Any) -> Record:
@@ -95,12 +96,17 @@ def differences(first: Subject, other: Subject) -> str:
     found = [f"{origin}, not {first_origin}"] if origin != first_origin else []
     if step.kind == first_step.kind:
         choices = factors((step,), (first_step,))
-        found += [f"{key} {shown(own)}, not {shown(theirs)}" for key, (own, theirs) in choices.items()]
+        found += [f"{key} {_brief(own)}, not {_brief(theirs)}" for key, (own, theirs) in choices.items()]
     if not found and step.seeds != first_step.seeds:
         found = ["seeds"]
     if len(found) > _MOST_DIFFERENCES:
         found[_MOST_DIFFERENCES:] = [f"{len(found) - _MOST_DIFFERENCES} more"]
     return "; ".join(found)
+
+
+def _brief(value: Any) -> str:
+    text = shown(value)
+    return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}…"
 
 
 def _origin(subject: Subject) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from lehr.analysis.compare import ONE_SEED
 from lehr.analysis.sweeps import SCALES
 from lehr.analysis.verdict import NOT_RANKED
 from lehr.console import short
@@ -145,7 +146,7 @@ def _best_answer(summary: Summary) -> Answer:
         return Answer("best", f"{name} is the only model that can be ranked", lines, table)
     rival = f"{lead.rival['model']} by {lead.amount()}{lead.interval()}"
     if all(len(place["models"]) == 1 for place in ranking):
-        lines.append("One seed only: the intervals say nothing of how much another seed would change the result.")
+        lines.append(ONE_SEED)
     headline = f"{name} is the best, ahead of {rival}" if lead.is_clear else f"No clear best: {name} leads {rival}"
     return Answer("best", headline, lines, table)
 

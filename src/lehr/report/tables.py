@@ -8,7 +8,7 @@ from lehr.analysis.checks import flags_of, flags_on
 from lehr.analysis.scores import measure_of
 from lehr.console import short
 from lehr.params.tuning import FINE_TUNES
-from lehr.report.answers import comparison_lines, law_lines
+from lehr.report.answers import law_lines
 from lehr.report.closing import findings, flag_labels, note_on
 from lehr.report.layout import Column, Table, escape_markdown, figure, not_a_formula
 
@@ -102,12 +102,11 @@ def scaling_markdown(summary: dict[str, Any]) -> str:
             paragraphs.append("\n".join(f"    {line}" for line in finding.lines()))
         else:
             paragraphs.append(escape_markdown(finding.strip()))
-    details = comparison_lines(summary["comparisons"], summary["metric"]["name"])
     for law in summary["laws"][:1]:
         if law["fit"]["verdict"] == "pinned":
             size = "parameters" if law["parameters"] == "all" else "non-embedding parameters"
-            details += law_lines(law["fit"] | {"cautions": []}, size)
-    return "\n\n".join([*paragraphs, *(escape_markdown(line.strip()) for line in details)]) + "\n"
+            paragraphs += map(escape_markdown, law_lines(law["fit"] | {"cautions": []}, size))
+    return "\n\n".join(paragraphs) + "\n"
 
 
 def scaling_latex(summary: dict[str, Any]) -> str:
