@@ -161,6 +161,7 @@ def tuned(root, prose=1.73, loss=(5.0, 2.0), right=None, **facts):
         ({"right": 1}, "unclear", [], []),
         ({"loss": (2.0, 3.0)}, "worse", [], []),
         ({"loss": None, "prose": 1.8}, "untested", [], ["notes"]),
+        ({"loss": None, "right": 0}, "unclear", [], []),
         ({"loss": None, "right": 40}, "improves", ["quiz"], []),
     ],
 )

@@ -88,12 +88,13 @@ def weigh(model: Mapping[str, Any], parent: Mapping[str, Any], against: Mapping[
         forgot = []
 
     not_measured = []
-    if all(changes[name]["verdict"] == UNTESTED for name in aims & changes.keys()) and tasks.isdisjoint(gained):
+    tests = [change for name, change in changes.items() if name in aims or name in asked]
+    if all(change["verdict"] == UNTESTED for change in tests) and tasks.isdisjoint(gained):
         not_measured.append("learnt")
     elif gained == [HELD_OUT] and not asked:
         not_measured.append("answers")
     reads_the_same = aims == sources_of(parent["settings"])
-    if changes.keys() <= aims and not reads_the_same:
+    if changes.keys() <= aims and not reads_the_same and not forgot:
         not_measured.append("lost")
 
     if not (_below_counts(model) - _below_counts(parent)).isdisjoint(heavy):

@@ -214,7 +214,8 @@ def _label(factor: str, settings: dict[str, Any], moved: list[str]) -> str:
         details = [_name_and_value(key, settings) for key in moved if key in settings and key != factor]
         return ", ".join([plugin, *details])
     label = ", ".join(_name_and_value(key, settings) for key in moved)
-    return label.removeprefix("name ")  # "adamw, lr 0.001" reads better than "name adamw, lr 0.001".
+    # "adamw, lr 0.001" reads better than "name adamw, lr 0.001".
+    return label.removeprefix("name ").removeprefix(f"{factor} ")
 
 
 def _name_and_value(key: str, settings: dict[str, Any]) -> str:

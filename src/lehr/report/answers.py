@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from lehr.analysis.checks import PARTLY_SEEN, Flag, explained, flags_of, flags_on
+from lehr.analysis.checks import BELOW_COUNTS, PARTLY_SEEN, Flag, explained, flags_of, flags_on
 from lehr.console import short
 from lehr.params.scaled_recipe import HARMLESS_EPOCHS
 
@@ -13,16 +13,15 @@ _LIMITED = "The text is too short for a longer run. With more text, a smaller mo
 
 
 def flag_lines(summary: dict[str, Any]) -> list[str]:
-    """Explain each kind of flag that voids a score or bears on the ranking, by the first model that has it."""
-    examples: dict[str, dict[str, Flag]] = {}
+    """Explain the flags that a reader must know of. Models that have one on the same scores share a line."""
+    examples: dict[tuple[str, ...], dict[str, Flag]] = {}
     for name, model in summary["models"].items():
-        for flag in flags_of(model):
-            shared_by_all = flag.ranked == "among_alike" and not model["not_ranked"]
-            bears_on_ranking = flags_on([flag], summary["metric"]["scores"]) and not shared_by_all
-            if flag.label == PARTLY_SEEN:  # Each count is worth a line.
-                examples.setdefault(flag.reason, {}).setdefault(name, flag)
-            elif flag.ranked in ("never", "last") or bears_on_ranking:
-                examples.setdefault(flag.label, {}).setdefault(name, flag)
+        flags = [flag for flag in flags_of(model) if _matters(flag, model, summary["metric"]["scores"])]
+        # One line for each kind will do, but each count of unseen items is news.
+        by_kind = {flag.reason if flag.label == PARTLY_SEEN else flag.label: flag for flag in reversed(flags)}
+        for kind, flag in reversed(by_kind.items()):
+            scores = () if flag.ranked == "among_alike" else flag.scores
+            examples.setdefault((kind, *scores), {})[name] = flag
     lines = []
     for flag_of_model in examples.values():
         first, *others = flag_of_model
@@ -31,6 +30,14 @@ def flag_lines(summary: dict[str, Any]) -> list[str]:
             line += f" The same goes for {first_few(others)}."
         lines.append(line)
     return lines
+
+
+def _matters(flag: Flag, model: dict[str, Any], ranked_by: list[str]) -> bool:
+    if flag.ranked in ("never", "last") or flag.label == PARTLY_SEEN:
+        return True
+    if flag.ranked == "among_alike":
+        return bool(model["not_ranked"])
+    return flag.label != BELOW_COUNTS and bool(flags_on([flag], ranked_by))
 
 
 def first_few(names: list[str]) -> str:

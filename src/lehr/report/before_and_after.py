@@ -57,7 +57,7 @@ def parents_headline(models: Mapping[str, Any]) -> str:
     shown = sorted(against["gained"], key=own.__contains__)[:_MOST_SCORES] or own
     if not against["gained"]:
         shown += [score for score in against["scores"] if changes[score]["measure"] == "accuracy"][:1]
-    shown += against["forgot"][:_MOST_SCORES]
+    shown += [score for score in own if changes[score]["verdict"] == "worse"] + against["forgot"][:_MOST_SCORES]
     facts = [f"{_name(score)} goes from {_from_to(changes[score], 2)}" for score in dict.fromkeys(shown)]
     facts += [_NOT_MEASURED[gap][0] for gap in against["not_measured"]]
     verdict = _OUTCOMES[against["outcome"]][0].format(name=name, parent=model["parent"])

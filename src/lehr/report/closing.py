@@ -136,5 +136,5 @@ def flag_labels(model: Mapping[str, Any], ranked_by: list[str]) -> list[str]:
         if flags_on([flag], ranked_by) or flag.ranked == "among_alike":
             labels.append(flag.label)
         elif flag.ranked != "yes":
-            labels.append(f"{flag.label} of {', '.join(flag.scores)}")
+            labels.append(f"{flag.label} ({', '.join(flag.scores)})")
     return list(dict.fromkeys(labels))
