@@ -60,7 +60,7 @@ def test_positions_are_right_on_weights_that_depend_on_them(tmp_path, qk_norm):
 
 
 def test_own_text_ends_as_a_model_that_chats_in_llama_cpp(sandbox):
-    tuned = {"from": "small", "pairs": "data/pairs.jsonl", "chat": True, "epochs": 4}
+    tuned = {"from": "small", "pairs": "data/pairs.jsonl", "system": 'A "fox"\n', "epochs": 4}
     sandbox.set(defaults={"model": {"context": 64}}, sft={"tuned": tuned})
     sandbox.set(exports={"out": {"from": "tuned", "formats": ["gguf"]}}).build("exports/out")
     ours = lehr.load(sandbox.results / "models/tuned").chat("The fox greets the")

@@ -86,7 +86,8 @@ def test_own_text_ends_as_a_model_that_chats_in_transformers(sandbox):
     card, loss = ModelCard.load(folder / "README.md"), sandbox.facts("models/tuned")["completion_loss"]["after"]
     bpb = sandbox.read("evals/tuned/scores.json")["evals"]["notes"]["bpb"]
     assert card.data.library_name == "transformers"
-    assert all(part in card.text for part in ("data/notes.jsonl", "epochs: 4", f"{loss:.4f}", f"{bpb:.4f}"))
+    assert all(part in card.text for part in ("epochs: 4", f"{loss:.4f}", f"{bpb:.4f}"))
+    assert "notes.jsonl" not in card.text
 
 
 def test_a_base_keeps_its_tokenizer_files_byte_for_byte_in_a_bf16_export(sandbox):

@@ -11,7 +11,7 @@ from tuning_helpers import save_tokenizer, tiny_native
 
 import lehr
 from lehr.commands.init import presets
-from lehr.data.sft.chat import Chat
+from lehr.data.sft.chat import Chat, with_default_system
 from lehr.data.sft.chat_templates import CHATML, HEADINGS
 from lehr.export.gguf_file import write_gguf
 from lehr.export.modelfile import modelfile
@@ -40,9 +40,13 @@ def ollama(tmp_path_factory):
 
 
 @pytest.mark.xdist_group("ollama")
-@pytest.mark.parametrize("name", TEMPLATES)
-def test_ollama_writes_the_prompts_that_the_model_was_tuned_on(ollama, tmp_path, name):
-    chat = Chat(save_tokenizer(tmp_path), TEMPLATES[name])
+@pytest.mark.parametrize(
+    ("name", "system"),
+    [*((name, None) for name in TEMPLATES), ("system-last", 'Be\n"kind"'), ("chatml", 'Be """kind""".')],
+)
+def test_ollama_writes_the_prompts_that_the_model_was_tuned_on(ollama, tmp_path, name, system):
+    tokenizer = save_tokenizer(tmp_path)
+    chat = Chat(tokenizer, with_default_system(tokenizer, TEMPLATES[name], system))
     write_gguf(tiny_native(context=512), chat, tmp_path / "model.gguf", torch.float32, "tiny")
     text, has_template = modelfile(chat, "model.gguf", 512)
     (tmp_path / "Modelfile").write_text(text, encoding="utf-8")

@@ -15,6 +15,10 @@ sft:
   tuned:
     from: granite
     pairs: "hf://datasets/Yukang/LongAlpaca-12k/*.json"   # Or your own, such as data/pairs.jsonl.
+    prompt: "{instruction}"        # A record's `input`, if it has one, follows its instruction.
+    completion: "{output}"
+    chat: false                    # Raw text, as a server takes a completion request.
+    bos: false
     max_length: 126k
     validation: 0.01
     method: lora                   # Or `full`, with lr: 1e-5. That has fp32 masters and, on a GPU, 8-bit moments.

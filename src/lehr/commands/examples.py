@@ -39,7 +39,7 @@ def describe_examples(
     tokenizer = Tokenizer(folder)
     encoder = encoder_for(settings, tokenizer, settings.max_length or model_info.context)
     revision = spec.files[f"{spec.kind}.{name}.pairs"].get("revision")
-    files = list_files(settings.pairs, project.root, revision)
+    files = list_files(settings.pairs, project.home, revision)
 
     named: list[str] = []
     if dropped:

@@ -1,4 +1,7 @@
-"""The model card: what a model is, the data and the recipe that made it, and its scores."""
+"""The model card: what a model is, the data and the recipe that made it, and its scores.
+
+A card is published, so it holds no text from the user's data, and no name of a file or a folder.
+"""
 
 import io
 import json
@@ -6,7 +9,6 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
-from pathlib import PurePosixPath
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -16,7 +18,10 @@ from lehr.console import duration, short
 from lehr.params.training import Cooldown, Training
 
 _MEASURES = {"bpb": "bits per byte", "perplexity": "perplexity", "accuracy": "accuracy"}
-_PATH_SETTINGS = ("from", "pairs", "validation")
+# Settings that quote the data, or name its files or fields.
+_PRIVATE = ("pairs", "prompt", "completion", "chosen", "rejected", "system", "chat_template", "messages", "columns")
+_WORD = re.compile(r"[\w-]+")
+_PUBLISHED = re.compile(r"hf://datasets/[\w.-]+/[\w.-]+|package://\w+")
 _SECTION_TITLES = {
     "runs": "Pretraining",
     "cooldowns": "Cooldown",
@@ -124,15 +129,11 @@ class Card:
     def _recipe(self) -> str:
         sections: dict[str, Any] = {}
         for model in self.lineage:
-            sections.setdefault(model["section"], {})[model["name"]] = _public_settings(model["settings"])
-        recipe = _yaml(sections)
-        # A code fence must be longer than any run of backticks inside it.
-        longest_run = max((len(run) for run in re.findall("`+", recipe)), default=0)
-        fence = "`" * max(3, longest_run + 1)
+            sections.setdefault(model["section"], {})[model["name"]] = _public_settings(model)
         versions = ", ".join(f"{name} {version}" for name, version in self.manifest["versions"].items())
         return (
-            "The settings that differ from lehr's defaults:\n\n"
-            f"{fence}yaml\n{recipe}{fence}\n\n"
+            "The settings that differ from lehr's defaults, without paths and text:\n\n"
+            f"```yaml\n{_yaml(sections)}```\n\n"
             f"{self._training_time()}{versions}."
         )
 
@@ -147,9 +148,11 @@ class Card:
 def _data_line(model: dict[str, Any], child: dict[str, Any] | None) -> str:
     """Say what one model of the lineage was trained on, as far as `child`, the next one, builds on it."""
     if "origin" in model:
-        revision = f" at revision {_code(model['revision'])}" if model["revision"] else ""
-        return f"- Base: {_code(_public_path(model['origin']))}{revision}. See its own card for its data."
-    paths = ", ".join(_code(_public_path(path)) for path in model["data"].values())
+        base = (
+            f"{_code(model['origin'])} at revision {_code(model['revision'])}" if model["revision"] else "a local model"
+        )
+        return f"- Base: {base}. See its own card for its data."
+    paths = ", ".join(dict.fromkeys(map(_public_name, model["data"].values())))
     tokens = f"{short(_tokens_passed_on(model, child))} tokens of " if "tokens" in model else ""
     return f"- {_SECTION_TITLES[model['section']]} ({_code(model['name'])}): {tokens}{paths}."
 
@@ -165,22 +168,28 @@ def _tokens_passed_on(model: dict[str, Any], child: dict[str, Any] | None) -> in
     return Cooldown.model_validate(child["settings"]).branch_step(curve, batch) * batch
 
 
-def _public_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    public = dict(settings)
-    for key in _PATH_SETTINGS:
-        if isinstance(public.get(key), str):
-            public[key] = _public_path(public[key])
-    return public
+def _public_settings(model: dict[str, Any]) -> dict[str, Any]:
+    settings = {key: value for key, value in model["settings"].items() if key not in _PRIVATE}
+    if "origin" in model:  # The card's data name it, if it is public.
+        del settings["from"]
+    if isinstance(settings.get("validation"), str):
+        del settings["validation"]
+    return _only_words(settings)
 
 
-def _public_path(path: str) -> str:
-    """Remove what should not be published from a path: a URL's password and query, or the folders of one machine."""
-    if path.startswith(("/", "~")):
-        return f".../{PurePosixPath(path).name}"
-    if "://" in path:
-        without_login = re.sub(r"://[^/]*@", "://", path)
-        return without_login.partition("?")[0]
-    return path
+def _only_words(value: Any) -> Any:
+    """Replace each string that is more than a name. A plug-in's options, for one, may hold any path or text."""
+    if isinstance(value, dict):
+        return {key: _only_words(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_only_words(inner) for inner in value]
+    return "..." if isinstance(value, str) and not _WORD.fullmatch(value) else value
+
+
+def _public_name(path: str) -> str:
+    """Name the data set on the Hub or the package that a path lies in. Any other path may be private."""
+    published = _PUBLISHED.match(path)
+    return _code(published[0]) if published else "the author's own data"
 
 
 def _code(text: str) -> str:

@@ -8,7 +8,7 @@ import json
 import re
 from dataclasses import dataclass
 
-from lehr.data.sft.chat import PLAIN, Chat, Refused, adds_bos
+from lehr.data.sft.chat import PLAIN, Chat, Refused, adds_bos, default_system, with_default_system
 
 # A made-up conversation is spelt by the letters of its roles, as in "SUAU". Its second message reads MESSAGEU1.
 _ROLES = {"S": "system", "U": "user", "A": "assistant"}
@@ -50,6 +50,10 @@ class _Layout:
 def modelfile(chat: Chat, gguf_name: str, context: int) -> tuple[str, bool]:
     """Return the Modelfile, and whether it has the template. Without one, Ollama guesses among those that it knows."""
     lines = [f"FROM ./{gguf_name}"]
+    system = default_system(chat.source)
+    if system and '"""' not in system:  # A Modelfile cannot quote those. The message then stays in the template.
+        lines.append(f'SYSTEM """{system}"""')
+        chat = Chat(chat.tokenizer, with_default_system(chat.tokenizer, chat.source, None))
     layout = None if chat.source == PLAIN else _layout(chat)
     if layout is not None:
         lines.append(f'TEMPLATE """{_go_template(layout)}"""')

@@ -74,7 +74,10 @@ def _is_plain(value: Any) -> bool:
 def _ignored_fields(record: Record, side: Pair | Conversation, entry: FineTune) -> set[str]:
     """Return the fields of a record that are read today, and were not by that commit."""
     names = set()
-    if not record.has("instruction") and not record.has("preferred_output") and not entry.templated:
+    if entry.templated:
+        if not re.search(r"\{(input|context)\b", "".join(entry.templates), re.IGNORECASE):
+            names |= {"input", "context"}
+    elif not record.has("instruction") and not record.has("preferred_output"):
         names |= {"input", "context"}
     if isinstance(entry, Dpo):
         if entry.chat is not True and not record.has("instruction"):

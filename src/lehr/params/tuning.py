@@ -71,9 +71,9 @@ class FineTune(Reading):
 
     `auto` is `8bit` for a transformers model on a GPU without FSDP, and else `fp32`.
     """
-    lr: Positive | None = None
-    """AdamW's peak rate. For a transformers model the default is 2e-4 with LoRA and 1e-5 in full. For lehr's own it
-    is 0.005 and 0.001, times (width / 128)^-0.5."""
+    lr: Positive | Literal["auto"] | None = "auto"
+    """AdamW's peak rate. `null` is the model's usual one: for a transformers model 2e-4 with LoRA and 1e-5 in full, and
+    for lehr's own 0.005 and 0.001, times (width / 128)^-0.5. `auto` is that, but at most 0.0015 × √steps."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
     """AdamW's betas."""
     weight_decay: float = Field(0.0, ge=0)
@@ -175,8 +175,8 @@ class Dpo(FineTune):
     """A template for the worse reply."""
     beta: Positive = 0.1
     """The scale of the rewards. With a higher one, the model stays closer to the one that it starts from."""
-    lr: Positive | None = None
-    """AdamW's peak rate. The default is a tenth of that under `sft`: for a transformers model, 2e-5 with LoRA."""
+    lr: Positive | Literal["auto"] | None = "auto"
+    """AdamW's peak rate. The usual one is a tenth of that under `sft`: for a transformers model, 2e-5 with LoRA."""
 
     @property
     def templates(self) -> list[str]:

@@ -88,11 +88,16 @@ class Conversation:
         return questions[-1] if questions else ""
 
 
-def wanted_fields(settings: Sft) -> list[str]:
-    """Return the fields that may be read, by which the reader finds a table's header."""
+def wanted_fields(settings: FineTune) -> list[str]:
+    """Return the fields that may be read, by which the reader finds a table's header.
+
+    Of a Parquet file that has them all, no other columns are read.
+    """
+    named = [name for template in settings.templates for name in fields_in(template)]
     if settings.templated:
-        return [name for template in settings.templates for name in fields_in(template)]
-    return [settings.messages or "messages", "conversations", "instruction", "output", "prompt", "completion"]
+        return [*named, *_INPUT_FIELDS] if "instruction" in named else named
+    own_chat_field = [settings.messages] if isinstance(settings, Sft) and settings.messages else []
+    return [*named, *own_chat_field, *CHAT_FIELDS, "instruction", "output"]
 
 
 def _shape(record: Record, settings: Sft) -> Pair | Conversation:
@@ -211,7 +216,18 @@ def instruction_of(record: Record) -> str:
     return "\n\n".join(paragraph for paragraph in paragraphs if paragraph.strip())
 
 
-def with_input(prompt: str, record: Record) -> str:
+def prompt_text(record: Record, template: str, settings: FineTune) -> str:
+    """Fill a prompt's template. An input that no template names goes with the prompt, or with the `{instruction}`."""
+    if not settings.templated:
+        return _with_input(record.fill(template), record)
+    named = {name.casefold() for each in settings.templates for name in fields_in(each)}
+    if "instruction" in fields_in(template) and named.isdisjoint(_INPUT_FIELDS):
+        instruction = _with_input(as_text(record.get("instruction")), record)
+        record = Record(record.fields | {"instruction": instruction}, record.where)
+    return record.fill(template)
+
+
+def _with_input(prompt: str, record: Record) -> str:
     """Return a prompt with the record's input or context as a further paragraph, unless it has that already."""
     inputs = [as_text(record.get(name, None)) for name in _INPUT_FIELDS]
     paragraphs = [prompt, *(text for text in inputs if _letters(text) not in _letters(prompt))]
@@ -224,9 +240,7 @@ def _from_templates(record: Record, settings: Sft) -> Pair | Conversation:
     prompt_turns = turns_in(record, prompt_template, in_cell=True)
     # After a prompt of plain text, text that looks like messages may be just what the model should write.
     completion_turns = turns_in(record, completion_template, in_cell=prompt_turns is not None)
-    prompt = record.fill(prompt_template)
-    if not settings.templated:
-        prompt = with_input(prompt, record)
+    prompt = prompt_text(record, prompt_template, settings)
     completion = record.fill(completion_template)
     # The template's own words do not make a completion of fields that are all blank.
     if completion_values and not "".join(map(as_text, completion_values)).strip():

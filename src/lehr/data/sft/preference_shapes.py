@@ -18,9 +18,10 @@ from lehr.data.sft.pair_shapes import (
     instruction_of,
     messages_in,
     needs_chat,
+    prompt_text,
     require_read,
     turns_in,
-    with_input,
+    wanted_fields,
     with_system_and_tools,
 )
 from lehr.params.tuning import Dpo
@@ -54,9 +55,7 @@ class PreferenceReader(ExampleReader[Preference]):
     """Reads the records of a DPO stage."""
 
     def __init__(self, settings: Dpo) -> None:
-        named = [name for template in settings.templates for name in fields_in(template)]
-        # Of a Parquet file that has all the wanted columns, no others are read.
-        super().__init__(settings, named if settings.templated else [*named, *CHAT_FIELDS, "instruction", "input"])
+        super().__init__(settings, wanted_fields(settings))
         self.settings = settings
 
     def shape(self, record: Record) -> Preference:
@@ -118,8 +117,8 @@ class PreferenceReader(ExampleReader[Preference]):
             template = next((f"{{{name}}}" for name in ("prompt", "question") if record.has(name)), "")
         text = record.fill(template)
         prompt = _filled(record, template, in_cell=bool(_LOOKS_LIKE_MESSAGES.match(text))) if text else ""
-        if isinstance(prompt, str) and not self.settings.templated:
-            prompt = with_input(prompt, record)
+        if isinstance(prompt, str):
+            prompt = prompt_text(record, template, self.settings)
         return prompt or None
 
     def _in_messages(self, prompt: list[Message], sides: list[list[Message]], record: Record) -> Preference:

@@ -69,7 +69,7 @@ def _check_gguf_of_download(plan: Plan, key: str, name: str) -> None:
     def read(file: str) -> Any:
         if file not in pin["names"]:
             return None
-        folder = plan.lock.project.root / Path(origin).expanduser()
+        folder = plan.lock.project.home / Path(origin).expanduser()
         return read_json(hub_file(origin, revision, file) if revision else folder / file)
 
     def read_facts() -> dict[str, Any]:

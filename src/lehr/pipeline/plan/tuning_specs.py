@@ -29,7 +29,7 @@ Entry = TypeVar("Entry", bound=FineTune)
 def add_pretrained(plan: Plan, name: str, entry: Pretrained) -> ModelInfo:
     """Add the stage that brings in a model from the Hub or a folder."""
     key, origin, lock = f"pretrained.{name}.from", entry.origin, plan.lock
-    folder = lock.project.root / Path(origin).expanduser()
+    folder = lock.project.home / Path(origin).expanduser()
     # `owner/name` may be a folder or a Hub name. What was once pinned as a folder stays one while it is absent.
     if folder.exists() or origin.startswith((".", "/", "~")) or f"model:{origin}" in lock.old:
         pin = _pin_folder(plan, key, entry, folder)
@@ -172,7 +172,7 @@ def _check_first_examples(plan: Plan, key: str, path: str, entry: FineTune, max_
     reader = reader_for(entry.model_copy(update={"limit": min(entry.limit or _CHECKED_RECORDS, _CHECKED_RECORDS)}))
     usable = 0
     try:
-        for content, where in reader.contents(list_files(path, plan.lock.project.root)):
+        for content, where in reader.contents(list_files(path, plan.lock.project.home)):
             words = max(len(" ".join(side.texts()).split()) for side in sides_of(content))
             if words * _FEWEST_TOKENS_A_WORD > max_length:
                 reader.drop("overlong", f"{where}: it has {words:,} words, and the limit is {max_length:,} tokens.")

@@ -20,7 +20,7 @@ def run(context: Context) -> dict[str, Any]:
     ((key, pin),) = context.spec.files.items()
     origin, revision = context.settings["from"], pin.get("revision")
     try:
-        local_folder = context.project.root / Path(origin).expanduser()
+        local_folder = context.project.home / Path(origin).expanduser()
         for name in pin["names"]:
             original = download(origin, revision, name) if revision else local_folder / name
             # A copy and not a link: the original's owner may write into it, and DVC makes its outputs read-only.

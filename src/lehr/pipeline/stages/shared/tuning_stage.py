@@ -1,5 +1,6 @@
 """What the `sft` and `dpo` stages share: the model, its adapters, the optimiser, and what is saved and reported."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from importlib import metadata
@@ -29,6 +30,8 @@ from lehr.train.optim.fine_tuning import adapter_optimizer, eight_bit_optimizer,
 from lehr.train.optim.moments import convert_moments
 from lehr.train.optim.optimizers import Optimizer, build_optimizer
 from lehr.train.precision import choose_precision
+
+_LARGEST_RATE_OF_ONE_STEP = 0.0015
 
 
 class FineTuning:
@@ -133,7 +136,7 @@ class FineTuning:
         curve = path.curve(feed.steps)
         ranks.lead(lambda: context.record(planned_steps=feed.steps))
         moments = self._moments()
-        lr = settings.lr or lr_share * model.fine_tuning_lr(lora=lora is not None)
+        lr = self._peak_rate(lr_share, feed.steps)
         job = Job(
             name=context.spec.name,
             model=model,
@@ -174,6 +177,14 @@ class FineTuning:
             "lora": lora_settings,
             "packed": bool(self.packed),
         }
+
+    def _peak_rate(self, share: float, steps: int) -> float:
+        asked = self.settings.lr
+        usual = share * self.model.fine_tuning_lr(lora=self.settings.method == "lora")
+        if asked == "auto":
+            # AdamW's first updates move every weight by the whole rate. A short run has no steps to repair that.
+            return min(usual, _LARGEST_RATE_OF_ONE_STEP * math.sqrt(steps))
+        return asked or usual
 
     def _add_lora(self, encoder: BaseEncoder[Any]) -> Lora:
         """Add LoRA adapters to the model, and return their settings."""
