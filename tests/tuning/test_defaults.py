@@ -266,7 +266,7 @@ def test_a_raw_prompt_starts_as_it_does_in_other_tools(rows, tmp_path, settings)
     )
 
 
-@pytest.mark.parametrize(("settings", "lr"), [({}, 0.003), ({"lr": None}, 0.01), ({"epochs": 12}, 0.01)])
+@pytest.mark.parametrize(("settings", "lr"), [({}, 0.004), ({"lr": None}, 0.01), ({"epochs": 12}, 0.01)])
 def test_a_run_of_a_few_steps_takes_a_lower_rate(sandbox, settings, lr):
     with_base(sandbox, replies=0, stop_after=1, validation=0, batch_examples=20, **settings).build("models/tuned")
     assert sandbox.facts("models/tuned")["lr"] == pytest.approx(lr)

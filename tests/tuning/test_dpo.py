@@ -97,9 +97,10 @@ def test_it_learns_the_preference_and_the_report_sets_it_against_its_parent(sand
     assert "Preference tuning" in (sandbox.results / "exports/out/hf/README.md").read_text()
 
     prompts = {row["prompt"] for row in preferences(120)}
-    assert len(against["replies"]) == 2 and all(reply["prompt"] in prompts for reply in against["replies"])
+    replies = sandbox.facts("models/liked")["replies"]
+    assert len(replies) == 2 and all(reply["prompt"] in prompts for reply in replies)
     for when, name in (("before", "base"), ("after", "liked")):
-        reply = against["replies"][0]
+        reply = replies[0]
         greedy = lehr.load(sandbox.results / "models" / name).generate(reply["prompt"], max_tokens=70)
         assert greedy.startswith(reply[when].removesuffix("…").rstrip("\ufffd"))
 

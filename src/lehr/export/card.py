@@ -111,7 +111,9 @@ class Card:
         """Say which scores a reader should not set beside another model's."""
         if self.snapshot:
             return []
-        flags = check(self.scores, self._facts.get("cooled"))
+        cooled = None if "kept_step" in self._facts else self._facts.get("cooled")  # A best step counts as finished.
+        own_texts = [source for model in self.lineage if "tokens" in model for source in model["data"]]
+        flags = check(self.scores, cooled, own_texts=own_texts)
         return [f"Note that {flag.reason}." for flag in flags if flag.ranked != "yes"]
 
     def _score_rows(self) -> Iterator[tuple[str, str, float | None]]:

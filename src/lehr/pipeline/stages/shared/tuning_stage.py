@@ -1,6 +1,5 @@
 """What the `sft` and `dpo` stages share: the model, its adapters, the optimiser, and what is saved and reported."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from importlib import metadata
@@ -31,7 +30,7 @@ from lehr.train.optim.moments import convert_moments
 from lehr.train.optim.optimizers import Optimizer, build_optimizer
 from lehr.train.precision import choose_precision
 
-_LARGEST_RATE_OF_ONE_STEP = 0.0015
+_LARGEST_RATE_A_STEP = 0.001
 
 
 class FineTuning:
@@ -183,7 +182,7 @@ class FineTuning:
         usual = share * self.model.fine_tuning_lr(lora=self.settings.method == "lora")
         if asked == "auto":
             # AdamW's first updates move every weight by the whole rate. A short run has no steps to repair that.
-            return min(usual, _LARGEST_RATE_OF_ONE_STEP * math.sqrt(steps))
+            return min(usual, _LARGEST_RATE_A_STEP * steps)
         return asked or usual
 
     def _add_lora(self, encoder: BaseEncoder[Any]) -> Lora:
