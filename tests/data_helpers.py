@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import random
 import re
 import threading
 from collections import Counter
@@ -32,6 +33,21 @@ class Corpus:
         self.folder.mkdir()
         self.facts = write_corpus(source, files, own, ids, Pieces(root / pieces), self.folder, "notes", dropped)
         self.train, self.validation = (list(documents(self.folder, split)) for split in ("train", "validation"))
+
+
+def prose(count, seed, words=40):
+    """Documents of random words in sentences, which share no n-gram by chance."""
+    draw = random.Random(str(seed))
+    return [
+        " ".join(f"w{draw.randrange(5000)}{'.' if place % 10 == 9 else ''}" for place in range(words))
+        for _ in range(count)
+    ]
+
+
+def edited(text, every, seed):
+    """A near copy, in which about one word in `every` is another."""
+    draw = random.Random(f"{seed}{text}")
+    return " ".join(f"x{draw.randrange(5000)}" if draw.randrange(every) == 0 else word for word in text.split(" "))
 
 
 def write(path, content):

@@ -103,14 +103,12 @@ def test_one_endless_line_loses_no_byte(tmp_path, name):
     assert max(map(len, corpus.train)) <= 1 << 16
 
 
-def test_three_tiny_files_get_a_split_and_a_notice(tmp_path):
+def test_without_adjustment_the_nearest_document_stands_in(tmp_path):
     for number in range(3):
         write(tmp_path / f"in/{number}.txt", TEXTS[number])
-    corpus = Corpus(tmp_path, validation=0.001)
-    assert (len(corpus.train), len(corpus.validation)) == (2, 1)
-    advised = Corpus(tmp_path, validation=float(corpus.facts["message"].rpartition("validation: ")[2].split("`")[0]))
-    assert advised.validation == corpus.validation
-    assert "warning" not in advised.facts["message"]
+    corpus = Corpus(tmp_path, validation=0.001, adjust_split=False)
+    assert corpus.validation == [min(TEXTS[:3], key=lambda text: hashlib.sha256(text.encode()).digest())]
+    assert len(corpus.train) == 2
 
 
 @pytest.mark.parametrize(
@@ -180,7 +178,7 @@ def test_any_core_count_gives_the_same_bytes(tmp_path, monkeypatch, four_files):
         monkeypatch.setenv("LEHR_CORES", cores)
         built.append(content(Corpus(tmp_path, pieces=f"pieces-{cores}", validation=0.1).folder))
     assert built[0] == built[1]
-    assert len(built[0]) == 4 * 2 + 3
+    assert len(built[0]) == 4 * 2 + 4
 
 
 def test_a_failed_read_goes_on_from_the_file_that_failed(tmp_path, monkeypatch, four_files):

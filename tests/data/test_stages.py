@@ -177,3 +177,14 @@ def test_validation_files_inside_the_folder_are_not_trained_on(raw):
 def test_settings_that_cannot_work_are_refused(source, message):
     with pytest.raises(LehrError, match=f"sources.a.{message}"):
         check_params({"sources": {"a": {"path": "a", **source}}})
+
+
+def test_the_plan_knows_the_size_of_the_text_and_fits_the_vocabulary_to_it(sandbox):
+    texts = prose(90, 0)
+    write_jsonl(sandbox.root / "data/notes.jsonl", [{"text": text, "html": "x" * 5000} for text in texts * 2])
+    sandbox.set(tokenizers={"bpe": {"vocab_size": None}}).build("tokenizers/bpe")
+    shutil.rmtree(sandbox.root / "data")
+    standings = sandbox.standings()
+    assert standings["sources/notes"].spec.estimate["text_bytes"] == len("".join(texts))
+    assert standings["tokenizers/bpe"].spec.settings["vocab_size"] == 640
+    assert standings["tokenizers/bpe"].state == "cached"

@@ -18,7 +18,7 @@ from lehr.data.tokenizer.text_tokenizer import Tokenizer, train_bpe
 from lehr.errors import LehrError
 from lehr.evaluate.items import EvalSet, sample_of
 from lehr.evaluate.questions import Question, extracted
-from lehr.evaluate.tasks import choice_score, generation_score, last_word_score, text_score
+from lehr.evaluate.tasks import Marks, choice_score, generation_score, last_word_score, text_score
 from lehr.evaluate.text import Scorer, score_text, windows
 from lehr.inference.generate import generate
 from lehr.model.load_model import load_model
@@ -338,3 +338,22 @@ def test_a_table_without_a_header_loses_no_question(tmp_path):
     (tmp_path / "set.csv").write_text("Owls,fly,swim,A\nEels,fly,swim,B\n")
     items = eval_set(tmp_path, path="set.csv", columns=["q", "a", "b", "answer"], **CHOICE)
     assert [(each.prompt, each.answer) for each in items.questions()] == [("Owls", "fly"), ("Eels", "swim")]
+
+
+def test_a_limit_samples_every_file_evenly_and_each_group_gets_its_score(scorer, tmp_path):
+    for name, answer in (("first", 0), ("second", 1)):
+        rows = [
+            {"q": f"{n}", "a": "yes", "b": "no", "answer": answer, "half": n // 150, "odd": n % 2} for n in range(300)
+        ]
+        write_jsonl(tmp_path / f"all/{name}.jsonl", rows)
+    for field, labels in (("half", "01"), ("odd", "01"), ("file", ["first.jsonl", "second.jsonl"])):
+        items = eval_set(tmp_path, path="all", limit=40, group_by=field, **CHOICE)
+        questions = items.questions()
+        score = choice_score(scorer, items.entry, questions, Marks(groups=items.groups))
+        groups = score.figures["groups"]
+        assert {label: group["items"] for label, group in groups.items()} == pytest.approx(
+            dict.fromkeys(labels, 20), abs=2
+        )
+    second = [question for question in questions if question.right == 1]
+    assert groups["second.jsonl"]["accuracy"] == choice_score(scorer, items.entry, second).figures["accuracy"]
+    assert set(questions) < set(eval_set(tmp_path, path="all", limit=80, **CHOICE).questions())

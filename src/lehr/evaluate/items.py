@@ -80,7 +80,7 @@ class EvalSet:
     def _group(self, record: Record) -> str:
         field = self.entry.group_by
         if field == "file" and not record.has(field):
-            return record.file.partition("?")[0]  # A URL's query may hold a token.
+            return record.file
         return as_text(record.get(field)).strip() if field else ""
 
     def _sample(self, grouped: Iterable[tuple[T, str]]) -> list[T]:

@@ -1,6 +1,7 @@
 """Settings of sources and tokenizers."""
 
 import codecs
+import math
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -12,6 +13,7 @@ from lehr.params.plugin_use import Use
 
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 OVERLAP_WORDS = 13
+_LARGEST_DEFAULT_VOCABULARY = 4096
 BYTE_VOCABULARY = 256 + len(SPECIAL_TOKENS)
 
 
@@ -93,9 +95,12 @@ class Source(Reading):
     max_bytes: Size | None = None
     """Read only this much text, or this many bytes of tokens, from the start."""
     validation: Validation = 0.02
-    """What is held out: a share of the documents, a size such as `5MB`, or the path of your own files."""
+    """What is held out: a share of the text, a size such as `5MB`, or the path of your own files."""
     split: Literal["auto", "hash", "end"] = "auto"
     """Hold out documents by their `hash`, or the `end` of each file. `auto` is `end` for one plain text file."""
+    adjust_split: bool = True
+    """Hold out about the share of the text, by passages where documents are few, and remove its near copies from
+    training. Without this, the hash or the end alone decides."""
     group_by: str | None = None
     """A field, such as a book's title. Documents with the same value stay on one side of the split."""
     near_duplicates: float | None = Field(None, ge=0.5, le=0.95)
@@ -142,10 +147,12 @@ class Source(Reading):
         """Return every setting, but for those that a source of media takes from its files unless they are written."""
         from_the_files = {"validation", "group_by", "field"} - self.model_fields_set
         left_out = from_the_files if self.kind in MODALITIES else set()
+        if self.kind != "text":
+            left_out.add("adjust_split")
         return {key: value for key, value in super().full().items() if key not in left_out}
 
     def _settings_of_other_kinds(self) -> list[str]:
-        for_text = ["filters", "split", "near_duplicates", "recurring_lines"]
+        for_text = ["filters", "split", "adjust_split", "near_duplicates", "recurring_lines"]
         for_tokens = ["dtype", "tokenizer"]
         if self.kind == "text":
             return for_tokens
@@ -164,7 +171,8 @@ class TokenizerSettings(Settings):
     sample_bytes: Size = 100_000_000
     """The most text to train on."""
     vocab_size: Count | None = None
-    """Entries to learn, bytes and special tokens included. The default is 4,096."""
+    """Entries to learn, bytes and special tokens included. The default suits the text: 640 for 20 kB, and 4,096 from
+    about 800 kB."""
     special_tokens: list[Annotated[str, Field(min_length=2)]] = []
     """Special tokens beside `<|endoftext|>`, `<|im_start|>` and `<|im_end|>`."""
     origin: str | None = Field(None, alias="from", min_length=1)
@@ -201,6 +209,11 @@ class TokenizerSettings(Settings):
         """Every special token of a tokenizer made here."""
         return list(dict.fromkeys([*SPECIAL_TOKENS, *self.special_tokens]))
 
+    def for_text(self, text_bytes: float) -> Self:
+        """These settings with a `vocab_size` for so much text. More entries would each be too rare to learn."""
+        size = 128 * round(min(_LARGEST_DEFAULT_VOCABULARY, 4.5 * math.sqrt(text_bytes)) / 128)
+        return self.model_copy(update={"vocab_size": max(size, 384 + len(self.special_tokens))})
+
     def asked_size(self) -> int:
         """The size that a tokenizer made here aims for."""
-        return 256 + len(self.specials()) if self.kind == "bytes" else self.vocab_size or 4096
+        return 256 + len(self.specials()) if self.kind == "bytes" else self.vocab_size or _LARGEST_DEFAULT_VOCABULARY

@@ -7,8 +7,9 @@ Start with `corpus_files.write_corpus`, which calls the others in this order:
 - `recurring_lines` writes those parts again without their boilerplate, if the source asks for that.
 - `deduplicate` decides which documents are trained on, held out or removed as copies, by the hashes of `split`
   and `minhash`.
+- `adjust_split` corrects the size of the validation set, and removes its near copies from training.
 - `corpus_files` writes the corpus's folder, and reads it for later stages. `file_report` says what became of each
   file.
 
-`leaks` later searches the training text for passages of held-out text. It and `minhash` share `ngrams`.
+`leaks` finds the text that two sets share, for `adjust_split` and for the evaluations. It and `minhash` share `ngrams`.
 """

@@ -6,6 +6,7 @@ corpus.json              the list of the parts that have training documents
 validation/text.parquet  the held-out documents
 validation/hashes.npy    their hashes, sorted
 dropped.jsonl            the files that were left out, if any were
+held-out/files.jsonl     the files that the held-out documents are from
 """
 
 from collections import Counter
@@ -16,14 +17,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from lehr.console import printable
+from lehr.data.corpus.adjust_split import AdjustedSplit
 from lehr.data.corpus.deduplicate import REMOVALS, TRAIN, VALIDATION, Deduplication
 from lehr.data.corpus.file_report import FileReport, outcomes
-from lehr.data.corpus.ingest import ingest, parquet_writer, text_table
+from lehr.data.corpus.ingest import ingest, parquet_writer, row_groups, text_table
 from lehr.data.corpus.read_documents import settled, text_files
 from lehr.data.corpus.recurring_lines import write_without_recurring
 from lehr.data.corpus.split import content_hash
@@ -54,7 +54,7 @@ class Part(NamedTuple):
 
     def batches(self, skipped: Sequence[int] = ()) -> Iterator[list[str]]:
         """Yield the training documents, about a megabyte at a time, without those whose numbers are in `skipped`."""
-        for table in _tables(self.stem.with_suffix(".parquet"), np.delete(self.rows()["row"], list(skipped))):
+        for table in row_groups(self.stem.with_suffix(".parquet"), np.delete(self.rows()["row"], list(skipped))):
             yield table["text"].to_pylist()
 
 
@@ -92,15 +92,30 @@ def write_corpus(
     stems = [stem for stem, _ in all_parts]
     path_part_count = len(_parts_of(path_pieces))
     deduplication = Deduplication(source, stems[:path_part_count], stems[path_part_count:])
+    adjusted = AdjustedSplit(source, deduplication) if source.adjust_split and source.validation else None
+    divided = adjusted.divided if adjusted else {}
+    if source.validation and not deduplication.count(VALIDATION) and not divided:
+        deduplication.hold_out_one(source)
+    if not deduplication.count(TRAIN):
+        raise LehrError(
+            f"all {deduplication.count(VALIDATION):,} of its distinct documents are held out, so none is left to train "
+            "on. Add documents, or change `validation`."
+        )
     for fate, reason in REMOVALS.items():
         dropped[reason] += deduplication.count(fate)
-    report = FileReport(chain(outcomes(files, path_pieces), outcomes(own_validation, validation_pieces)), deduplication)
+    for runs in divided.values():
+        kept_rows = {row for row, fate, _ in runs if fate <= VALIDATION}
+        dropped["passage of held-out text"] += sum(fate > VALIDATION and row in kept_rows for row, fate, _ in runs)
+    named = chain(outcomes(files, path_pieces), outcomes(own_validation, validation_pieces))
+    report = FileReport(named, deduplication, divided)
     report.write(folder)
 
-    train = _write_training(deduplication, dict(all_parts), folder)
+    document_count = deduplication.count(TRAIN) + deduplication.count(VALIDATION)  # Before any is divided.
+    digests = dict(all_parts) | (adjusted.rewrite(pieces) if adjusted else {})
+    train = _write_training(deduplication, digests, folder)
     validation = _write_held_out(deduplication, folder)
     facts: dict[str, Any] = {
-        "documents": train["documents"] + validation["documents"],
+        "documents": document_count,
         "bytes": train["bytes"] + validation["bytes"],
         "train": train,
         HELD_OUT: validation,
@@ -108,11 +123,10 @@ def write_corpus(
         "cut_into_passages": sum(piece.facts["long"] for piece in all_pieces),
         "formats": dict(sorted(report.read.items())),
     }
-    warnings = [deduplication.notice] if deduplication.notice else []
     misnamed = [piece.facts["misnamed"] for piece in all_pieces if piece.facts["misnamed"]]
+    facts["message"] = report.text(label, facts)
     if misnamed:
-        warnings.append(misnamed_warning(misnamed[0]))
-    facts["message"] = "\n".join([report.text(label, facts), *(f"warning: {label}: {each}" for each in warnings)])
+        facts["message"] += f"\nwarning: {label}: {misnamed_warning(misnamed[0])}"
     return facts
 
 
@@ -192,7 +206,7 @@ def _write_held_out(deduplication: Deduplication, folder: Path) -> dict[str, int
             rows = np.flatnonzero(deduplication.fates[number] == VALIDATION)
             if len(rows) == 0:
                 continue
-            for table in _tables(stem.with_suffix(".parquet"), rows):
+            for table in row_groups(stem.with_suffix(".parquet"), rows):
                 writer.write_table(table)
             index = deduplication.index(number)[rows]
             hashes.append(index["hash"].copy())  # A view would keep the other columns in memory.
@@ -211,31 +225,6 @@ def write_held_out(texts: Sequence[str], folder: Path) -> None:
     np.save(folder / HELD_OUT / "hashes.npy", np.sort(hashes))
 
 
-def _tables(path: Path, rows: NDArray[np.integer] | None = None) -> Iterator[pa.Table]:
-    """Yield a Parquet file's row groups: whole, or only the given rows, which must be sorted."""
-    with pq.ParquetFile(path) as parquet:
-        start = 0
-        for group in range(parquet.num_row_groups):
-            stop = start + parquet.metadata.row_group(group).num_rows
-            if rows is None:
-                yield parquet.read_row_group(group, use_threads=False)
-            else:
-                first, last = np.searchsorted(rows, [start, stop])
-                if last > first:
-                    table = parquet.read_row_group(group, use_threads=False)
-                    yield _rows_of(table, rows[first:last] - start)
-            start = stop
-
-
-def _rows_of(table: pa.Table, rows: NDArray[np.integer]) -> pa.Table:
-    if len(rows) == len(table):
-        return table
-    # `take` would import pyarrow.compute and pandas into every stage that reads text, so runs of rows are sliced.
-    run_starts = np.flatnonzero(np.diff(rows) != 1) + 1
-    slices = [table.slice(int(run[0]), len(run)) for run in np.split(rows, run_starts)]
-    return pa.concat_tables(slices).combine_chunks()
-
-
 def parts(folder: Path) -> list[Part]:
     """Return a corpus's training parts, in order."""
     entries = read_json(folder / "corpus.json", FORMAT)["parts"]
@@ -250,7 +239,7 @@ def held_out_hashes(folder: Path) -> NDArray[np.uint64]:
 def documents(folder: Path, split: str) -> Iterator[str]:
     """Yield a corpus's documents. `split` is `train` or `validation`."""
     if split == HELD_OUT:
-        for table in _tables(folder / HELD_OUT / "text.parquet"):
+        for table in row_groups(folder / HELD_OUT / "text.parquet"):
             yield from table["text"].to_pylist()
         return
     for part in parts(folder):

@@ -11,8 +11,13 @@ from lehr.errors import LehrError
 from lehr.params.data import Source
 
 # The fates of a document. Those up to VALIDATION are kept.
-TRAIN, VALIDATION, DUPLICATE, NEAR_DUPLICATE, EMPTIED = range(5)
-REMOVALS = {DUPLICATE: "duplicate", NEAR_DUPLICATE: "near duplicate", EMPTIED: "only recurring lines"}
+TRAIN, VALIDATION, DUPLICATE, NEAR_DUPLICATE, EMPTIED, COPY_OF_HELD_OUT = range(6)
+REMOVALS = {
+    DUPLICATE: "duplicate",
+    NEAR_DUPLICATE: "near duplicate",
+    EMPTIED: "only recurring lines",
+    COPY_OF_HELD_OUT: "copy of held-out text",
+}
 """What each of the other fates is called in reports."""
 AT_ONCE = 1 << 20
 """How many hashes are sorted together, unless that would take more than 64 passes."""
@@ -33,21 +38,12 @@ class Deduplication:
         self.fates = [
             self._split(source, number, is_validation_file=number >= len(parts)) for number in range(len(self.stems))
         ]
-        self.notice: str | None = None
-        """A warning for the user, if there is one."""
 
         self._remove_repeats(None, DUPLICATE)
         if source.near_duplicates:
             # Locality-sensitive hashing: two documents are near duplicates if any band of their MinHashes is equal.
             for band in range(len(self._bands(0))):
                 self._remove_repeats(band, NEAR_DUPLICATE)
-        if source.validation and not self.count(VALIDATION):
-            self._hold_out_one(source)
-        if not self.count(TRAIN):
-            raise LehrError(
-                f"all {self.count(VALIDATION):,} of its distinct documents are held out, so none is left to train on. "
-                "Add documents, or change `validation`."
-            )
 
     def index(self, number: int) -> NDArray[np.void]:
         """Return the hashes and sizes of a part's documents."""
@@ -108,7 +104,7 @@ class Deduplication:
             repeats = order[1:][repeats_previous]
             all_fates[documents[repeats]] = fate
 
-    def _hold_out_one(self, source: Source) -> None:
+    def hold_out_one(self, source: Source) -> None:
         """A small source may have no document under the threshold. The nearest one then stands in."""
         keys_by_part = [self.index(number)["key"] for number in range(len(self.stems))]
         training_keys = [keys[fates == TRAIN] for keys, fates in zip(keys_by_part, self.fates, strict=True)]
@@ -123,9 +119,3 @@ class Deduplication:
         lowest_key = distinct_keys[0]
         for keys, fates in zip(keys_by_part, self.fates, strict=True):
             fates[(keys == lowest_key) & (fates == TRAIN)] = VALIDATION
-        sufficient_share = math.ceil(int(lowest_key) / 2**64 * 1000) / 1000
-        self.notice = (
-            f"it is too small for `validation: {source.validation:.3g}` to hold anything out, so one {unit} of "
-            f"{len(distinct_keys):,} stands in. Which one may change as you add more. "
-            f"`validation: {sufficient_share}` would keep it held out."
-        )

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from lehr.console import Progress
 from lehr.data.corpus.minhash import band_hashes
@@ -234,14 +235,16 @@ def write_part(
     stem: Path,
     similarity: float | None,
     report_progress: Callable[[], None] = lambda: None,
+    most_bytes: int | None = None,
 ) -> None:
     """Take documents until the part is full, and write its files."""
+    most_bytes = most_bytes or PART_BYTES
     indexes = []
     bands = []
     size = 0
     with parquet_writer(stem.with_suffix(".parquet")) as writer:
-        while size < PART_BYTES:
-            group = _take(documents, min(GROUP_BYTES, PART_BYTES - size))
+        while size < most_bytes:
+            group = _take(documents, min(GROUP_BYTES, most_bytes - size))
             if not group:
                 break
             size += sum(len(document.data) for document in group)
@@ -280,3 +283,28 @@ def text_table(texts: Sequence[bytes]) -> pa.Table:
     offsets = pa.py_buffer(np.cumsum([0, *map(len, texts)], dtype=np.int32))
     column = pa.StringArray.from_buffers(len(texts), offsets, pa.py_buffer(b"".join(texts)))
     return pa.Table.from_arrays([column], schema=SCHEMA)
+
+
+def row_groups(path: Path, rows: NDArray[np.integer] | None = None) -> Iterator[pa.Table]:
+    """Yield a Parquet file's row groups: whole, or only the given rows, which must be sorted."""
+    with pq.ParquetFile(path) as parquet:
+        start = 0
+        for group in range(parquet.num_row_groups):
+            stop = start + parquet.metadata.row_group(group).num_rows
+            if rows is None:
+                yield parquet.read_row_group(group, use_threads=False)
+            else:
+                first, last = np.searchsorted(rows, [start, stop])
+                if last > first:
+                    table = parquet.read_row_group(group, use_threads=False)
+                    yield _rows_of(table, rows[first:last] - start)
+            start = stop
+
+
+def _rows_of(table: pa.Table, rows: NDArray[np.integer]) -> pa.Table:
+    if len(rows) == len(table):
+        return table
+    # `take` would import pyarrow.compute and pandas into every stage that reads text, so runs of rows are sliced.
+    run_starts = np.flatnonzero(np.diff(rows) != 1) + 1
+    slices = [table.slice(int(run[0]), len(run)) for run in np.split(rows, run_starts)]
+    return pa.concat_tables(slices).combine_chunks()

@@ -9,13 +9,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lehr.data.corpus.ngrams import Hashes, Indices, Words
+from lehr.params.data import OVERLAP_WORDS
 
 MOST_CHARACTERS = 50_000_000
-"""How much of a held-out set is looked for in order to take it out of the training text."""
+"""How much of a held-out set `overlap: drop` looks for."""
 _BATCH_CHARACTERS = 1 << 20
 _FILTER_BITS = 25
 _STRETCH_WORDS = 32
 """A shorter match may be a stock phrase. An edit in a copy leaves a gap of fewer words between two matches."""
+_LONGEST_INSERTION = 8
+_FEWEST_WORDS = 3
+_MOST_WORDS = 10_000_000
+"""How much of the originals is kept: about the 64 MB from which a validation set is sampled for scoring."""
+_ORIGINAL = np.dtype([("hash", "<u8"), ("start", "<i4"), ("document", "<i4"), ("document_words", "<i4")])
 
 Mask = NDArray[np.bool_]
 
@@ -82,13 +88,17 @@ class Passages:
         """`documents` has the number of each passage's document, and `length` is that of an n-gram."""
         words = Words(texts)
         self._passage_of_word = words.texts
-        self._document_of_word = documents[words.texts]
         self._word_counts = np.bincount(words.texts, minlength=len(texts))
-        ngrams, ngram_starts = words.ngrams(length, self._document_of_word)
-        wholes, whole_starts, whole_lengths = words.short_runs(length, self._document_of_word)
+        document_of_word = documents[words.texts]
+        ngrams, ngram_starts = words.ngrams(length, document_of_word)
+        wholes, whole_starts, whole_lengths = words.short_runs(length, document_of_word)
+
+        # Each of these has an entry for every hash. Words are numbered through all the passages.
         self.hashes = np.concatenate([ngrams, wholes])
-        self._starts = np.concatenate([ngram_starts, whole_starts])
-        self._stops = np.concatenate([ngram_starts + length, whole_starts + whole_lengths])
+        self.starts = np.concatenate([ngram_starts, whole_starts])
+        self.stops = np.concatenate([ngram_starts + length, whole_starts + whole_lengths])
+        self.documents = document_of_word[self.starts]
+        self.document_words = np.bincount(document_of_word)[self.documents]
 
     @classmethod
     def in_batches(cls, texts: Sequence[str], documents: Indices, length: int) -> Iterator["Passages"]:
@@ -98,45 +108,68 @@ class Passages:
             yield cls(batch, documents[start : start + len(batch)], length)
             start += len(batch)
 
-    def hashes_by_document(self) -> Hashes:
-        """Return each hash once for every document that has it."""
-        documents = self._document_of_word[self._starts]
-        order = np.lexsort((self.hashes, documents))
-        is_first = np.ones(len(order), bool)
-        is_first[1:] = (np.diff(self.hashes[order]) != 0) | (np.diff(documents[order]) != 0)
-        return self.hashes[order][is_first]
-
-    def copies(self, other: HashSet) -> Mask:
-        """Return which passages are in good part a copy of other text: by half, or by a fifth and a whole stretch."""
-        shared = self._per_passage(self._matched(other))
-        needed = np.minimum(self._word_counts / 2, np.maximum(_STRETCH_WORDS, self._word_counts / 5))
-        return (shared >= needed) & (shared > 0)
-
     def seen(self, other: HashSet) -> Mask:
-        """Return which passages have over a quarter of their words in stretches of other text.
+        """Return which passages have over a quarter of their words in stretches of other text."""
+        matches = np.flatnonzero(other.has(self.hashes))
+        return self._in_stretches(matches, False, self.document_words[matches]) > self._word_counts / 4
 
-        Matches with short gaps between them form one stretch. It counts if it is long, or is half of its document.
+    def copies(self, originals: "Originals") -> Mask:
+        """Return which passages have over a tenth of their words in stretches of the originals.
+
+        Here a stretch must also follow its original in order. The chance matches of repetitive text do not.
         """
-        matched = np.flatnonzero(self._matched(other))
-        if not len(matched):
-            return np.zeros(len(self._word_counts), bool)
-        documents = self._document_of_word
-        is_break = (np.diff(matched) > _STRETCH_WORDS) | (np.diff(documents[matched]) != 0)
-        starts = matched[np.r_[True, is_break]]
-        stops = matched[np.r_[is_break, True]] + 1
-        document_words = np.bincount(documents)[documents[starts]]
-        counts = stops - starts >= np.minimum(_STRETCH_WORDS, document_words / 2)
-        return self._per_passage(self._words_within(starts[counts], stops[counts])) > self._word_counts / 4
+        matches = np.flatnonzero(originals.has(self.hashes))
+        entries = np.searchsorted(originals.hashes, self.hashes[matches])
+        jumps = abs(np.diff(originals.starts[entries] - self.starts[matches])) > _LONGEST_INSERTION
+        shorter_document = np.minimum(self.document_words[matches], originals.document_words[entries])
+        return self._in_stretches(matches, jumps, shorter_document) > self._word_counts / 10
 
-    def _matched(self, other: HashSet) -> Mask:
-        """Return which words are part of an n-gram that the other text has."""
-        found = other.has(self.hashes)
-        return self._words_within(self._starts[found], self._stops[found])
+    def _in_stretches(self, matches: Indices, breaks: Mask | bool, document_words: Indices) -> Indices:
+        """Count each passage's words that are in a stretch: a run of matches with 32 words, or half a document.
 
-    def _words_within(self, starts: Indices, stops: Indices) -> Mask:
+        `breaks` says which matches cannot continue the one before.
+        """
+        if not len(matches):
+            return np.zeros(len(self._word_counts), int)
+        starts, stops = self.starts[matches], self.stops[matches]
+        breaks = breaks | (starts[1:] - stops[:-1] > _STRETCH_WORDS) | (np.diff(self.documents[matches]) != 0)
+        is_first, is_last = np.r_[True, breaks], np.r_[breaks, True]
+        new_words = np.where(is_first, stops - starts, np.minimum(stops - starts, np.diff(stops, prepend=0)))
+        matched_words = np.add.reduceat(new_words, np.flatnonzero(is_first))
+        words = document_words[is_first]
+        needed = np.clip(words / 2, np.minimum(words, OVERLAP_WORDS), _STRETCH_WORDS)
+        counts = matched_words >= needed
+        starts, stops = starts[is_first], stops[is_last]
+
         size = len(self._passage_of_word) + 1
-        open_ranges = np.cumsum(np.bincount(starts, minlength=size) - np.bincount(stops, minlength=size))
-        return open_ranges[:-1] > 0
+        depth = np.cumsum(np.bincount(starts[counts], minlength=size) - np.bincount(stops[counts], minlength=size))
+        return np.bincount(self._passage_of_word[depth[:-1] > 0], minlength=len(self._word_counts))
 
-    def _per_passage(self, words: Mask) -> Indices:
-        return np.bincount(self._passage_of_word[words], minlength=len(self._word_counts))
+
+class Originals(HashSet):
+    """Text whose near copies are sought: its n-grams, each with where it first stands.
+
+    Boilerplate, which many of its documents share, is left out, since it makes no document a copy.
+    """
+
+    def __init__(self, batches: Iterable[Passages]) -> None:
+        tables = [np.empty(0, _ORIGINAL)]
+        words = documents = 0
+        for batch in batches:
+            table = np.empty(len(batch.hashes), _ORIGINAL)
+            document_numbers = np.unique(batch.documents, return_inverse=True)[1]
+            table["hash"], table["document_words"] = batch.hashes, batch.document_words
+            table["start"], table["document"] = words + batch.starts, documents + document_numbers
+            tables.append(table[batch.document_words >= _FEWEST_WORDS])
+            words += int(batch.stops.max(initial=0))
+            documents += int(document_numbers.max(initial=-1)) + 1
+            if words > _MOST_WORDS:
+                break
+        table = np.concatenate(tables)
+        table = table[np.argsort(table["hash"], kind="stable")]
+        is_first = np.diff(table["hash"], prepend=~table["hash"][:1]) != 0
+        is_new_document = is_first | (np.diff(table["document"], prepend=-1) != 0)
+        documents_with_it = np.bincount(np.cumsum(is_first) - 1, is_new_document)
+        table = table[is_first][documents_with_it <= max(4, documents / 4)]
+        super().__init__([table["hash"]])
+        self.starts, self.document_words = table["start"], table["document_words"]

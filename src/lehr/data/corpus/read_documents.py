@@ -8,9 +8,8 @@ from fractions import Fraction
 from itertools import chain
 from typing import NamedTuple
 
-from lehr.console import warn
 from lehr.data.corpus.filters import TextFilters
-from lehr.data.corpus.split import content_hash
+from lehr.data.corpus.split import content_hash, tolerated_bytes
 from lehr.data.io.archives import members
 from lehr.data.io.files import File, without
 from lehr.data.io.formats import format_of, is_archive, starts_as_json_lines
@@ -81,8 +80,6 @@ def settled(source: Source, files: Sequence[File]) -> Source:
         is_one_text = len(files) == 1 and format_of(files[0], source) == "text" and not is_archive(files[0], source)
         has_validation_files = isinstance(source.validation, str)
         changes["split"] = "end" if is_one_text and not has_validation_files else "hash"
-        if changes["split"] == "end" and source.validation and not source.path.endswith(files[0].name):
-            warn(f"{source.path} has one file, so its end is held out. Set `split: end` before you add more.")
     return source.model_copy(update=changes)
 
 
@@ -349,16 +346,29 @@ def share_for_size(source: Source, files: Sequence[File], size: int, sample_byte
     last_key = 0
     for key, document_size in sorted(keys_and_sizes):
         if bytes_needed <= 0 and key > last_key:
-            return (last_key + key) / 2**65
+            break
         bytes_needed -= document_size
         last_key = key
-    return last_key / 2**65
+    share = (last_key + key) / 2**65
+    # Among few documents, that share may be far from the text's. An adjusted split would then not keep to it.
+    least, most = tolerated_bytes(share, total)
+    is_kept = least <= size - bytes_needed <= most and max(each for _, each in keys_and_sizes) <= size / 8
+    return share if is_kept or not source.adjust_split else size / total
+
+
+def text_size(source: Source, files: Sequence[File], sample_bytes: int = 4 << 20) -> int:
+    """Return the bytes of a source's distinct text, before any filter. Above `sample_bytes`, that is an estimate."""
+    files = text_files(source, files, Counter())
+    source = settled(source, files).model_copy(update={"filters": [], "max_bytes": None})
+    shuffled = sorted(files, key=lambda file: content_hash(ascii(file.name)))
+    keys_and_sizes, estimated_total = _sample(source, shuffled, sample_bytes)
+    return round(estimated_total or sum(size for _, size in keys_and_sizes))
 
 
 def _sample(source: Source, files: Sequence[File], sample_bytes: int) -> tuple[list[tuple[int, int]], float | None]:
     """Read the start of a source, and return the key and size of each distinct document.
 
-    If text remains after `sample_bytes`, also return an estimate of the bytes of text in all files.
+    If text remains after `sample_bytes`, also return an estimate of the bytes of distinct text in all files.
     """
     reading = Documents(source.model_copy(update={"validation": 0.0}), source.max_bytes)
     by_hash: dict[int, tuple[int, int]] = {}
@@ -369,7 +379,8 @@ def _sample(source: Source, files: Sequence[File], sample_bytes: int) -> tuple[l
             if reading.bytes > sample_bytes:
                 stored_read = max(1, stored_before + file.size * reading.reader.share())
                 stored_total = sum(each.size for each in files)
-                return list(by_hash.values()), reading.bytes * stored_total / stored_read
+                distinct_bytes = sum(size for _, size in by_hash.values())
+                return list(by_hash.values()), distinct_bytes * stored_total / stored_read
         if reading.stopped:
             break
         stored_before += file.size

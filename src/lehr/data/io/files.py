@@ -54,6 +54,11 @@ class File(NamedTuple):
         path = self.location.partition("?")[0] if on_web else self.name
         return path.rpartition("/")[2]
 
+    @property
+    def stored_name(self) -> str:
+        """Its name as results may hold it: without a URL's query, which may be a secret."""
+        return self.base_name if self.remote and "?" in self.location else self.name
+
     @contextmanager
     def open(self, seekable: bool = True) -> Iterator[BinaryIO]:
         """Open its bytes. A remote file is fetched as it is read, in one request unless it must be `seekable`."""

@@ -198,16 +198,16 @@ class Reader:
         """Yield the records of one file. Empty rows are counted and left out."""
         file_format = format_of(file, self.options)
         unit = "row" if file_format in _ARROW_FORMATS else "line"
-        prefix = f"{file}, {unit} "
+        prefix, name = f"{file}, {unit} ", file.stored_name
         has_header = file_format in _DELIMITERS and not self.options.columns
         for number, value in self._rows(file, file_format):
             where = str(file) if file_format == "text" else f"{prefix}{number}"
             if isinstance(value, list) and self.options.columns:
                 value = _named_items(value, self.options.columns)
             if isinstance(value, dict) and value:
-                yield Record(value, where, has_header, file.name)
+                yield Record(value, where, has_header, name)
             elif isinstance(value, str) and value.strip():
-                yield Record({"text": value}, where, file=file.name)
+                yield Record({"text": value}, where, file=name)
             elif isinstance(value, BadRow):
                 self.reject(BadRow(f"{where}: {value}", value.reason))
             elif isinstance(value, str | dict | None):

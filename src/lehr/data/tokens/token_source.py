@@ -161,7 +161,7 @@ class TokenSource:
         piece = self.pieces.get(["tokens", self.ids[file.location], layout, field, start, max_tokens], build)
         name = f"{piece.files['tokens.npy'][:16]}.npy"
         link(piece.folder / "tokens.npy", self.folder / name)
-        return {"name": _stored_name(file), "file": name, "dtype": dtype.name, **piece.facts}
+        return {"name": file.stored_name, "file": name, "dtype": dtype.name, **piece.facts}
 
 
 def _write_shard(
@@ -191,18 +191,13 @@ def _write_shard(
 
 def _remote_entry(file: File, layout: Layout, max_tokens: int | None) -> Entry:
     return {
-        "name": _stored_name(file),
+        "name": file.stored_name,
         "url": masked_url(file.location),
         "version": retrying()(remote.current_version, file.location),
         "offset": layout.offset,
         "dtype": layout.dtype,
         "tokens": min(layout.tokens, max_tokens or layout.tokens),
     }
-
-
-def _stored_name(file: File) -> str:
-    has_query = file.remote and "?" in file.location  # The name then ends with the query, which may be a secret.
-    return file.base_name if has_query else file.name
 
 
 def _counts(entries: Sequence[Entry]) -> dict[str, Any]:

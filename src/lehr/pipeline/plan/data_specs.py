@@ -5,6 +5,7 @@ from typing import Any
 
 from lehr.data.io.files import is_remote, list_files, local_path, without
 from lehr.data.tokenizer import ready_made
+from lehr.disk import digest
 from lehr.errors import LehrError
 from lehr.params.data import Source, TokenizerSettings
 from lehr.pipeline.plan import media_specs
@@ -42,8 +43,33 @@ def _add_source(plan: Plan, name: str, source: Source) -> None:
         files[f"{key}.validation"] = plan.lock.pin(f"{key}.validation", source.validation)
     elif isinstance(source.validation, int) and source.kind == "text" and pin["digest"]:
         settings["validation"] = _locked_share(plan, name, source, pin)
-    size = min(pin["bytes"], source.max_bytes or pin["bytes"])
-    plan.add(Spec.new(f"sources/{name}", "source", settings, files=files, estimate={"bytes": size}))
+    estimate = {"bytes": min(pin["bytes"], source.max_bytes or math.inf)}
+    if source.kind == "text":
+        estimate["text_bytes"] = min(_text_bytes(plan, f"{key}.path", source, pin), source.max_bytes or math.inf)
+    plan.add(Spec.new(f"sources/{name}", "source", settings, files=files, estimate=estimate))
+
+
+def _text_bytes(plan: Plan, key: str, source: Source, pin: Pin) -> int:
+    """Return the size of a source's text. That of local files is measured, since a PDF's own size says little.
+
+    sources.lock keeps the measurement, so a machine without the files plans the same.
+    """
+    lock = plan.lock
+    reading = [source.reading().chosen(), source.field, source.exclude]
+    name = f"text of {source.path} ({digest(reading)[:8]})"
+    known = lock.new.get(name) or lock.old.get(name, {})
+    if known and known["digest"] == pin["digest"]:
+        return known["bytes"]
+    if is_remote(source.path) or key in lock.absent:
+        return uncompressed_bytes(pin)
+    from lehr.data.corpus.read_documents import text_size
+
+    try:
+        size = text_size(source, without(list_files(source.path, lock.project.home), source.exclude))
+    except LehrError:  # The source's stage names every file that cannot be read.
+        return uncompressed_bytes(pin)
+    lock.new[name] = {"digest": pin["digest"], "bytes": size}
+    return size
 
 
 def own_settings(settings: dict[str, Any]) -> dict[str, Any]:
@@ -87,6 +113,11 @@ def add_tokenizers(plan: Plan) -> None:
             if source not in text_sources:
                 raise problem(f"{key}.train_on", f"{source} is `kind: {sources[source].kind}`, and not text.")
         gate = plan.gate(stage, "tokenizer_gate", {source: Need(f"sources/{source}") for source in tokenizer.train_on})
+        if tokenizer.train_on and tokenizer.vocab_size is None:
+            sizes = [
+                plan.specs[f"sources/{source}"].estimate["text_bytes"] or math.inf for source in tokenizer.train_on
+            ]
+            tokenizer = tokenizer.for_text(sum(sizes))
         files = {}
         if tokenizer.origin:
             pin = _pin_tokenizer(plan, f"{key}.from", tokenizer)
@@ -259,10 +290,9 @@ def estimated_tokens(plan: Plan, tokenizer: str, source: str) -> float | None:
         vocab_size = plan.vocab_sizes.get(tokenizer) or _GUESSED_VOCAB_SIZE
         is_16_bit = entry.dtype == "uint16" or (entry.dtype is None and vocab_size <= 2**16)
         return size / (2 if is_16_bit else 4)
-    text_bytes = uncompressed_bytes(spec.files[f"sources.{source}.path"])
-    if entry.max_bytes:
-        text_bytes = min(text_bytes, entry.max_bytes)
-    return text_bytes / bytes_a_token(plan, tokenizer)
+    share = spec.settings["validation"]
+    training_share = 1 - share if isinstance(share, float) else 1
+    return training_share * spec.estimate["text_bytes"] / bytes_a_token(plan, tokenizer)
 
 
 def uncompressed_bytes(pin: Pin) -> int:
@@ -273,5 +303,5 @@ def uncompressed_bytes(pin: Pin) -> int:
 def bytes_a_token(plan: Plan, tokenizer: str) -> float:
     """Guess the bytes of text per token, for a tokenizer that may not exist yet."""
     vocab_size = plan.vocab_sizes.get(tokenizer) or _GUESSED_VOCAB_SIZE
-    is_byte_level = vocab_size < 512
-    return 1 if is_byte_level else 3.5
+    # This line fits English, where 384 entries give 1.9 and 4,096 give 3.7.
+    return min(4.2, 0.55 * math.log2(vocab_size) - 2.8) if vocab_size >= 300 else 1

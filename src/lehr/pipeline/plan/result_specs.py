@@ -52,7 +52,7 @@ def _add_evaluation(plan: Plan, model: str, model_runtime: Runtime, pins_by_eval
     # A model is scored on the media that it has adapters for.
     media_sources = [name for name, source in params.sources.items() if getattr(info.senses, source.kind, None)]
     evals = {name: entry for name, entry in params.evals.items() if entry.models is None or model in entry.models}
-    default_context = info.context if info.shape else min(info.context, _DOWNLOADED_CONTEXT)
+    default_context = info.max_context if info.shape else min(info.max_context, _DOWNLOADED_CONTEXT)
     context = min(info.max_context, params.report.context or default_context)
 
     # `models` is left out, so that adding another model to an entry does not score this one again.

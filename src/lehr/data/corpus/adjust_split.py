@@ -1,0 +1,216 @@
+"""A validation set of about the size that was asked for, in many units, and without copies in the training set.
+
+Hashes alone give that only for many short and distinct documents. Such a split is left as it is.
+"""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lehr.data.corpus.deduplicate import COPY_OF_HELD_OUT, TRAIN, VALIDATION, Deduplication
+from lehr.data.corpus.ingest import INDEX, row_groups, write_part
+from lehr.data.corpus.leaks import Mask, Originals, Passages
+from lehr.data.corpus.ngrams import Indices
+from lehr.data.corpus.read_documents import Document, cut
+from lehr.data.corpus.split import content_hash, tolerated_bytes
+from lehr.data.io.pieces import Pieces, in_parallel
+from lehr.params.data import Source
+
+_IN_MEMORY_BYTES = 32 << 20
+"""Only a source up to this size is cut into passages. A larger one has enough documents, since none is very long."""
+_PASSAGE_SIZES = (96, 256, 1024, 4096)  # They are few, so that a growing source seldom changes its passages.
+_SENTENCE_END = re.compile(r"[.!?]\s+|[\n。！？]\s*")
+_RECORD_BYTES = 512
+_NGRAM_WORDS = 8
+"""So short an n-gram survives in a copy that has every tenth word changed."""
+
+
+class _Documents:
+    """The documents of a part, as units that are each trained on, held out or removed."""
+
+    def __init__(self, stem: Path, fates: NDArray[np.uint8]) -> None:
+        self.stem = stem
+        self.fates = fates
+
+    def index(self) -> NDArray[np.void]:
+        return np.load(self.stem.with_suffix(".index.npy"))
+
+    def size(self, units: Mask) -> int:
+        return int(self.index()["bytes"][units].sum())
+
+    def batches(self, fate: int) -> Iterator[Passages]:
+        """Yield the units that have a fate."""
+        for table in row_groups(self.stem.with_suffix(".parquet"), np.flatnonzero(self.fates == fate)):
+            texts = table["text"].to_pylist()
+            yield Passages(texts, np.arange(len(texts)), _NGRAM_WORDS)
+
+
+class _CutDocuments(_Documents):
+    """The documents of a part, of which the long ones are cut into passages. Those are the units."""
+
+    def __init__(self, whole: _Documents, source: Source, held_out_bytes: float) -> None:
+        # A short record stays whole unless it would be most of what is held out.
+        longest_whole = max(held_out_bytes / 8, min(_RECORD_BYTES, held_out_bytes / 2))
+        size = max((size for size in _PASSAGE_SIZES if size <= held_out_bytes / 16), default=_PASSAGE_SIZES[0])
+        kept = np.flatnonzero(whole.fates <= VALIDATION)
+        tables = row_groups(whole.stem.with_suffix(".parquet"), kept)
+        texts = (text for table in tables for text in table["text"].to_pylist())
+
+        self.texts: list[str] = []
+        rows = []
+        index = []
+        for row, text, entry in zip(kept, texts, whole.index()[kept].tolist(), strict=True):
+            text_hash, key, text_bytes, at_end = entry
+            characters = max(_PASSAGE_SIZES[0], size * len(text) // text_bytes)
+            passages = list(_passages(text, characters)) if text_bytes > longest_whole else [text]
+            for passage in passages:
+                has_own_key = len(passages) > 1 and not source.group_by
+                index.append((text_hash, content_hash(passage) if has_own_key else key, len(passage.encode()), at_end))
+            self.texts += passages
+            rows += [row] * len(passages)
+        self._index = np.array(index, INDEX)
+        self.rows: Indices = np.array(rows, int)
+        """The document of each unit."""
+        super().__init__(whole.stem, whole.fates[self.rows])
+
+    def index(self) -> NDArray[np.void]:
+        return self._index
+
+    def run_numbers(self) -> Indices:
+        """Number the runs of a document's passages that have the same fate. Each run will be a document."""
+        return np.cumsum((np.diff(self.rows, prepend=-1) != 0) | (np.diff(self.fates.astype(int), prepend=-1) != 0))
+
+    def batches(self, fate: int) -> Iterator[Passages]:
+        units = np.flatnonzero(self.fates == fate)
+        return Passages.in_batches([self.texts[unit] for unit in units], self.run_numbers()[units], _NGRAM_WORDS)
+
+    def runs(self) -> Iterator[tuple[int, int, str]]:
+        """Yield the row, the fate and the text of each run."""
+        starts = np.flatnonzero(np.diff(self.run_numbers(), prepend=0)).tolist()
+        for start, stop in pairwise([*starts, len(self.texts)]):
+            yield int(self.rows[start]), int(self.fates[start]), "".join(self.texts[start:stop])
+
+
+def _passages(text: str, size: int) -> Iterator[str]:
+    """Yield a text in passages of `size` characters or somewhat more, each ending with a sentence or a line."""
+    start = 0
+    for end in [*(match.end() for match in _SENTENCE_END.finditer(text)), len(text)]:
+        if end - start >= size or end == len(text):
+            yield from cut([text[start:end]], 4 * size)
+            start = end
+
+
+class AdjustedSplit:
+    """Changes the fates of a `Deduplication`. A document that ends up on both sides is replaced by `rewrite`."""
+
+    def __init__(self, source: Source, deduplication: Deduplication) -> None:
+        self.source = source
+        self.deduplication = deduplication
+        self.parts = [_Documents(*part) for part in zip(deduplication.stems, deduplication.fates, strict=True)]
+        self.total = sum(part.size(part.fates <= VALIDATION) for part in self.parts)
+        self.share = None if isinstance(source.validation, str) else source.validation
+        """None if the setting names files."""
+        if self.total <= _IN_MEMORY_BYTES:
+            wanted = max(self.share * self.total, tolerated_bytes(self.share, self.total)[0]) if self.share else None
+            self.parts = [_CutDocuments(part, source, wanted or self._size(VALIDATION)) for part in self.parts]
+        if self.share:
+            self._hold_out(self.share)
+        self._remove_copies()
+
+        self.divided: dict[int, list[tuple[int, int, str]]] = {}
+        """By the number of each part that has a divided document, the row, the fate and the text of its runs."""
+        for number, part in enumerate(self.parts):
+            if isinstance(part, _CutDocuments):
+                runs = list(part.runs())
+                if len(runs) > len(set(part.rows.tolist())):
+                    self.divided[number] = runs
+                fates = deduplication.fates[number]
+                fates[part.rows] = COPY_OF_HELD_OUT
+                np.minimum.at(fates, part.rows, part.fates)  # A document counts as trained on if any of it is.
+
+    def _size(self, fate: int) -> int:
+        return sum(part.size(part.fates == fate) for part in self.parts)
+
+    def _keys(self, number: int) -> NDArray[np.uint64]:
+        """Return a key for each unit of a part. Those with the lowest keys are held out."""
+        index = self.parts[number].index()
+        if self.source.split != "end":
+            return index["key"]
+        places = (number << 32) + np.arange(len(index))
+        return (np.where(index["at_end"], 1 << 61, 1 << 62) - places).astype(np.uint64)
+
+    def _hold_out(self, share: float) -> None:
+        """Hold out the units whose keys are below a threshold, which moves from the share only as far as it must."""
+        threshold = 1 << 61 if self.source.split == "end" else math.ceil(share * 2**64) - 1
+        self._hold_out_up_to(threshold)
+        least, most = tolerated_bytes(share, self.total)
+        held_out = self._size(VALIDATION)
+        if least <= held_out <= most:
+            return
+        kept = [part.fates <= VALIDATION for part in self.parts]
+        keys = np.concatenate([self._keys(number)[mask] for number, mask in enumerate(kept)])
+        sizes = np.concatenate([part.index()["bytes"][mask] for part, mask in zip(self.parts, kept, strict=True)])
+        thresholds, group_of_unit = np.unique(keys, return_inverse=True)
+        outcomes = np.cumsum(np.bincount(group_of_unit, sizes))[:-1]  # The last group stays, to be trained on.
+        if len(outcomes):
+            miss = np.maximum(1, np.maximum(least / outcomes, outcomes / most))
+            best = np.lexsort((abs(outcomes - held_out), miss))[0]
+            self._hold_out_up_to(int(thresholds[best]))
+
+    def _hold_out_up_to(self, threshold: int) -> None:
+        for number, part in enumerate(self.parts):
+            kept = part.fates <= VALIDATION
+            part.fates[kept] = self._keys(number)[kept] <= np.uint64(threshold)  # True is VALIDATION.
+
+    def _remove_copies(self) -> None:
+        """Remove from training what repeats held-out text, provided that half of the training text is left.
+
+        Where each text has very many copies, less is held out. If that does not help either, the copies stay, and the
+        evaluation finds that the held-out text was seen.
+        """
+        for reduction in (1, 2, 4) if self.share else (1,):
+            if self.share and reduction > 1:
+                self._hold_out(self.share / reduction)
+            held_out = Originals(batch for part in self.parts for batch in part.batches(VALIDATION))
+            copies = list(in_parallel(partial(_copies, held_out), self.parts))
+            if sum(part.size(mask) for part, mask in zip(self.parts, copies, strict=True)) <= self._size(TRAIN) / 2:
+                for part, mask in zip(self.parts, copies, strict=True):
+                    part.fates[mask] = COPY_OF_HELD_OUT
+                return
+        if self.share:
+            self._hold_out(self.share)
+
+    def rewrite(self, pieces: Pieces) -> dict[Path, str]:
+        """Write the parts with divided documents again, a document for each run. Returns their hashes, by stem."""
+        digests = {}
+        for number, runs in self.divided.items():
+            kept = [(fate, text) for _, fate, text in runs if fate <= VALIDATION]
+            documents = [Document(text.encode(), content_hash(text), 0, False) for _, text in kept]
+            key = ["divided", [document.hash for document in documents]]
+            piece = pieces.get(key, partial(_write_whole_part, documents))
+            stem = piece.folder / "00000"
+            self.deduplication.stems[number] = stem
+            self.deduplication.fates[number] = np.array([fate for fate, _ in kept], np.uint8)
+            digests[stem] = piece.files["00000.parquet"]
+        return digests
+
+
+def _copies(held_out: Originals, part: _Documents) -> Mask:
+    """Return which units of a part are for training, and repeat held-out text."""
+    is_copy = np.zeros(len(part.fates), bool)
+    is_training = part.fates == TRAIN
+    if len(held_out.hashes) and is_training.any():
+        is_copy[is_training] = np.concatenate([batch.copies(held_out) for batch in part.batches(TRAIN)])
+    return is_copy
+
+
+def _write_whole_part(documents: Sequence[Document], folder: Path) -> dict[str, Any]:
+    write_part(iter(documents), folder / "00000", None, most_bytes=sum(len(each.data) for each in documents))
+    return {}
