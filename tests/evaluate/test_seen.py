@@ -200,3 +200,14 @@ def test_ready_made_tokens_are_searched(sandbox):
         list(documents(sandbox.results / "sources/notes", "validation")),
     )
     assert score.seen.tolist() == [held_out[number] in TEXTS for number in score.documents]
+
+
+def test_passages_that_another_source_of_the_mixture_holds_out_stay_unseen(sandbox):
+    chapters = prose(3, 4, 2000)
+    put(sandbox, "book.jsonl", chapters)
+    put(sandbox, "notes.jsonl", prose(40, 5, 2000) + chapters)
+    book = {"path": "data/book.jsonl", "validation": 0.1}
+    sandbox.set(sources={"book": book, "notes": {"validation": 0}}, defaults={"mixture": {"book": 1}})
+    sandbox.build("evals/small")
+    assert sandbox.facts("gates/models/small")["dropped"] == {"notes": {"held out by another source": 3}}
+    assert scores(sandbox, "small")["book"].figures["seen"] == 0

@@ -16,20 +16,19 @@ from numpy.typing import NDArray
 
 from lehr.data.corpus.deduplicate import COPY_OF_HELD_OUT, TRAIN, VALIDATION, Deduplication
 from lehr.data.corpus.ingest import INDEX, row_groups, write_part
-from lehr.data.corpus.leaks import Mask, Originals, Passages
+from lehr.data.corpus.leaks import COPY_WORDS, Mask, Originals, Passages
 from lehr.data.corpus.ngrams import Indices
 from lehr.data.corpus.read_documents import Document, cut
 from lehr.data.corpus.split import content_hash, tolerated_bytes
 from lehr.data.io.pieces import Pieces, in_parallel
 from lehr.params.data import Source
 
-_IN_MEMORY_BYTES = 32 << 20
+IN_MEMORY_BYTES = 32 << 20
 """Only a source up to this size is cut into passages. A larger one has enough documents, since none is very long."""
 _PASSAGE_SIZES = (96, 256, 1024, 4096)  # They are few, so that a growing source seldom changes its passages.
 _SENTENCE_END = re.compile(r"[.!?]\s+|[\n。！？]\s*")
 _RECORD_BYTES = 512
-_NGRAM_WORDS = 8
-"""So short an n-gram survives in a copy that has every tenth word changed."""
+_COPIED_SHARE = 0.1
 
 
 class _Documents:
@@ -49,7 +48,7 @@ class _Documents:
         """Yield the units that have a fate."""
         for table in row_groups(self.stem.with_suffix(".parquet"), np.flatnonzero(self.fates == fate)):
             texts = table["text"].to_pylist()
-            yield Passages(texts, np.arange(len(texts)), _NGRAM_WORDS)
+            yield Passages(texts, np.arange(len(texts)), COPY_WORDS)
 
 
 class _CutDocuments(_Documents):
@@ -89,7 +88,7 @@ class _CutDocuments(_Documents):
 
     def batches(self, fate: int) -> Iterator[Passages]:
         units = np.flatnonzero(self.fates == fate)
-        return Passages.in_batches([self.texts[unit] for unit in units], self.run_numbers()[units], _NGRAM_WORDS)
+        return Passages.in_batches([self.texts[unit] for unit in units], self.run_numbers()[units], COPY_WORDS)
 
     def runs(self) -> Iterator[tuple[int, int, str]]:
         """Yield the row, the fate and the text of each run."""
@@ -117,7 +116,7 @@ class AdjustedSplit:
         self.total = sum(part.size(part.fates <= VALIDATION) for part in self.parts)
         self.share = None if isinstance(source.validation, str) else source.validation
         """None if the setting names files."""
-        if self.total <= _IN_MEMORY_BYTES:
+        if self.total <= IN_MEMORY_BYTES:
             wanted = max(self.share * self.total, tolerated_bytes(self.share, self.total)[0]) if self.share else None
             self.parts = [_CutDocuments(part, source, wanted or self._size(VALIDATION)) for part in self.parts]
         if self.share:
@@ -207,7 +206,7 @@ def _copies(held_out: Originals, part: _Documents) -> Mask:
     is_copy = np.zeros(len(part.fates), bool)
     is_training = part.fates == TRAIN
     if len(held_out.hashes) and is_training.any():
-        is_copy[is_training] = np.concatenate([batch.copies(held_out) for batch in part.batches(TRAIN)])
+        is_copy[is_training] = np.concatenate([batch.copies(held_out, _COPIED_SHARE) for batch in part.batches(TRAIN)])
     return is_copy
 
 

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from lehr.data.corpus.ngrams import Hashes, Indices, Words
 from lehr.params.data import OVERLAP_WORDS
 
+COPY_WORDS = 8
+"""The n-grams by which near copies are found. These survive in a copy that has every tenth word changed."""
 MOST_CHARACTERS = 50_000_000
 """How much of a held-out set `overlap: drop` looks for."""
 _BATCH_CHARACTERS = 1 << 20
@@ -113,8 +115,8 @@ class Passages:
         matches = np.flatnonzero(other.has(self.hashes))
         return self._in_stretches(matches, False, self.document_words[matches]) > self._word_counts / 4
 
-    def copies(self, originals: "Originals") -> Mask:
-        """Return which passages have over a tenth of their words in stretches of the originals.
+    def copies(self, originals: "Originals", share: float) -> Mask:
+        """Return which passages have over a share of their words in stretches of the originals.
 
         Here a stretch must also follow its original in order. The chance matches of repetitive text do not.
         """
@@ -122,7 +124,7 @@ class Passages:
         entries = np.searchsorted(originals.hashes, self.hashes[matches])
         jumps = abs(np.diff(originals.starts[entries] - self.starts[matches])) > _LONGEST_INSERTION
         shorter_document = np.minimum(self.document_words[matches], originals.document_words[entries])
-        return self._in_stretches(matches, jumps, shorter_document) > self._word_counts / 10
+        return self._in_stretches(matches, jumps, shorter_document) > share * self._word_counts
 
     def _in_stretches(self, matches: Indices, breaks: Mask | bool, document_words: Indices) -> Indices:
         """Count each passage's words that are in a stretch: a run of matches with 32 words, or half a document.

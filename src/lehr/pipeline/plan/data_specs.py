@@ -211,12 +211,15 @@ def add_mixture(plan: Plan, model: str, tokenizer: str, sources: list[str]) -> N
     for evaluation in evals.values():
         for key, path in evaluation["paths"].items():
             files[key] = plan.lock.pin(key, path)
-    settings = {
+    settings: dict[str, Any] = {
         "sources": [name for name in entries if f"source:{name}" in needs],
         "checks": overlap_modes,
         "words": min(ngram_lengths, default=None),
         "evals": evals,
     }
+    divided = [name for name in overlap_modes if entries[name].adjust_split and entries[name].validation]
+    if divided and len(overlap_modes) > 1:
+        settings["divided"] = divided  # These may hold out passages, which no hash of a document finds.
     return plan.add(Spec.new(f"gates/models/{model}", "gate", settings, needs, files, rule="mixture_gate"))
 
 

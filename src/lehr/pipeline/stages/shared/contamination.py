@@ -11,8 +11,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lehr.console import Progress
+from lehr.data.corpus.adjust_split import IN_MEMORY_BYTES
 from lehr.data.corpus.corpus_files import Part, held_out_hashes, parts
-from lehr.data.corpus.leaks import MOST_CHARACTERS, HashSet, Mask, among, batched, distinct
+from lehr.data.corpus.leaks import (
+    COPY_WORDS,
+    MOST_CHARACTERS,
+    HashSet,
+    Mask,
+    Originals,
+    Passages,
+    among,
+    batched,
+    distinct,
+)
 from lehr.data.corpus.ngrams import Hashes, Words, ngrams
 from lehr.data.corpus.read_documents import LONG, cut
 from lehr.data.io.files import File
@@ -20,6 +31,7 @@ from lehr.data.io.pieces import Pieces, in_parallel
 from lehr.data.sft.split import taught_texts
 from lehr.data.tokenizer.text_tokenizer import Tokenizer
 from lehr.data.tokens.shard_files import Shard, open_shards, read_listing
+from lehr.disk import digest
 from lehr.errors import LehrError
 from lehr.evaluate.seen import Probe
 from lehr.params.data import Reading
@@ -37,37 +49,58 @@ _COUNTED_TOKENS = 1 << 22
 def screen(context: Context) -> tuple[dict[str, dict[str, list[int]]], dict[str, Any]]:
     """Return the numbers of the documents that training must skip, by source and shard, and the gate's facts.
 
-    A document that another source holds out is always skipped. One that only shares an n-gram with held-out text is
-    skipped under `overlap: drop`.
+    A document that another source holds out, whole or in part, is skipped. One that only shares an n-gram with
+    held-out text is skipped under `overlap: drop`.
     """
     modes, length = context.settings["checks"], context.settings["words"]
     unwanted = HashSet(_held_out_ngrams(context) if "drop" in modes.values() else [])
     skipped: dict[str, dict[str, list[int]]] = {}
     dropped: dict[str, dict[str, int]] = {}
     for name, mode in modes.items():
-        other_sources = [other for other in context.settings["sources"] if other != name]
-        held_by_others = distinct(held_out_hashes(context.need(f"source:{other}").folder) for other in other_sources)
         source_parts = parts(context.need(f"text:{name}").folder)
-        overlaps = in_parallel(partial(_overlapping, unwanted, length, inputs.pieces(context)), source_parts)
-        counts: Counter[str] = Counter()
-        documents_left = 0
-        for number, part in enumerate(source_parts):
-            skip = among(part.rows()["hash"], held_by_others)
-            counts["held out by another source"] += int(skip.sum())
-            if mode == "drop":
-                overlapping = next(overlaps)
+        skips = _held_out_by_others(context, name, source_parts)
+        counts = Counter({"held out by another source": sum(int(skip.sum()) for skip in skips)})
+        if mode == "drop":
+            search = partial(_overlapping, unwanted, length, inputs.pieces(context))
+            for skip, overlapping in zip(skips, in_parallel(search, source_parts), strict=True):
                 counts["overlaps held-out text"] += int((overlapping & ~skip).sum())
                 skip |= overlapping
-            if skip.any():
-                skipped.setdefault(name, {})[str(number)] = np.flatnonzero(skip).tolist()
-            documents_left += int((~skip).sum())
-        reasons = {reason: count for reason, count in counts.items() if count}
-        if not documents_left:
-            causes = ", ".join(f"{reason}: {count:,}" for reason, count in reasons.items())
+        if all(skip.all() for skip in skips):
+            causes = ", ".join(f"{reason}: {count:,}" for reason, count in (+counts).items())
             raise LehrError(f"{context.spec.name}: no document of sources.{name} is left to train on ({causes}).")
-        if reasons:
-            dropped[name] = reasons
+        if counts.total():
+            dropped[name] = dict(+counts)  # A Counter's unary plus leaves out the zeros.
+            skipped[name] = {
+                str(shard): np.flatnonzero(skip).tolist() for shard, skip in enumerate(skips) if skip.any()
+            }
     return skipped, {"dropped": dropped}
+
+
+def _held_out_by_others(context: Context, name: str, source_parts: Sequence[Part]) -> list[Mask]:
+    """Return which documents of each part another source of the mixture holds out, or has held out a passage of."""
+    others = [other for other in context.settings["sources"] if other != name]
+    hashes = distinct(held_out_hashes(context.need(f"source:{other}").folder) for other in others)
+    whole = [among(part.rows()["hash"], hashes) for part in source_parts]
+
+    texts: list[str] = []
+    for other in context.settings.get("divided", ()):
+        if other != name and sum(part.bytes for part in parts(context.need(f"text:{other}").folder)) <= IN_MEMORY_BYTES:
+            texts += inputs.validation_texts(context, other)
+    if not texts or context.settings["checks"][name] == "ignore":
+        return whole
+    originals = Originals(Passages.in_batches(texts, np.arange(len(texts)), COPY_WORDS))
+    key = ["copies", digest(texts)]
+
+    def search(part: Part) -> Mask:
+        batches = (Passages(batch, np.arange(len(batch)), COPY_WORDS) for batch in part.batches())
+        return np.concatenate([batch.copies(originals, share=0) for batch in batches])
+
+    def cached(part: Part) -> Mask:
+        return _cached(inputs.pieces(context), [key, part.digest], partial(search, part))
+
+    either = [copies | mask for copies, mask in zip(in_parallel(cached, source_parts), whole, strict=True)]
+    # Rather than lose most of a source, the run trains on those passages, and its scores leave them out.
+    return either if np.concatenate(either).mean() <= 0.5 else whole
 
 
 def _held_out_ngrams(context: Context) -> Iterator[Hashes]:
@@ -219,8 +252,8 @@ class TrainingData:
 
         pieces = inputs.pieces(self.context)
         return distinct(
-            _cached(pieces, ["seen", chunk.identity, digest, self.length], partial(of_probe, hashes))
-            for digest, hashes in by_digest.items()
+            _cached(pieces, ["seen", chunk.identity, probe, self.length], partial(of_probe, hashes))
+            for probe, hashes in by_digest.items()
         )
 
     def _search(self, wanted: HashSet, batches: Iterable[list[str]]) -> Hashes:
