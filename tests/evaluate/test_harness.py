@@ -139,6 +139,20 @@ def test_it_scores_a_model_that_cannot_be_exported_and_again_only_when_it_must(s
     assert not sandbox.standings()["evals/small"].published
 
 
+def test_items_that_were_trained_on_are_left_out(sandbox):
+    rows = [{"query": f"Where is w{number}?", "choices": ["river", "oak"], "gold": 0} for number in range(30)]
+    write_jsonl(sandbox.root / "data/quiz.jsonl", rows)
+    write_task(sandbox.root, "quiz", TASKS["quiz"])
+    write_jsonl(
+        sandbox.root / "data/pairs.jsonl", [{"prompt": row["query"], "completion": " river"} for row in rows[:20]]
+    )
+    tuned = {"from": "small", "pairs": "data/pairs.jsonl", "validation": 0, "epochs": 1}
+    sandbox.set(sft={"tuned": tuned}, evals={"one": harness("quiz")}).build("evals/tuned")
+    score = sandbox.read("evals/tuned/scores.json")["evals"]["one.quiz"]
+    assert (score["seen"], score["items"]) == (20, 10)
+    assert score["accuracy"] == sum(items(sandbox, "tuned", "one.quiz")[20:]) / 10
+
+
 def test_a_wrong_name_stops_the_plan_and_a_broken_task_is_named(sandbox, monkeypatch):
     monkeypatch.setattr("lehr.pipeline.plan.harness_specs.built_in_names", lambda: ["arc_easy", "piqa"])
     with_tasks(sandbox).set(evals={"one": harness("arc-easy")})

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import chdir, contextmanager
 from functools import cached_property
 from numbers import Real
@@ -16,9 +16,12 @@ import numpy as np
 from lehr.analysis.intervals import Array, uncertainty
 from lehr.analysis.scores import Score
 from lehr.console import warn
+from lehr.data.corpus.leaks import Mask
 from lehr.data.tokenizer.lost_text import lost_bytes
 from lehr.errors import LehrError, is_out_of_memory
 from lehr.evaluate.harness_files import OwnTasks, harness_version
+from lehr.evaluate.questions import Question, question_in
+from lehr.evaluate.tasks import Marks, score_of
 from lehr.evaluate.text import Scorer
 from lehr.params.results import Eval
 
@@ -41,8 +44,11 @@ class Harness:
         self.entry = entry
         self.root = root
 
-    def score(self, scorer: Scorer, task: str) -> Score:
-        """Score a model on a task, or on all the tasks of a group or a tag."""
+    def score(self, scorer: Scorer, task: str, find_seen: Callable[[list[Question]], Mask] | None = None) -> Score:
+        """Score a model on a task, or on all the tasks of a group or a tag.
+
+        `find_seen` tells which items the model was trained on. They are known only once the harness has run.
+        """
         entry = self.entry
         with self._running(task):
             from lm_eval import simple_evaluate
@@ -62,7 +68,10 @@ class Harness:
             )
         results = {name: _metrics(values) for name, values in output["results"].items()}
         by_task = [_under_first_filter(output["samples"][name]) for name in sorted(output["samples"])]
-        figures, items = _main_figures(by_task, results.get(task, {}))
+        questions = [_question(sample) for samples in by_task for sample in samples]
+        marks = Marks(find_seen(questions) if find_seen else None)
+        counted = marks.counted(len(questions))
+        figures, items = _main_figures(by_task, results.get(task, {}), counted)
         if items is None:
             given = results.get(task, {}).items()
             reported = ", ".join(f"{key.removesuffix(',none')} {value:.4g}" for key, value in given)
@@ -70,13 +79,15 @@ class Harness:
         texts = ["".join(_texts_of(sample["arguments"][0])) for samples in by_task for sample in samples]
         lost = lost_bytes(scorer.tokenizer, texts, scorer.tokenizer.encode_all(texts))
         figures |= {
-            "items": len(texts),
+            "items": int(counted.sum()),
             "truncated": model.truncated,
             "context": scorer.context,
             "lost_text": lost / max(1, sum(len(text.encode()) for text in texts)),
             "harness": {"version": harness_version(), "shots": output["n-shot"], "results": results},
         }
-        return Score(figures, items)
+        if items is None:
+            return Score(figures)
+        return score_of("bpb" if "bytes" in figures else "accuracy", items, marks, figures)
 
     @cached_property
     def _manager(self) -> Any:
@@ -123,30 +134,44 @@ def _texts_of(arguments: Sequence[Any]) -> list[str]:
     return [argument for argument in arguments if isinstance(argument, str)]
 
 
-def _main_figures(by_task: list[list[Sample]], reported: dict[str, float]) -> tuple[dict[str, Any], Array | None]:
-    """Return an accuracy or bits per byte, with its items. Some metrics, such as BLEU, are no sum over items."""
+def _question(sample: Sample) -> Question:
+    """Return an item as the search of the training data needs it. Its target may be the number of a choice."""
+    requests = [_texts_of(arguments) for arguments in sample["arguments"]]
+    target = sample["target"]
+    is_choice = isinstance(target, int) and 0 <= target < len(requests) and len(requests) > 1
+    context, *continuation = requests[target if is_choice else 0]
+    answer = continuation[0] if is_choice and continuation else str(target)
+    return question_in(context, answer, sample["doc"].values())
+
+
+def _main_figures(
+    by_task: list[list[Sample]], reported: dict[str, float], counted: Mask
+) -> tuple[dict[str, Any], Array | None]:
+    """Return the items of an accuracy or of bits per byte, and before them other figures of those that are `counted`.
+
+    Some metrics, such as BLEU, are no sum over items.
+    """
     samples = [sample for samples in by_task for sample in samples]
     shared = [metric for metric in samples[0]["metrics"] if all(metric in sample for sample in samples)]
-    figures: dict[str, Any]
     if "bits_per_byte" in shared:
         log_probabilities, sizes = np.array([sample["bits_per_byte"] for sample in samples], dtype=float).T
         bits = -log_probabilities / math.log(2)
-        figures = {"bpb": float(bits.sum() / sizes.sum()), **uncertainty(bits, sizes), "bytes": int(sizes.sum())}
-        return figures, np.stack([bits, sizes])
+        return {"bytes": int(sizes[counted].sum())}, np.stack([bits, sizes])
     metrics = [_accuracy_in(of_task[0]) for of_task in by_task]
     if not all(metrics):
         return {}, None
 
     metric = " and ".join(dict.fromkeys(metrics))
     values, sizes = _weighted(by_task, metrics, reported)
-    figures = {"accuracy": float(values.sum() / sizes.sum()), **uncertainty(values, sizes), "metric": metric}
+    figures: dict[str, Any] = {"metric": metric}
     if metric == "acc" and "acc_norm" in shared:
         normalized, weights = _weighted(by_task, ["acc_norm"] * len(by_task), reported)
+        normalized, weights = normalized[counted], weights[counted]
         figures["accuracy_normalized"] = float(normalized.sum() / weights.sum())
         figures["stderr_normalized"] = uncertainty(normalized, weights)["stderr"]
     choices = np.array([len(sample["arguments"]) for sample in samples])
     if choices.min() > 1:  # Multiple choice makes a request for each choice.
-        figures["chance"] = float(np.average(1 / choices, weights=sizes))
+        figures["chance"] = float(np.average(1 / choices[counted], weights=sizes[counted]))
     return figures, np.stack([values, sizes])
 
 

@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from string import ascii_uppercase
@@ -76,6 +76,13 @@ def _wording(template: str, record: Record) -> list[str]:
         values = [record.fill(f"{{{field}}}") for field in _fields(clause)]
         wording += values if all(map(_WHOLE_TEXT.match, values)) else [record.fill(clause)]
     return wording
+
+
+def question_in(context: str, answer: str, fields: Iterable[Any]) -> Question:
+    """Return a question for the search of the training data, where another program made the prompt of a record."""
+    texts = [value for value in fields if isinstance(value, str) and value in context and _WHOLE_TEXT.match(value)]
+    wording = texts or [context.rpartition("\n\n")[2]]  # Few-shot examples come before the last blank line.
+    return Question(context, answer, wording=tuple(wording), statements=(" ".join([*wording, answer]),))
 
 
 def _fields(template: str) -> list[str]:

@@ -49,7 +49,7 @@ class Marks(NamedTuple):
 _UNMARKED = Marks()
 
 
-def _score(measure: str, items: Array, marks: Marks, figures: dict[str, Any], documents: Any = None) -> Score:
+def score_of(measure: str, items: Array, marks: Marks, figures: dict[str, Any], documents: Any = None) -> Score:
     """Return a score whose main figure, `measure`, is the ratio of the unseen items' sums. `figures` are its others."""
     seen = np.zeros(items.shape[1], bool) if marks.seen is None else marks.seen
 
@@ -116,7 +116,7 @@ def text_score(
     }
     if training_counts is not None:
         figures["counts_bpb"] = bpb_of_counts(training_counts + 0.5)  # Krichevsky and Trofimov's smoothing.
-    return _score("bpb", np.stack([passage_bits, passage_bytes]), marks, figures, cut.documents)
+    return score_of("bpb", np.stack([passage_bits, passage_bytes]), marks, figures, cut.documents)
 
 
 def _encoded(tokenizer: Tokenizer, texts: Sequence[str], cut: CutText) -> tuple[list[list[int]], NDArray[np.int64]]:
@@ -337,7 +337,7 @@ def _accuracy(correct: Any, marks: Marks, **other_figures: Any) -> Score:
     """Return the score of some questions, given whether each was answered correctly."""
     hits = np.array(correct, dtype=float)
     figures = {"items": int(marks.counted(len(hits)).sum()), **other_figures}
-    return _score("accuracy", np.stack([hits, np.ones(len(hits))]), marks, figures)
+    return score_of("accuracy", np.stack([hits, np.ones(len(hits))]), marks, figures)
 
 
 def _majority_baseline(accepted: Sequence[set[Any]]) -> float:

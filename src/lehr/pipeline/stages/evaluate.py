@@ -18,6 +18,7 @@ from lehr.evaluate.harness import Harness
 from lehr.evaluate.items import EvalSet, sample_of
 from lehr.evaluate.media_scores import HeldOut
 from lehr.evaluate.preference_score import SCORE_FILE
+from lehr.evaluate.questions import Question
 from lehr.evaluate.seen import Probe, QuestionProbe, TextProbe
 from lehr.evaluate.tasks import QUESTION_TASKS, Marks, text_score
 from lehr.evaluate.text import Scorer
@@ -43,7 +44,7 @@ class _Work(NamedTuple):
     score: Callable[[Seen], Score | None]
     """Runs the model, given which items it was trained on."""
     probe: Probe | None = None
-    """The items to look for in the training data. Without it, that is not checked."""
+    """The items to look for in the training data. Without it, that is for `score` to do."""
 
 
 _Job = tuple[Any, Callable[[], _Work]]
@@ -69,7 +70,7 @@ def run(context: Context) -> dict[str, Any]:
         with varying_shapes():
             score = known.get(key) or works[name].score(seen.get(name))
         if score:
-            scores.evals[name] = _tagged(score, unchecked=training.unchecked) if name in probes else score
+            scores.evals[name] = _tagged(score, unchecked=training.unchecked) if score.seen is not None else score
             scores.keys[name] = key
     if context.ranks.leader:
         scores.samples = [evaluation.sample(prompt) for prompt in context.settings["prompts"]]
@@ -122,8 +123,11 @@ class _Evaluation:
                 files(self.context, f"evals.{name}.include_path", entry.include_path)
             return Harness(name, self._as_it_can_be_asked(name, entry), self.context.project.home)
 
+        def find_seen(questions: list[Question]) -> NDArray[np.bool_]:
+            return self.training.seen({name: QuestionProbe(questions, self.training.length)})[name]
+
         def score(task: str) -> Score:
-            result = harness().score(self._labelled_scorer(f"{name}.{task}"), task)
+            result = harness().score(self._labelled_scorer(f"{name}.{task}"), task, find_seen)
             return _tagged(result, task=entry.task, limit=entry.limit, **self._chat_figure(entry))
 
         return {f"{name}.{task}": ([settings, pins, task], _unsearched(score, task)) for task in entry.tasks}
@@ -215,7 +219,7 @@ class _Evaluation:
 
 
 def _unsearched(score: Callable[..., Score | None], *arguments: Any) -> Callable[[], _Work]:
-    """Return the work of a score whose items are not looked for in the training data."""
+    """Return the work of a score whose items are not known beforehand, or are no text."""
     return lambda: _Work(lambda seen: score(*arguments))
 
 
