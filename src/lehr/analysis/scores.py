@@ -67,7 +67,7 @@ class Scores:
         evals = {name: finite(score.figures) for name, score in self.evals.items()}
         stored = {"format": FORMAT, "evals": evals, "samples": self.samples, "keys": self.keys}
         write_json(folder / "scores.json", stored)
-        items = {}
+        items: dict[str, NDArray[Any]] = {}
         for name, score in self.evals.items():
             arrays = {name: score.items, f"{name}/seen": score.seen, f"{name}/documents": score.documents}
             items |= {key: np.ascontiguousarray(array) for key, array in arrays.items() if array is not None}

@@ -194,7 +194,7 @@ class _Evaluation:
 
     def _eval_work(self, name: str, entry: Eval, language: str | None) -> _Work:
         paths = entry.paths()
-        tags = {"task": entry.task, "limit": entry.limit, **self._chat_figure(entry)}
+        tags: dict[str, Any] = {"task": entry.task, "limit": entry.limit, **self._chat_figure(entry)}
         if language:
             tags["language"] = language
         entry = self._as_it_can_be_asked(name, entry)
