@@ -267,7 +267,7 @@ def _flags(cell: Cell) -> list[Flag]:
 
 
 def _seen_by_any(subjects: Cell, part: str) -> Any:
-    marks = [subject.scores[part].seen for subject in subjects if subject.scores[part].seen is not None]
+    marks = [seen for subject in subjects if (seen := subject.scores[part].seen) is not None]
     return np.any(marks, axis=0) if marks else None
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from lehr.analysis.recipe import factors, shown
 from lehr.analysis.scores import MEASURES, UNITS
-from lehr.analysis.verdict import UNCLEAR, UNTESTED, Change, Subject
+from lehr.analysis.verdict import BEST, UNTESTED, Change, Subject
 from lehr.report.layout import Column, Record, Table, figure
 from lehr.report.means import score_title, written, written_interval
 
@@ -22,6 +22,7 @@ def row(place: Mapping[str, Any], behind: Change | None, **labels: Any) -> Recor
         "seeds": len(place["models"]),
         **{key: place[key] for key in ("measure", "mean", "verdict")},
         "difference": behind.get("value"),
+        "against_best": behind.get("verdict"),
         **{key: behind.get(key) for key in ("low", "high", "unseen", "seen")},
         "over": " and ".join(behind.get("over", [])),
     }
@@ -57,22 +58,25 @@ class Lead:
 
     @classmethod
     def of(cls, rows: Sequence[Record]) -> "Lead | None":
-        """Return the lead in some rows, or None if fewer than two of them can win."""
-        winners = [each for each in rows if each["verdict"] == "best"]
-        rivals = [each for each in rows if each["verdict"] in ("worse", "better", UNCLEAR, UNTESTED)]
+        """Return the lead in some rows, or None if there is no winner or nothing that it leads."""
+        winners = [each for each in rows if each["verdict"] == BEST]
+        # A row that a flag keeps from winning has the flag for its verdict. It is a rival only for want of others.
+        rivals = [each for each in rows if each["verdict"] == each.get("against_best")]
+        rivals = rivals or [each for each in rows if each.get("against_best") == "worse"]
         if not winners or not rivals:
             return None
-        return cls(winners[0], min(rivals, key=lambda each: (each["verdict"] == "worse", abs(each["difference"]))))
+        nearest = min(rivals, key=lambda each: (each["against_best"] == "worse", abs(each["difference"])))
+        return cls(winners[0], nearest)
 
     @property
     def is_clear(self) -> bool:
         """Whether every rival is clearly behind."""
-        return self.rival["verdict"] == "worse"
+        return self.rival["against_best"] == "worse"
 
     @property
     def is_untested(self) -> bool:
         """Whether the lead has no interval."""
-        return self.rival["verdict"] == UNTESTED
+        return self.rival["against_best"] == UNTESTED
 
     def amount(self, with_unit: bool = True) -> str:
         """Write the lead's size."""
