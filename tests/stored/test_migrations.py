@@ -138,6 +138,13 @@ def test_an_old_run_keeps_its_defaults_when_it_is_lengthened_or_renamed(later):
     assert later.set().standings()["models/renamed"].forecast.steps_left == 0
 
 
+def test_an_old_phase_on_a_download_keeps_what_it_took_from_defaults(later):
+    del later.params["phases"]["onward"]["tokens"]
+    later.params["runs"] = {"scaled": later.params["runs"]["scaled"]}
+    later.set(defaults={"tokens": "8k"}, cooldowns=None, sft=None, dpo=None, exports=None)
+    assert later.standings()["models/onward"].forecast is None
+
+
 @pytest.mark.parametrize("edit", ["seed", "text", "tokenizer", "discard"])
 def test_an_old_run_that_starts_afresh_is_new_work(later, edit):
     later.standings()

@@ -11,6 +11,7 @@ from lehr.data.io.formats import document_kind, is_archive
 from lehr.data.sft.chat import ADD_BOS
 from lehr.disk import read_json
 from lehr.errors import LehrError
+from lehr.migrations.misread_examples import misread
 from lehr.params.data import Reading
 
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
@@ -39,7 +40,7 @@ class StoredWork:
             has_processor = bool(self._json("config.json").keys() & {"vision_config", "audio_config"})
             return self.is_of_first_release and has_processor
         if self.kind in ("sft", "dpo"):
-            return self.is_of_first_release and self._mistaught()
+            return (self.is_of_first_release and self._mistaught()) or self._misread_examples()
         return False
 
     def _misread_files(self) -> bool:
@@ -71,6 +72,12 @@ class StoredWork:
         has_experts = any(map(self._json("config.json").get, _EXPERT_COUNTS))
         skipped_experts = has_experts and self.settings["method"] == "lora"
         return on_conversations or adds_space or skipped_experts or self._misread_files()
+
+    def _misread_examples(self) -> bool:
+        try:
+            return misread(self.kind, self.settings, self._files("pairs"))
+        except LehrError:  # The files have changed since, so this result is out of date in any case.
+            return False
 
     def _json(self, name: str) -> dict[str, Any]:
         return read_json(self.folder / name) if (self.folder / name).exists() else {}

@@ -17,6 +17,7 @@ from lehr.migrations import specs
 from lehr.migrations.faults import StoredWork
 from lehr.params.root import Params
 from lehr.params.training import TrainingConfig
+from lehr.params.tuning import FINE_TUNES
 from lehr.pipeline.kinds import KINDS
 from lehr.pipeline.plan.data_specs import share_name
 from lehr.pipeline.plan.kept_defaults import ANY_WORK, work_key
@@ -94,7 +95,6 @@ def _require_idle(project: Project) -> None:
 
 def _upgraded(project: Project, file: Path, description: Values) -> Values:
     """Return a manifest or a record in today's format."""
-    is_finished = file.name == MANIFEST
     if "spec" not in description:
         description = description | _from_last_plan(project, description["stage"], file.parent.name)
     upgraded = {key: value for key, value in description.items() if key != "corrections"} | {"format": FORMAT}
@@ -102,30 +102,39 @@ def _upgraded(project: Project, file: Path, description: Values) -> Values:
         return upgraded | {"fingerprint": file.parent.name, "defaults": {ANY_WORK: specs.defaults_of("pretrain", {})}}
 
     old = Spec.from_essence(description["spec"])
-    spec = replace(old, settings=specs.full_settings(old.kind, old.settings))
-    # Commit 13d81cb wrote `corrections`, which is 0 if it went on from the first release's checkpoints.
-    is_of_first_release = not description.get("corrections")
-    work = StoredWork(spec.kind, spec.settings, file.parent, is_finished, is_of_first_release, project.root)
+    spec, defaults = _upgraded_spec(project, file, old, description)
     facts = upgraded.get("facts", upgraded)  # An unfinished stage has its facts in its record.
     examples_hash = facts.pop("corrected_examples", None)
-    if not work.is_wrong():
-        spec = replace(spec, revision=KINDS[spec.kind].revision)
-    elif spec.kind == "evaluate" and is_of_first_release:  # Both commits gave it revision 2, but they score otherwise.
-        spec = replace(spec, revision=1)
-    if spec.kind == "pretrain" and facts.get("cooled") and "kept_step" not in facts:  # It went by the floor alone.
-        facts["cooled"] = TrainingConfig.model_validate(spec.settings).curve.cooled
-    if spec.kind in ("sft", "dpo") and spec.revision != old.revision:
-        with suppress(LehrError):  # The names covered the secret of a URL that params.yaml no longer has.
+    if spec.kind in FINE_TUNES and spec.revision != old.revision:  # A wrong one's checkpoints must not be found.
+        with suppress(LehrError):  # The names covered a URL's secret, which params.yaml may no longer have.
             old = Spec.from_essence(with_secrets(project, description["spec"]))
         facts["checkpoint_keys"] = specs.checkpoint_keys(old, spec, description["inputs"], examples_hash)
+    if spec.kind == "pretrain" and facts.get("cooled") and "kept_step" not in facts:  # It went by the floor alone.
+        facts["cooled"] = TrainingConfig.model_validate(spec.settings).curve.cooled
     if facts.get("lora"):
         facts["lora"].setdefault("experts", False)
     is_entry = KINDS[spec.kind].folder in ("sources", "tokenizers", "models")
     return upgraded | {
         "spec": spec.essence(),
         "fingerprint": spec.fingerprint_of(description["inputs"]),
-        "defaults": {work_key(spec): specs.defaults_of(old.kind, old.settings)} if is_entry else {},
+        "defaults": {work_key(spec): defaults} if is_entry else {},
     }
+
+
+def _upgraded_spec(project: Project, file: Path, old: Spec, description: Values) -> tuple[Spec, Values]:
+    """Return a spec with every value, and the defaults that it keeps. Unless it is wrong, it has today's revision."""
+    defaults = specs.defaults_of(old.kind, old.settings)
+    settings = specs.full_settings(old.kind, old.settings, defaults)
+    # Commit 13d81cb wrote `corrections`, which is 0 if it went on from the first release's checkpoints.
+    is_of_first_release = not description.get("corrections")
+    work = StoredWork(old.kind, settings, file.parent, file.name == MANIFEST, is_of_first_release, project.home)
+    if not work.is_wrong():
+        return replace(old, settings=settings, revision=KINDS[old.kind].revision), defaults
+    if old.kind in FINE_TUNES:
+        return replace(old, settings=specs.full_settings(old.kind, old.settings, specs.DROPPING)), specs.DROPPING
+    if old.kind == "evaluate" and is_of_first_release:  # Both commits gave it revision 2, but they score otherwise.
+        return replace(old, settings=settings, revision=1), defaults
+    return replace(old, settings=settings), defaults
 
 
 def _from_last_plan(project: Project, stage: str, fingerprint: str) -> Values:

@@ -4,7 +4,7 @@ from typing import Any
 
 from lehr.params.base import merged
 from lehr.params.bookkeeping import without_bookkeeping
-from lehr.params.data import Source, TokenizerSettings
+from lehr.params.data import Reading, Source, TokenizerSettings
 from lehr.params.modalities import Media
 from lehr.params.results import Eval
 from lehr.params.training import TrainingConfig
@@ -19,8 +19,10 @@ Values = dict[str, Any]
 # The defaults of format 1 that have changed since, as params.yaml would have them.
 _TEXT_SOURCE: Values = {}
 _TRAINING: Values = {"recipe": None}
-_FINE_TUNE: Values = {}
 _WARMUP_STEPS = 20
+DROPPING: Values = {"bad_rows": "skip", "max_dropped": 1.0}
+"""All that a fine-tune keeps if it is trained again for a fault. Without these, its file might now stop it."""
+_FINE_TUNE: Values = DROPPING | {"split": "hash", "chat": False, "bos": False, "system": ""}
 
 
 def defaults_of(kind: str, settings: Values) -> Values:
@@ -37,31 +39,30 @@ def defaults_of(kind: str, settings: Values) -> Values:
     return _TRAINING | {"schedule": {"warmup": _WARMUP_STEPS * settings["sequences"] * settings["context"]}}
 
 
-def full_settings(kind: str, settings: Values) -> Values:
+def full_settings(kind: str, settings: Values, defaults: Values) -> Values:
     """Return a spec's settings with every value that decided its result."""
-    if kind == "pretrain":
+    if kind == "pretrain":  # These are resolved, and so in other terms than `defaults`.
         return TrainingConfig.model_validate(settings).full()
-    as_written = merged(defaults_of(kind, settings), settings)
+    values = merged(defaults, settings)
     if kind in FINE_TUNES:
-        return FINE_TUNES[kind].model_validate(as_written).full()
+        return FINE_TUNES[kind].model_validate(values).full()
     if kind == "source":
-        return data_specs.own_settings(Source.model_validate(as_written).full())
+        return data_specs.own_settings(Source.model_validate(values).full())
     if kind == "tokenizer":
-        return data_specs.own_settings(TokenizerSettings.model_validate(as_written).full())
+        return data_specs.own_settings(TokenizerSettings.model_validate(values).full())
     if kind == "media":
-        source = Source.model_validate(settings["source"])
-        block = getattr(Media.model_validate({source.kind: settings["media"]}), source.kind)
-        unread = media_specs._NOT_FOR_DECODING | ({"latent"} if getattr(block, "encoder", None) == "pca" else set())
-        return {
-            "source": source.full(),
-            "media": {key: value for key, value in block.full().items() if key not in unread},
-        }
+        source = Source.model_validate(values["source"])
+        media = Media.model_validate({source.kind: values["media"]})
+        return media_specs.source_settings(source, getattr(media, source.kind))
+    if kind == "gate" and "evals" in values:
+        evals = {name: each | {"reading": Reading(**each["reading"]).full()} for name, each in values["evals"].items()}
+        return values | {"evals": evals}
     if kind == "evaluate":
-        evals = {name: Eval.model_validate(entry).full() for name, entry in settings["evals"].items()}
+        evals = {name: Eval.model_validate(entry).full() for name, entry in values["evals"].items()}
         for entry in evals.values():
             del entry["models"]
-        return settings | {"evals": evals}
-    return settings
+        return values | {"evals": evals}
+    return values
 
 
 def checkpoint_keys(old: Spec, new: Spec, inputs: dict[str, str], examples_hash: str | None) -> list[str]:
@@ -69,13 +70,9 @@ def checkpoint_keys(old: Spec, new: Spec, inputs: dict[str, str], examples_hash:
 
     Commit 13d81cb added `examples_hash` to them if it read the records otherwise than ccac724 had.
     """
-    scoring = {
-        key: old.settings[key] for key in ("eval_every", "eval_examples", "snapshot_every") if key in old.settings
-    }
-    learning = {
-        key: value for key, value in without_bookkeeping(old.settings).items() if key not in ("stop_after", "keep")
-    }
-    start = [old.revision, learning | scoring, list(old.files.values()), inputs["model"]]
+    naming = {*without_bookkeeping(old.settings), "eval_every", "eval_examples", "snapshot_every"}
+    settings = {key: value for key, value in old.settings.items() if key in naming - {"stop_after", "keep"}}
+    start = [old.revision, settings, list(old.files.values()), inputs["model"]]
     end = [examples_hash] if examples_hash else []
     marks = TrainingPath(new, inputs).marks
     return [run_key([*start, moments, *end], marks) for moments in ("fp32", "8bit")]
