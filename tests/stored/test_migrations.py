@@ -114,14 +114,13 @@ def test_later_stages_follow_a_rebuilt_source_only_if_its_text_differs(first, tm
 def test_a_wrong_result_serves_and_says_so_where_its_files_are_gone(later):
     later.standings()
     shutil.rmtree(later.root / "data")
-    del later.params["sft"]["stopped-tune"]  # It cannot go on without its examples.
+    del later.params["sft"]["stopped-tune"], later.params["runs"]["stopped"]  # These need the files.
     weights = later.set().weights()
     plan, statuses = check(later.project)
     served = {message.partition(":")[0] for message in plan.warnings if "are gone" in message}
     assert "models/misread" in served and statuses["models/misread"].state == "cached"
     assert "models/tuned" not in served
-    del later.params["runs"]["stopped"]
-    later.set().build()
+    later.build()
     assert later.weights() == weights and later.read("summary.json")["models"].keys() == weights.keys()
 
 

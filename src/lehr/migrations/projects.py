@@ -183,7 +183,8 @@ def _upgrade_lock(project: Project, params: Params, lock: Lock) -> None:
     if any(entry.runtime.mirror for _, _, entry in params.models()):
         kinds = {"runs": "pretrain", "phases": "pretrain", "sft": "sft", "dpo": "dpo"}
         kept = {f"sources/{name}": specs.defaults_of("source", each.chosen()) for name, each in params.sources.items()}
-        kept |= {f"tokenizers/{name}": {} for name in params.tokenizers}
+        for name, tokenizer in params.tokenizers.items():
+            kept[f"tokenizers/{name}"] = specs.defaults_of("tokenizer", tokenizer.chosen())
         for section, name, _ in params.models():
             kept[f"models/{name}"] = specs.defaults_of(kinds.get(section, section), {})
         lock.defaults = {stage: {ANY_WORK: values} for stage, values in kept.items()}

@@ -17,18 +17,21 @@ from lehr.train.checkpoint.timeline import run_key
 Values = dict[str, Any]
 
 # The defaults of format 1 that have changed since, as params.yaml would have them.
-_TEXT_SOURCE: Values = {}
+_TEXT_SOURCE: Values = {"adjust_split": False}
+_TRAINED_TOKENIZER: Values = {"vocab_size": 4096}
 _TRAINING: Values = {"recipe": None}
 _WARMUP_STEPS = 20
 DROPPING: Values = {"bad_rows": "skip", "max_dropped": 1.0}
 """All that a fine-tune keeps if it is trained again for a fault. Without these, its file might now stop it."""
-_FINE_TUNE: Values = DROPPING | {"split": "hash", "chat": False, "bos": False, "system": ""}
+_FINE_TUNE: Values = DROPPING | {"split": "hash", "chat": False, "bos": False, "system": "", "lr": None}
 
 
 def defaults_of(kind: str, settings: Values) -> Values:
     """Return the values that a stage's entry in params.yaml had, at the keys whose defaults are others today."""
     if kind == "source" and settings.get("kind", "text") == "text":
         return _TEXT_SOURCE
+    if kind == "tokenizer" and settings.get("train_on"):
+        return _TRAINED_TOKENIZER
     if kind in FINE_TUNES:
         return _FINE_TUNE
     if kind != "pretrain" or settings.get("branch"):  # A cooldown takes all from its trunk.

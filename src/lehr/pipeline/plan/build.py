@@ -32,10 +32,8 @@ def plan(params: Params, lock: Lock) -> Plan:
     """Give each stage its spec. This checks everything that can be checked before any work."""
     upgrade(lock.project, params, lock)
     draft = Plan(with_plugin_records(params, lock.project), lock)
-    kept_defaults.keep_for_sources(draft)
-    data_specs.add_sources(draft)
-    data_specs.add_tokenizers(draft)
-    kept_defaults.keep_for_tokenizers(draft)
+    kept_defaults.add_sources(draft)
+    kept_defaults.add_tokenizers(draft)
     _add_models(draft)
     data_specs.add_unused_shards(draft)
     media_specs.add_unused_codecs(draft)

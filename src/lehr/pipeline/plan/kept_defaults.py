@@ -14,6 +14,7 @@ from lehr.disk import digest
 from lehr.errors import LehrError
 from lehr.params.base import merged
 from lehr.params.inheritance import _HOW_TO_TRAIN
+from lehr.pipeline.plan import data_specs
 from lehr.pipeline.plan.draft import ModelInfo, Plan
 from lehr.pipeline.spec import Spec
 from lehr.pipeline.training_path import learning_settings
@@ -31,8 +32,8 @@ def work_key(spec: Spec) -> str:
     return digest([learning_settings(essence["settings"]), pins])
 
 
-def keep_for_sources(plan: Plan) -> None:
-    """Give each source whose files are unchanged the values that it had. Call this before the sources are added."""
+def add_sources(plan: Plan) -> None:
+    """Add the sources' stages. Each one whose files are unchanged has the values that it had."""
     for name, source in plan.params.sources.items():
         stage = f"sources/{name}"
         key = digest(plan.lock.pin(f"sources.{name}.path", source.path)["digest"])
@@ -42,16 +43,24 @@ def keep_for_sources(plan: Plan) -> None:
             with suppress(ValueError):  # The entry has a setting that does not go with them.
                 _fill_in(plan, "sources", name, values)
                 _keep(plan, stage, key, values)
+    data_specs.add_sources(plan)
 
 
-def keep_for_tokenizers(plan: Plan) -> None:
-    """Note the tokenizers that are as they were, since a model is new work if its tokenizer is."""
-    for name in plan.params.tokenizers:
-        stage = f"tokenizers/{name}"
+def add_tokenizers(plan: Plan) -> None:
+    """Add the tokenizers' stages. Each one whose text is unchanged has the values that it had."""
+    earlier = {}
+    for name, tokenizer in plan.params.tokenizers.items():
+        known = plan.lock.defaults.get(f"tokenizers/{name}")
+        if known and all(f"sources/{source}" in plan.kept for source in tokenizer.train_on):
+            values = next(iter(known.values()))
+            with suppress(ValueError):  # It has become another kind of tokenizer.
+                _fill_in(plan, "tokenizers", name, values)
+                earlier[f"tokenizers/{name}"] = values
+    data_specs.add_tokenizers(plan)
+    for stage, values in earlier.items():
         key = work_key(plan.specs[stage])
-        same_text = all(f"sources/{source}" in plan.kept for source in plan.params.tokenizers[name].train_on)
-        if same_text and plan.lock.defaults.get(stage, {}).keys() & {key, ANY_WORK}:
-            _keep(plan, stage, key, {})
+        if plan.lock.defaults[stage].keys() & {key, ANY_WORK}:
+            _keep(plan, stage, key, values)
 
 
 def add_model(plan: Plan, section: str, name: str, add: Callable[[Plan, str, Any], ModelInfo]) -> None:
