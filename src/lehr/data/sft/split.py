@@ -10,7 +10,7 @@ from lehr.data.corpus.split import content_hash
 from lehr.data.io.files import File
 from lehr.data.sft.example_reader import ExampleReader
 from lehr.data.sft.messages import is_taught
-from lehr.data.sft.pair_shapes import Conversation, Pair, PairReader
+from lehr.data.sft.pair_shapes import Conversation, Pair, PairReader, exchange
 from lehr.data.sft.preference_shapes import Preference, PreferenceReader
 from lehr.params.tuning import Dpo, FineTune, Sft
 
@@ -71,7 +71,7 @@ def held_out(contents: Sequence[Content], settings: FineTune) -> set[int]:
 
 def _groups(contents: Sequence[Content]) -> list[list[int]]:
     """Return the indices of records that share a question, group by group, in the order of their hashes."""
-    questions = [[_hash([text]) for text in content.questions()] for content in contents]
+    questions = [[_hash(text) for text in content.questions()] for content in contents]
     stock = _stock_questions(questions)
     leaders: dict[int, int] = {}  # A union-find forest over the hashes.
 
@@ -81,7 +81,7 @@ def _groups(contents: Sequence[Content]) -> list[list[int]]:
             key = leaders[key]
         return key
 
-    keys = [_hash([content.question()]) for content in contents]
+    keys = [_hash(content.question()) for content in contents]
     for key, asked in zip(keys, questions, strict=True):
         for question in set(asked) - stock:
             lower, higher = sorted((leader(key), leader(question)))
@@ -125,11 +125,16 @@ def _prompts(content: Content) -> dict[int, int]:
     """Return a hash of all that comes before each taught reply, by the reply's place."""
     side = sides_of(content)[0]
     if isinstance(side, Pair):
-        return {1: _hash([side.question()])}
-    texts = side.texts()
-    return {index: _hash(texts[:index]) for index, message in enumerate(side.messages) if index and is_taught(message)}
+        side = Conversation(exchange(side.question(), side.completion))
+    prompts = {}
+    so_far = 0
+    for index, message in enumerate(side.messages):
+        if index and is_taught(message):
+            prompts[index] = so_far
+        so_far = _hash(f"{so_far} {message['content']}")
+    return prompts
 
 
-def _hash(texts: Sequence[str]) -> int:
+def _hash(text: str) -> int:
     """Return a hash that is blind to case and spacing."""
-    return content_hash(" ".join(" ".join(texts).casefold().split()))
+    return content_hash(" ".join(text.casefold().split()))

@@ -20,6 +20,7 @@ from lehr.pipeline.spec import Need, Spec
 from lehr.pipeline.store.file_hashes import remembered
 
 _CHECKED_RECORDS = 1000
+_CHECKED_WORDS = 1_000_000
 _FEWEST_TOKENS_A_WORD = 0.9  # Few tokenizers ever join two words.
 _UNPINNED_CONTEXT = 1 << 20  # While the Hub cannot be reached, no check may fail on a guess.
 
@@ -170,7 +171,7 @@ def with_template_text(entry: Entry, key: str, root: Path) -> Entry:
 def _check_first_examples(plan: Plan, key: str, path: str, entry: FineTune, max_length: int) -> None:
     """Read the first records, so that what would stop the fine-tune is reported before pretraining, and not after."""
     reader = reader_for(entry.model_copy(update={"limit": min(entry.limit or _CHECKED_RECORDS, _CHECKED_RECORDS)}))
-    usable = 0
+    usable = words_read = 0
     try:
         for content, where in reader.contents(list_files(path, plan.lock.project.home)):
             words = max(len(" ".join(side.texts()).split()) for side in sides_of(content))
@@ -178,6 +179,9 @@ def _check_first_examples(plan: Plan, key: str, path: str, entry: FineTune, max_
                 reader.drop("overlong", f"{where}: it has {words:,} words, and the limit is {max_length:,} tokens.")
             else:
                 usable += 1
+            words_read += words
+            if words_read > _CHECKED_WORDS:
+                return
         read_all = reader.read < _CHECKED_RECORDS
         # If the records so far are all empty or rejected, the fields are right, and later ones may be usable.
         if not usable and (read_all or reader.dropped["malformed"]):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from lehr.console import say, warn
-from lehr.data.sft.chat import PLAIN, Chat, own_template
+from lehr.data.sft.chat import PLAIN, Chat, own_template, with_default_system
 from lehr.data.tokenizer.text_tokenizer import Tokenizer
 from lehr.disk import read_json, write_text
 from lehr.errors import LehrError
@@ -35,10 +35,10 @@ def run(context: Context) -> dict[str, Any]:
     step = _step(context)
     dtype = DTYPES[entry.dtype]
     tokenizer = Tokenizer(source.folder)
-    chat = Chat(tokenizer, own_template(tokenizer) or PLAIN)
+    lineage = context.settings["lineage"]
+    chat = Chat(tokenizer, _template(tokenizer, lineage))
     scores = read_json(context.need("scores").folder / "scores.json")["evals"]
     log_row = _log_row(context, step)
-    lineage = context.settings["lineage"]
     has_template = chat.source != PLAIN
     card = Card(context.spec.name, lineage, source.manifest, scores, log_row, entry.license, has_template)
     if "base" in context.spec.needs:  # The checkpoints hold adapters, which go on the model that was tuned.
@@ -76,6 +76,15 @@ def run(context: Context) -> dict[str, Any]:
         say(f"{context.spec.id}: {description}")
         write_text(out / "README.md", replace(card, file_note=description).text("gguf"))
     return facts
+
+
+def _template(tokenizer: Tokenizer, lineage: list[dict[str, Any]]) -> str:
+    """Return the model's chat template, with the newest `system` message of its ancestry as the default."""
+    template = own_template(tokenizer)
+    systems = [model["settings"]["system"] for model in lineage if "system" in model["settings"]]
+    if template and systems:
+        return with_default_system(tokenizer, template, systems[-1])
+    return template or PLAIN
 
 
 def _write_gguf(context: Context, entry: Export, model: LanguageModel, chat: Chat) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lehr.console import say, warn
-from lehr.data.sft.chat import ADD_BOS, generation_config, listed_stops
+from lehr.data.sft.chat import ADD_BOS, default_system, generation_config, listed_stops, own_template
 from lehr.data.sft.pairs import BaseEncoder, Example, Item
 from lehr.data.tokenizer.text_tokenizer import Tokenizer, copy_tokenizer
 from lehr.disk import read_json, write_json
@@ -217,7 +217,7 @@ class FineTuning:
         merge_adapters(self.model.cpu().float())  # In fp32, or bf16 would round small updates away.
         self.model.save(out)
         copy_tokenizer(self.base, out)
-        if encoder.chatted or self.settings.chat_template:
+        if encoder.chatted or self.settings.chat_template or default_system(own_template(self.tokenizer)):
             encoder.chat.save(out)
         prompting: dict[str, Any] = {"eos_token_id": encoder.stops()}
         if self.settings.bos is True or not encoder.chatted:
