@@ -46,7 +46,7 @@ def project(root, tokenizer):
     (root / "data").mkdir(exist_ok=True)
     run = {"model": {"layers": 1, "width": 32, "heads": 1, "context": 32}, "tokens": 1280, "batch_tokens": 128}
     params = {
-        "sources": {"web": {"path": "data", "validation": 0.005, "overlap": "ignore"}},
+        "sources": {"web": {"path": "data", "validation": 0.005, "adjust_split": False, "overlap": "ignore"}},
         "tokenizers": {"bpe": tokenizer},
         "runs": {"tiny": run | {"recipe": None}},
         "report": {"validation_bytes": 20_000},

@@ -29,7 +29,7 @@ def ladder(data, steps):
     halves = [steps * BATCH // 2**power for power in (4, 3, 2)]
     return {
         "runtime": {"threads": 1, "compile": False, "on_code_change": "keep"},
-        "sources": {"novels": {"path": str(data / "novels/train.jsonl.gz"), "validation": 0.02}},
+        "sources": {"novels": {"path": str(data / "novels/train.jsonl.gz"), "validation": 0.02, "adjust_split": False}},
         "tokenizers": {"bpe": {"train_on": ["novels"], "vocab_size": 512}},
         "defaults": {
             "recipe": None,

@@ -30,8 +30,13 @@ def write_digits(folder):
 def study(data, kinds):
     params = {
         "sources": {
-            "text": {"path": f"{data}/novels/train.jsonl.gz", "max_bytes": "2MB", "validation": 0.03},
-            "code": {"path": "package://rich/*.py", "validation": 0.05},
+            "text": {
+                "path": f"{data}/novels/train.jsonl.gz",
+                "max_bytes": "2MB",
+                "validation": 0.03,
+                "adjust_split": False,
+            },
+            "code": {"path": "package://rich/*.py", "validation": 0.05, "adjust_split": False},
             "digits": {"path": "digits", "kind": "image"},
             "stories": {"path": f"{data}/storybook-images", "kind": "image", "validation": 0.1},
             "speech": {"path": f"{data}/spoken-digits", "kind": "audio"},

@@ -9,7 +9,6 @@
 sources:
   text:
     path: data/text
-    validation: 0.05
     near_duplicates: 0.8     # Of two documents that are this similar, one is kept.
     recurring_lines: 5       # A line that so many documents have, such as a licence's, is removed.
 
