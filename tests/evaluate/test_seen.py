@@ -38,7 +38,7 @@ def test_a_copy_is_seen_whatever_its_case_and_edits_and_a_stock_phrase_is_not():
     copied, changed, quoting, fresh = prose(4, 0, 400)
     training = [copied.upper().replace(" ", ", "), edited(changed, 30, 0), " ".join(quoting.split()[100:120])]
     shares = seen_text([copied, changed, quoting, fresh], training)
-    assert shares == [1, pytest.approx(1, abs=0.2), 0, 0]
+    assert shares == [1, 1, 0, 0]
 
 
 def test_of_a_document_with_boilerplate_only_the_boilerplate_is_seen():

@@ -17,6 +17,8 @@ from lehr.evaluate.questions import Question
 _PASSAGE_CHARACTERS = 256
 _SHORTEST_PASSAGE = 48
 _WANTED_PASSAGES = 32
+_NEAR_COPY = 0.8
+"""Where this share of a document was seen, the rest is most likely where a copy of it was edited most."""
 _SHORT_QUESTION = 3
 """So many words identify a question without its answer, if it stands by itself or has a question mark."""
 _LONG_PROMPT = 8
@@ -54,13 +56,16 @@ class TextProbe:
 
     def __init__(self, texts: Sequence[str], length: int) -> None:
         """`length` is that of an n-gram."""
-        self._batches = list(Passages.in_batches(*CutText.of(texts), length))
+        passages, self._documents = CutText.of(texts)
+        self._batches = list(Passages.in_batches(passages, self._documents, length))
         self.hashes = distinct(batch.hashes for batch in self._batches)
 
     def seen(self, in_text: HashSet, in_examples: HashSet, examples: Iterable[str]) -> Mask:
         """Return which passages were seen. Examples are text like any other."""
         found = HashSet([in_text.hashes, in_examples.hashes])
-        return np.concatenate([batch.seen(found) for batch in self._batches])
+        seen = np.concatenate([batch.seen(found) for batch in self._batches])
+        seen_share = np.bincount(self._documents, seen) / np.bincount(self._documents)
+        return seen | (seen_share >= _NEAR_COPY)[self._documents]
 
 
 class QuestionProbe:

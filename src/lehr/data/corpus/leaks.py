@@ -168,6 +168,7 @@ class Originals(HashSet):
             if words > _MOST_WORDS:
                 break
         table = np.concatenate(tables)
+        del tables
         table = table[np.argsort(table["hash"], kind="stable")]
         is_first = np.diff(table["hash"], prepend=~table["hash"][:1]) != 0
         is_new_document = is_first | (np.diff(table["document"], prepend=-1) != 0)
