@@ -65,6 +65,7 @@ RUN_BOOKKEEPING = {
     "guards": {"window": 20},
 }
 SFT_BOOKKEEPING = {
+    "max_dropped": 0.5,
     "eval_every": 2,
     "eval_examples": 3,
     "snapshot_every": 4,
