@@ -46,7 +46,6 @@ _SPAN = re.compile(r"(\d+(?:\.\d+)?)\s*([a-z]+)[\s,]*")
 _SHORTEST_RUN = 20_000  # Tokens.
 _FEWEST_STEPS = 8  # Of a phase or a cooldown.
 _FEWEST_EPOCHS = 0.001  # Of a fine-tune.
-_USEFUL_EPOCHS = 8  # On 0.3 and 0.6 MB of novels, twice as many scored no better.
 _LITTLE_TEXT = 2_500_000  # Tokens, or about 10 MB.
 _DOWNLOAD = "HuggingFaceTB/SmolLM2-135M"
 _DOWNLOADED_SHAPE = Shape(layers=30, width=576, heads=9, kv_heads=3, feed_forward=1536)
@@ -226,7 +225,7 @@ def size(project: Project, name: str, time: str, dry_run: bool, afresh: bool) ->
 def _new_model(sizer: Sizer, seconds: float) -> tuple[auto.Values, bool]:
     """Return a run's settings, and whether it has more time than it can use."""
     choice = sizer.choose(seconds)
-    return sizer.settings(choice.shape, choice.tokens), choice.tokens > _USEFUL_EPOCHS * sizer.text_tokens
+    return sizer.settings(choice.shape, choice.tokens), choice.tokens > auto.USEFUL_EPOCHS * sizer.text_tokens
 
 
 def _length(sizer: Sizer, seconds: float) -> tuple[auto.Values, bool]:

@@ -6,6 +6,7 @@ docs/sizing.md has the rules as a table, and docs/benchmarks.md the runs that th
 """
 
 import math
+from itertools import pairwise
 from typing import Any, Literal
 
 from lehr.params import scaled_recipe as scaled
@@ -22,6 +23,8 @@ SHAPES = (
 )
 RUN_EPOCHS = 16
 """The most epochs that a new model takes, unless the user asks for more."""
+USEFUL_EPOCHS = 8
+"""On 0.3 and 0.6 MB of novels, twice as many scored little better."""
 PHASE_EPOCHS = scaled.HARMLESS_EPOCHS
 LONGEST_RUN = 10_000_000
 """Tokens. A larger run is for the user to ask for, as this one already takes a laptop a quarter of an hour."""
@@ -37,6 +40,7 @@ _REPEATS_WORTH = 15  # However often a text is repeated, that adds at most this 
 _CHINCHILLA = 20  # Tokens per parameter.
 _TUNING_SHARE = 0.15  # From novels to plays, higher rates learnt the plays no better, and forgot far more.
 _SCORES_IN_A_RUN = 8
+_EARLY_STEPS = (4, 16, 64, 256)
 
 
 def run_tokens(text_tokens: float, written_shape: Shape | None = None) -> int:
@@ -101,7 +105,9 @@ def completed_shape(written: Shape, text_tokens: float, context: int) -> Shape:
     else:
         tokens = run_tokens(text_tokens)
         ladder = [shape_of(layers, width, context) for layers, width in SHAPES]
-        best = min(ladder, key=lambda shape: abs(imbalance(shape, tokens, text_tokens)))
+        # Where the text and not the time is the limit, a regularised model gains from being a little larger.
+        headroom = math.log(1.25) if tokens > USEFUL_EPOCHS * text_tokens else 0
+        best = min(ladder, key=lambda shape: abs(imbalance(shape, tokens, text_tokens) + headroom))
         heads = written.heads or _multiple_of(written.kv_heads or 1, best.query_heads)
         # Rotary positions turn a head's channels in pairs, and ternary weights share their scales in whole groups.
         width = _multiple_of(math.lcm(2 * heads, written.group if written.weights == "ternary" else 1), best.width)
@@ -138,20 +144,18 @@ def shortcuts(tokens: int) -> Values:
 
 
 def scoring(tokens: int, batch: int) -> Values:
-    """Return when to score a model that trains on about so many tokens, and on how much text.
-
-    The first intervals double, since a text may be far smaller than it looked, and so be learnt by heart early.
-    """
+    """Return when to score a model that trains on about so many tokens, and on how much text."""
     interval = max(1, tokens // batch // _SCORES_IN_A_RUN)
-    early_steps = [4**power for power in range(1, 5) if 4**power < interval]
-    rows: list[Values] = []
-    previous_step = 0
-    for step in early_steps:
-        rows.append({"every": (step - previous_step) * batch, "until": step * batch})
-        previous_step = step
     # Scoring then takes about a twentieth of the tokens, and so a sixtieth of the time.
     eval_tokens = min(32_768, max(2048, tokens // (20 * _SCORES_IN_A_RUN)))
-    return {"eval_every": [*rows, {"every": interval * batch}], "eval_tokens": eval_tokens}
+    return {"eval_every": interval * batch, "eval_tokens": eval_tokens}
+
+
+def with_early_scores(eval_every: int, batch: int) -> list[Values]:
+    """Return a table that also scores a few early steps. A text that is mostly copies is learnt by heart early."""
+    marks = [step * batch for step in _EARLY_STEPS if step * batch < eval_every]
+    rows = [{"every": mark - previous, "until": mark} for previous, mark in pairwise([0, *marks])]
+    return [*rows, {"every": eval_every}]
 
 
 def tuning_rate(parameters: int) -> float:

@@ -132,6 +132,7 @@ def _pace(entry: Training, text: _Text, tokens: int, context: int) -> auto.Value
     chosen: auto.Values = {"tokens": snap(tokens, batch) * batch, "batch_tokens": batch, "shift_windows": True}
     if text.has_validation:
         chosen |= auto.scoring(tokens, batch)
+        chosen["eval_every"] = auto.with_early_scores(chosen["eval_every"], batch)
         if entry.eval_every or entry.snapshot_every or "eval_every" not in entry.model_fields_set:
             chosen["keep"] = "best"
     return chosen
