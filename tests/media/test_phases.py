@@ -61,7 +61,8 @@ def test_each_model_is_scored_on_text_and_on_the_senses_that_it_has(study):
     models = study.read("summary.json")["models"]
     assert [set(models[name]["evals"]) for name in ("small", "sees")] == [{"notes"}, {"notes", "pictures"}]
     assert all(set(models[name]["evals"]) == set(EVERYTHING) for name in ("all", "early", "tuned"))
-    assert {key for sample in models["all"]["samples"] for key in sample} == {"prompt", "text", "image", "audio"}
+    samples = study.read("evals/all/scores.json")["samples"]
+    assert {key for sample in samples for key in sample} == {"prompt", "text", "image", "audio"}
     assert set(study.rows("sees")[-1]["evals"]) == {"notes", "pictures"}
 
 

@@ -50,12 +50,12 @@ def plan(measure: Measure = False) -> None:
 
 @commands.command()
 def size(
-    run: Annotated[str, typer.Argument(help="An entry of `runs`.")],
+    run: Annotated[str, typer.Argument(help="A run, a phase, a cooldown or a fine-tune.")],
     time: Annotated[str, typer.Option(help="How long it may train, such as 90s, 10min or 2h.")],
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print what would be written.")] = False,
     measure: Measure = False,
 ) -> None:
-    """Write into params.yaml the shape, tokens and recipe that should score best in some time on this machine."""
+    """Write into params.yaml the length, and a run's shape and rates, that suit some time on this machine."""
     from lehr.commands import size
 
     print(size.size(Project.here(), run, time, dry_run, measure))
