@@ -112,7 +112,7 @@ def test_an_evaluation_takes_more_gpus_for_more_work(sandbox):
         sandbox.set(runs={"small": {"model": {"layers": layers, "width": 2048}}})
         return make_plan(sandbox.project).specs["evals/small"].runtime.processes()
 
-    write_jsonl(sandbox.root / "data/held.jsonl", [{"text": "word " * 200_000}])
+    write_jsonl(sandbox.root / "data/held.jsonl", [{"text": "word " * 360_000}])
     sandbox.set(sources={"notes": {"validation": "data/held.jsonl"}})
     assert [gpus(layers) for layers in (4, 16, 64)] == [1, 2, 4]
     write_jsonl(sandbox.root / "data/questions.jsonl", [{"question": "Why? " * 100, "answer": "So."}] * 1000)

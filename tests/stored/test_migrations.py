@@ -11,10 +11,12 @@ from lehr.commands.cleanup import collect_garbage, discard
 from lehr.commands.init import set_up_engines
 from lehr.disk import digest, read_json, write_json
 from lehr.errors import LehrError
+from lehr.migrations.older_values import with_eval_size
 from lehr.params.load import read_yaml
 from lehr.pipeline.edits.changes import FIXED_FAULT
 from lehr.pipeline.engines import check
 from lehr.pipeline.store.locks import try_lock
+from lehr.pipeline.store.sources_lock import Lock
 from lehr.train.step import Stepper
 
 FIRST = Path(__file__).parent / "format-1"
@@ -74,6 +76,8 @@ def test_half_trained_models_go_on_as_if_unbroken(later, monkeypatch):
     assert len(steps) == (52 - 12) + (11 - 5)
     for name, losses in read_json(LATER / "unbroken-losses.json").items():
         assert [row["loss"] for row in later.rows(name)] == pytest.approx(losses, abs=2e-3)
+    shutil.copyfile(LATER / "sources.lock", later.root / "sources.lock")  # As `git checkout` may do.
+    assert to_do(later) == {"models/misread": "to run"}
 
 
 def test_a_wrong_result_is_announced_built_from_its_start_and_stays_in_the_store(later, capsys):
@@ -86,7 +90,7 @@ def test_a_wrong_result_is_announced_built_from_its_start_and_stays_in_the_store
     assert old in {each["files"]["model.safetensors"]["sha256"] for each in stored if each["stage"] == "models/misread"}
 
 
-def as_if_misread(first, tmp_path):
+def as_if_misread(first):
     """Give the first release's source the same text in a file with no extension, which that release misread."""
     (first.root / "data/notes.jsonl").rename(first.root / "data/notes")
     first.set(sources={"notes": {"path": "data/notes"}})
@@ -94,16 +98,14 @@ def as_if_misread(first, tmp_path):
     manifest = read_json(file)
     manifest["spec"]["settings"]["path"] = "data/notes"
     pins = read_json(first.root / "sources.lock")
-    from lehr.pipeline.store.sources_lock import Lock
-
     pins["paths"]["data/notes"] = Lock(first.project).pin("path", "data/notes")
     manifest["spec"]["files"]["sources.notes.path"] = pins["paths"]["data/notes"]
     write_json(file, manifest | {"fingerprint": digest(manifest["spec"])})
     write_json(first.root / "sources.lock", pins)
 
 
-def test_later_stages_follow_a_rebuilt_source_only_if_its_text_differs(first, tmp_path, monkeypatch):
-    as_if_misread(first, tmp_path)
+def test_later_stages_follow_a_rebuilt_source_only_if_its_text_differs(first, monkeypatch):
+    as_if_misread(first)
     assert first.standings()["sources/notes"].why == FIXED_FAULT
     monkeypatch.setattr(Stepper, "step", lambda *arguments: pytest.fail("a step was trained again"))
     weights = first.weights()
@@ -238,3 +240,8 @@ def test_the_secrets_that_the_first_release_stored_are_masked(first):
     write_json(first.root / "sources.lock", lock | {"paths": lock["paths"] | {url: {"digest": "0"}}})
     first.standings()
     assert "hunter2" not in file.read_text() + json.dumps(read_json(first.root / "sources.lock"))
+
+
+def test_only_a_scored_row_without_a_size_gets_one():
+    rows = [{"step": 1}, {"step": 2, "evals": {}}, {"step": 3, "evals": {}, "eval_size": 8}]
+    assert [with_eval_size(row, 64).get("eval_size") for row in rows] == [None, 64, 8]

@@ -15,7 +15,7 @@ from lehr.disk import read_json
 from lehr.errors import LehrError
 from lehr.pipeline.store.code_hash import PACKAGE, in_checkout
 
-_FIRST_STAMP = PACKAGE / "migrations" / "first_stamp.json"  # Release 0.1.0 wrote no stamp. This is what it copied.
+_FIRST_STAMP = PACKAGE / "migrations" / "first_stamp.json"  # For a project that has no stamp.
 _CONFLICT_SUFFIX = ".merge"
 
 

@@ -57,10 +57,11 @@ def _descriptions(project: Project) -> dict[Path, Values]:
         is_users_copy = artefact and manifest.is_relative_to(project.results) and not _is_in_place(project, artefact)
         if artefact and not is_users_copy:
             found[manifest] = artefact.manifest
-    for partial in project.work.glob("*/partial"):
-        record = read_record(partial.parent)
-        if "stage" in record and any(partial.glob("checkpoints/step-*")):
-            found[partial.parent / RECORD] = record
+    for file in project.work.glob(f"*/{RECORD}"):
+        record = read_record(file.parent)
+        is_half_trained = "stage" in record and any(file.parent.glob("partial/checkpoints/step-*"))
+        if is_half_trained or "defaults" in record:  # The latter was half trained when it was upgraded.
+            found[file] = record
     return found
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from lehr.console import Progress, duration, named_scores, say, short, warn
 from lehr.disk import digest
 from lehr.errors import LehrError
+from lehr.migrations.older_values import with_eval_size
 from lehr.model.language_model import LanguageModel
 from lehr.params.runtime import Runtime
 from lehr.train import utilisation
@@ -291,7 +292,7 @@ class Loop:
         self.checkpointer.restore(checkpoint, with_state)
         self.step = checkpoint.step
         self.log = self._new_log()
-        self.log.add(checkpoint.rows())
+        self.log.add(with_eval_size(row, self.job.validation_size) for row in checkpoint.rows())
 
     def _new_log(self) -> TrainingLog:
         path = self.site.folder / LOG if self.ranks.leader else None
@@ -349,8 +350,7 @@ class Loop:
             return None
         snapshots = [mark for mark in self.timeline.kept_snapshots(step) if mark not in kept_checkpoints]
         wanted_scores = self.timeline.evals if self.job.validate else set()
-        sizes = (None, self.job.validation_size)
-        scores = [mark for mark in wanted_scores if self.log.eval_sizes.get(mark, -1) not in sizes]
+        scores = [mark for mark in wanted_scores if self.log.eval_sizes.get(mark, -1) != self.job.validation_size]
         missed = [f"{len(marks):,} {what}" for what, marks in (("snapshots", snapshots), ("scores", scores)) if marks]
         if not missed:
             return None

@@ -39,7 +39,7 @@ _VERSION_KEYS = (
     "mtime",
     "created",
 )
-_DATED = "Last-Modified: "
+DATED = "Last-Modified: "
 """Starts the version of a web file for which the server tells only a date."""
 
 
@@ -138,11 +138,6 @@ def current_version(url: str) -> str:
         return _version(file_system.info(path))
 
 
-def without_date(version: str) -> str:
-    """Return a version as release 0.1.0 gave it, which took no notice of Last-Modified. Its pins still hold."""
-    return "" if version.startswith(_DATED) else version
-
-
 @contextmanager
 def opened(url: str, seekable: bool) -> Iterator[BinaryIO]:
     """Open a remote file's bytes. A read resumes after an outage, and raises a LehrError if that lasts.
@@ -174,5 +169,5 @@ def _version(info: dict[str, Any]) -> str:
         if info.get(key):
             return str(info[key])
     if info.get("Last-Modified"):
-        return f"{_DATED}{info['Last-Modified']}"
+        return f"{DATED}{info['Last-Modified']}"
     return ""

@@ -35,7 +35,7 @@ def _fetch(context: Context, origin: str, eos_token: str | None, commit: str | N
     if commit:
         files = ready_made.hub_files(ready_made.hub_path(origin), commit)
     else:
-        files = ready_made.local_files(local_path(origin, context.project.root))
+        files = ready_made.local_files(local_path(origin, context.project.home))
     ready_made.install(files, eos_token, context.out)
 
 

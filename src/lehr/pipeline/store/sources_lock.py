@@ -8,9 +8,10 @@ from typing import Any
 
 from lehr.console import Progress
 from lehr.data.io.files import File, is_remote, list_files
-from lehr.data.io.remote import HubPath, without_date
+from lehr.data.io.remote import HubPath
 from lehr.disk import digest, read_json, write_json
 from lehr.errors import LehrError, MissingFiles
+from lehr.migrations.older_values import without_date
 from lehr.pipeline.project import Project
 from lehr.pipeline.store.file_hashes import remembered
 from lehr.url_secrets import masked_url
