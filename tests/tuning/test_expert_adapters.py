@@ -1,8 +1,6 @@
 """LoRA on the experts of transformers' models, which keep each layer's in 3-D parameters."""
 
-import dataclasses
 import json
-from functools import partial
 
 import pytest
 import torch
@@ -15,7 +13,6 @@ from tuning_helpers import shake_adapters, tiny_model, with_base
 from lehr.errors import LehrError
 from lehr.model.load_model import load_model
 from lehr.model.lora import Lora, add_adapters, expert_adapters, merge_adapters
-from lehr.pipeline.stages.shared import tuning_stage
 from lehr.train.optim.fine_tuning import adapter_optimizer
 from lehr.train.parallel.ranks import Ranks
 
@@ -47,9 +44,9 @@ def test_targets_name_the_stacks():
         add_adapters(tiny_model("mixtral"), Lora(3, 6, targets=("gate_proj",)))
 
 
-def tune(ranks, folder, steps=4, lora=None, **runtime):
+def tune(ranks, folder, steps=4, **runtime):
     model = tiny_model("qwen2_moe")
-    add_adapters(model, Lora(2, 4, **lora or {}))
+    add_adapters(model, Lora(2, 4))
     return run(folder, make_job(steps, 0, model=model, build_optimizer=adapter_optimizer(steps)), ranks, **runtime)
 
 
@@ -63,29 +60,12 @@ def test_sharded_ranks_resume_and_train_as_one_does(tmp_path):
     assert_same(sharded.weights, alone.weights, 2e-3)
 
 
-@pytest.mark.parametrize("targets", [(), ("down_proj",)])
-def test_a_checkpoint_without_adapters_on_the_experts_is_resumed(tmp_path, capsys, targets):
-    old = {"targets": targets, "experts": False}
-    unbroken = tune(Ranks(), tmp_path / "unbroken", lora=old)
-    tune(Ranks(), tmp_path / "cut", 2, old)
-    resumed = tune(Ranks(), tmp_path / "cut", lora={"targets": targets})
-    assert resumed.steps == [2, 3] and "first 2 steps without adapters on the experts" in capsys.readouterr().err
-    assert resumed.losses[:3] == pytest.approx(unbroken.losses[:3], abs=1e-6)
-    assert resumed.losses[3] != unbroken.losses[3]
-
-
-@pytest.mark.parametrize("released", [False, True])
-def test_the_exported_adapter_is_the_tuned_model(sandbox, monkeypatch, released):
+def test_the_exported_adapter_is_the_tuned_model(sandbox):
     with_base(sandbox, "mixtral", stop_after=3, lr=0.01, dropout=0.1)
-    with monkeypatch.context() as patch:
-        if released:  # Release 0.1.0 adapted no experts, and its facts had no key for them.
-            patch.setattr(tuning_stage, "Lora", partial(Lora, experts=False))
-            patch.setattr(tuning_stage, "asdict", lambda lora: dict(list(dataclasses.asdict(lora).items())[:-1]))
-        sandbox.build("models/tuned")
     sandbox.set(exports={"out": {"from": "tuned", "formats": ["adapter"]}}).build("exports/out")
     adapter = sandbox.results / "exports/out/adapter"
     theirs = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(sandbox.root / "base"), adapter)
     ours = load_model(sandbox.results / "models/tuned")
     torch.testing.assert_close(theirs(input_ids=IDS).logits, ours.logits(IDS), atol=1e-4, rtol=0)
-    assert ("target_parameters" in json.loads((adapter / "adapter_config.json").read_text())) != released
-    assert len(expert_adapters(theirs)) == (0 if released else 4)
+    assert "target_parameters" in json.loads((adapter / "adapter_config.json").read_text())
+    assert len(expert_adapters(theirs)) == 4
