@@ -51,6 +51,7 @@ def prepare(root: Path, steps: int, parallelism: str) -> None:
     words = ["".join(pick.choices("etaoinshrd", k=pick.randint(2, 6))) for _ in range(60)]
     run = {
         "model": {"layers": 2, "width": 32, "heads": 2, "context": 32},
+        "recipe": None,
         "tokens": steps * BATCH,
         "batch_tokens": BATCH,
         "checkpoint_every": STEPS_A_SAVE * BATCH,

@@ -23,6 +23,7 @@ from lehr.data.io.network_errors import Outage
 from lehr.data.io.retries import DOWNLOAD_ATTEMPTS, retrying
 from lehr.data.tokens.token_files import Layout, bin_ids, check_ids
 from lehr.errors import LehrError
+from lehr.migrations.older_values import without_date
 
 
 class Rotation:
@@ -102,7 +103,7 @@ class Rotation:
         file = File(entry["name"], entry["url"], 0)
         layout = Layout(entry["dtype"], entry["offset"], entry["tokens"])
         version = retrying(DOWNLOAD_ATTEMPTS)(remote.current_version, file.location)
-        if entry["version"] not in (version, remote.without_date(version)):
+        if entry["version"] not in (version, without_date(version)):
             raise LehrError(f"{file} has changed since it was pinned. Put it back, or run `lehr repin` to start anew.")
         partial = self.folder / "partial"
         tokens_written = 0
