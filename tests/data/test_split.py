@@ -92,6 +92,14 @@ def test_near_copies_of_held_out_text_are_not_trained_on(tmp_path, monkeypatch, 
     assert size(corpus.train) > 0.6 * size(texts)
 
 
+def test_a_passage_with_many_copies_is_held_out_once_and_not_trained_on(tmp_path):
+    originals = prose(8, 0, 400)
+    put(tmp_path, [f"{text} Edition {copy}." for text in originals for copy in range(10)])
+    corpus = Corpus(tmp_path)
+    assert len(set(corpus.validation)) == len(corpus.validation)
+    assert leaked(corpus) < 0.05
+
+
 def test_the_end_of_a_file_that_repeats_itself_is_clean(tmp_path):
     put(tmp_path, ["\n".join(prose(100, 0) * 3)])
     assert leaked(Corpus(tmp_path, validation=0.05)) < 0.02

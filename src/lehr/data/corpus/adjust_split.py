@@ -29,6 +29,7 @@ _PASSAGE_SIZES = (96, 256, 1024, 4096)  # They are few, so that a growing source
 _SENTENCE_END = re.compile(r"[.!?]\s+|[\n。！？]\s*")
 _RECORD_BYTES = 512
 _COPIED_SHARE = 0.1
+_NEVER_HELD_OUT = 2**64 - 1  # The highest key.
 
 
 class _Documents:
@@ -54,7 +55,8 @@ class _Documents:
 class _CutDocuments(_Documents):
     """The documents of a part, of which the long ones are cut into passages. Those are the units."""
 
-    def __init__(self, whole: _Documents, source: Source, held_out_bytes: float) -> None:
+    def __init__(self, whole: _Documents, source: Source, held_out_bytes: float, keys: set[int]) -> None:
+        """`keys` has those of the source's earlier passages, and gains this part's."""
         # A short record stays whole unless it would be most of what is held out.
         longest_whole = max(held_out_bytes / 8, min(_RECORD_BYTES, held_out_bytes / 2))
         size = max((size for size in _PASSAGE_SIZES if size <= held_out_bytes / 16), default=_PASSAGE_SIZES[0])
@@ -70,8 +72,12 @@ class _CutDocuments(_Documents):
             characters = max(_PASSAGE_SIZES[0], size * len(text) // text_bytes)
             passages = list(_passages(text, characters)) if text_bytes > longest_whole else [text]
             for passage in passages:
-                has_own_key = len(passages) > 1 and not source.group_by
-                index.append((text_hash, content_hash(passage) if has_own_key else key, len(passage.encode()), at_end))
+                if len(passages) > 1 and not source.group_by:
+                    # A passage that recurs is held out once, or it would weigh more and pass for boilerplate.
+                    key = content_hash(passage)
+                    key = _NEVER_HELD_OUT if key in keys else key
+                    keys.add(key)
+                index.append((text_hash, key, len(passage.encode()), at_end))
             self.texts += passages
             rows += [row] * len(passages)
         self._index = np.array(index, INDEX)
@@ -118,7 +124,9 @@ class AdjustedSplit:
         """None if the setting names files."""
         if self.total <= IN_MEMORY_BYTES:
             wanted = max(self.share * self.total, tolerated_bytes(self.share, self.total)[0]) if self.share else None
-            self.parts = [_CutDocuments(part, source, wanted or self._size(VALIDATION)) for part in self.parts]
+            held_out_bytes = wanted or self._size(VALIDATION)
+            keys: set[int] = set()
+            self.parts = [_CutDocuments(part, source, held_out_bytes, keys) for part in self.parts]
         if self.share:
             self._hold_out(self.share)
         self._remove_copies()
