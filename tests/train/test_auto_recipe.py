@@ -197,3 +197,13 @@ def test_a_longer_run_goes_on_from_the_decay_and_resumes_to_the_same_bits(traine
     assert steps == list(range(40, 120))
     assert longer.weights() == unbroken.weights()
     assert [row["loss"] for row in longer.rows("a")] == [row["loss"] for row in unbroken.rows("a")]
+
+
+def test_dropout_draws_the_same_masks_at_any_micro_batch(tmp_path):
+    run = {"batch_tokens": 512, "tokens": 512 * 12, "model": {"context": 64}, "dropout": 0.3, "embedding_dropout": 0.3}
+    losses = {}
+    for rows in (3, 8):
+        sandbox = Sandbox(tmp_path / str(rows), BARE).set(runs={"a": run}, runtime={"micro_batch": rows})
+        sandbox.build("models/a")
+        losses[rows] = [row["loss"] for row in sandbox.rows("a")]
+    assert losses[3] == pytest.approx(losses[8], abs=1e-4)

@@ -1,5 +1,6 @@
 """lehr's own model: a pre-norm transformer in the layout of Qwen3, whose parts the shape can swap."""
 
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from lehr.disk import write_json
 from lehr.model.bottleneck import Bottleneck
+from lehr.model.devices import seed_generators
 from lehr.model.kernels.grouped import has_grouped_mm
 from lehr.model.kernels.matmul import Linear
 from lehr.model.kernels.stacks import is_plain
@@ -51,6 +53,13 @@ def _feed_forward(shape: Shape) -> nn.Module:
     return Experts(shape) if shape.routed else FeedForward(shape, shape.hidden)
 
 
+def _dropout(values: Tensor, share: float, training: bool, masks: Tensor | None, place: int) -> Tensor:
+    """Zero a share of the values: by the mask at a place in `masks`, or else by the device's generator."""
+    if masks is None:
+        return F.dropout(values, share, training)
+    return values * masks[place] / (1 - share)
+
+
 class Block(nn.Module):
     """A mixer across positions, then a feed-forward, each added to the residual stream."""
 
@@ -64,13 +73,15 @@ class Block(nn.Module):
         self.feed_forward = _feed_forward(shape)
         self.dropout = 0.0
 
-    def forward(self, stream: Tensor, places: Positions, state: State | None = None) -> Tensor:
-        """Return the residual stream after this block."""
+    def forward(
+        self, stream: Tensor, places: Positions, state: State | None = None, masks: Tensor | None = None
+    ) -> Tensor:
+        """Return the residual stream after this block. `masks` are its two of dropout."""
         if self.mixer is not None:
             mixed = self.mixer(self.mixer_norm(stream), places, state)
-            stream = stream + F.dropout(mixed, self.dropout, self.training)
+            stream = stream + _dropout(mixed, self.dropout, self.training, masks, 0)
         transformed = self.feed_forward(self.feed_forward_norm(stream))
-        return stream + F.dropout(transformed, self.dropout, self.training)
+        return stream + _dropout(transformed, self.dropout, self.training, masks, 1)
 
 
 @dataclass
@@ -93,7 +104,8 @@ class Transformer(LanguageModel):
         """The FLOPs per token if every token takes every pass through the experts."""
         self.isolates = set(shape.mixers) <= _KEEP_PACKED_EXAMPLES_APART
         self.parts = LayerFactory(shape)
-        self.embedding_dropout = 0.0
+        self.dropout = self.embedding_dropout = 0.0
+        self.dropout_seed: int | None = None
 
         # The order in which the layers draw their weights decides what a seed gives, so it must stay.
         width = shape.width
@@ -118,17 +130,35 @@ class Transformer(LanguageModel):
 
     def hidden(self, batch: Batch) -> Tensor:
         """Return the normalised residual stream after the last block."""
-        embedded = F.dropout(self.embed(batch.inputs), self.embedding_dropout, self.training)
-        return self.transform(embedded, batch.positions)
+        masks = self._dropout_masks(batch.inputs)
+        embedded = _dropout(self.embed(batch.inputs), self.embedding_dropout, self.training, masks, -1)
+        return self.transform(embedded, batch.positions, masks=masks)
 
-    def set_dropout(self, in_blocks: float, of_embeddings: float) -> None:
-        """Set the dropout of training. It is no part of the shape, since it leaves no trace in a saved model."""
-        self.embedding_dropout = of_embeddings
+    def set_dropout(self, in_blocks: float, of_embeddings: float, seed: int | None = None) -> None:
+        """Set the dropout of training. It is no part of the shape, since it leaves no trace in a saved model.
+
+        With a seed, a sequence's masks follow from that and its tokens, whichever rank and pass it is in.
+        """
+        self.dropout, self.embedding_dropout, self.dropout_seed = in_blocks, of_embeddings, seed
         for module in self.blocks:
             if isinstance(module, Block):
                 module.dropout = in_blocks
 
-    def transform(self, stream: Tensor, positions: Tensor | None = None, cache: Cache | None = None) -> Tensor:
+    def _dropout_masks(self, inputs: Tensor) -> Tensor | None:
+        """Return a seeded dropout's masks, each [rows, length, width]: two for each block, then the embeddings'."""
+        if self.dropout_seed is None or not self.training or not (self.dropout or self.embedding_dropout):
+            return None
+        rows, length = inputs.shape
+        masks = inputs.new_empty((rows, 2 * len(self.blocks) + 1, length, self.shape.width), dtype=torch.bool)
+        for of_row, ids in zip(masks, inputs.cpu().numpy(), strict=True):
+            seed_generators(inputs.device, self.dropout_seed + zlib.crc32(ids.tobytes()))
+            of_row[:-1].bernoulli_(1 - self.dropout)
+            of_row[-1].bernoulli_(1 - self.embedding_dropout)
+        return masks.transpose(0, 1)
+
+    def transform(
+        self, stream: Tensor, positions: Tensor | None = None, cache: Cache | None = None, masks: Tensor | None = None
+    ) -> Tensor:
         """Run embedded inputs through the blocks and the last norm."""
         packed = positions is not None
         if packed and not self.isolates:
@@ -145,7 +175,7 @@ class Transformer(LanguageModel):
             if self.bottleneck is not None and index == len(self.blocks) // 2:
                 stream = self.bottleneck(stream)
             state = cache.states[index] if cache else None
-            stream = block(stream, shared_positions, state)
+            stream = block(stream, shared_positions, state, None if masks is None else masks[2 * index : 2 * index + 2])
         if cache:
             cache.length += stream.shape[1]
         return self.norm(stream)

@@ -23,6 +23,8 @@ class Regularisation(NamedTuple):
     embedding_dropout: float
     weight_decay: float
     embedding_decay: float
+    dropout_seed: int | None
+    """Without it, the masks depend on how a batch is divided among ranks and passes."""
 
 
 @dataclass

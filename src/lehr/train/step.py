@@ -167,7 +167,7 @@ class Stepper:
     def _regularise(self, step: int) -> None:
         if self.job.regularisation and isinstance(self.model, Transformer):
             now = self.job.regularisation(step + 1)
-            self.model.set_dropout(now.dropout, now.embedding_dropout)
+            self.model.set_dropout(now.dropout, now.embedding_dropout, now.dropout_seed)
             self.optimizer.set_decays(now.weight_decay, now.embedding_decay)
 
     def _share(self, step: int) -> Sequence[int]:

@@ -40,7 +40,13 @@ def regularisation(
 ) -> Regularisation:
     """Return the dropouts and the weight decays of the update that leads to a step."""
     now = config.settled(parameters, available, step)
-    return Regularisation(now.dropout, now.embedding_dropout, now.optimizer.weight_decay, now.optimizer.embedding_decay)
+    return Regularisation(
+        dropout=now.dropout,
+        embedding_dropout=now.embedding_dropout,
+        weight_decay=now.optimizer.weight_decay,
+        embedding_decay=now.optimizer.embedding_decay,
+        dropout_seed=config.seed + step if config.recipe and config.recipe.name == "auto" else None,
+    )
 
 
 def optimizer_settings(config: TrainingConfig) -> OptimizerSettings:
