@@ -3,6 +3,7 @@
 One set is small enough to keep as a `HashSet`. The other is read a batch at a time, and may have any size.
 """
 
+import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -41,6 +42,11 @@ def distinct(arrays: Iterable[Hashes]) -> Hashes:
     is_first = np.ones(len(values), bool)
     is_first[1:] = values[1:] != values[:-1]
     return values[is_first]
+
+
+def digest_of(hashes: Hashes) -> str:
+    """Return one hash of them all, as the key of a search for them."""
+    return hashlib.sha256(hashes.tobytes()).hexdigest()
 
 
 class HashSet:

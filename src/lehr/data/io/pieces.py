@@ -16,6 +16,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from lehr import hardware
 from lehr.disk import digest, file_digest, read_json, remove, write_json
 from lehr.errors import LehrError
@@ -63,6 +66,15 @@ class Pieces:
         finally:
             shutil.rmtree(partial, ignore_errors=True)
         return Piece(target, facts, files)
+
+    def array(self, key: object, compute: Callable[[], NDArray[Any]]) -> NDArray[Any]:
+        """Return the array for a key. It is computed only if the cache lacks it."""
+
+        def build(folder: Path) -> dict[str, Any]:
+            np.save(folder / "array.npy", compute())
+            return {}
+
+        return np.load(self.get(key, build).folder / "array.npy")
 
 
 def _move_into_place(partial: Path, target: Path) -> None:

@@ -29,8 +29,8 @@ from lehr.model.load_model import load_model
 from lehr.params.results import Eval
 from lehr.params.tuning import PREFERENCES
 from lehr.pipeline.context import Context
-from lehr.pipeline.stages.shared.contamination import TrainingData
 from lehr.pipeline.stages.shared.inputs import files, validation_texts
+from lehr.pipeline.stages.shared.training_data import TrainingData
 from lehr.pipeline.store.entries import Entry
 from lehr.train.precision import allow_tf32
 

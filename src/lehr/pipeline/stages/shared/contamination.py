@@ -1,16 +1,12 @@
-"""Held-out text in the training data: a gate leaves documents out for it, and an evaluation finds what was seen."""
+"""The documents that a gate leaves out of training, since they have held-out text."""
 
-import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache, partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from lehr.console import Progress
 from lehr.data.corpus.adjust_split import IN_MEMORY_BYTES
 from lehr.data.corpus.corpus_files import Part, held_out_hashes, parts
 from lehr.data.corpus.leaks import (
@@ -22,28 +18,17 @@ from lehr.data.corpus.leaks import (
     Passages,
     among,
     batched,
+    digest_of,
     distinct,
 )
-from lehr.data.corpus.ngrams import Hashes, Words, ngrams
+from lehr.data.corpus.ngrams import Hashes, ngrams
 from lehr.data.corpus.read_documents import LONG, cut
-from lehr.data.io.files import File
 from lehr.data.io.pieces import Pieces, in_parallel
-from lehr.data.sft.split import taught_texts
-from lehr.data.tokenizer.text_tokenizer import Tokenizer
-from lehr.data.tokens.shard_files import Shard, open_shards, read_listing
 from lehr.disk import digest
 from lehr.errors import LehrError
-from lehr.evaluate.seen import Probe
 from lehr.params.data import Reading
-from lehr.params.tuning import FINE_TUNES
 from lehr.pipeline.context import Context
-from lehr.pipeline.spec import Artefact, Spec
-from lehr.pipeline.stage_secrets import with_secrets
 from lehr.pipeline.stages.shared import inputs
-
-_DECODED_AT_ONCE = 1 << 18
-_COUNTED_TOKENS = 1 << 22
-"""How many of each source's tokens are counted, for the score that counts alone would get."""
 
 
 def screen(context: Context) -> tuple[dict[str, dict[str, list[int]]], dict[str, Any]]:
@@ -96,7 +81,7 @@ def _held_out_by_others(context: Context, name: str, source_parts: Sequence[Part
         return np.concatenate([batch.copies(originals, share=0) for batch in batches])
 
     def cached(part: Part) -> Mask:
-        return _cached(inputs.pieces(context), [key, part.digest], partial(search, part))
+        return inputs.pieces(context).array([key, part.digest], partial(search, part))
 
     either = [copies | mask for copies, mask in zip(in_parallel(cached, source_parts), whole, strict=True)]
     # Rather than lose most of a source, the run trains on those passages, and its scores leave them out.
@@ -139,143 +124,4 @@ def _overlapping(unwanted: HashSet, length: int, pieces: Pieces, part: Part) -> 
             masks.append(np.bincount(text_of_ngram[unwanted.has(hashes)], minlength=len(texts)) > 0)
         return np.concatenate(masks)
 
-    return _cached(pieces, ["overlapping", part.digest, _digest(unwanted.hashes), length], search)
-
-
-def _digest(hashes: Hashes) -> str:
-    return hashlib.sha256(hashes.tobytes()).hexdigest()
-
-
-def _cached(pieces: Pieces, key: object, compute: Callable[[], NDArray[Any]]) -> NDArray[Any]:
-    def build(folder: Path) -> dict[str, Any]:
-        np.save(folder / "array.npy", compute())
-        return {}
-
-    return np.load(pieces.get(key, build).folder / "array.npy")
-
-
-class _Chunk(NamedTuple):
-    """A part or a shard of the training text."""
-
-    identity: object
-    batches: Callable[[], Iterable[list[str]]]
-
-
-class TrainingData:
-    """All that an evaluation's model and its ancestors were trained on, as `result_specs` lists it."""
-
-    def __init__(self, context: Context) -> None:
-        self.context = context
-        self.lineage = context.settings["trained_on"]
-        self.length: int = self.lineage["words"]
-        """The words in an n-gram."""
-        self.unchecked: list[str] = list(self.lineage["unchecked"])
-        """The stages whose training data cannot be searched."""
-        self._chunks: list[_Chunk] = []
-        for source, gates in self.lineage["sources"].items():
-            self._add_source(source, gates)
-        self._fine_tunes: list[tuple[Any, list[File]]] = []
-        for model in self.lineage["fine_tunes"]:
-            self._add_fine_tune(context.need(f"tuned:{model}"))
-
-    def _add_source(self, source: str, gates: Sequence[str]) -> None:
-        context = self.context
-        if f"sources/{source}" in self.unchecked:
-            return
-        if f"text:{source}" in context.spec.needs:
-            skip_lists = [inputs.skipped_documents(context.need(f"gate:{gate}")).get(source, {}) for gate in gates]
-            for number, part in enumerate(parts(context.need(f"text:{source}").folder)):
-                skipped = sorted(set.intersection(*(set(each.get(str(number), ())) for each in skip_lists)))
-                self._chunks.append(_Chunk([part.digest, skipped], partial(part.batches, skipped)))
-        elif shards := self._local_shards(source):
-            tokenizer = Tokenizer(context.need("model").folder)
-            for number, shard in enumerate(shards):
-                identity = [context.digest(f"shards:{source}"), number]
-                self._chunks.append(_Chunk(identity, partial(_decoded, shard, tokenizer)))
-        else:
-            self.unchecked.append(f"sources/{source}")
-
-    def _local_shards(self, source: str) -> list[Shard]:
-        folder = self.context.need(f"shards:{source}").folder
-        return [] if "url" in read_listing(folder)["shards"][0] else open_shards(folder)
-
-    def _add_fine_tune(self, model: Artefact) -> None:
-        project = self.context.project
-        spec = Spec.from_essence(with_secrets(project, model.manifest["spec"]))
-        settings = FINE_TUNES[spec.kind].model_validate(spec.settings)
-        key = f"{spec.kind}.{spec.name}"
-        try:
-            files = inputs.pinned_files(project, spec, f"{key}.pairs", settings.pairs)
-            if isinstance(settings.validation, str):  # Those files may lie in the folder that `pairs` names.
-                held_out = inputs.pinned_files(project, spec, f"{key}.validation", settings.validation)
-                locations = {file.location for file in held_out}
-                files = [file for file in files if file.location not in locations]
-        except LehrError:  # A clone may have the results without the raw files.
-            self.unchecked.append(spec.id)
-        else:
-            self._fine_tunes.append((settings, files))
-
-    def _examples(self) -> Iterator[list[str]]:
-        for settings, files in self._fine_tunes:
-            yield from taught_texts(settings, files)
-
-    def seen(self, probes: Mapping[str, Probe]) -> dict[str, Mask]:
-        """Return which items of each probe were seen. Every rank calls this, and searches a share of the text."""
-        wanted = HashSet(probe.hashes for probe in probes.values())
-        by_digest = {_digest(probe.hashes): probe.hashes for probe in probes.values()}
-        chunks = self.context.ranks.share(self._chunks)
-        progress = Progress(f"{self.context.spec.name}: searching its training text", len(chunks))
-        is_found = np.zeros(len(wanted.hashes), bool)
-        for done, hashes in enumerate(in_parallel(partial(self._search_chunk, wanted, by_digest), chunks), 1):
-            is_found[np.searchsorted(wanted.hashes, hashes)] = True
-            progress.update(done)
-        for packed in self.context.ranks.gather(np.packbits(is_found).tobytes().hex()):
-            is_found |= np.unpackbits(np.frombuffer(bytes.fromhex(packed), np.uint8), count=len(is_found)).view(bool)
-        in_text = HashSet([wanted.hashes[is_found]])
-
-        # A short text may be a whole example, or one of its messages.
-        texts = (text for example in self._examples() for text in (" ".join(example), *example))
-        in_examples = HashSet([self._search(wanted, batched(texts))])
-        return {
-            name: probe.seen(in_text, in_examples, map(" ".join, self._examples())) for name, probe in probes.items()
-        }
-
-    def _search_chunk(self, wanted: HashSet, by_digest: Mapping[str, Hashes], chunk: _Chunk) -> Hashes:
-        """Return the wanted hashes that a chunk has.
-
-        Each probe's are cached apart, so that models with other evaluations share them. The chunk is read at most once.
-        """
-        search = cache(lambda: self._search(wanted, chunk.batches()))
-
-        def of_probe(hashes: Hashes) -> Hashes:
-            return search()[among(search(), hashes)]
-
-        pieces = inputs.pieces(self.context)
-        return distinct(
-            _cached(pieces, ["seen", chunk.identity, probe, self.length], partial(of_probe, hashes))
-            for probe, hashes in by_digest.items()
-        )
-
-    def _search(self, wanted: HashSet, batches: Iterable[list[str]]) -> Hashes:
-        is_found = np.zeros(len(wanted.hashes), bool)
-        for texts in batches:
-            hashes = Words(texts).fingerprints(self.length)
-            is_found[np.searchsorted(wanted.hashes, hashes[wanted.has(hashes)])] = True
-        return wanted.hashes[is_found]
-
-    def token_counts(self, vocab_size: int) -> NDArray[np.int64] | None:
-        """Count each token in a sample of the sources. Returns None if none of them has shards on this machine."""
-        counts = np.zeros(vocab_size, np.int64)
-        for source in self.lineage["sources"]:
-            shards = self._local_shards(source)
-            for shard in shards:
-                counts += np.bincount(shard.read(0, _COUNTED_TOKENS // len(shards)), minlength=vocab_size)
-        return counts if counts.any() else None
-
-
-def _decoded(shard: Shard, tokenizer: Tokenizer) -> Iterator[list[str]]:
-    """Yield the documents of a shard of ready-made tokens, a batch at a time."""
-    for start in range(0, len(shard), _DECODED_AT_ONCE):
-        ids = shard.read(start, start + _DECODED_AT_ONCE)
-        documents = np.split(ids, np.flatnonzero(np.isin(ids, [tokenizer.boundary, tokenizer.stop])))
-        yield tokenizer.backend.decode_batch([document.tolist() for document in documents])
+    return pieces.array(["overlapping", part.digest, digest_of(unwanted.hashes), length], search)
