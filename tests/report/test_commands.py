@@ -212,6 +212,8 @@ def test_other_column_names_a_total_and_a_stray_comma_leave_the_runs_as_they_are
     [
         ({"last_row": last_row("Gesamt", sum)}, "line 11"),
         ({"last_row": last_row("", fmean)}, "line 11"),
+        ({"last_row": last_row("All", lambda column: sum(column) if column[0] > 100 else fmean(column))}, "line 11"),
+        ({"slip": ("r0,", last_row("Average of 9", fmean) + "\nr0,")}, "line 2"),
         ({"slip": (f"{RUNS[4][2]:.3f}", f"{RUNS[4][2] * 1000:.0f}")}, "line 6"),
         ({"slip": ("0.300M", '"0,3M"')}, "line 5"),
         ({"header": "run,parameters,seen,loss"}, "--tokens"),

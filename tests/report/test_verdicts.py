@@ -15,8 +15,9 @@ from lehr.migrations.summaries import migrated
 from lehr.report.closing import closing_text
 from lehr.report.experiments import experiments_answer
 from lehr.report.paper_tables import table_files
+from lehr.report.private_text import revealed
 from lehr.report.study_answers import answers_of
-from lehr.report.summary import FORMAT, read_summary
+from lehr.report.summary import FORMAT, read_summary, write_summary
 
 TWO_RATES = {"a": {"optimizer": {"lr": 0.01}}, "b": {"optimizer": {"lr": 0.02}}}
 
@@ -84,6 +85,29 @@ def test_a_model_that_is_worse_than_token_counts_never_wins(tmp_path):
     assert "best" not in answers_of(both)[0].headline
     answer = experiments_answer({"both": both, "one": summary})
     assert [row["verdict"] for row in answer.table.records] == ["best", "worse than token counts"]
+
+
+@pytest.mark.parametrize(("lowest", "runner_up"), [(2.7, "c"), (2.3, None)])
+def test_a_winner_is_ahead_of_unsound_models_only_if_it_is_ahead_of_them_all(tmp_path, lowest, runner_up):
+    runs = {"a": {}, "b": {"tokens": "2M", "seed": 1, "optimizer": {"lr": 0.1}}, "c": {"tokens": "3M", "dropout": 0.1}}
+    bpb = {"a": 2.5, "b": 2.9, "c": lowest}
+
+    def scores(name):
+        return {"notes": text(name, bpb[name], counts=3 if name == "a" else 2)}
+
+    summary = simulate(tmp_path, study((), runs=runs), extra=scores)
+    (answer,) = [each for each in answers_of(summary) if each.kind == "best"]
+    assert (summary["best"]["model"], summary["best"]["runner_up"]) == ("a", runner_up)
+    assert ("ahead of c" in answer.headline, "ahead" in answer.headline) == (bool(runner_up),) * 2
+    # They stand in the ranking's table, and each has a figure of its own.
+    assert "not ranked" not in closing_text(summary).lower() and "same goes" not in closing_text(summary)
+
+
+def test_experiments_that_saw_different_items_are_told_from_those_on_other_text(tmp_path):
+    clean = two_runs(tmp_path / "clean", lambda name: text(name, 2.5))
+    leaky = two_runs(tmp_path / "leaky", lambda name: text(name, 2.0, seen=np.arange(40) < 10))
+    answer = experiments_answer({"clean": clean, "leaky": leaky})
+    assert answer.table is None and answer.lines[0].startswith("leaky") and "trained on" in answer.lines[0]
 
 
 def test_a_source_that_no_model_learnt_does_not_bar_them_all(tmp_path):
@@ -211,11 +235,13 @@ def test_the_closing_text_counts_the_rows_that_a_fine_tune_dropped(tmp_path):
     assert "790 of 1,000 rows" in closing_text(tuned(tmp_path, examples=examples))
 
 
-def test_scores_by_group_have_a_table(tmp_path):
+def test_scores_by_group_have_a_table_and_their_labels_stay_out_of_git(tmp_path):
     groups = {"islands": {"accuracy": 0.25, "items": 40}, "agreement": {"accuracy": 0.75, "items": 20}}
     quiz = Score(questions(25).figures | {"groups": groups})
     summary = simulate(tmp_path, study((), runs={"a": {}}), extra=lambda _: {"quiz": quiz})
-    assert summary["models"]["a"]["evals"]["quiz"]["groups"] == groups
+    assert revealed(summary)["models"]["a"]["evals"]["quiz"]["groups"] == groups
+    write_summary(tmp_path / "summary.json", summary)
+    assert "islands" not in (tmp_path / "summary.json").read_text()
     assert table(summary, "groups")[["group", "value"]].values.tolist() == [["islands", 0.25], ["agreement", 0.75]]
 
 

@@ -15,6 +15,9 @@ def ranking_of(groups: Sequence[Cell], parts: Sequence[str]) -> dict[str, Any]:
 
     winner, *others = standings
     runner_up = next((standing for standing in others if standing.reason is None), None)
+    compared = [standing for standing in others if standing.behind]
+    if not runner_up and all(standing.behind and standing.behind["verdict"] == "worse" for standing in compared):
+        runner_up = next(iter(compared), None)  # It cannot win, but would have lost anyway.
     by_score = sorted(winner.cell, key=lambda subject: mean([subject], parts, str(winner.measure)))
     best = {
         "model": by_score[0].name,

@@ -236,6 +236,10 @@ def _basis(subject: Subject, parts: Sequence[str]) -> dict[str, Any]:
         "it holds out other examples": parts[0] in OWN_SCORES and examples,
         "it was scored in another measure": measure,
         "its losses are per token of another tokenizer": measure == "nats_per_token" and subject.entry["tokenizer"],
+        # A summary's blocks hold only the unseen items, and so cannot be cut down to those that both left unseen.
+        "it trained on other held-out items, so the scores do not cover the same ones": [
+            (score.figures.get("seen") or 0) if score.seen is None else 0 for score in scores
+        ],
         "it was scored on other text": [_extent(score) for score in scores],
     }
 

@@ -26,7 +26,9 @@ def flag_lines(summary: dict[str, Any]) -> list[str]:
     for flag_of_model in examples.values():
         first, *others = flag_of_model
         line = explained(first, flag_of_model[first])
-        if others:
+        if len({flag.reason for flag in flag_of_model.values()}) > 1:  # The figures are the first model's alone.
+            line += f" The same flag is on {first_few(others)}."
+        elif others:
             line += f" The same goes for {first_few(others)}."
         lines.append(line)
     return lines

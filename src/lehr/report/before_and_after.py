@@ -72,11 +72,12 @@ def parents_table(models: Mapping[str, Any]) -> Table:
         changes = all_changes(model, against)
         row = {"model": name, "parent": model["parent"], "outcome": against["outcome"]}
         for key in ("gained", "forgot"):
-            row[key] = "; ".join(f"{_name(score)} {_from_to(changes[score], 2)}" for score in against[key])
+            row[key] = "; ".join(f"{score} {_from_to(changes[score], 2, with_unit=False)}" for score in against[key])
         row["not measured"] = ", ".join(against["not_measured"])
         rows.append(row)
     columns = [Column(key, key) for key in ("model", "parent", "outcome", "gained", "forgot", "not measured")]
-    return Table(columns, rows, "Each is set against its parent on items that neither trained on.")
+    caption = "Each is set against its parent on items that neither trained on. Texts are scored in bits per byte."
+    return Table(columns, rows, caption)
 
 
 def parents_lines(models: Mapping[str, Any]) -> list[str]:
@@ -116,10 +117,11 @@ def _name(score: str) -> str:
     return "the share of held-out pairs ranked right" if score == PREFERENCES else score
 
 
-def _from_to(change: Change, decimals: int) -> str:
+def _from_to(change: Change, decimals: int, with_unit: bool = True) -> str:
     if change["measure"] == "accuracy":
         return f"{change['first']:.1%} to {change['second']:.1%}"
-    return f"{change['first']:.{decimals}f} to {change['second']:.{decimals}f} {UNITS[change['measure']]}"
+    figures = f"{change['first']:.{decimals}f} to {change['second']:.{decimals}f}"
+    return f"{figures} {UNITS[change['measure']]}" if with_unit else figures
 
 
 def _change_line(score: str, change: Change) -> str:

@@ -123,7 +123,8 @@ def note_on(model: Mapping[str, Any], ranked_by: list[str]) -> str:
         notes.append(f"held-out loss {loss['before']:.2f} to {loss['after']:.2f}")
     notes += flag_labels(model, ranked_by)
     if model["not_ranked"]:
-        notes.append("not ranked")
+        is_compared = any(flag.reason == model["not_ranked"] for flag in flags_on(flags_of(model), ranked_by, "last"))
+        notes.append("cannot win" if is_compared else "not ranked")
     return ", ".join(notes)
 
 

@@ -8,6 +8,7 @@ from lehr.console import short
 from lehr.report.before_and_after import parents_table, trained_further
 from lehr.report.layout import Column, Record, Table, figure, file_name
 from lehr.report.means import Summary, group_name, groups_of, mean_of, score_names, written, written_interval
+from lehr.report.private_text import revealed
 from lehr.report.study_answers import ranking_table
 from lehr.report.sweep_answer import sweep_table
 
@@ -17,7 +18,8 @@ def table_files(summary: Summary) -> dict[str, str]:
     tables = {"means": means(summary), "differences": differences(summary), "tasks": tasks(summary)}
     tables |= {file_name("sweep", each["factor"]): sweep_table(summary, each) for each in summary["sweeps"]}
     further = trained_further(summary)
-    optional = {"ranking": ranking_table(summary), "parents": parents_table(further), "groups": groups(summary)}
+    optional = {"ranking": ranking_table(summary), "parents": parents_table(further)}
+    optional["groups"] = groups(revealed(summary))  # Git ignores this folder.
     tables |= {name: table for name, table in optional.items() if table and table.records}
     files: dict[str, str] = {}
     for name, table in tables.items():
@@ -76,7 +78,7 @@ def tasks(summary: Summary) -> Table:
     scores = task_names(summary)
     records = [task_record(summary, names, scores) for names in groups_of(summary)]
     records = [record for record in records if any(f"evals.{score}" in record for score in scores)]
-    caption = "Means over seeds, with 95% intervals over seeds or, for one seed, over items."
+    caption = "Means over seeds, with 95% intervals over seeds or, for one seed, over the items that it did not train on."
     return Table([*_GROUP_COLUMNS, *(task_column(score, True) for score in scores)], records, caption)
 
 
@@ -85,7 +87,7 @@ def groups(summary: Summary) -> Table:
     records = []
     for name, model in summary["models"].items():
         for score, figures in model["evals"].items():
-            for label, own in figures.get("groups", {}).items():
+            for label, own in (figures.get("groups") or {}).items():
                 measure = measure_of(own)
                 figures_of_group = {"measure": measure, "value": own.get(measure), "items": own.get("items")}
                 interval = {end: own.get(end) for end in ("low", "high")}

@@ -8,11 +8,10 @@ listed by their bytes, because dropping whatever does not decode would also drop
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, pairwise
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from lehr.analysis.checks import explained, flags_of, obstacle
@@ -178,9 +177,19 @@ def _require_runs(rows: list[Record], sizes: list[float], lengths: list[float], 
                 f"{rows[odd].where}: a loss of {losses[odd]:g} is far from the others, of which the nearest is "
                 f"{losses[usual]:g}. Correct this row, or delete it if it is a total or a run that diverged."
             )
-    columns = (sizes, lengths, losses)
-    if len(rows) > 3 and all(math.isclose(each[-1], fmean(each[:-1]), rel_tol=0.005) for each in columns):
-        raise LehrError(f"{rows[-1].where} is the mean of the rows above it, and no run. Delete it.")
+    if len(rows) <= 3:
+        return
+    for row, *flags in zip(rows, *map(_sum_up_the_rest, (sizes, lengths, losses)), strict=True):
+        if all(flags):
+            raise LehrError(f"{row.where} is the total or the mean of the other rows, and no run. Delete it.")
+
+
+def _sum_up_the_rest(column: list[float]) -> Iterator[bool]:
+    """Yield for each cell whether it is the sum or the mean of all the others, but for rounding."""
+    total = sum(column)
+    for cell in column:
+        rest = total - cell
+        yield any(math.isclose(cell, figure, rel_tol=0.002) for figure in (rest, rest / (len(column) - 1)))
 
 
 def _is_of_law(row: Record, number: int) -> bool:

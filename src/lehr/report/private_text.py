@@ -74,7 +74,9 @@ class PrivateText:
 def _texts(facts: Mapping[str, Any], place: Place) -> Iterator[Place]:
     """Yield the place of each string among some facts, and of each list that holds any."""
     for key, value in facts.items():
-        if isinstance(value, dict):
+        if key == "groups" and place[-2:-1] == ["evals"]:  # Its keys are a field's values, or the names of files.
+            yield [*place, key]
+        elif isinstance(value, dict):
             yield from _texts(value, [*place, key])
         elif key not in _PUBLIC_FACTS and place[-1] != "cost" and _has_text(value):  # A cost's `text` names sources.
             yield [*place, key]

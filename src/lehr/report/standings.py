@@ -60,9 +60,12 @@ class Lead:
     def of(cls, rows: Sequence[Record]) -> "Lead | None":
         """Return the lead in some rows, or None if there is no winner or nothing that it leads."""
         winners = [each for each in rows if each["verdict"] == BEST]
-        # A row that a flag keeps from winning has the flag for its verdict. It is a rival only for want of others.
-        rivals = [each for each in rows if each["verdict"] == each.get("against_best")]
-        rivals = rivals or [each for each in rows if each.get("against_best") == "worse"]
+        # A row that a flag keeps from winning has the flag for its verdict. It is a rival only for want of others,
+        # and only if the winner is ahead of all such rows.
+        compared = [each for each in rows if each.get("against_best")]
+        rivals = [each for each in compared if each["verdict"] == each["against_best"]]
+        if not rivals and all(each["against_best"] == "worse" for each in compared):
+            rivals = compared
         if not winners or not rivals:
             return None
         nearest = min(rivals, key=lambda each: (each["against_best"] == "worse", abs(each["difference"])))

@@ -127,7 +127,7 @@ def _best_answer(summary: Summary) -> Answer:
     models, best, ranking = summary["models"], summary["best"], summary["ranking"]
     if not models:
         return Answer("best", "No models yet", ["Add one under `runs` in params.yaml."])
-    unranked = [name for name, model in models.items() if model["not_ranked"]]
+    unranked = [name for place in ranking if place["verdict"] == NOT_RANKED for name in place["models"]]
     lines = [f"Not ranked: {answers.first_few(unranked)}."] if unranked else []
     table = ranking_table(summary) if len(ranking) > 1 else None
     if best is None:
@@ -143,7 +143,8 @@ def _best_answer(summary: Summary) -> Answer:
 
     lead = Lead.of(table.records)
     if lead is None:
-        return Answer("best", f"{name} is the only model that can be ranked", lines, table)
+        claim = "is sound" if any(place["behind"] for place in ranking) else "can be ranked"
+        return Answer("best", f"{name} is the only model that {claim}", lines, table)
     rival = f"{lead.rival['model']} by {lead.amount()}{lead.interval()}"
     if all(len(place["models"]) == 1 for place in ranking):
         lines.append(ONE_SEED)
