@@ -46,6 +46,8 @@ def test_the_card_says_so(summary):
     lineage = [{"name": "cheat", "section": "runs", "settings": {}, "data": {}}]
     card = Card("cheat", lineage, manifest, summary["models"]["cheat"]["evals"])
     assert "its tokenizer loses 94.0% of the text of notes" in card.text("transformers")
+    partly_seen = Card("cheat", lineage, manifest, {"quiz": {"accuracy": 0.5, "seen": 190, "unseen": 50}})
+    assert "190 of the 240" in partly_seen.text("transformers")
 
 
 def test_a_flag_on_another_score_leaves_the_ranking_alone_but_bars_a_law_of_that_score(tmp_path):

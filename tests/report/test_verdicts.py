@@ -18,6 +18,7 @@ from lehr.report.paper_tables import table_files
 from lehr.report.private_text import revealed
 from lehr.report.study_answers import answers_of
 from lehr.report.summary import FORMAT, read_summary, write_summary
+from lehr.report.tables import metrics
 
 TWO_RATES = {"a": {"optimizer": {"lr": 0.01}}, "b": {"optimizer": {"lr": 0.02}}}
 
@@ -110,6 +111,13 @@ def test_experiments_that_saw_different_items_are_told_from_those_on_other_text(
     assert answer.table is None and answer.lines[0].startswith("leaky") and "trained on" in answer.lines[0]
 
 
+def test_an_only_model_that_is_worse_than_token_counts_is_headlined_with_both_figures(tmp_path):
+    summary = simulate(tmp_path, study((), runs={"lone": {}}), extra=lambda name: {"notes": text(name, 3.5, noise=0)})
+    headline, *rest = closing_text(summary).splitlines()
+    assert summary["best"] is None and all(part in headline for part in ("lone", "3.50", "3.00"))
+    assert "3.00" not in "".join(rest)
+
+
 def test_a_source_that_no_model_learnt_does_not_bar_them_all(tmp_path):
     values = study((), runs=TWO_RATES, sources={name: {"path": "notes.txt"} for name in ("notes", "greek")})
     summary = simulate(tmp_path, values, extra=lambda name: {"notes": text(name, 2), "greek": text(name, 9)})
@@ -133,6 +141,18 @@ def test_models_are_ranked_on_the_items_that_none_of_them_saw(tmp_path):
     lead = summary["best"]["lead"]
     assert (lead["value"], lead["unseen"], lead["seen"]) == (pytest.approx(-0.2, abs=0.01), 20, 20)
     assert "20 of the 40 passages" in closing_text(summary)
+    assert [figures.get("flags") for figures in metrics(summary).values()] == [None, "partly seen"]
+
+    # The table of tasks is in the same order, and has the same means.
+    summary = simulate(
+        tmp_path / "tasks",
+        study((), runs=TWO_RATES),
+        extra=lambda name: {"notes": score_of(name), "quiz": questions(30)},
+    )
+    rows = [line.split() for line in closing_text(summary).splitlines() if "50.0%" in line]
+    assert [(row[0], row[3]) for row in rows] == [
+        (each["models"][0], f"{each['mean']:.4f}") for each in summary["ranking"]
+    ]
 
 
 @pytest.mark.parametrize("seen_by_a", [np.zeros(40, bool), np.arange(40) < 15])
@@ -228,6 +248,14 @@ def test_a_phase_is_set_against_its_parent(tmp_path):
     ]
     assert [(flag["label"], flag["scores"]) for flag in phase["flags"]] == [("forgot", ["notes"])]
     assert "0.86 to 2.34" in closing_text(summary).splitlines()[0]
+
+
+@pytest.mark.parametrize(("phases", "kinds"), [(1, ["tuning"]), (2, ["tuning", "best"])])
+def test_a_ranking_is_not_shown_where_it_would_only_repeat_the_changes_from_the_parents(tmp_path, phases, kinds):
+    options = [{"tokens": "1M"}, {"tokens": "2M", "dropout": 0.1}][:phases]
+    further = {f"more{index}": {"from": "a"} | each for index, each in enumerate(options)}
+    summary = simulate(tmp_path, study((), runs={"a": {}}, phases=further))
+    assert [answer.kind for answer in answers_of(summary)] == kinds
 
 
 def test_the_closing_text_counts_the_rows_that_a_fine_tune_dropped(tmp_path):

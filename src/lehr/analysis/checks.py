@@ -18,6 +18,7 @@ MOST_LOST_TEXT = 0.001
 BELOW_COUNTS = "worse than token counts"
 NOT_COOLED = "not cooled"
 PARTLY_SEEN = "partly seen"
+UNCHECKED = "unchecked"
 
 Ranked = Literal["never", "among_alike", "last", "yes"]
 Figures = Mapping[str, dict[str, Any]]
@@ -100,7 +101,7 @@ def _unchecked(scores: Figures) -> Iterator[Flag]:
     if names:
         stages = ", ".join(dict.fromkeys(stage for name in names for stage in scores[name]["unchecked"]))
         reason = f"it may have seen some of {', '.join(names)}, since the text behind {stages} cannot be searched"
-        yield Flag("unchecked", "yes", names, reason, "")
+        yield Flag(UNCHECKED, "yes", names, reason, "")
 
 
 def _seen_items(name: str, figures: Mapping[str, Any]) -> str:

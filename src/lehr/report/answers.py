@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from lehr.analysis.checks import BELOW_COUNTS, PARTLY_SEEN, Flag, explained, flags_of, flags_on
+from lehr.analysis.checks import BELOW_COUNTS, PARTLY_SEEN, UNCHECKED, Flag, explained, flags_of, flags_on
 from lehr.console import short
 from lehr.params.scaled_recipe import HARMLESS_EPOCHS
 
@@ -12,21 +12,24 @@ _EXTRAPOLATION = 1.05  # A prediction at more than this many times the largest f
 _LIMITED = "The text is too short for a longer run. With more text, a smaller model on more tokens would score better."
 
 
-def flag_lines(summary: dict[str, Any]) -> list[str]:
-    """Explain the flags that a reader must know of. Models that have one on the same scores share a line."""
+def flag_lines(summary: dict[str, Any], said: str = "") -> list[str]:
+    """Explain the flags that a reader must know of, unless `said` does. Models with the same flag share a line."""
     examples: dict[tuple[str, ...], dict[str, Flag]] = {}
     for name, model in summary["models"].items():
         flags = [flag for flag in flags_of(model) if _matters(flag, model, summary["metric"]["scores"])]
         # One line for each kind will do, but each count of unseen items is news.
         by_kind = {flag.reason if flag.label == PARTLY_SEEN else flag.label: flag for flag in reversed(flags)}
         for kind, flag in reversed(by_kind.items()):
-            scores = () if flag.ranked == "among_alike" else flag.scores
+            scores = () if flag.ranked == "among_alike" or kind == UNCHECKED else flag.scores
             examples.setdefault((kind, *scores), {})[name] = flag
     lines = []
     for flag_of_model in examples.values():
         first, *others = flag_of_model
-        line = explained(first, flag_of_model[first])
-        if len({flag.reason for flag in flag_of_model.values()}) > 1:  # The figures are the first model's alone.
+        flag = flag_of_model[first]
+        line = explained(first, flag)
+        if not others and (line in said or (flag.reason in said and not flag.remedy)):
+            continue
+        if len({each.reason for each in flag_of_model.values()}) > 1:  # The figures are the first model's alone.
             line += f" The same flag is on {first_few(others)}."
         elif others:
             line += f" The same goes for {first_few(others)}."

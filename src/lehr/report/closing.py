@@ -34,19 +34,20 @@ def closing_text(summary: Summary) -> str:
     table = _scores_table(summary, only_tasks=any(answer.table for answer in answers if answer.kind != "tuning"))
     if table.records:
         paragraphs.append(_table_lines(table, "results/scaling.md"))
-    paragraphs.append(_problems(summary) + export_lines(summary))
+    paragraphs.append(_problems(summary, answers) + export_lines(summary))
     return printable("\n\n".join("\n".join(lines) for lines in paragraphs if lines))
 
 
 def findings(summary: Summary) -> list[str | Table]:
     """Return the same for a document, as sentences and whole tables."""
     found: list[str | Table] = []
-    for answer in _main_answers(summary):
+    answers = _main_answers(summary)
+    for answer in answers:
         found.append(f"{one_line(answer.headline)}.")
         if answer.table:
             found += [answer.table, answer.table.caption]
         found += map(one_line, answer.lines)
-    return [*found, *map(one_line, _problems(summary)), *export_lines(summary)]
+    return [*found, *map(one_line, _problems(summary, answers)), *export_lines(summary)]
 
 
 def _main_answers(summary: Summary) -> list[Answer]:
@@ -66,8 +67,10 @@ def _scores_table(summary: Summary, only_tasks: bool) -> Table:
     metric = summary["metric"]["name"]
     all_tasks = [name for name in task_names(summary) if name != metric]
     tasks = all_tasks[:_MOST_TASKS]
+    # The ranking's means are on the items that no model saw, and so may differ from each model's own.
+    ranked = {tuple(place["models"]): place["mean"] for place in summary["ranking"]}
     records = []
-    for names in groups_of(summary):
+    for names in map(list, dict.fromkeys([*ranked, *map(tuple, groups_of(summary))])):
         record = task_record(summary, names, tasks)
         if only_tasks and not any(f"evals.{task}" in record for task in tasks):
             continue
@@ -75,9 +78,7 @@ def _scores_table(summary: Summary, only_tasks: bool) -> Table:
         mean = mean_of(summary, names, metric) if metric else None
         seeds = f"mean of {len(names)} seeds" if len(names) > 1 else ""
         note = ", ".join(filter(None, [seeds, note_on(first, summary["metric"]["scores"])]))
-        is_apart = mean is None or bool(first["not_ranked"])
-        records.append(record | {"bpb": mean.value if mean else None, "note": note, "is_apart": is_apart})
-    records.sort(key=lambda record: (record["is_apart"], record["bpb"] or 0))
+        records.append(record | {"bpb": ranked.get(tuple(names)) or (mean and mean.value), "note": note})
 
     columns = [Column("model", "model"), figure("parameters", "parameters", short), figure("tokens", "tokens", short)]
     captions = []
@@ -92,7 +93,7 @@ def _scores_table(summary: Summary, only_tasks: bool) -> Table:
     return Table(columns, records, " ".join(captions))
 
 
-def _problems(summary: Summary) -> list[str]:
+def _problems(summary: Summary, answers: list[Answer]) -> list[str]:
     """Name the models that failed, count dropped rows, and explain the flags that bear on the answers."""
     models = summary["models"]
     diverged = [name for name, model in models.items() if model["status"] == "diverged"]
@@ -102,7 +103,8 @@ def _problems(summary: Summary) -> list[str]:
     skipped = [name for name, model in models.items() if model["status"] == "skipped"]
     if skipped:
         lines.append(f"Skipped, for want of a model to start from: {first_few(skipped)}.")
-    return lines + dropped_lines(summary) + flag_lines(dict(summary))
+    said = "\n".join(line for answer in answers for line in (answer.headline, *answer.lines))
+    return lines + dropped_lines(summary) + flag_lines(dict(summary), said)
 
 
 def note_on(model: Mapping[str, Any], ranked_by: list[str]) -> str:

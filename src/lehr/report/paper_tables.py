@@ -78,7 +78,7 @@ def tasks(summary: Summary) -> Table:
     scores = task_names(summary)
     records = [task_record(summary, names, scores) for names in groups_of(summary)]
     records = [record for record in records if any(f"evals.{score}" in record for score in scores)]
-    caption = "Means over seeds, with 95% intervals over seeds or, for one seed, over the items that it did not train on."
+    caption = "Means over seeds, with 95% intervals over seeds or, for one seed, over unseen items."
     return Table([*_GROUP_COLUMNS, *(task_column(score, True) for score in scores)], records, caption)
 
 

@@ -47,8 +47,11 @@ def answers_of(summary: Summary) -> list[Answer]:
     if tuned:
         table = parents_table(tuned) if len(tuned) > 1 else None
         found.append(Answer("tuning", parents_headline(tuned), parents_lines(tuned), table))
-    bases = [names for names in groups_of(summary) if summary["models"][names[0]]["kind"] not in FINE_TUNES]
-    if not is_ranked and (not tuned or len(bases) > 1):
+    firsts = [summary["models"][names[0]] for names in groups_of(summary)]
+    parents = [model["parent"] for model in firsts if model["kind"] not in FINE_TUNES]
+    # Models that each go on from the one before have been set against each other already.
+    has_rivals = len(set(parents)) < len(parents)
+    if not is_ranked and (not tuned or has_rivals):
         found.append(_best_answer(summary))
     found += [_sweep_answer(summary, sweep) for sweep in sweeps if sweep["factor"] in SCALES]
     if law and not is_ranked and _is_meant_as_a_ladder(summary, law):
@@ -159,8 +162,12 @@ def _why_none_is_best(summary: Summary) -> str:
         return "No model finished its training"
     if not summary["ranking"]:
         return "No model has a text score"
-    verdict = summary["ranking"][0]["verdict"]
-    return "No model can be ranked" if verdict == NOT_RANKED else f"No model is sound: {verdict}"
+    first, *others = summary["ranking"]
+    if first["verdict"] == NOT_RANKED:
+        return "No model can be ranked"
+    if others:
+        return f"No model is sound: {first['verdict']}"
+    return f"{group_name(summary, first['models'])} is not sound: {first['reason']}"
 
 
 def ranking_table(summary: Summary) -> Table | None:

@@ -4,7 +4,7 @@ from typing import Any
 
 import pandas as pd
 
-from lehr.analysis.checks import flags_of, flags_on
+from lehr.analysis.checks import PARTLY_SEEN, flags_of, flags_on
 from lehr.analysis.scores import measure_of
 from lehr.console import short
 from lehr.params.tuning import FINE_TUNES
@@ -130,8 +130,9 @@ def _model_metrics(model: dict[str, Any], scores_in_bpb: list[str]) -> dict[str,
         figures["bpb"] = model["bpb"]
     figures["completion_loss"] = (model["facts"].get("completion_loss") or {}).get("after")
     rounded: dict[str, Any] = {name: round(value, 4) for name, value in figures.items() if value is not None}
-    if any(flag.ranked in ("never", "last") for flag in flags_of(model)):
-        rounded["flags"] = ", ".join(flag_labels(model, scores_in_bpb))
+    labels = flag_labels(model, scores_in_bpb)
+    if PARTLY_SEEN in labels or any(flag.ranked in ("never", "last") for flag in flags_of(model)):
+        rounded["flags"] = ", ".join(labels)
     return rounded
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from lehr.console import say, warn
-from lehr.data.sft.chat import PLAIN, Chat, own_template, with_default_system
+from lehr.data.sft.chat import PLAIN, Chat, own_template
 from lehr.data.tokenizer.text_tokenizer import Tokenizer
 from lehr.disk import read_json, write_text
 from lehr.errors import LehrError
@@ -36,7 +36,7 @@ def run(context: Context) -> dict[str, Any]:
     dtype = DTYPES[entry.dtype]
     tokenizer = Tokenizer(source.folder)
     lineage = context.settings["lineage"]
-    chat = Chat(tokenizer, _template(tokenizer, lineage))
+    chat = Chat(tokenizer, own_template(tokenizer) or PLAIN)
     scores = read_json(context.need("scores").folder / "scores.json")["evals"]
     log_row = _log_row(context, step)
     has_template = chat.source != PLAIN
@@ -76,15 +76,6 @@ def run(context: Context) -> dict[str, Any]:
         say(f"{context.spec.id}: {description}")
         write_text(out / "README.md", replace(card, file_note=description).text("gguf"))
     return facts
-
-
-def _template(tokenizer: Tokenizer, lineage: list[dict[str, Any]]) -> str:
-    """Return the model's chat template, with the newest `system` message of its ancestry as the default."""
-    template = own_template(tokenizer)
-    systems = [model["settings"]["system"] for model in lineage if "system" in model["settings"]]
-    if template and systems:
-        return with_default_system(tokenizer, template, systems[-1])
-    return template or PLAIN
 
 
 def _write_gguf(context: Context, entry: Export, model: LanguageModel, chat: Chat) -> dict[str, Any]:
