@@ -1,5 +1,6 @@
 """`recipe: auto`: what it chooses, what it leaves to the user, and the guarantees that hold under it."""
 
+import random
 import shutil
 import signal
 
@@ -7,6 +8,7 @@ import pytest
 from helpers import Sandbox, stories, write_jsonl
 from tuning_helpers import save_tokenizer, tiny_pretrained
 
+from lehr.analysis.scores import Scores
 from lehr.commands.sweep import sweep
 from lehr.params.training import TrainingConfig
 from lehr.pipeline.plan import data_specs
@@ -207,3 +209,14 @@ def test_dropout_draws_the_same_masks_at_any_micro_batch(tmp_path):
         sandbox.build("models/a")
         losses[rows] = [row["loss"] for row in sandbox.rows("a")]
     assert losses[3] == pytest.approx(losses[8], abs=1e-4)
+
+
+def test_a_vocabulary_that_has_every_word_of_its_text_still_beats_token_counts(bare):
+    draw = random.Random(0)
+    syllables = [consonant + vowel for consonant in "bdfgklmnprst" for vowel in "aeiou"]
+    words = ["".join(draw.choices(syllables, k=1 + rank.bit_length() // 3)) for rank in range(5000)]
+    texts = [" ".join(draw.choices(words, [1 / rank for rank in range(1, 5001)], k=40)) for _ in range(25)]
+    write_jsonl(bare.root / "data/notes.jsonl", [{"text": text} for text in texts])
+    bare.set(tokenizers={"bpe": {"vocab_size": 4096}}).build("evals/a")
+    figures = Scores.read(bare.results / "evals/a").evals["notes"].figures
+    assert figures["bpb"] < figures["counts_bpb"]

@@ -17,6 +17,7 @@ COUNTED_TOKENS = 8_000_000
 LR_SHARES = {"embedding": 0.4, "head": 0.5, "vector": 5.0}
 """Factors for the usual learning rates. The tables' would wash the start out, and the norms must adapt to it."""
 _DISCOUNT = 0.75  # Kneser and Ney's, taken from each count and shared out among all tokens.
+_SMOOTHING_BY_SINGLES = 6  # Set on 2 to 20 kB of text, with a vocabulary that has every word.
 _WEIGHT_POWER = 0.25  # A token weighs its frequency to this power. At 0, the many rare tokens would fill every rank.
 _STRENGTH_POWER = 0.8  # Of the singular values. At 0 the weakest directions, mostly noise, would count like the rest.
 _EXTRA_RANK = 8  # The randomised SVD's oversampling, and its power iterations (Halko et al. 2011).
@@ -44,17 +45,20 @@ class BigramLogits:
     ) -> "BigramLogits":
         """Smooth the counts of the distinct pairs of a first and a second token."""
         followers = np.bincount(first, minlength=vocab_size)
+        occurrences = np.bincount(first, counts, minlength=vocab_size)
+        # Where many tokens occur once, the vocabulary has learnt this text's own words. New text then comes in their
+        # pieces, which never occur here.
+        smoothing = max(0.5, _SMOOTHING_BY_SINGLES * (occurrences == 1).mean())
         # An unseen pair is as likely as its second token is versatile: by the number of tokens that it follows.
-        versatility = np.bincount(second, minlength=vocab_size) + 0.5
+        versatility = np.bincount(second, minlength=vocab_size) + smoothing
         versatility /= versatility.sum()
         above_unseen = np.log1p((counts - _DISCOUNT) / (_DISCOUNT * followers[first] * versatility[second]))
-        frequencies = np.bincount(first, counts, minlength=vocab_size) + 1
 
         indices = torch.from_numpy(np.stack([first, second]))
         values = torch.from_numpy(above_unseen).float()
         seen = torch.sparse_coo_tensor(indices, values, (vocab_size, vocab_size), check_invariants=False).coalesce()
         base = torch.from_numpy(np.log(versatility)).float()
-        weights = torch.from_numpy(frequencies**_WEIGHT_POWER).float()
+        weights = torch.from_numpy((occurrences + 1) ** _WEIGHT_POWER).float()
         shares = weights.square() / weights.square().sum()
         centre = (seen @ shares[:, None])[:, 0] + base @ shares
         return cls(seen, seen.t().coalesce(), base, centre, weights)
