@@ -31,7 +31,8 @@ def seen_text(texts, training):
 def seen_questions(rows, text=(), examples=(), **settings):
     entry = Eval(**{"task": "generate", "path": "x", "prompt": "{q}", "answer": "{a}"} | settings)
     questions = [question_of(entry, Record(row, ""), None, False) for row in rows]
-    return QuestionProbe(questions, 13).seen(HashSet([Words(text).fingerprints(13)]), NOTHING, examples).tolist()
+    in_text, in_examples = (HashSet([Words(texts).fingerprints(13)]) for texts in (text, examples))
+    return QuestionProbe(questions, 13).seen(in_text, in_examples, examples).tolist()
 
 
 def test_a_copy_is_seen_whatever_its_case_and_edits_and_a_stock_phrase_is_not():
@@ -80,6 +81,13 @@ def test_a_very_short_prompt_is_seen_only_with_its_answer():
     rows = [{"q": "cat", "a": "chat"}, {"q": "dog", "a": "chien"}, {"q": "2+3=", "a": 5}, {"q": "2*3=", "a": 6}]
     examples = ["In French, cat is: chat", "A dog barks.", "2+3= 5", "2*3*1= 7"]
     assert seen_questions(rows, examples=examples) == [True, False, True, False]
+
+
+def test_a_row_that_was_taught_bare_is_seen_in_a_template_with_words_of_its_own():
+    rows = [{"q": "Peru", "a": "Lima"}, {"q": "Chad", "a": "N'Djamena"}, {"q": "Mali", "a": "Bamako"}]
+    taught = ["Peru Lima", "Chad Africa", "A road leads from Mali to Bamako."]
+    assert seen_questions(rows, examples=taught, prompt="The capital of {q} is") == [True, False, False]
+    assert seen_questions(rows, text=taught, prompt="The capital of {q} is") == [True, False, False]
 
 
 def test_choices_make_the_question_where_the_prompt_is_always_the_same():

@@ -39,7 +39,7 @@ class Question:
     wording: tuple[str, ...] = ()
     """What is its own in the prompt, without such framing as "Q:". Training data is searched for this."""
     statements: tuple[str, ...] = ()
-    """The question and its answer in one text, with that framing and without."""
+    """The question and its answer in one text: with that framing, without it, and as the bare fields."""
 
     def alternatives(self, separator: str) -> list[tuple[str, str]]:
         """Return for each choice the text that the model reads, and the text that is scored after it."""
@@ -58,11 +58,12 @@ def question_of(entry: Eval, record: Record, label: Record | None, in_table: boo
     """Make a record's question. `label` is its line of a `labels` file, and `in_table` says that cells are all text."""
     if entry.task == "last_word":
         question = _last_word_question(entry, record)
-        wording = [question.prompt]
+        wording = values = [question.prompt]
     else:
         question = _asked_question(entry, record, label, in_table)
         wording = _wording(entry.prompt or "", record)
-    statements = (question.solved(entry.separator), " ".join([*wording, question.answer]))
+        values = _values(entry.prompt or "", record)
+    statements = (question.solved(entry.separator), *(" ".join([*own, question.answer]) for own in (wording, values)))
     return replace(question, wording=tuple(wording), statements=statements)
 
 
@@ -73,7 +74,7 @@ def _wording(template: str, record: Record) -> list[str]:
     """
     wording = []
     for clause in _CLAUSE.findall(template):
-        values = [record.fill(f"{{{field}}}") for field in _fields(clause)]
+        values = _values(clause, record)
         wording += values if all(map(_WHOLE_TEXT.match, values)) else [record.fill(clause)]
     return wording
 
@@ -83,6 +84,10 @@ def question_in(context: str, answer: str, fields: Iterable[Any]) -> Question:
     texts = [value for value in fields if isinstance(value, str) and value in context and _WHOLE_TEXT.match(value)]
     wording = texts or [context.rpartition("\n\n")[2]]  # Few-shot examples come before the last blank line.
     return Question(context, answer, wording=tuple(wording), statements=(" ".join([*wording, answer]),))
+
+
+def _values(template: str, record: Record) -> list[str]:
+    return [record.fill(f"{{{field}}}") for field in _fields(template)]
 
 
 def _fields(template: str) -> list[str]:

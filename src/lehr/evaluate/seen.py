@@ -91,13 +91,14 @@ class QuestionProbe:
     def seen(self, in_text: HashSet, in_examples: HashSet, examples: Iterable[str]) -> Mask:
         """Return which questions were seen."""
 
-        def is_found(text: str) -> bool:
-            return len(self._fingerprints[text]) > 0 and bool(in_text.has(self._fingerprints[text]).all())
+        def is_found(text: str, found: HashSet = in_text) -> bool:
+            return len(self._fingerprints[text]) > 0 and bool(found.has(self._fingerprints[text]).all())
 
         seen = self._seen_in(examples)
         for number, question in enumerate(self._questions):
             was_asked = self._is_identified(question, _SHORT_QUESTION) and all(map(is_found, question.wording))
-            seen[number] |= was_asked or any(map(is_found, question.statements))
+            was_stated = any(is_found(text) or is_found(text, in_examples) for text in question.statements)
+            seen[number] |= was_asked or was_stated
         return seen
 
     def _is_identified(self, question: Question, least_words: int) -> bool:
