@@ -204,6 +204,7 @@ def test_markers_in_text_are_the_tokens_of_the_same_conversation(rows):
     ("kind", "row", "settings", "named"),
     [
         ("sft", {"messages": [user("Tide?"), reply("Six.")], "context": "A table"}, {}, "'context'"),
+        ("sft", {"messages": [user("Tide?"), reply("Six.")], "instruction": "Add", "output": "6"}, {}, "'instruction'"),
         ("sft", {"instruction": "Tide?", "output": "No.", "chosen": "Six."}, {}, "'chosen'"),
         ("sft", {"instruction": "Tide?", "output": ["Six.", "No."]}, {}, "preference file"),
         ("sft", {"prompt": "Tide?", "completion": "Six.", "reasoning": "The moon"}, {}, "'reasoning'"),
@@ -266,7 +267,7 @@ def test_a_raw_prompt_starts_as_it_does_in_other_tools(rows, tmp_path, settings)
     )
 
 
-@pytest.mark.parametrize(("settings", "lr"), [({}, 0.004), ({"lr": None}, 0.01), ({"epochs": 12}, 0.01)])
-def test_a_run_of_a_few_steps_takes_a_lower_rate(sandbox, settings, lr):
+@pytest.mark.parametrize(("settings", "lr"), [({}, 0.0015), ({"lr": None}, 0.01), ({"lr": 0.004}, 0.004)])
+def test_a_small_model_is_tuned_at_a_rate_that_spares_its_prose(sandbox, settings, lr):
     with_base(sandbox, replies=0, stop_after=1, validation=0, batch_examples=20, **settings).build("models/tuned")
     assert sandbox.facts("models/tuned")["lr"] == pytest.approx(lr)

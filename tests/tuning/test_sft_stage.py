@@ -49,7 +49,7 @@ def test_lora_tunes_the_other_architectures(sandbox, shape):
 def test_the_stop_token_is_learnt_though_it_is_also_the_padding(sandbox, chat):
     answers = {"fox": " by the river", "wren": " in the barn near the mill"}
     write_jsonl(sandbox.root / "data/pairs.jsonl", [{"prompt": p, "completion": c} for p, c in answers.items()])
-    with_base(sandbox, chat=chat, epochs=80, validation=0).build("models/tuned")
+    with_base(sandbox, chat=chat, epochs=80, validation=0, lr=0.01).build("models/tuned")  # Its weights are random.
     model = lehr.load(sandbox.results / "models/tuned")
     assert {prompt: model.chat(prompt) for prompt in answers} == answers
     assert sandbox.facts("models/tuned")["lora"]["embeddings"] == chat

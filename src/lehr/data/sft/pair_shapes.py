@@ -115,7 +115,7 @@ def _shape(record: Record, settings: Sft) -> Pair | Conversation:
         conversation = _conversation(_with_reply(messages_in(record, chat_field), record), record, settings)
         # Beside a conversation, data sets often keep the question and the answer that it was made from.
         way_out = f"To teach the conversation alone, set `messages: {chat_field}`"
-        others = [name for name in (*CHAT_FIELDS, *_INPUT_FIELDS) if name != chat_field]
+        others = [name for name in (*CHAT_FIELDS, *_INPUT_FIELDS, "instruction", "output") if name != chat_field]
         require_read(record, others, conversation.texts(), way_out)
         return conversation
     example = _from_fields(record, settings)

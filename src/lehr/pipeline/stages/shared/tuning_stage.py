@@ -30,7 +30,8 @@ from lehr.train.optim.moments import convert_moments
 from lehr.train.optim.optimizers import Optimizer, build_optimizer
 from lehr.train.precision import choose_precision
 
-_LARGEST_RATE_A_STEP = 0.001
+_HIGHEST_AUTO_RATE = 0.0015
+"""At four times this, small models ended worse on prose than token counts."""
 
 
 class FineTuning:
@@ -135,7 +136,7 @@ class FineTuning:
         curve = path.curve(feed.steps)
         ranks.lead(lambda: context.record(planned_steps=feed.steps))
         moments = self._moments()
-        lr = self._peak_rate(lr_share, feed.steps)
+        lr = self._peak_rate(lr_share)
         job = Job(
             name=context.spec.name,
             model=model,
@@ -177,12 +178,11 @@ class FineTuning:
             "packed": bool(self.packed),
         }
 
-    def _peak_rate(self, share: float, steps: int) -> float:
+    def _peak_rate(self, share: float) -> float:
         asked = self.settings.lr
         usual = share * self.model.fine_tuning_lr(lora=self.settings.method == "lora")
         if asked == "auto":
-            # AdamW's first updates move every weight by the whole rate. A short run has no steps to repair that.
-            return min(usual, _LARGEST_RATE_A_STEP * steps)
+            return min(usual, _HIGHEST_AUTO_RATE)
         return asked or usual
 
     def _add_lora(self, encoder: BaseEncoder[Any]) -> Lora:
