@@ -14,7 +14,6 @@ from lehr.params.plugin_use import Use
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 OVERLAP_WORDS = 13
 _LARGEST_DEFAULT_VOCABULARY = 4096
-BYTE_VOCABULARY = 256 + len(SPECIAL_TOKENS)
 
 
 def _column_name(name: Any) -> Any:
