@@ -153,7 +153,7 @@ def test_snakemake_names_the_step_after_which_its_results_can_be_pushed(by_snake
 
 @pytest.mark.slow
 def test_only_what_was_built_before_is_called_cached(by_snakemake):
-    assert "evals/small" in by_snakemake.output and ": cached" not in by_snakemake.output
+    assert "small: trained" in by_snakemake.output and ": cached" not in by_snakemake.output
 
 
 @pytest.mark.slow

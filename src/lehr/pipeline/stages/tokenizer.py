@@ -26,7 +26,7 @@ def run(context: Context) -> dict[str, Any]:
         raise LehrError(f"{key}: {error}") from None
     size = Tokenizer(context.out).size
     if settings.train_on and size < settings.asked_size():
-        notice = f"warning: {key}: the text has enough pairs for {size:,} entries, not {settings.asked_size():,}."
+        notice = f"{key}: the text has enough pairs for {size:,} entries, not {settings.asked_size():,}."
         return {"vocab_size": size, "message": f"{notice} Models get the smaller vocabulary."}
     return {"vocab_size": size}
 
