@@ -135,10 +135,11 @@ def test_other_text_with_no_extension_stays_text(tmp_path, text):
 @pytest.mark.parametrize(
     ("name", "text"), [("a.txt", JSON_LINES), ("a", f"# a note\n{JSON_LINES}")], ids=["txt", "note"]
 )
-def test_json_lines_that_are_read_as_text_get_a_warning(tmp_path, capsys, name, text):
+def test_json_lines_under_the_name_of_plain_text_are_refused(tmp_path, name, text):
     write(tmp_path / "in" / name, text)
-    assert "`format: jsonl`" in Corpus(tmp_path, validation=0).facts["message"]
-    assert len(list(read_records("in", tmp_path))) == 1 and "`format: jsonl`" in capsys.readouterr().err
+    for read in (lambda: Corpus(tmp_path, validation=0), lambda: list(read_records("in", tmp_path))):
+        with pytest.raises(LehrError, match=f"{name} looks like JSON Lines.*`format: jsonl`"):
+            read()
     kept = Corpus(tmp_path, validation=0, format="text")
     assert kept.train == [text] and "warning" not in kept.facts["message"]
 

@@ -10,6 +10,7 @@ from tuning_helpers import with_base
 
 from lehr.data.io.processor_files import download_processor
 from lehr.data.sft.chat import CHATML
+from lehr.errors import LehrError
 from lehr.pipeline.spec import Artefact, Need
 
 OLD_TEMPLATE = "{% for message in messages %}{{ message.content }}<|endoftext|>{% endfor %}"
@@ -74,7 +75,7 @@ def test_a_hub_models_processor_files_are_fetched_or_missed_aloud(tmp_path, monk
     add_keys(model / "config.json", vision_config={})
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    download_processor("me/other", commit, model)
-    assert "will lack the processor files of me/other" in capsys.readouterr().err
+    with pytest.raises(LehrError, match="me/other"):
+        download_processor("me/other", commit, model)
     download_processor("me/eyes", commit, model)
     assert [file.name for file in (model / "processor").iterdir()] == ["preprocessor_config.json"]

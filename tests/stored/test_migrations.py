@@ -2,30 +2,21 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
-from helpers import Sandbox, stories, write_jsonl
+from helpers import stories, write_jsonl
+from stored_projects import FIRST, LATER, copy_of
 
 from lehr.commands.cleanup import collect_garbage, discard
 from lehr.commands.init import set_up_engines
 from lehr.disk import digest, read_json, write_json
 from lehr.errors import LehrError
 from lehr.migrations.older_values import with_eval_size
-from lehr.params.load import read_yaml
 from lehr.pipeline.edits.changes import FIXED_FAULT
 from lehr.pipeline.engines import check
 from lehr.pipeline.store.locks import try_lock
 from lehr.pipeline.store.sources_lock import Lock
 from lehr.train.step import Stepper
-
-FIRST = Path(__file__).parent / "format-1"
-LATER = Path(__file__).parent / "format-1-13d81cb"
-
-
-def copy_of(project, tmp_path):
-    root = shutil.copytree(project, tmp_path / "project")
-    return Sandbox(root, read_yaml(root / "params.yaml"), fill=False)
 
 
 @pytest.fixture

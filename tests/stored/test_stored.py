@@ -3,12 +3,11 @@
 import json
 import shutil
 from collections import defaultdict
-from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import Sandbox
 from pydantic import BaseModel
+from stored_projects import FIRST, LATER, copy_of
 
 import lehr
 from lehr.commands.settings_reference import blocks
@@ -16,25 +15,18 @@ from lehr.data.tokenizer.text_tokenizer import Tokenizer
 from lehr.data.tokens.shard_files import open_shards
 from lehr.errors import LehrError
 from lehr.evaluate.text import score_text
-from lehr.params.load import load_params, read_yaml
+from lehr.params.load import load_params
 from lehr.report.summary import read_summary
 from lehr.train.checkpoint.on_disk import Checkpoint
 from lehr.train.parallel.ranks import Ranks
 from lehr.train.step import Stepper
 
-STORED = Path(__file__).parent / "format-1"
-LATER = Path(__file__).parent / "format-1-13d81cb"
-MODELS = [folder for project in (STORED, LATER) for folder in sorted(project.glob("results/models/*"))]
-
-
-def copy_of(project, tmp_path):
-    root = shutil.copytree(project, tmp_path / "project")
-    return Sandbox(root, read_yaml(root / "params.yaml"), fill=False)
+MODELS = [folder for project in (FIRST, LATER) for folder in sorted(project.glob("results/models/*"))]
 
 
 @pytest.fixture
 def stored(tmp_path):
-    return copy_of(STORED, tmp_path)
+    return copy_of(FIRST, tmp_path)
 
 
 @pytest.mark.parametrize("folder", MODELS, ids=lambda folder: f"{folder.parents[2].name}-{folder.name}")
@@ -49,13 +41,11 @@ def test_a_model_loads_and_scores_as_it_did(folder):
 
 
 def test_shards_decode_to_the_text():
-    (shard,) = open_shards(STORED / "results/shards/bpe/notes")
+    (shard,) = open_shards(FIRST / "results/shards/bpe/notes")
     texts = (
-        Tokenizer(STORED / "results/tokenizers/bpe").decode(shard.read(0, len(shard)).tolist()).split("<|endoftext|>")
+        Tokenizer(FIRST / "results/tokenizers/bpe").decode(shard.read(0, len(shard)).tolist()).split("<|endoftext|>")
     )
-    assert {json.loads(line)["text"] for line in (STORED / "data/notes.jsonl").read_text().splitlines()} > set(
-        texts[1:]
-    )
+    assert {json.loads(line)["text"] for line in (FIRST / "data/notes.jsonl").read_text().splitlines()} > set(texts[1:])
 
 
 def test_checkpoints_resume(stored, capsys):
@@ -69,7 +59,7 @@ def test_checkpoints_resume(stored, capsys):
 @pytest.mark.parametrize(
     ("project", "names"),
     [
-        (STORED, ["plain", "senses", "tuned", "trits"]),
+        (FIRST, ["plain", "senses", "tuned", "trits"]),
         (LATER, ["plain", "scaled", "idea", "cooled", "senses", "onward", "tuned", "liked"]),
     ],
     ids=["ccac724", "13d81cb"],
@@ -106,14 +96,14 @@ def test_the_file_of_every_setting_has_them_all_and_plans(stored):
         for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
             note(inner)
 
-    for file in (STORED / "every-setting.yaml", *STORED.parent.glob("later-settings/*.yaml")):
+    for file in (FIRST / "every-setting.yaml", *FIRST.parent.glob("later-settings/*.yaml")):
         note(load_params(file))
     assert {block.__name__: unused for block in blocks() if (unused := set(block.model_fields) - used[block])} == {}
-    shutil.copyfile(STORED / "every-setting.yaml", stored.root / "params.yaml")
+    shutil.copyfile(FIRST / "every-setting.yaml", stored.root / "params.yaml")
     assert {"exports/tuned", "models/exotic", "codecs/video"} < set(stored.standings())
 
 
-@pytest.mark.parametrize("file", sorted(STORED.parent.glob("later-settings/*.yaml")), ids=lambda file: file.stem)
+@pytest.mark.parametrize("file", sorted(FIRST.parent.glob("later-settings/*.yaml")), ids=lambda file: file.stem)
 def test_the_settings_of_later_releases_plan(stored, file):
     shutil.copytree(file.parent, stored.root, dirs_exist_ok=True)
     shutil.copyfile(file, stored.root / "params.yaml")

@@ -12,7 +12,7 @@ from lehr.params.training import Training
 
 MODEL_SECTIONS = ("runs", "cooldowns", "phases", "pretrained", "sft", "dpo")
 _FROM_ANOTHER_MODEL = ("cooldowns", "phases", "sft", "dpo")
-_HOW_TO_TRAIN = {
+HOW_TO_TRAIN = {
     *("tokens", "batch_tokens", "optimizer", "schedule", "short_context", "sampled_softmax"),
     *("dropout", "embedding_dropout", "average_weights"),
 }
@@ -60,7 +60,7 @@ def _entries_with_defaults(values: Values) -> _Entries:
                 models[section, name] = merged(base, entry or {}, replace=("mixture",))
 
     # Beside runs, `defaults` says how to train a new model, and its rates would wreck a downloaded one.
-    for_downloads = {key: value for key, value in for_phases.items() if key not in _HOW_TO_TRAIN}
+    for_downloads = {key: value for key, value in for_phases.items() if key not in HOW_TO_TRAIN}
     for section, name in models:
         if section == "phases" and values.get("runs") and models[section, name].get("recipe", "auto"):
             oldest = _lineage(models, section, name)[0]

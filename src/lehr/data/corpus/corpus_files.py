@@ -28,7 +28,6 @@ from lehr.data.corpus.read_documents import settled, text_files
 from lehr.data.corpus.recurring_lines import write_without_recurring
 from lehr.data.corpus.split import content_hash
 from lehr.data.io.files import File
-from lehr.data.io.formats import misnamed_warning
 from lehr.data.io.pieces import Piece, Pieces
 from lehr.disk import digest, file_digest, link, read_json, write_json
 from lehr.errors import LehrError
@@ -123,10 +122,7 @@ def write_corpus(
         "cut_into_passages": sum(piece.facts["long"] for piece in all_pieces),
         "formats": dict(sorted(report.read.items())),
     }
-    misnamed = [piece.facts["misnamed"] for piece in all_pieces if piece.facts["misnamed"]]
     facts["message"] = report.text(label, facts)
-    if misnamed:
-        facts["message"] += f"\nwarning: {label}: {misnamed_warning(misnamed[0])}"
     return facts
 
 

@@ -224,7 +224,6 @@ def _write_piece(
         "stopped": reading.stopped,
         "bytes": reading.bytes,
         "long": reading.long,
-        "misnamed": reading.misnamed,
         "files": outcomes_by_file,
         "dropped": dict(reading.reader.dropped),
     }

@@ -12,7 +12,7 @@ from lehr.data.corpus.filters import TextFilters
 from lehr.data.corpus.split import content_hash, tolerated_bytes
 from lehr.data.io.archives import members
 from lehr.data.io.files import File, without
-from lehr.data.io.formats import format_of, is_archive, starts_as_json_lines
+from lehr.data.io.formats import format_of, is_archive, refuse_json_lines
 from lehr.data.io.records import Reader, Record, as_text
 from lehr.data.io.saved_datasets import data_files
 from lehr.data.io.saved_pages import without_page_assets
@@ -116,8 +116,6 @@ class Documents:
         """How many documents were cut into passages."""
         self.stopped = False
         """Whether the budget ran out."""
-        self.misnamed: str | None = None
-        """The first file that was read as plain text for its name, though it starts as JSON Lines."""
 
     def of(self, file: File) -> Iterator[Document]:
         """Yield the documents of a file, or of the files in an archive. A binary file has none."""
@@ -261,8 +259,7 @@ class Documents:
             if self.source.group_by:
                 raise LehrError(f"{file} is plain text, which has no field '{self.source.group_by}' to group by.")
             head = stream.read(PASSAGE)
-            if self.source.format == "auto" and self.misnamed is None and starts_as_json_lines(head):
-                self.misnamed = file.base_name
+            refuse_json_lines(file, head, self.source)
             yield from self._passages(chain([head], iter(lambda: stream.read(PASSAGE), "")), None)
 
     def _texts_of_record(self, record: Record) -> Iterable[_Text]:

@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from lehr.data.io.files import File
 from lehr.data.io.text_stream import COMPRESSED, BadRow, NotText, decoded, unpacked
+from lehr.errors import LehrError
 from lehr.params.data import Reading
 
 _FORMAT_BY_EXTENSION = {
@@ -124,16 +125,12 @@ def _is_record(line: str) -> bool:
     return True
 
 
-def starts_as_json_lines(text: str) -> bool:
-    """Tell whether at least half of a text's first lines are each a JSON object."""
+def refuse_json_lines(file: File, text: str, options: Reading) -> None:
+    """Stop at a file that is plain text by its name, if at least half of its first lines are each a JSON object."""
     lines = [line for line in text[: 1 << 16].split("\n", 10)[:10] if line.strip()]
     record_count = sum(_is_record(line) for line in lines)
-    return record_count > 0 and record_count >= len(lines) / 2
-
-
-def misnamed_warning(where: str) -> str:
-    """Return the warning for a file that is read as plain text, though it starts as JSON Lines."""
-    return (
-        f"{where} looks like JSON Lines, but is read as plain text, braces and all. "
-        "Set `format: jsonl` to read its records, or `format: text` to keep it so."
-    )
+    if options.format == "auto" and record_count > 0 and record_count >= len(lines) / 2:
+        raise LehrError(
+            f"{file} looks like JSON Lines, but its name says plain text. To read its records, name it .jsonl or set "
+            "`format: jsonl`. To read it as it is, braces and all, set `format: text`."
+        )

@@ -7,11 +7,9 @@ fine-tunes in the subfolder `processor/`. There they are no part of what later s
 import shutil
 from pathlib import Path
 
-from lehr.console import warn
 from lehr.data.io.hub import hub_token
 from lehr.data.io.network_errors import Outage, translated
 from lehr.disk import read_json
-from lehr.errors import LehrError
 
 SUBFOLDER = "processor"
 # chat_template.json is left out, as a processor would prefer it to the template that a fine-tune was taught.
@@ -27,16 +25,12 @@ def copy_processor(source: Path, target: Path) -> None:
 
 
 def download_processor(repository: str, revision: str, model_folder: Path) -> None:
-    """Add a Hub model's processor files to its folder. Training needs none, so a failure is a warning."""
+    """Add a Hub model's processor files to its folder. Its exports need them."""
     from huggingface_hub import snapshot_download
 
     if not {"vision_config", "audio_config"} & read_json(model_folder / "config.json").keys():
         return
-    try:
-        with translated(repository, unknown=Outage):
-            hub_token()
-            snapshot = snapshot_download(repository, revision=revision, allow_patterns=list(NAMES))
-    except LehrError as error:
-        warn(f"exports will lack the processor files of {repository}, such as preprocessor_config.json: {error}")
-        return
+    with translated(repository, unknown=Outage):
+        hub_token()
+        snapshot = snapshot_download(repository, revision=revision, allow_patterns=list(NAMES))
     copy_processor(Path(snapshot), model_folder / SUBFOLDER)

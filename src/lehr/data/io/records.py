@@ -11,12 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-from lehr.console import warn
 from lehr.data.extraction.extract import document_text
 from lehr.data.io import text_stream
 from lehr.data.io.archives import Member, members
 from lehr.data.io.files import File, list_files
-from lehr.data.io.formats import document_kind, format_of, is_archive, misnamed_warning, starts_as_json_lines
+from lehr.data.io.formats import document_kind, format_of, is_archive, refuse_json_lines
 from lehr.data.io.json_rows import json_lines, json_values
 from lehr.data.io.saved_datasets import data_files
 from lehr.data.io.table_rows import spelling, table_rows
@@ -237,8 +236,7 @@ class Reader:
         with self.opened(file) as text:
             if file_format == "text":
                 content = _whole_text(text, file)
-                if self.options.format == "auto" and starts_as_json_lines(content):
-                    warn(misnamed_warning(str(file)))
+                refuse_json_lines(file, content, self.options)
                 yield 1, content
             elif file_format == "lines":
                 yield from enumerate(_lines_without_ends(text, file), 1)

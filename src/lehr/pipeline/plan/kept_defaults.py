@@ -13,7 +13,7 @@ from typing import Any
 from lehr.disk import digest
 from lehr.errors import LehrError
 from lehr.params.base import merged
-from lehr.params.inheritance import _HOW_TO_TRAIN
+from lehr.params.inheritance import HOW_TO_TRAIN
 from lehr.pipeline.plan import data_specs
 from lehr.pipeline.plan.draft import ModelInfo, Plan
 from lehr.pipeline.spec import Spec
@@ -106,7 +106,7 @@ def _fill_in(plan: Plan, section: str, name: str, values: dict[str, Any]) -> Any
     entries = getattr(plan.params, section)
     written = entries[name].model_dump(by_alias=True, exclude_unset=True)
     if section == "phases":  # With `recipe: null`, even a phase on a download takes these from `defaults`.
-        values = merged(values, plan.params.defaults.model_dump(exclude_unset=True, include=_HOW_TO_TRAIN))
+        values = merged(values, plan.params.defaults.model_dump(exclude_unset=True, include=HOW_TO_TRAIN))
     entry = type(entries[name]).model_validate(merged(values, written))
     plan.params = plan.params.model_copy(update={section: entries | {name: entry}})
     return entry
