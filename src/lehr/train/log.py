@@ -118,7 +118,7 @@ class TrainingLog:
     def _track_scores(self, row: Row) -> None:
         if "evals" not in row:
             return
-        size = row["eval_size"]
+        size = row.get("eval_size")
         previous_size = next(reversed(self.eval_sizes.values()), None)
         if previous_size not in (None, size):  # Scores on other data say nothing of which step is better.
             self.scores.clear()
