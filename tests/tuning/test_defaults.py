@@ -267,7 +267,7 @@ def test_a_raw_prompt_starts_as_it_does_in_other_tools(rows, tmp_path, settings)
     )
 
 
-@pytest.mark.parametrize(("settings", "lr"), [({}, 0.0015), ({"lr": None}, 0.01), ({"lr": 0.004}, 0.004)])
+@pytest.mark.parametrize(("settings", "lr"), [({}, 0.003), ({"lr": None}, 0.01), ({"lr": 0.004}, 0.004)])
 def test_a_small_model_is_tuned_at_a_rate_that_spares_its_prose(sandbox, settings, lr):
     with_base(sandbox, replies=0, stop_after=1, validation=0, batch_examples=20, **settings).build("models/tuned")
     assert sandbox.facts("models/tuned")["lr"] == pytest.approx(lr)

@@ -73,7 +73,7 @@ class FineTune(Reading):
     """
     lr: Positive | Literal["auto"] | None = "auto"
     """AdamW's peak rate. `null` is the model's usual one: for a transformers model 2e-4 with LoRA and 1e-5 in full, and
-    for lehr's own 0.005 and 0.001, times (width / 128)^-0.5. `auto` is that, but at most 0.0015."""
+    for lehr's own 0.005 and 0.001, times (width / 128)^-0.5. `auto` is that, but at most 0.003."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
     """AdamW's betas."""
     weight_decay: float = Field(0.0, ge=0)

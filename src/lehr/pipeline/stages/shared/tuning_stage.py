@@ -30,8 +30,8 @@ from lehr.train.optim.moments import convert_moments
 from lehr.train.optim.optimizers import Optimizer, build_optimizer
 from lehr.train.precision import choose_precision
 
-_HIGHEST_AUTO_RATE = 0.0015
-"""At four times this, small models ended worse on prose than token counts."""
+_HIGHEST_AUTO_RATE = 0.003
+"""At twice this, small models ended worse on prose than token counts. At half, one did not learn to end a reply."""
 
 
 class FineTuning:
