@@ -52,6 +52,7 @@ def test_a_small_model_costs_one_import_of_torch_and_its_bits_stay_the_same(tmp_
     path = f"{tmp_path}:{forked.environment()['PYTHONPATH']}"
     forked.run(*command("models/small"), PYTHONPATH=path)
     assert not (forked.results / "evals/small").exists()  # Only its own job may write there.
+    assert forked.run(*command("evals/small"), PYTHONPATH=path) == ""  # To the user, these scores are fresh.
     assert forked.run(*command("evals/small"), PYTHONPATH=path) == "evals/small: cached\n"
     assert len(set((forked.root / "imports").read_text().split())) == 1
 
