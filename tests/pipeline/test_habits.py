@@ -12,7 +12,7 @@ from tuning_helpers import save_tokenizer, tiny_pretrained
 
 import lehr
 from lehr.errors import LehrError
-from lehr.pipeline.kinds import KINDS
+from lehr.pipeline.kinds import RULES
 
 
 def test_the_version_is_printed(sandbox):
@@ -27,7 +27,7 @@ def test_snakemake_describes_the_pipeline_without_cores(sandbox):
     assert "results/models/small/manifest.json" in sandbox.run("snakemake", "--summary")
     lines = [line.partition(" ") for line in sandbox.run("snakemake", "--list-rules").splitlines()]
     descriptions = {name: description for name, _, description in lines}
-    of_stages = [descriptions[rule] for rule in {rule for kind in KINDS.values() for rule in kind.rules}]
+    of_stages = [descriptions[rule] for rule in RULES]
     assert all(of_stages)
     assert len(set(of_stages)) == len(of_stages)
 

@@ -10,7 +10,7 @@ from helpers import REPOSITORY, SOURCE, Sandbox
 from lehr.commands.init import init_project
 from lehr.commands.smoke import write_trial
 from lehr.params.root import Params
-from lehr.pipeline.kinds import KINDS, STAGE_SECTIONS
+from lehr.pipeline.kinds import KINDS, RULES, STAGE_SECTIONS
 from lehr.pipeline.plan.build import make_plan
 from lehr.pipeline.project import Project
 
@@ -48,7 +48,8 @@ def test_each_kind_has_a_module_and_each_module_a_kind():
 
 def test_each_kind_is_planned_under_its_rules_and_in_its_folder(project):
     plan = make_plan(project.project)
-    assert kinds_and_rules(plan) == {(kind.name, rule) for kind in KINDS.values() for rule in kind.rules}
+    assert {kind for kind, _ in kinds_and_rules(plan)} == set(KINDS)
+    assert {rule for _, rule in kinds_and_rules(plan)} == {*RULES, "report"}
     for stage, spec in plan.specs.items():
         assert stage.split("/")[0] == (KINDS[spec.kind].folder or "report")
 

@@ -1,10 +1,38 @@
-"""The table of stage kinds. The plan, the runner, `lehr smoke` and the tests of both engines all read it.
+"""The table of stage kinds. The plan and the runner read it, and the Snakemake rules and dvc.yaml are made from it.
 
-A new kind takes a row here, a module in `stages/`, a spec in `plan/`, a rule in workflow/rules/ and a stage in
-dvc.yaml. tests/pipeline/test_kinds.py fails while one of them is missing.
+A new kind takes a row here, a module in `stages/` and a spec in `plan/`. Users type the names of rules and of DVC
+stages, and dvc.lock holds the latter, so neither can change.
 """
 
 from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Loop:
+    """An entry of dvc.yaml, which DVC expands into one stage for each item."""
+
+    over: str | list[str] | dict[str, str]
+    """A section of params.yaml, a list of items, or for a matrix, sections by the names of their variables."""
+    id: str
+    """The id of each stage, in DVC's variables."""
+    needs: tuple[str, ...] = ()
+    """The folders under results/ that hold all that such a stage may need."""
+    name: str = ""
+    """Its name in dvc.yaml, where that is not its rule's."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How both engines run a group of stages. A spec has the rule of its kind's name, unless it names another."""
+
+    name: str
+    description: str
+    loops: list[Loop]
+    takes: Literal["one core", "all cores", "a model's memory", "torchrun"]
+    priority: int = 2
+    """Snakemake starts the highest first. Data has 2, since a job that needs every core would wait for as long as
+    smaller ones keep starting. Long jobs that others wait for have 1, and those with 0 fill the cores that are left."""
 
 
 @dataclass(frozen=True)
@@ -17,10 +45,8 @@ class StageKind:
     """Raise this when a fault is fixed. Stored results are then built again, but for those that a migration spares."""
     folder: str | None
     """The folder under results/ that holds its stages. The report's files lie in results/ itself."""
-    sections: tuple[str, ...]
-    """The sections of params.yaml that hold its settings."""
-    rules: tuple[str, ...]
-    """The Snakemake rules that run it. Projects hold copies of the rules, so these names can never change."""
+    rules: tuple[Rule, ...] = ()
+    """Empty for a kind that runs by another kind's rule, and for the report, which is the same in every project."""
     trains: bool = False
     """Whether it runs the training loop. Such work can resume, and `lehr gc` asks before it deletes any."""
 
@@ -30,33 +56,133 @@ class StageKind:
         return f"lehr.pipeline.stages.{self.name}"
 
 
+_MODEL = "models/${key}"
+_PARENT = "models/${item.from}"
+_GATE = "gates/models/${key}"
+_ALL_DATA = ("codecs", "sources", "tokenizers", "shards")
+
+_SOURCE = Rule("source", "Read a source, and split it.", [Loop("sources", "sources/${key}")], "all cores")
+_TOKENIZER_GATE = Rule(
+    "tokenizer_gate",
+    "Record the sources that a tokenizer trains on.",
+    [Loop("tokenizers", "gates/tokenizers/${key}", ("sources",))],
+    "one core",
+)
+_TOKENIZER = Rule(
+    "tokenizer",
+    "Train or fetch a tokenizer.",
+    [Loop("tokenizers", "tokenizers/${key}", ("gates/tokenizers/${key}",))],
+    "all cores",
+)
+_AUDIT = Rule(
+    "audit",
+    "Report how well a tokenizer suits each source and language.",
+    [Loop("tokenizers", "audits/tokenizers/${key}", ("tokenizers/${key}", "sources"))],
+    "one core",
+)
+_SHARDS = Rule(
+    "shards",
+    "Tokenise a source.",
+    [
+        Loop(
+            {"tokenizer": "tokenizers", "source": "sources"},
+            "shards/${item.tokenizer}/${item.source}",
+            ("tokenizers/${item.tokenizer}", "sources/${item.source}"),
+        ),
+        Loop(
+            {"model": "pretrained", "source": "sources"},
+            "shards/${item.model}.model/${item.source}",
+            ("models/${item.model}", "sources/${item.source}"),
+            name="pretrained_shards",
+        ),
+    ],
+    "all cores",
+)
+_CODEC = Rule(
+    "codec",
+    "Fit the audio quantiser or the video encoder.",
+    [Loop(["audio", "video"], "codecs/${item}", ("sources",))],
+    "one core",
+)
+_MIXTURE_GATE = Rule(
+    "mixture_gate",
+    "Record the shards of a model's mixture, and keep held-out text out of it.",
+    [Loop("runs", _GATE, _ALL_DATA), Loop("phases", _GATE, _ALL_DATA, name="phase_gate")],
+    "all cores",
+)
+_PRETRAIN = Rule("pretrain", "Train a model from scratch.", [Loop("runs", _MODEL, (_GATE,))], "torchrun", priority=1)
+_COOLDOWN = Rule(
+    "cooldown",
+    "Decay the learning rate from a trunk's branch point.",
+    [Loop("cooldowns", _MODEL, (_PARENT, "gates/models/${item.from}"))],
+    "torchrun",
+    priority=0,
+)
+_PHASE = Rule(
+    "phase",
+    "Train a model on, with another mixture.",
+    [Loop("phases", _MODEL, (_PARENT, _GATE))],
+    "torchrun",
+    priority=1,
+)
+_PRETRAINED = Rule(
+    "pretrained", "Bring in a model from the Hub or a folder.", [Loop("pretrained", _MODEL)], "a model's memory"
+)
+_EXPORT = Rule(
+    "export",
+    "Write a model in the formats that other tools load.",
+    [Loop("exports", "exports/${key}", (_PARENT, "evals/${item.from}"))],
+    "a model's memory",
+)
+
+
+def fine_tune(name: str, revision: int, description: str) -> StageKind:
+    """The kind of a training method that starts from a model. Its section, its rule and its DVC stage share `name`."""
+    rule = Rule(name, description, [Loop(name, _MODEL, (_PARENT,))], "torchrun", priority=1)
+    return StageKind(name, revision, "models", (rule,), trains=True)
+
+
+_MODEL_KINDS = (
+    StageKind("pretrain", 1, "models", (_PRETRAIN, _COOLDOWN, _PHASE), trains=True),
+    StageKind("pretrained", 2, "models", (_PRETRAINED,)),
+    fine_tune("sft", 2, "Fine-tune a model."),
+    fine_tune("dpo", 2, "Fine-tune a model on pairs of a better and a worse reply."),
+)
+_MODEL_SECTIONS = [str(loop.over) for kind in _MODEL_KINDS for rule in kind.rules for loop in rule.loops]
+_EVALUATE = Rule(
+    "evaluate",
+    "Score a model.",
+    [
+        Loop(section, "evals/${key}", (_MODEL, "sources", "shards"), name=f"evaluate_{section.removesuffix('s')}")
+        for section in _MODEL_SECTIONS
+    ],
+    "torchrun",
+    priority=0,
+)
+
 KINDS = {
     kind.name: kind
     for kind in (
-        StageKind("source", 2, "sources", sections=("sources",), rules=("source",)),
-        StageKind("media", 1, "sources", sections=("sources", "media"), rules=("source",)),
-        StageKind("gate", 1, "gates", sections=(), rules=("tokenizer_gate", "mixture_gate")),
-        StageKind("tokenizer", 1, "tokenizers", sections=("tokenizers",), rules=("tokenizer",)),
-        StageKind("audit", 1, "audits", sections=("tokenizers",), rules=("audit",)),
-        StageKind("shards", 1, "shards", sections=(), rules=("shards",)),
-        StageKind("captions", 1, "shards", sections=(), rules=("shards",)),
-        StageKind("codec", 1, "codecs", sections=("media",), rules=("codec",)),
-        StageKind(
-            "pretrain",
-            1,
-            "models",
-            sections=("runs", "cooldowns", "phases"),
-            rules=("pretrain", "cooldown", "phase"),
-            trains=True,
-        ),
-        StageKind("pretrained", 2, "models", sections=("pretrained",), rules=("pretrained",)),
-        StageKind("sft", 2, "models", sections=("sft",), rules=("sft",), trains=True),
-        StageKind("dpo", 2, "models", sections=("dpo",), rules=("dpo",), trains=True),
-        StageKind("evaluate", 3, "evals", sections=("evals", "report"), rules=("evaluate",)),
-        StageKind("export", 2, "exports", sections=("exports",), rules=("export",)),
-        StageKind("report", 4, None, sections=("report",), rules=("report",)),
+        StageKind("source", 2, "sources", (_SOURCE,)),
+        StageKind("media", 1, "sources"),
+        StageKind("gate", 1, "gates", (_TOKENIZER_GATE, _MIXTURE_GATE)),
+        StageKind("tokenizer", 1, "tokenizers", (_TOKENIZER,)),
+        StageKind("audit", 1, "audits", (_AUDIT,)),
+        StageKind("shards", 1, "shards", (_SHARDS,)),
+        StageKind("captions", 1, "shards"),
+        StageKind("codec", 1, "codecs", (_CODEC,)),
+        *_MODEL_KINDS,
+        StageKind("evaluate", 3, "evals", (_EVALUATE,)),
+        StageKind("export", 2, "exports", (_EXPORT,)),
+        StageKind("report", 4, None),
     )
 }
 
+RULES = {rule.name: rule for kind in KINDS.values() for rule in kind.rules}
 RESULT_FOLDERS = sorted({kind.folder for kind in KINDS.values() if kind.folder is not None})
-STAGE_SECTIONS = list(dict.fromkeys(section for kind in KINDS.values() for section in kind.sections))
+LOOPED_SECTIONS = list(
+    dict.fromkeys(loop.over for rule in RULES.values() for loop in rule.loops if isinstance(loop.over, str))
+)
+"""The sections of params.yaml whose entries are stages."""
+STAGE_SECTIONS = [*LOOPED_SECTIONS, "media", "evals", "report"]
+"""Those, and the other sections that hold stages' settings."""
