@@ -34,14 +34,15 @@ def descriptions(model: type[BaseModel]) -> dict[str, str]:
     pydantic could read them itself, but it would parse the source at the start of every other command too.
     """
     docstrings: dict[str, str] = {}
-    classes = [cls for cls in model.__mro__ if cls.__module__.startswith("lehr.")]
+    classes = [cls for cls in model.__mro__ if cls.__module__.startswith("lehr.") and cls is not Params]
     for cls in reversed(classes):  # A subclass's docstring replaces its base's.
         (definition,) = ast.parse(inspect.getsource(cls)).body
         for statement, following in pairwise(definition.body):  # type: ignore[attr-defined]
             if isinstance(statement, ast.AnnAssign) and isinstance(following, ast.Expr):
                 words = ast.literal_eval(following.value).split()
                 docstrings[ast.unparse(statement.target)] = " ".join(words)
-    return {field.alias or name: docstrings.get(name, "") for name, field in model.model_fields.items()}
+    fields = model.model_fields
+    return {field.alias or name: field.description or docstrings.get(name, "") for name, field in fields.items()}
 
 
 def blocks(model: type[BaseModel] = Params, key: str = "") -> dict[type[BaseModel], list[str]]:

@@ -7,11 +7,12 @@ and leaves that for the schema to report.
 from typing import Any
 
 from lehr.params.base import merged
+from lehr.params.methods import METHODS
 from lehr.params.modalities import MODALITIES
 from lehr.params.training import Training
 
-MODEL_SECTIONS = ("runs", "cooldowns", "phases", "pretrained", "sft", "dpo")
-_FROM_ANOTHER_MODEL = ("cooldowns", "phases", "sft", "dpo")
+MODEL_SECTIONS = ("runs", "cooldowns", "phases", "pretrained", *METHODS)
+_FROM_ANOTHER_MODEL = ("cooldowns", "phases", *METHODS)
 HOW_TO_TRAIN = {
     *("tokens", "batch_tokens", "optimizer", "schedule", "short_context", "sampled_softmax"),
     *("dropout", "embedding_dropout", "average_weights"),

@@ -1,24 +1,25 @@
 """The whole of params.yaml."""
 
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import Field, create_model, field_validator, model_validator
 
 from lehr.params.base import KeyProblem, Name, Settings
 from lehr.params.data import Source, TokenizerSettings
 from lehr.params.inheritance import MODEL_SECTIONS, inherit
+from lehr.params.methods import METHODS, FineTune
 from lehr.params.modalities import Media
 from lehr.params.results import Eval, Report
 from lehr.params.runtime import Runtime
 from lehr.params.training import Cooldown, Phase, Run
-from lehr.params.tuning import Dpo, Export, FineTune, Pretrained, Sft
+from lehr.params.tuning import Export, Pretrained
 
-ModelEntry = Run | Cooldown | Phase | Pretrained | Sft | Dpo
+ModelEntry = Run | Cooldown | Phase | Pretrained | FineTune
 
 
-class Params(Settings):
-    """params.yaml, with `defaults` merged into each run and phase, and `runtime` into each model."""
+class _Sections(Settings):
+    """The sections of params.yaml, but for those of the fine-tuning methods."""
 
     runtime: Runtime = Runtime()
     """How to run. Changing it recomputes nothing."""
@@ -40,10 +41,6 @@ class Params(Settings):
     """Any model, trained on with another mixture, schedule or frozen parts."""
     pretrained: dict[Name, Pretrained] = {}
     """Models from the Hub or a folder."""
-    sft: dict[Name, Sft] = {}
-    """Supervised fine-tunes."""
-    dpo: dict[Name, Dpo] = {}
-    """Fine-tunes on pairs of a better and a worse reply, by direct preference optimisation."""
     evals: dict[Name, Eval] = {}
     """Measurements beside the validation splits."""
     exports: dict[Name, Export] = {}
@@ -71,11 +68,22 @@ class Params(Settings):
         return self
 
     def fine_tunes(self) -> dict[str, FineTune]:
-        """The entries of `sft` and `dpo`."""
-        return {**self.sft, **self.dpo}
+        """The entries of every fine-tuning method, by name."""
+        return {name: entry for section in METHODS for name, entry in getattr(self, section).items()}
 
     def models(self) -> Iterator[tuple[str, str, ModelEntry]]:
         """Every model's section, name and entry."""
         for section in MODEL_SECTIONS:
             for name, entry in getattr(self, section).items():
                 yield section, name, entry
+
+
+if TYPE_CHECKING:  # A type checker cannot follow `create_model`.
+    Params = _Sections
+else:
+    Params = create_model(
+        "Params",
+        __base__=_Sections,
+        __doc__="params.yaml, with `defaults` merged into each run and phase, and `runtime` into each model.",
+        **{name: (dict[Name, row.settings], Field({}, description=row.description)) for name, row in METHODS.items()},
+    )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
@@ -57,6 +57,22 @@ class SampledSoftmax(Settings):
     """The share of each decay of the learning rate, at its end, that uses the full softmax."""
 
 
+class LoraSettings(Settings):
+    """The `lora` block."""
+
+    rank: int = Field(16, ge=1, le=4096)
+    """LoRA's rank."""
+    alpha: Positive | None = None
+    """LoRA's update is scaled by alpha / rank. The default is twice the rank."""
+    dropout: Fraction = 0.0
+    """Dropout on the adapters' inputs."""
+    targets: list[str] = []
+    """The projections that get adapters, such as `q_proj`. The default is all of the blocks' that can take one."""
+    adapt_embeddings: bool = False
+    """Adapt the embeddings and the head too."""
+
+
+Moments = Literal["auto", "fp32", "8bit"]
 Table = Count | list[Interval]
 
 
@@ -216,6 +232,13 @@ class TrainingConfig(Settings):
     shift_windows: bool = False
     average_weights: float | None = None
     keep: Literal["last", "best"] = "last"
+    lora: LoraSettings | None = None
+    moments: Moments = "fp32"
+
+    def full(self) -> dict[str, Any]:
+        """Return a spec's settings. Those for phases alone stand there only if used, as stored specs lack them."""
+        unused = {"lora", "moments"} - self.chosen().keys()
+        return {key: value for key, value in super().full().items() if key not in unused}
 
     @property
     def batch_tokens(self) -> int:

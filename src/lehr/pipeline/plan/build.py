@@ -5,9 +5,10 @@ from typing import Any
 
 from lehr.migrations.projects import upgrade
 from lehr.params.load import load_params
-from lehr.params.root import Params
+from lehr.params.methods import FineTune, method_of
+from lehr.params.root import ModelEntry, Params
 from lehr.params.training import Cooldown, Phase, Run
-from lehr.params.tuning import Dpo, FineTune, Pretrained, Sft
+from lehr.params.tuning import Pretrained
 from lehr.pipeline.plan import (
     data_specs,
     export_specs,
@@ -17,7 +18,7 @@ from lehr.pipeline.plan import (
     training_specs,
     tuning_specs,
 )
-from lehr.pipeline.plan.draft import Plan, problem, require
+from lehr.pipeline.plan.draft import ModelInfo, Plan, problem, require
 from lehr.pipeline.plan.plugin_settings import with_plugin_records
 from lehr.pipeline.project import Project
 from lehr.pipeline.store.sources_lock import Lock
@@ -49,9 +50,9 @@ def _add_models(draft: Plan) -> None:
     entries = {name: (section, entry) for section, name, entry in draft.params.models()}
     parents: dict[str, list[str]] = {}
     for name, (section, entry) in entries.items():
-        parents[name] = [entry.origin] if isinstance(entry, Cooldown | Phase | FineTune) else []
-        for parent in parents[name]:
-            require(f"{section}.{name}.from", parent, "model", entries)
+        for setting, parent in _inputs(entry).items():
+            require(f"{section}.{name}.{setting}", parent, "model", entries)
+        parents[name] = list(_inputs(entry).values())
     try:
         order = list(TopologicalSorter(parents).static_order())
     except CycleError as error:
@@ -59,14 +60,26 @@ def _add_models(draft: Plan) -> None:
         section, _ = entries[cycle[0]]
         message = f"these models start from each other: {' → '.join(cycle)}."
         raise problem(f"{section}.{cycle[0]}.from", message) from None
-    adders: dict[type, Any] = {
-        Run: training_specs.add_run,
-        Cooldown: training_specs.add_cooldown,
-        Phase: training_specs.add_phase,
-        Pretrained: tuning_specs.add_pretrained,
-        Sft: tuning_specs.add_sft,
-        Dpo: tuning_specs.add_dpo,
-    }
     for name in order:
-        section, entry = entries[name]
-        kept_defaults.add_model(draft, section, name, adders[type(entry)])
+        kept_defaults.add_model(draft, entries[name][0], name, add_model)
+
+
+def _inputs(entry: ModelEntry) -> dict[str, str]:
+    """Return the names of the models that an entry needs, by the settings that give them."""
+    if isinstance(entry, FineTune):
+        return method_of(entry).inputs(entry)
+    return {"from": entry.origin} if isinstance(entry, Cooldown | Phase) else {}
+
+
+def add_model(draft: Plan, name: str, entry: ModelEntry) -> ModelInfo:
+    """Add the stages of an entry of any section of models, and return what is known of that model."""
+    match entry:
+        case Run():
+            return training_specs.add_run(draft, name, entry)
+        case Cooldown():
+            return training_specs.add_cooldown(draft, name, entry)
+        case Phase():
+            return training_specs.add_phase(draft, name, entry)
+        case Pretrained():
+            return tuning_specs.add_pretrained(draft, name, entry)
+    return tuning_specs.add_fine_tune(draft, name, entry)

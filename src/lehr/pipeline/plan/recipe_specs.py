@@ -112,7 +112,7 @@ def auto_phase(plan: Plan, phase: Phase, parent: ModelInfo) -> tuple[Phase, auto
 
 def _optimizer_of(plan: Plan, model: str) -> Literal["muon", "adamw"]:
     """Return the optimiser that one of lehr's own models was pretrained by. Its weights have that one's scale."""
-    fine_tunes = plan.params.sft | plan.params.dpo
+    fine_tunes = plan.params.fine_tunes()
     while model in fine_tunes:
         model = fine_tunes[model].origin
     course = plan.models[model].course

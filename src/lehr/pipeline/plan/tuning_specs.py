@@ -10,10 +10,11 @@ from lehr.data.io.model_files import count_parameters, describe_folder, describe
 from lehr.data.sft.split import reader_for, sides_of
 from lehr.disk import digest
 from lehr.errors import LehrError, MissingFiles, missing_extra
+from lehr.params.methods import FineTune, method_of
 from lehr.params.modalities import Modalities
 from lehr.params.model import Shape
 from lehr.params.runtime import Runtime
-from lehr.params.tuning import PREFERENCES, Dpo, FineTune, Pretrained, Sft
+from lehr.params.tuning import Pretrained
 from lehr.pipeline.plan import data_specs, workloads
 from lehr.pipeline.plan.draft import ModelInfo, Plan, problem
 from lehr.pipeline.spec import Need, Spec
@@ -87,21 +88,13 @@ def _pin_folder(plan: Plan, key: str, entry: Pretrained, folder: Path) -> dict[s
     return plan.lock.local(key, f"model:{entry.origin}", measure)
 
 
-def add_sft(plan: Plan, name: str, entry: Sft) -> ModelInfo:
-    """Add the stage of a supervised fine-tune."""
-    return _add_fine_tune(plan, "sft", name, entry)
-
-
-def add_dpo(plan: Plan, name: str, entry: Dpo) -> ModelInfo:
-    """Add the stage of a fine-tune on preferences."""
+def add_fine_tune(plan: Plan, name: str, entry: FineTune) -> ModelInfo:
+    """Add the stage of a fine-tune, whatever its method."""
+    method = method_of(entry)
+    key, parent = f"{method.name}.{name}", plan.models[entry.origin]
     for section in ("sources", "evals"):
-        if PREFERENCES in getattr(plan.params, section):
-            raise problem(f"{section}.{PREFERENCES}", f"dpo.{name} is scored under this name. Choose another.")
-    return _add_fine_tune(plan, "dpo", name, entry)
-
-
-def _add_fine_tune(plan: Plan, kind: str, name: str, entry: FineTune) -> ModelInfo:
-    key, parent = f"{kind}.{name}", plan.models[entry.origin]
+        if method.score in getattr(plan.params, section):
+            raise problem(f"{section}.{method.score}", f"{key} is scored under this name. Choose another.")
     if (entry.max_length or 0) > parent.max_context:
         raise problem(f"{key}.max_length", f"is above the context of {entry.origin}, {parent.max_context:,} tokens.")
     if parent.shape and parent.shape.weights == "ternary" and entry.adapt_embeddings is True:
@@ -117,21 +110,25 @@ def _add_fine_tune(plan: Plan, kind: str, name: str, entry: FineTune) -> ModelIn
                 _check_first_examples(plan, where, path, entry, entry.max_length or parent.max_context)
     settings = with_template_text(entry, key, plan.lock.project.root).full()
     needs = {"model": Need(f"models/{entry.origin}")}
+    needs |= {role: Need(f"models/{getattr(entry, role)}") for role in method.other_models}
     estimate = _estimate_of_fine_tune(plan, entry, parent, files[f"{key}.pairs"])
     runtime = _runtime(plan, key, entry).for_model(parent.parameters)
-    spec = Spec.new(f"models/{name}", kind, settings, needs, files, runtime=runtime, estimate=estimate)
+    spec = Spec.new(f"models/{name}", method.name, settings, needs, files, runtime=runtime, estimate=estimate)
     plan.add(replace(spec, workload=workloads.of_fine_tune(plan, parent, entry)))
     return replace(parent, course=None)  # The parent's training settings and checkpoints are not the fine-tune's.
+
+
+add_sft = add_dpo = add_fine_tune  # TEMPORARY: use build.add_model.
 
 
 def _estimate_of_fine_tune(plan: Plan, entry: FineTune, parent: ModelInfo, pairs: dict[str, Any]) -> dict[str, float]:
     """Guess a fine-tune's size from that of its files. Its examples are counted only when it runs."""
     tokens = data_specs.uncompressed_bytes(pairs) / data_specs.bytes_a_token(plan, parent.tokenizer)
-    longest = (entry.max_length or parent.max_context) * (2 if isinstance(entry, Dpo) else 1)  # A pair has two sides.
+    longest = (entry.max_length or parent.max_context) * method_of(entry).sequences
     if entry.limit:
         tokens = min(tokens, entry.limit * longest)
     tokens *= entry.epochs
-    if entry.stop_after and entry.stop_after < 1:
+    if isinstance(entry.stop_after, float):  # A share of the schedule, and 1.0 is all of it.
         tokens *= entry.stop_after
     elif entry.stop_after:
         tokens = min(tokens, entry.stop_after * entry.batch_examples * longest)

@@ -1,0 +1,268 @@
+"""The table of fine-tuning methods, and their settings.
+
+A method is a row in `METHODS` and a module in `lehr/methods/`. Its section of params.yaml, its stage under both
+engines, its estimates, `lehr smoke`, `lehr examples`, the report and the model card all follow from the row. The plan
+reads this file, so a row names its code in strings, and imports no torch.
+"""
+
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Any, Literal, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from lehr.params.base import Count, Fraction, KeyProblem, Name, Positive, Seed, Span, length_of
+from lehr.params.data import Reading, Validation
+from lehr.params.plugin_use import Use
+from lehr.params.runtime import Runtime
+from lehr.params.training import Guards, LoraSettings
+
+
+class FineTune(Reading):
+    """The settings that the entries of every method share."""
+
+    origin: Name = Field(alias="from")
+    """The model to fine-tune."""
+    pairs: str
+    """The examples: a file, a folder, a glob or a URL."""
+    prompt: str | None = None
+    """A template over the file's fields. Without templates, each record's shape is told from its fields."""
+    chat: bool | Literal["auto"] = "auto"
+    """Treat prompt and completion as a user's message and its reply, under the chat template. `auto` does for a model
+    that chats, unless `prompt` or `completion` has words of its own."""
+    system: str | None = None
+    """A system message for the conversations that have none. It becomes the default of the tuned model's template. The
+    default is that of the model that is tuned, and `""` is none."""
+    chat_template: str | None = None
+    """A Jinja template, or a file that holds one. The default is the model's own, or else ChatML."""
+    bos: bool | Literal["auto"] = "auto"
+    """Put the start token before each raw prompt, and before each conversation whose template has none. `auto` does
+    for a raw prompt, if the model's prompts have one."""
+    max_dropped: float = Field(0.05, ge=0, le=1)
+    """The largest share of the records that may be lost as overlong, empty, tied, unteachable or out of memory."""
+    limit: Count | None = None
+    """Read only this many records, from the start. The default is all."""
+    max_length: Count | None = None
+    """The most tokens in an example. Longer ones are counted and dropped. The default is the model's context."""
+    validation: Validation = 0.1
+    """The share of examples that is held out, or the path of held-out examples."""
+    split: Literal["groups", "hash"] = "groups"
+    """`groups` holds out that share, and keeps records that share a question together. With `hash`, each record's
+    prompt alone decides, so adding records moves none."""
+    method: Literal["lora", "full"] = "lora"
+    """Train adapters, or every weight."""
+    rank: int = Field(16, ge=1, le=4096)
+    """LoRA's rank."""
+    alpha: Positive | None = None
+    """LoRA's update is scaled by alpha / rank. The default is twice the rank."""
+    dropout: Fraction = 0.0
+    """Dropout on the adapters' inputs."""
+    targets: list[str] = []
+    """The projections that get adapters, such as `q_proj`. The default is all of the blocks' that can take one."""
+    adapt_embeddings: bool | Literal["auto"] = "auto"
+    """Adapt the embeddings and the head too. `auto` does when the model must learn a new token to end its replies."""
+    moments: Literal["auto", "fp32", "8bit"] = "auto"
+    """AdamW's moments in full tuning.
+
+    `auto` is `8bit` for a transformers model on a GPU without FSDP, and else `fp32`.
+    """
+    lr: Positive | Literal["auto"] | None = "auto"
+    """AdamW's peak rate. `null` is the model's usual one: for a transformers model 2e-4 with LoRA and 1e-5 in full, and
+    for lehr's own 0.005 and 0.001, times (width / 128)^-0.5. `auto` is that, but at most 0.003."""
+    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    """AdamW's betas."""
+    weight_decay: float = Field(0.0, ge=0)
+    """Decoupled decay of the matrices."""
+    clip: Positive | None = 1.0
+    """The largest gradient norm. `null` is no clipping."""
+    warmup: Span = 0.03
+    """Steps of warm-up, or up to 1.0 a share of the run. A cosine follows."""
+    floor: float = Field(0.1, ge=0, le=1)
+    """The final rate, as a share of the peak."""
+    epochs: float = Field(1, gt=0, le=10_000)
+    """Passes over the examples. It may be a fraction."""
+    batch_examples: PositiveInt = 16
+    """Examples a step, over all ranks."""
+    stop_after: Span | None = None
+    """Stop after this many steps, or up to 1.0 this share, of the full schedule. Raise or remove it to go on."""
+    packing: bool = True
+    """Pack short examples into rows, where the architecture keeps them apart. It changes speed, and not the loss."""
+    eval_every: Count | None = None
+    """Steps between scores on held-out examples. The best weights are kept."""
+    keep: Literal["last", "best"] = "last"
+    """Which step's weights become the model. `best` is the step with the lowest score, and needs `eval_every`."""
+    eval_examples: PositiveInt = 256
+    """Held-out examples in those scores. The scores before and after training use all."""
+    checkpoint_every: Count | None = None
+    """Steps between checkpoints for resuming, beside those by the clock."""
+    snapshot_every: Count | None = None
+    """Steps between snapshots, each of which is scored and can be exported."""
+    keep_snapshots: PositiveInt | None = None
+    """How many of the newest snapshots stay. The default is all."""
+    require_kernels: bool = True
+    """On a GPU, stop at the start if the model has Mamba layers and their kernels are missing."""
+    guards: Guards = Guards()
+    """See `guards`."""
+    replies: int = Field(3, ge=0, le=100)
+    """Held-out prompts that the model answers before and after training, for the report."""
+    seed: Seed = 0
+    """Seed of the adapters and of the order of examples."""
+    runtime: Runtime = Runtime()
+    """Overrides of the `runtime` that it inherits from the model that it starts from."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if isinstance(self.validation, int):
+            raise KeyProblem("validation", "must be a share below 1, such as 0.05, or a path.")
+        if self.system and self.templated and self.chat is False:
+            raise KeyProblem("system", "is for conversations. Remove `chat: false`, or put the text into `prompt`.")
+        if self.moments == "8bit" and self.method == "lora":
+            raise KeyProblem("moments", "8bit is for `method: full`. Adapters' moments are small anyway.")
+        if self.stop_after == 0:
+            raise KeyProblem("stop_after", "must be above 0.")
+        return self
+
+    def last_step(self, planned_steps: int) -> int:
+        """Return the step at which `stop_after` ends a schedule of so many steps."""
+        stop = length_of(self.stop_after or planned_steps, planned_steps)
+        return min(planned_steps, max(1, round(stop)))
+
+    @property
+    def lora(self) -> LoraSettings | None:
+        """Its adapters, as a phase's `lora` block has them. The stage settles `adapt_embeddings: auto`."""
+        if self.method != "lora":
+            return None
+        embeddings = self.adapt_embeddings is True
+        return LoraSettings(
+            rank=self.rank, alpha=self.alpha, dropout=self.dropout, targets=self.targets, adapt_embeddings=embeddings
+        )
+
+    @property
+    def templated(self) -> bool:
+        """Whether templates say how a record becomes an example."""
+        return self.prompt is not None
+
+    @property
+    def templates(self) -> list[str]:
+        """The templates of the prompt and of the replies."""
+        return ["{prompt}" if self.prompt is None else self.prompt]  # An empty prompt is allowed.
+
+
+class Sft(FineTune):
+    """An entry of `sft`."""
+
+    completion: str | None = Field(None, min_length=1)
+    """A template over the file's fields. Only this part carries loss."""
+    messages: str | None = None
+    """The field that holds a conversation, if it is neither `messages` nor `conversations`."""
+    objective: Use | None = None
+    """An objective from `plugins`, in place of the cross-entropy."""
+
+    @model_validator(mode="after")
+    def _one_way_to_read(self) -> Self:
+        if self.messages and self.templated:
+            raise KeyProblem("messages", "cannot go with `prompt` or `completion`. Give one or the other.")
+        return self
+
+    @property
+    def templated(self) -> bool:
+        """Whether templates say how a record becomes an example."""
+        return self.prompt is not None or self.completion is not None
+
+    @property
+    def templates(self) -> list[str]:
+        """The templates of the prompt and of the completion."""
+        return [*super().templates, self.completion or "{completion}"]
+
+
+class Dpo(FineTune):
+    """An entry of `dpo`. It also takes the settings of `sft`, but for `completion`, `messages` and `objective`."""
+
+    # `chosen` is the name of a method of all settings.
+    chosen_template: str = Field("{chosen}", alias="chosen", min_length=1)
+    """A template over the file's fields, for the better reply."""
+    rejected_template: str = Field("{rejected}", alias="rejected", min_length=1)
+    """A template for the worse reply."""
+    beta: Positive = 0.1
+    """The scale of the rewards. With a higher one, the model stays closer to the one that it starts from."""
+    lr: Positive | Literal["auto"] | None = "auto"
+    """AdamW's peak rate. The usual one is a tenth of that under `sft`: for a transformers model, 2e-5 with LoRA."""
+
+    @property
+    def templates(self) -> list[str]:
+        """The templates of the prompt and of the two replies."""
+        return [*super().templates, self.chosen_template, self.rejected_template]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method:
+    """A way to fine-tune a model on examples."""
+
+    name: str
+    """Its section of params.yaml, its kind of stage and its rule. It is in fingerprints, so it can never change."""
+    settings: type[FineTune]
+    module: str
+    """Has its feed, its objective and its score, and the `run(context)` that trains with them."""
+    title: str
+    """What the report and the model card call such training."""
+    description: str
+    """For the settings reference, and for `snakemake --list-rules`."""
+    encoder: str = "lehr.data.sft.pairs:Encoder"
+    """The class that turns its records into token ids. The plan uses it too, so its module may not import torch."""
+    revision: int = 1
+    """Raise this when a fault is fixed. Stored results are then built again, but for those that a migration spares."""
+    other_models: tuple[str, ...] = ()
+    """The settings that name a model beside `from`, such as a teacher. Each is a need, with that name as its role."""
+    sequences: int = 1
+    """For estimates of memory and time: the sequences of one example, which go through the model together."""
+    reference_passes: int = 0
+    """For estimates of time: how often each training example is scored without gradients."""
+    score: str | None = None
+    """The name of the accuracy on its held-out examples, if its stage writes one into `score_file`. Without one, it is
+    judged by its loss on their completions."""
+    score_label: str = "held-out loss"
+    """What the report calls that accuracy, or that loss."""
+
+    @property
+    def score_file(self) -> str | None:
+        """Where its stage leaves its `score` in the model's folder, for the evaluation to report."""
+        return self.score and f"{self.score}.json"
+
+    def encoder_class(self) -> Any:
+        """Import and return its `encoder`."""
+        return resolve_name(self.encoder)
+
+    def inputs(self, entry: FineTune) -> dict[str, str]:
+        """Return the names of the models that an entry needs, by their settings. `from` comes first."""
+        return {"from": entry.origin} | {setting: getattr(entry, setting) for setting in self.other_models}
+
+
+_ROWS = (
+    Method(
+        name="sft",
+        settings=Sft,
+        module="lehr.pipeline.stages.sft",
+        title="Fine-tuning",
+        description="Supervised fine-tunes.",
+        revision=2,
+    ),
+    Method(
+        name="dpo",
+        settings=Dpo,
+        module="lehr.pipeline.stages.dpo",
+        title="Preference tuning",
+        description="Fine-tunes on pairs of a better and a worse reply, by direct preference optimisation.",
+        encoder="lehr.data.sft.preferences:PreferenceEncoder",
+        revision=2,
+        sequences=2,
+        reference_passes=1,
+        score="preferences",
+        score_label="held-out pairs ranked right",
+    ),
+)
+METHODS = {method.name: method for method in _ROWS}
+
+
+def method_of(entry: FineTune) -> Method:
+    """Return the method that an entry of params.yaml belongs to."""
+    return next(method for method in METHODS.values() if type(entry) is method.settings)
