@@ -23,10 +23,10 @@ import tokenizers
 from common import header, parser, row
 
 from lehr.commands.init import init_project
-from lehr.data.corpus.corpus_files import documents, parts
-from lehr.data.io.pieces import Pieces
-from lehr.data.tokenizer.text_tokenizer import Tokenizer, copy_tokenizer
-from lehr.data.tokens.shard_files import write_shards
+from lehr.data.corpus.parts import documents, parts
+from lehr.data.pieces import Pieces
+from lehr.data.tokenizer.tokenizer import Tokenizer, copy_tokenizer
+from lehr.data.tokens.shards import write_shards
 
 DATA_STAGES = ["plan", "sources/web", "gates/tokenizers/bpe", "tokenizers/bpe", "shards/bpe/web", "gates/models/tiny"]
 ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}

@@ -5,7 +5,7 @@ import pytest
 from helpers import stories
 
 from lehr.data.tokenizer.bulk_encode import BulkEncoder
-from lehr.data.tokenizer.text_tokenizer import Tokenizer
+from lehr.data.tokenizer.tokenizer import Tokenizer
 
 
 @pytest.mark.hub

@@ -6,10 +6,10 @@ import pytest
 from data_helpers import Corpus, write
 from helpers import shared_data, stories, write_jsonl
 
-from lehr.data.corpus import deduplicate, ingest
-from lehr.data.corpus.read_documents import share_for_size
+from lehr.data.corpus import ingest, split
+from lehr.data.corpus.documents import share_for_size
 from lehr.data.io.files import File, list_files
-from lehr.data.io.pieces import unused_pieces
+from lehr.data.pieces import unused_pieces
 from lehr.disk import file_digest, files_under, remove
 from lehr.errors import LehrError
 from lehr.params.data import Source
@@ -26,7 +26,7 @@ def content(folder):
 
 
 def test_the_split_goes_by_sha256_and_counts_everything(tmp_path, monkeypatch):
-    monkeypatch.setattr(deduplicate, "AT_ONCE", 100)
+    monkeypatch.setattr(split, "AT_ONCE", 100)
     put(tmp_path, "in/a.jsonl", [*TEXTS, "", None, " \n", *TEXTS])
     write(tmp_path / "in/.DS_Store", b"\0")
     write(tmp_path / "in/b.bin", b"\0\1\2")

@@ -10,8 +10,8 @@ import pytest
 from document_helpers import docx, pdf, word_paragraph, zipped
 from helpers import HANG_SECONDS, stories
 
-from lehr.data.extraction import document_limits
-from lehr.data.io.records import read_records
+from lehr.data.extraction import zipped_xml
+from lehr.data.records import read_records
 from lehr.errors import LehrError
 from lehr.params.data import Reading
 
@@ -186,7 +186,7 @@ def test_a_file_that_cannot_be_read_is_named_with_its_cause(tmp_path, name, cont
 
 def test_a_document_that_unpacks_past_the_limit_is_refused_by_its_listing(tmp_path, monkeypatch):
     content = docx(word_paragraph("a" * 100_000))
-    monkeypatch.setattr(document_limits, "MAX_BYTES", 50_000)
+    monkeypatch.setattr(zipped_xml, "MAX_BYTES", 50_000)
     with pytest.raises(LehrError, match=r"a\.docx: it holds more than a document's limit of 50,000 bytes"):
         text_of(tmp_path / "a.docx", content)
 

@@ -15,11 +15,11 @@ import pytest
 from helpers import HANG_SECONDS
 
 from lehr.cli.data_commands import repin
-from lehr.data.corpus.corpus_files import documents
-from lehr.data.io import download, remote, retries, transports
+from lehr.data.corpus.parts import documents
+from lehr.data.io import network, remote
 from lehr.data.io.files import list_files
-from lehr.data.io.network_errors import Outage
-from lehr.data.io.records import read_records
+from lehr.data.io.network import Outage
+from lehr.data.records import read_records
 from lehr.errors import LehrError
 
 CONTENT = random.Random(0).randbytes(50_000)
@@ -28,7 +28,7 @@ PLACES = ["{url}/files/", "hf://datasets/me/web/", "hf://buckets/me/web/"]
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(retries, "FIRST_WAIT_SECONDS", 0)
+    monkeypatch.setattr(network, "FIRST_WAIT_SECONDS", 0)
     fsspec.get_filesystem_class("http").clear_instance_cache()  # A session keeps the timeouts that it was made with.
 
 
@@ -98,7 +98,7 @@ def test_the_halves_of_two_versions_are_not_joined(server):
 
 
 def test_only_silence_ends_a_request_and_never_its_length(server, monkeypatch):
-    monkeypatch.setattr(transports, "SILENCE_SECONDS", 0.5)
+    monkeypatch.setattr(remote, "SILENCE_SECONDS", 0.5)
     file = served(server, PLACES[0])
 
     def stall_once(connection, body):
@@ -112,7 +112,7 @@ def test_only_silence_ends_a_request_and_never_its_length(server, monkeypatch):
     server.send = stall_once
     assert read(file) == CONTENT and not any(gave_up)
     finished.set()
-    file_system, _ = transports.file_system_of(file.location)
+    file_system, _ = remote.file_system_of(file.location)
     assert fsspec.asyn.sync(file_system.loop, file_system.set_session).timeout.total is None
 
 
@@ -154,7 +154,7 @@ def test_headers_from_fsspecs_configuration_are_still_sent(server, monkeypatch):
 
 @pytest.mark.parametrize(("place", "ranges", "sizes"), [(PLACES[1], 1, 1), (PLACES[0], 0, 1), (PLACES[0], 0, 0)])
 def test_parquet_takes_a_few_requests_whatever_its_size(server, monkeypatch, place, ranges, sizes):
-    monkeypatch.setattr(download, "BLOCK_BYTES", 1 << 20)
+    monkeypatch.setattr(remote, "BLOCK_BYTES", 1 << 20)
     texts = [random.Random(seed).randbytes(2000).hex() for seed in range(3000)]
     sink = io.BytesIO()
     pq.write_table(pa.table({"id": range(3000), "text": texts}), sink, row_group_size=200, compression="none")
@@ -167,7 +167,7 @@ def test_parquet_takes_a_few_requests_whatever_its_size(server, monkeypatch, pla
 
 @pytest.mark.parametrize("seekable", [False, True])
 def test_any_seeks_and_reads_give_the_files_bytes(server, monkeypatch, seekable):
-    monkeypatch.setattr(download, "BLOCK_BYTES", 7000)
+    monkeypatch.setattr(remote, "BLOCK_BYTES", 7000)
     chance = random.Random(1)
     with served(server, PLACES[0]).open(seekable) as stream:
         for _ in range(30):

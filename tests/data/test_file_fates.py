@@ -6,7 +6,7 @@ import pytest
 from document_helpers import docx, pdf, tarred, word_paragraph, zipped
 from helpers import stories
 
-from lehr.data.corpus.corpus_files import documents
+from lehr.data.corpus.parts import documents
 from lehr.data.io import archives
 from lehr.errors import LehrError
 

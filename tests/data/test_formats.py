@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 from lehr.cli import app
 from lehr.data.io.files import File, list_files, without
-from lehr.data.io.records import read_records
+from lehr.data.records import read_records
 from lehr.data.sft.pair_shapes import PairReader
 from lehr.errors import LehrError
 from lehr.evaluate.items import EvalSet

@@ -8,7 +8,7 @@ from data_helpers import _Handler
 from media.material import write_media
 
 from lehr.commands.init import presets
-from lehr.data.io.hub import find_kaggle_token
+from lehr.data.io.network import find_kaggle_token
 from lehr.data.media.clips import Clips
 from lehr.params.load import read_yaml
 

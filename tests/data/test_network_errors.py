@@ -3,9 +3,9 @@
 import pytest
 from data_helpers import _Handler
 
-from lehr.data.io.model_files import describe_hub, download
-from lehr.data.io.network_errors import Outage, translated
+from lehr.data.io.network import Outage, translated
 from lehr.data.io.remote import HubPath
+from lehr.data.model_files import describe_hub, download
 from lehr.errors import LehrError
 
 TOKEN = "made-up-token"

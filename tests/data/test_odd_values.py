@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 from helpers import stories, write_jsonl
 
-from lehr.data.io.records import Record, read_records
+from lehr.data.records import Record, read_records
 from lehr.errors import LehrError
 
 

@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 from lehr.data.io import text_stream
 from lehr.data.io.files import File, list_files, without
 from lehr.data.io.json_rows import json_values
-from lehr.data.io.records import Record, read_lines, read_records
+from lehr.data.records import Record, read_lines, read_records
 from lehr.errors import LehrError
 from lehr.params.data import Reading
 

@@ -7,7 +7,7 @@ import pytest
 from data_helpers import Corpus, edited, prose, write
 from helpers import write_jsonl
 
-from lehr.data.corpus import adjust_split
+from lehr.data.corpus import split
 
 
 def put(root, texts):
@@ -81,7 +81,7 @@ def test_a_small_file_holds_out_enough_of_its_end(tmp_path):
 @pytest.mark.parametrize("every", [20, 100])
 def test_near_copies_of_held_out_text_are_not_trained_on(tmp_path, monkeypatch, count, words, in_memory, every):
     if not in_memory:
-        monkeypatch.setattr(adjust_split, "IN_MEMORY_BYTES", 0)
+        monkeypatch.setattr(split, "IN_MEMORY_BYTES", 0)
     originals = prose(count, 0, words)
     texts = [*originals, *(edited(text, every, copy) for text in originals for copy in range(3))]
     write_jsonl(tmp_path / "in/a.jsonl", [{"text": text} for text in texts])

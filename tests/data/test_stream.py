@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lehr.data.tokens import shuffle, stream
-from lehr.data.tokens.shuffle import permutation
+from lehr.data import hashing
+from lehr.data.hashing import permutation
+from lehr.data.tokens import stream
 from lehr.data.tokens.stream import Mixture, Order, Windows
 
 COUNTS = st.lists(st.integers(0, 40), min_size=1, max_size=9).filter(sum)
@@ -78,8 +79,8 @@ def test_the_mixture_matches_a_count_from_the_start():
 
 @pytest.mark.parametrize("group", [None, 3, 1000])
 def test_a_seek_to_a_trillion_tokens_does_a_bounded_amount_of_work(monkeypatch, group):
-    permuted, real = [], shuffle.permuted
-    for module in (shuffle, stream):
+    permuted, real = [], hashing.permuted
+    for module in (hashing, stream):
         monkeypatch.setattr(module, "permuted", lambda some, *rest: permuted.append(len(some)) or real(some, *rest))
     tracemalloc.start()
     mixture, position = Mixture({"web": 0.9, "code": 0.1}, 0), 10**12 // 1024

@@ -9,10 +9,10 @@ import pytest
 from data_helpers import write
 from helpers import HANG_SECONDS, stories
 
-from lehr.data.corpus.corpus_files import documents
-from lehr.data.io import remote, retries
+from lehr.data.corpus.parts import documents
+from lehr.data.io import network, remote
 from lehr.data.tokens.remote_shards import Rotation
-from lehr.data.tokens.shard_files import open_shards
+from lehr.data.tokens.shards import open_shards
 from lehr.data.tokens.stream import Windows
 from lehr.errors import LehrError
 
@@ -162,7 +162,7 @@ def test_shards_rotate_and_are_there_before_they_are_needed(tmp_path, server, en
 
 
 def test_a_resume_fetches_only_what_it_needs_and_outlasts_an_outage(tmp_path, server, entries, monkeypatch):
-    monkeypatch.setattr(retries, "FIRST_WAIT_SECONDS", 0)
+    monkeypatch.setattr(network, "FIRST_WAIT_SECONDS", 0)
     (cache, windows), expected = remote_windows(entries, tmp_path / "cache"), expected_windows()
     server.failures = 5
     assert (windows[10**9] == expected[10**9]).all()

@@ -11,13 +11,13 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from lehr.data.corpus import ingest
-from lehr.data.corpus.corpus_files import parts
-from lehr.data.io.pieces import Pieces
+from lehr.data.corpus.parts import parts
+from lehr.data.pieces import Pieces
 from lehr.data.tokenizer import bulk_encode
 from lehr.data.tokenizer.bulk_encode import BulkEncoder
 from lehr.data.tokenizer.sample import sample
-from lehr.data.tokenizer.text_tokenizer import Tokenizer, byte_letters, byte_level, save_bytes_tokenizer, train_bpe
-from lehr.data.tokens.shard_files import open_shards, write_shards
+from lehr.data.tokenizer.tokenizer import Tokenizer, byte_letters, byte_level, save_bytes_tokenizer, train_bpe
+from lehr.data.tokens.shards import open_shards, write_shards
 from lehr.errors import LehrError
 
 BITS = ["'s", "'S", "'ſ", "'LL", " ", "  ", "\n", "\r\n", "\t", "\xa0", "\x85", "\x1c", "\0", "7", "٣", "a", "aa", "é"]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from helpers import stories
 
-from lehr.data.io import retries
+from lehr.data.io import network
 from lehr.errors import LehrError
 from lehr.pipeline import runner
 from lehr.pipeline.engines import check, plan_for_dvc
@@ -21,7 +21,7 @@ VARIABLE = "LEHR_URL_SECRETS"
 @pytest.fixture(autouse=True)
 def own_environment(monkeypatch):
     monkeypatch.setenv(VARIABLE, "{}")
-    monkeypatch.setattr(retries, "FIRST_WAIT_SECONDS", 0)
+    monkeypatch.setattr(network, "FIRST_WAIT_SECONDS", 0)
 
 
 def jsonl(rows):

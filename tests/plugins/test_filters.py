@@ -5,7 +5,7 @@ from helpers import stories, write_jsonl
 from plugin_helpers import edit, with_ideas
 
 from lehr.data.corpus import ingest
-from lehr.data.corpus.corpus_files import documents
+from lehr.data.corpus.parts import documents
 from lehr.errors import LehrError
 
 TEXTS = [*stories(100), *(f"Note {number}." for number in range(30))]

@@ -27,7 +27,7 @@ def peek(
     """Print the first records of some files as lehr reads them, one JSON object a line."""
     from pydantic import ValidationError
 
-    from lehr.data.io.records import read_records
+    from lehr.data.records import read_records
     from lehr.params.data import Reading
     from lehr.params.load import explain
 

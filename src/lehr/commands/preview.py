@@ -9,7 +9,7 @@ import torch
 
 from lehr.commands.unfinished import Unfinished, unfinished_work
 from lehr.console import say
-from lehr.data.tokenizer.text_tokenizer import Tokenizer
+from lehr.data.tokenizer.tokenizer import Tokenizer
 from lehr.disk import link_tree
 from lehr.errors import LehrError
 from lehr.inference.speaker import Speaker, load, usable_device

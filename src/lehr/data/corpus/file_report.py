@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lehr.console import printable, short
-from lehr.data.corpus.deduplicate import REMOVALS, TRAIN, VALIDATION, Deduplication
-from lehr.data.corpus.read_documents import FileOutcome
+from lehr.data.corpus.documents import FileOutcome
+from lehr.data.corpus.split import REMOVALS, TRAIN, VALIDATION, Deduplication
 from lehr.data.io.files import File
-from lehr.data.io.pieces import Piece
+from lehr.data.pieces import Piece
 from lehr.disk import write_text
 
 LISTING = "dropped.jsonl"

@@ -20,12 +20,12 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from lehr.console import Progress
+from lehr.data.corpus.documents import MOST_BAD_FILES, Document, Documents
 from lehr.data.corpus.minhash import band_hashes
-from lehr.data.corpus.read_documents import MOST_BAD_FILES, Document, Documents
-from lehr.data.corpus.split import content_hash
+from lehr.data.hashing import content_hash
 from lehr.data.io.files import File
 from lehr.data.io.formats import document_kind, format_of, is_archive
-from lehr.data.io.pieces import Piece, Pieces, granted_cores, in_parallel
+from lehr.data.pieces import Piece, Pieces, granted_cores, in_parallel
 from lehr.errors import LehrError
 from lehr.params.data import Source
 from lehr.registry.lookup import named_files, naming

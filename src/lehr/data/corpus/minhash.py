@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lehr.data.corpus.ngrams import ngrams
-from lehr.data.corpus.read_documents import Document
-from lehr.data.tokens.shuffle import scrambled
+from lehr.data.corpus.documents import Document
+from lehr.data.corpus.leaks import ngrams
+from lehr.data.hashing import scrambled
 from lehr.errors import missing_extra
 
 _SHINGLE_WORDS = 5

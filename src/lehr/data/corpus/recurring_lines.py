@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pyarrow.parquet as pq
 
+from lehr.data.corpus.documents import Document
 from lehr.data.corpus.ingest import write_part
-from lehr.data.corpus.read_documents import Document
-from lehr.data.corpus.split import content_hash
+from lehr.data.hashing import content_hash
 
 _LONG_LINE = 24
 """A shorter line recurs by chance, as `Yes.` or `}` does. It goes only where it stands among longer ones that go."""

@@ -6,7 +6,7 @@ import zipfile
 import zlib
 from functools import lru_cache
 
-from lehr.data.extraction.document_limits import MAX_BYTES, TooLarge, require_size
+from lehr.data.extraction.zipped_xml import MAX_BYTES, TooLarge, require_size
 from lehr.data.io.files import File
 from lehr.data.io.text_stream import BadRow, NotText, decoded, unpacked
 from lehr.errors import LehrError, missing_extra

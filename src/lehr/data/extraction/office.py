@@ -11,8 +11,7 @@ from zipfile import ZipFile
 
 from striprtf.striprtf import rtf_to_text
 
-from lehr.data.extraction.document_limits import read_parts
-from lehr.data.extraction.xml_tree import parse, tag
+from lehr.data.extraction.zipped_xml import parse, read_parts, tag
 
 # Formatting, deleted text, and the second copy of a text box that Word keeps for older programs.
 _NOT_TEXT_IN_DOCX = {"pPr", "del", "moveFrom", "Fallback"}

@@ -17,8 +17,7 @@ from resiliparse.extract.html2text import extract_plain_text
 from resiliparse.parse.encoding import map_encoding_to_html5
 from resiliparse.parse.html import HTMLTree
 
-from lehr.data.extraction.document_limits import read_parts
-from lehr.data.extraction.xml_tree import parse
+from lehr.data.extraction.zipped_xml import parse, read_parts
 
 _DECLARATION = re.compile(rb"""<(?:meta[^>]*?charset|\?xml[^>]*?encoding)\s*=\s*["']?\s*([\w-]+)""", re.IGNORECASE)
 _HEAD_BYTES = 1 << 14

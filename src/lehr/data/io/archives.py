@@ -15,7 +15,7 @@ from lzma import LZMAError
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from lehr.data.extraction.document_limits import TooLarge
+from lehr.data.extraction.zipped_xml import TooLarge
 from lehr.data.io.files import File, is_hidden
 from lehr.data.io.text_stream import BadRow, unpacked
 

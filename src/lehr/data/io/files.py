@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from lehr.data.io import remote
-from lehr.data.io.transports import WEB
+from lehr.data.io.remote import WEB
 from lehr.errors import LehrError, MissingFiles
 from lehr.url_secrets import masked_url
 

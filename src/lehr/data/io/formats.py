@@ -1,7 +1,10 @@
 """Which format a file is read in: by the `format` setting, else by its extension, else by how it starts."""
 
 import json
+import posixpath
 import re
+from collections import Counter
+from collections.abc import Sequence
 from functools import lru_cache
 
 from lehr.data.io.files import File
@@ -134,3 +137,84 @@ def refuse_json_lines(file: File, text: str, options: Reading) -> None:
             f"{file} looks like JSON Lines, but its name says plain text. To read its records, name it .jsonl or set "
             "`format: jsonl`. To read it as it is, braces and all, set `format: text`."
         )
+
+
+# Folders that the `datasets` library wrote, in which only some files hold the rows.
+#
+# dataset_dict.json                 the names of the splits, if a DatasetDict was saved
+# SPLIT/data-00000-of-00001.arrow   the rows
+# SPLIT/state.json                  the list of those files
+# SPLIT/dataset_info.json           a description
+# SPLIT/cache-HASH.arrow            what a later `map` or `shuffle` left behind
+
+
+_DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+
+
+def data_files(files: Sequence[File], dropped: Counter[str] | None = None) -> list[File]:
+    """Return the files without the descriptions and caches of saved data sets, which are counted in `dropped`.
+
+    This is no part of `list_files`, since sources.lock pins all files of a path, and the pins must stay as they are.
+    """
+    by_name = {file.name: file for file in files}
+    tables = [name for name in by_name if name.endswith((".arrow", ".parquet"))]
+    if not tables:
+        return list(files)
+    left_out = {name for name in by_name if posixpath.basename(name) in _DESCRIPTIONS}
+    table_folders = sorted({posixpath.dirname(name) for name in tables})
+    for folder in table_folders:
+        state = posixpath.join(folder, "state.json")
+        if state in by_name and posixpath.join(folder, "dataset_info.json") in by_name:
+            listed = {posixpath.join(folder, name) for name in _listed_files(by_name[state])}
+            left_out.add(state)
+            left_out.update(name for name in tables if posixpath.dirname(name) == folder and name not in listed)
+    for file in files:
+        if posixpath.basename(file.name) == "dataset_dict.json":
+            _require_one_split(file, table_folders)
+    if dropped is not None and left_out:
+        dropped["data set metadata"] += len(left_out)
+    return [file for file in files if file.name not in left_out]
+
+
+def _listed_files(state: File) -> list[str]:
+    with state.open(seekable=False) as stream:
+        content = stream.read()
+    try:
+        return [entry["filename"] for entry in json.loads(content)["_data_files"]]
+    except (ValueError, LookupError, TypeError):
+        raise LehrError(f"{state} does not list the files of a saved data set. Save the data set again.") from None
+
+
+def _require_one_split(index: File, table_folders: Sequence[str]) -> None:
+    """Refuse to read a DatasetDict whole, which would mix its test set into training, or the reverse."""
+    root = posixpath.dirname(index.name)
+    splits = [posixpath.basename(folder) for folder in table_folders if folder and posixpath.dirname(folder) == root]
+    if len(splits) > 1:
+        folder = posixpath.dirname(str(index)) or "."
+        example = "train" if "train" in splits else splits[0]
+        raise LehrError(
+            f"{folder} is a saved data set with the splits {', '.join(splits)}. Name one, as in {folder}/{example}."
+        )
+
+
+# Web pages that a browser has saved "complete": NAME.html, beside a folder NAME_files of its scripts and images.
+
+
+_PAGE = re.compile(r"(.*)\.x?html?", re.IGNORECASE)
+# Firefox names the folder in the user's language.
+_IN_ASSETS = re.compile(r"(.*?)[_-](?:files|Dateien|fichiers|archivos|arquivos|bestanden|file|pliki|filer)/")
+
+
+def without_page_assets(files: Sequence[File], dropped: Counter[str]) -> list[File]:
+    """Return the files without such folders, whose scripts would make a folder of pages look like source code."""
+    pages = {match[1] for match in (_PAGE.fullmatch(file.name) for file in files) if match}
+    if not pages:
+        return list(files)
+    kept = []
+    for file in files:
+        folder_starts = [file.name[: match.end(1)] for match in _IN_ASSETS.finditer(file.name)]
+        if pages.isdisjoint(folder_starts):
+            kept.append(file)
+        else:
+            dropped["file of a saved web page"] += 1
+    return kept

@@ -1,163 +1,21 @@
-"""What can be told of a model from its files, on the Hub or in a folder, without loading it."""
-
-import math
-import re
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
-
-from lehr.data.io.hub import hub_token
-from lehr.data.io.network_errors import Outage, Refusal, translated
-from lehr.data.tokenizer.text_tokenizer import TOKENIZER_FILES
-from lehr.disk import read_json
-from lehr.errors import LehrError
-
-TRUST = "LEHR_TRUST_REMOTE_CODE"
-"""Set to 1, it lets a model's own code run. A setting stored beside the model would let the model vouch for itself."""
-
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "context_length")
-_UNSTATED_CONTEXT = 8192  # For models without positions, such as Mamba.
-_INDEX = "model.safetensors.index.json"
-
-
-def context_of(config: dict[str, Any]) -> int:
-    """Return the context length of a transformers model. Architectures give it under different keys."""
-    text_config = _text_config(config)
-    for key in _CONTEXT_KEYS:
-        length = text_config.get(key) or 0
-        if length > 0:
-            return length
-    return _UNSTATED_CONTEXT
-
-
-def _text_config(config: dict[str, Any]) -> dict[str, Any]:
-    """A multimodal model nests the config of its language model."""
-    return config.get("text_config") or config
-
-
-def needs_own_code(config: dict[str, Any]) -> bool:
-    """Tell whether a config points to Python files beside it."""
-    return "auto_map" in config
-
-
-def describe(name: str, config: Any, present: Collection[str]) -> dict[str, Any]:
-    """Return what planning needs to know of a model, and under `names` which of the `present` files make it up."""
-    _check_supported(name, config)
-    files = ["config.json", *_weight_files(name, present), *_tokenizer_files(name, present)]
-    if "generation_config.json" in present:
-        files.append("generation_config.json")
-    if needs_own_code(config):
-        files += [file for file in present if re.fullmatch(r"\w+\.py", file)]
-
-    facts = {
-        "model_type": config["model_type"],
-        "names": sorted(files),
-        "vocab_size": _text_config(config).get("vocab_size"),
-    }
-    if config["model_type"] == "lehr":
-        return facts | {"shape": config["model"], "senses": config.get("senses")}
-    return facts | {"context": context_of(config)}
-
-
-def _check_supported(name: str, config: Any) -> None:
-    if not isinstance(config, dict) or "model_type" not in config:
-        raise LehrError(f"the config.json of {name} names no model_type, so it is not a language model.")
-    architectures = config.get("architectures") or ()
-    is_masked = any(architecture.endswith("ForMaskedLM") for architecture in architectures)
-    if config.get("is_encoder_decoder") or is_masked:
-        raise LehrError(f"{name} is a {config['model_type']} model, and lehr takes only causal language models.")
-    if "quantization_config" in config:
-        raise LehrError(f"{name} is quantised. Name the model that it was made from.")
-
-
-def _weight_files(name: str, present: Collection[str]) -> list[str]:
-    if "model.safetensors" in present:
-        return ["model.safetensors"]
-    if _INDEX in present:
-        shards = [file for file in present if re.fullmatch(r"model[^/]*-of-\d+\.safetensors", file)]
-        return [_INDEX, *shards]
-    raise LehrError(f"{name} has no model.safetensors. lehr reads no other weights, as a pickle can run code.")
-
-
-def _tokenizer_files(name: str, present: Collection[str]) -> list[str]:
-    files = [file for file in TOKENIZER_FILES if file in present]
-    if not {"tokenizer.json", "tokenizer.model", "vocab.json"} & set(files):
-        raise LehrError(f"{name} has no tokenizer. Save one beside the weights.")
-    return files
-
-
-def describe_folder(folder: Path) -> dict[str, Any]:
-    """Describe the model in a folder, as `describe` does."""
-    present = [file.name for file in folder.iterdir()]
-    _require_config(str(folder), present)
-    return describe(str(folder), read_json(folder / "config.json"), present)
-
-
-def count_parameters(folder: Path, names: Collection[str]) -> int | None:
-    """Count the parameters in a folder's weights from the files' headers. Absent or damaged files give None."""
-    from safetensors import SafetensorError, safe_open
-
-    count = 0
-    try:
-        for name in names:
-            if name.endswith(".safetensors"):
-                with safe_open(folder / name, "numpy") as file:
-                    count += sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
-    except (OSError, SafetensorError):  # The stage that loads them says what is wrong.
-        return None
-    return count
-
-
-def describe_hub(repository: str, revision: str | None) -> dict[str, Any]:
-    """Describe the model in a Hub repository, and add the commit that the revision stands for now."""
-    from huggingface_hub import HfApi, hf_hub_download
-
-    with _hub_errors(repository, revision):
-        info = HfApi().model_info(repository, revision=revision, timeout=30)
-        present = [file.rfilename for file in info.siblings or ()]
-        _require_config(repository, present)
-        config = read_json(Path(hf_hub_download(repository, "config.json", revision=info.sha)))
-    facts = describe(repository, config, present)
-    facts["revision"] = info.sha
-    facts["parameters"] = info.safetensors.total if info.safetensors else None
-    facts["license"] = info.card_data.get("license") if info.card_data else None
-    return facts
-
-
-def hub_file(repository: str, revision: str, name: str) -> Path:
-    """Download a file of a Hub repository into the Hub's cache, and return its path there. This may raise Outage."""
-    from huggingface_hub import hf_hub_download
-
-    with _hub_errors(repository, revision):
-        return Path(hf_hub_download(repository, name, revision=revision))
-
-
-def download(repository: str, revision: str, name: str) -> Path:
-    """Return `hub_file`, for a stage, which cannot go on during an outage."""
-    try:
-        return hub_file(repository, revision, name)
-    except Outage as error:
-        raise LehrError(f"could not download {name} of {repository}: {error} Run the same command again.") from None
-
-
-def _require_config(name: str, present: Collection[str]) -> None:
-    if "config.json" in present:
-        return
-    message = f"{name} has no config.json."
-    if "adapter_config.json" in present:
-        message += " It holds an adapter: name its base model, or a merged export."
-    raise LehrError(message)
-
-
-@contextmanager
-def _hub_errors(repository: str, revision: str | None) -> Iterator[None]:
-    """Translate the errors of requests about a model, whose name may also be a mistyped folder."""
-    name = f"{repository}@{revision}" if revision else repository
-    try:
-        with translated(name, unknown=Outage):
-            hub_token()
-            yield
-    except Refusal:
-        message = "is neither a folder nor a Hub model that can be read from here. A private one needs HF_TOKEN."
-        raise LehrError(f"'{repository}' {message}") from None
+# FORWARD lehr.data.model_files
+# ruff: noqa
+# fmt: off
+from lehr.data.model_files import TRUST  # MOVED
+from lehr.data.model_files import _CONTEXT_KEYS  # MOVED
+from lehr.data.model_files import _INDEX  # MOVED
+from lehr.data.model_files import _UNSTATED_CONTEXT  # MOVED
+from lehr.data.model_files import _check_supported  # MOVED
+from lehr.data.model_files import _hub_errors  # MOVED
+from lehr.data.model_files import _require_config  # MOVED
+from lehr.data.model_files import _text_config  # MOVED
+from lehr.data.model_files import _tokenizer_files  # MOVED
+from lehr.data.model_files import _weight_files  # MOVED
+from lehr.data.model_files import context_of  # MOVED
+from lehr.data.model_files import count_parameters  # MOVED
+from lehr.data.model_files import describe  # MOVED
+from lehr.data.model_files import describe_folder  # MOVED
+from lehr.data.model_files import describe_hub  # MOVED
+from lehr.data.model_files import download  # MOVED
+from lehr.data.model_files import hub_file  # MOVED
+from lehr.data.model_files import needs_own_code  # MOVED

@@ -1,18 +1,17 @@
 """Files behind URLs: the Hub through huggingface_hub, and everything else through fsspec."""
 
+from __future__ import annotations
+
 import io
+import os
 import re
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO, NamedTuple
 from urllib.parse import unquote
 
-from lehr.data.io.download import BlockCache, Chunks, Download
-from lehr.data.io.hub import hub_token
-from lehr.data.io.network_errors import Outage as Outage  # Programs import it from here too.
-from lehr.data.io.network_errors import translated
-from lehr.data.io.retries import DOWNLOAD_ATTEMPTS, retrying
-from lehr.data.io.transports import WEB, chunks_from, file_system_of
+from lehr.data.io.network import DOWNLOAD_ATTEMPTS, Outage, hub_token, retrying, translated
 from lehr.errors import LehrError
 
 _HUB_URL = re.compile(
@@ -52,7 +51,7 @@ class HubPath(NamedTuple):
     inside: str
 
     @classmethod
-    def parse(cls, url: str) -> "HubPath":
+    def parse(cls, url: str) -> HubPath:
         """Take a URL apart."""
         match = _HUB_URL.fullmatch(url)
         if not match:
@@ -171,3 +170,239 @@ def _version(info: dict[str, Any]) -> str:
     if info.get("Last-Modified"):
         return f"{DATED}{info['Last-Modified']}"
     return ""
+
+
+# How each kind of URL is reached, and how its bytes are asked for from a position on.
+
+
+WEB = ("http://", "https://")
+BUCKETS = "hf://buckets/"
+SILENCE_SECONDS = 120.0
+"""How long a web server may send nothing before the request is made again."""
+_CHUNK_BYTES = 1 << 20
+_PARTIAL_CONTENT = 206
+
+
+def file_system_of(url: str) -> tuple[Any, str]:
+    """Return a URL's fsspec file system, and its path there."""
+    import fsspec
+
+    if url.startswith("hf://"):
+        from huggingface_hub import HfFileSystem, constants
+
+        # What the file system remembers of a repository stays true, as the URL names a commit. A bucket can change.
+        file_system = HfFileSystem(endpoint=constants.ENDPOINT, skip_instance_cache=url.startswith(BUCKETS))
+        return file_system, url.removeprefix("hf://")
+    # A web address may also be the last link of a chain, as in zip://a.txt::https://host/b.zip.
+    protocols = [link.partition("://")[0] for link in url.split("::") if link.startswith(WEB)]
+    options = {protocol: {"get_client": _web_client} for protocol in protocols}
+    return fsspec.core.url_to_fs(url, **options)
+
+
+async def _web_client(**configured: Any) -> Any:
+    """Make the session for web requests. `configured` holds the `client_kwargs` of the user's fsspec configuration."""
+    import aiohttp  # DVC depends on it.
+
+    # By default, aiohttp ends any request after five minutes, and ignores HTTPS_PROXY and ~/.netrc.
+    timeout = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=SILENCE_SECONDS)
+    options: dict[str, Any] = {"timeout": timeout, "trust_env": True, **configured}
+    return aiohttp.ClientSession(**options)
+
+
+def chunks_from(url: str, file_system: Any, path: str, start: int, size: int | None) -> Chunks:
+    """Yield a file's bytes from `start` on."""
+    if url.startswith("hf://"):
+        return _hub_chunks(file_system, path, start)
+    if url.startswith(WEB):
+        # No size may mean that the server compresses the file, and a range would then count compressed bytes.
+        return _web_chunks(file_system, path, start, ask_for_range=size is not None)
+    return _fsspec_chunks(file_system, path, start)
+
+
+def _hub_chunks(file_system: Any, path: str, start: int) -> Chunks:
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
+
+    headers = build_hf_headers() | _range_headers(start)
+    # The Hub's client knows how long to wait when the rate limit is reached. Other failures are retried by the caller.
+    with http_stream_backoff(
+        "GET",
+        file_system.url(path),
+        headers=headers,
+        timeout=SILENCE_SECONDS,
+        retry_on_status_codes=429,
+        retry_on_exceptions=(),
+    ) as response:
+        hf_raise_for_status(response)
+        yield from _from_start(response.iter_bytes(), start, response.status_code)
+
+
+def _web_chunks(file_system: Any, url: str, start: int, ask_for_range: bool) -> Chunks:
+    from fsspec.asyn import sync
+
+    options = dict(file_system.kwargs)  # What the user's fsspec configuration adds to each request.
+    options["headers"] = options.get("headers", {}) | _range_headers(start if ask_for_range else 0)
+
+    async def get() -> Any:
+        session = await file_system.set_session()
+        return await session.get(file_system.encode_url(url), **options)
+
+    def next_chunk() -> bytes:
+        return sync(file_system.loop, response.content.read, _CHUNK_BYTES)
+
+    response = sync(file_system.loop, get)
+    try:
+        response.raise_for_status()
+        yield from _from_start(iter(next_chunk, b""), start, response.status)
+    finally:
+        file_system.loop.call_soon_threadsafe(response.close)
+
+
+def _fsspec_chunks(file_system: Any, path: str, start: int) -> Chunks:
+    with file_system.open(path, "rb", block_size=BLOCK_BYTES) as stream:
+        if start:
+            stream.seek(start)
+        yield from iter(lambda: stream.read(_CHUNK_BYTES), b"")
+
+
+def _range_headers(start: int) -> dict[str, str]:
+    headers = {"Accept-Encoding": "identity"}  # Positions must count the file's own bytes.
+    if start:
+        headers["Range"] = f"bytes={start}-"
+    return headers
+
+
+def _from_start(chunks: Iterable[bytes], start: int, status: int) -> Chunks:
+    """Yield a response's bytes from `start` on. A server without ranges sends the whole file."""
+    to_skip = 0 if status == _PARTIAL_CONTENT else start
+    for chunk in chunks:
+        if len(chunk) > to_skip:
+            yield chunk[to_skip:]
+        to_skip = max(0, to_skip - len(chunk))
+
+
+# A remote file as a stream of bytes, which goes on where it was after a lost connection.
+#
+# fsspec's own files either stream, and then cannot resume or seek, or make a request for every block, and then fail on
+# a server without ranges. Here one request runs for as long as the reading goes forward.
+
+
+BLOCK_BYTES = 16 << 20
+"""The least that a jump in a file fetches. The Hub allows 3,000 requests in five minutes."""
+
+Chunks = Generator[bytes, None, None]
+"""A file's bytes from some position to its end. Closing the generator hangs up."""
+
+
+class _Seekable(io.RawIOBase):
+    """A read-only stream for which seeking only notes the position."""
+
+    def __init__(self, size: int | None) -> None:
+        self.size = size
+        self.position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self.position, os.SEEK_END: self.size}
+        origin = origins[whence]
+        if origin is None:
+            raise io.UnsupportedOperation("the server does not tell the file's size")
+        self.position = origin + offset
+        return self.position
+
+
+class Download(_Seekable):
+    """Reads from the network. Each read has its own attempts, so a file may take any time and any number of outages."""
+
+    def __init__(self, url: str, size: int | None, request: Callable[[int], Chunks]) -> None:
+        """`request` asks for the bytes from a position on. `size` is None if the server does not tell it."""
+        super().__init__(size)
+        self.url = url
+        self.request = request
+        self.chunks: Chunks | None = None
+        self.unread = memoryview(b"")
+        """The rest of the last chunk."""
+        self.unread_position = 0
+
+    def readinto(self, buffer: Any) -> int:
+        if self.size is not None and self.position >= self.size:
+            return 0
+        if self.position != self.unread_position:
+            self._hang_up()
+        if not self.unread:
+            self.unread = memoryview(retrying(DOWNLOAD_ATTEMPTS)(self._next_chunk))
+        count = min(len(buffer), len(self.unread))
+        buffer[:count] = self.unread[:count]
+        self.unread = self.unread[count:]
+        self.position += count
+        self.unread_position = self.position
+        return count
+
+    def close(self) -> None:
+        self._hang_up()
+        super().close()
+
+    def _next_chunk(self) -> bytes:
+        try:
+            with translated(self.url):
+                if self.chunks is None:
+                    self.chunks = self.request(self.position)
+                chunk = next(self.chunks, b"")
+            if not chunk and self.size is not None:
+                raise Outage(f"{self.url} broke off after {self.position:,} of {self.size:,} bytes.")
+        except BaseException:
+            self._hang_up()
+            raise
+        return chunk
+
+    def _hang_up(self) -> None:
+        if self.chunks is not None:
+            self.chunks.close()
+        self.chunks = None
+        self.unread = memoryview(b"")
+
+
+class BlockCache(_Seekable):
+    """Keeps the blocks of a Download in a temporary file, for a reader that jumps about as Parquet's does."""
+
+    def __init__(self, download: Download) -> None:
+        super().__init__(download.size)
+        self.download = download
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        self.fetched: set[int] = set()
+        if self.size is None:  # Parquet is read from its end, which only the whole file can then tell.
+            self.size = 0
+            while count := self._fetch(len(self.fetched)):
+                self.size += count
+
+    def readinto(self, buffer: Any) -> int:
+        block, offset = divmod(self.position, BLOCK_BYTES)
+        if block not in self.fetched:
+            self._fetch(block)
+        self.file.seek(self.position)
+        count = self.file.readinto(memoryview(buffer)[: BLOCK_BYTES - offset])
+        self.position += count
+        return count
+
+    def close(self) -> None:
+        self.download.close()
+        self.file.close()
+        super().close()
+
+    def _fetch(self, block: int) -> int:
+        """Copy a block into the file, and return its size."""
+        self.download.seek(block * BLOCK_BYTES)
+        self.file.seek(block * BLOCK_BYTES)
+        size = 0
+        while size < BLOCK_BYTES:
+            data = self.download.read(min(BLOCK_BYTES - size, 1 << 20))
+            if not data:
+                break
+            self.file.write(data)
+            size += len(data)
+        self.fetched.add(block)
+        return size

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lehr.data.tokenizer.text_tokenizer import SPLIT_PATTERN, Tokenizer, byte_letters, byte_level
+from lehr.data.tokenizer.tokenizer import SPLIT_PATTERN, Tokenizer, byte_letters, byte_level
 
 # The kinds of character. _UNSEEN is 0, so a table of zeros has classified nothing yet.
 _UNSEEN, _OTHER, _SPACE, _TOO_NEW = range(4)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lehr.data.io.remote import HubPath, explained
-from lehr.data.tokenizer.text_tokenizer import TOKENIZER_FILES, Tokenizer
+from lehr.data.tokenizer.tokenizer import TOKENIZER_FILES, Tokenizer
 from lehr.disk import read_json, write_json
 from lehr.errors import LehrError, MissingFiles
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from lehr.data.corpus.corpus_files import Part, parts
-from lehr.data.corpus.read_documents import cut
-from lehr.data.tokenizer.text_tokenizer import Tokenizer
-from lehr.data.tokens.shuffle import permutation
+from lehr.data.corpus.documents import cut
+from lehr.data.corpus.parts import Part, parts
+from lehr.data.hashing import permutation
+from lehr.data.tokenizer.tokenizer import Tokenizer
 
 _CHUNK_CHARACTERS = 4096  # Text is sampled in chunks, so that one long document cannot fill the sample.
 _TEXTS_PER_BATCH = 64

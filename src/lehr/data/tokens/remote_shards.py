@@ -19,9 +19,8 @@ from numpy.typing import NDArray
 
 from lehr.data.io import remote
 from lehr.data.io.files import File
-from lehr.data.io.network_errors import Outage
-from lehr.data.io.retries import DOWNLOAD_ATTEMPTS, retrying
-from lehr.data.tokens.token_files import Layout, bin_ids, check_ids
+from lehr.data.io.network import DOWNLOAD_ATTEMPTS, Outage, retrying
+from lehr.data.tokens.ready_made import Layout, bin_ids, check_ids
 from lehr.errors import LehrError
 from lehr.migrations.older_values import without_date
 

@@ -62,7 +62,7 @@ def _text_bytes(plan: Plan, key: str, source: Source, pin: Pin) -> int:
         return known["bytes"]
     if is_remote(source.path) or key in lock.absent:
         return uncompressed_bytes(pin)
-    from lehr.data.corpus.read_documents import text_size
+    from lehr.data.corpus.documents import text_size
 
     try:
         size = text_size(source, without(list_files(source.path, lock.project.home), source.exclude))
@@ -86,7 +86,7 @@ def _locked_share(plan: Plan, name: str, source: Source, pin: Pin) -> float | No
     """
 
     def measure() -> Pin:
-        from lehr.data.corpus.read_documents import share_for_size
+        from lehr.data.corpus.documents import share_for_size
 
         files = without(list_files(source.path, plan.lock.project.home, pin.get("revision")), source.exclude)
         unfiltered = source.model_copy(update={"filters": []})  # Sources with one path share this entry.

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from lehr.data.corpus.corpus_files import documents
+from lehr.data.corpus.parts import documents
 from lehr.data.tokenizer.sample import measure, parity
-from lehr.data.tokenizer.text_tokenizer import Tokenizer
+from lehr.data.tokenizer.tokenizer import Tokenizer
 from lehr.disk import write_json
 from lehr.errors import LehrError
 from lehr.pipeline.context import Context

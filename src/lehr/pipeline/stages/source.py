@@ -3,9 +3,9 @@
 from collections import Counter
 from typing import Any
 
-from lehr.data.corpus.corpus_files import write_corpus
+from lehr.data.corpus.parts import write_corpus
 from lehr.data.io.files import File
-from lehr.data.tokens.token_source import TokenSource
+from lehr.data.tokens.ready_made import TokenSource
 from lehr.errors import LehrError
 from lehr.params.data import Source
 from lehr.pipeline.context import Context

@@ -4,7 +4,7 @@ from typing import Any
 
 from lehr.data.io.files import local_path
 from lehr.data.tokenizer import ready_made
-from lehr.data.tokenizer.text_tokenizer import Tokenizer, save_bytes_tokenizer, train_bpe
+from lehr.data.tokenizer.tokenizer import Tokenizer, save_bytes_tokenizer, train_bpe
 from lehr.errors import LehrError
 from lehr.params.data import TokenizerSettings
 from lehr.pipeline.context import Context

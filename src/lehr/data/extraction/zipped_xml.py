@@ -1,5 +1,6 @@
 """The most that a document may hold, which is checked before anything is unpacked or parsed."""
 
+from typing import Any
 from zipfile import ZipFile
 
 from lehr.data.io.text_stream import BadRow
@@ -26,3 +27,19 @@ def read_parts(package: ZipFile, names: list[str]) -> list[bytes]:
     """Unpack some parts of a document that is a zip file. `zipfile` never gives more than the sizes that it lists."""
     require_size(sum(package.getinfo(name).file_size for name in names))
     return [package.read(name) for name in names]
+
+
+# Parsing the XML inside a document.
+
+
+def parse(content: bytes) -> Any:
+    """Return the root element. Entities stay unexpanded, so a document can neither name other files nor balloon."""
+    from lxml import etree
+
+    parser = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True)
+    return etree.fromstring(content, parser)
+
+
+def tag(element: Any) -> str:
+    """Return an element's name without its namespace, which differs between the versions of a format."""
+    return element.tag.rpartition("}")[2] if isinstance(element.tag, str) else ""
