@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from functools import cache
@@ -12,6 +13,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SOURCE), os.environ
 os.environ.pop("DVC_ROOT", None)
 # A machine's speed is measured once for all tests, and the user's own measurement is left alone.
 os.environ["LEHR_CACHE"] = os.path.join(tempfile.gettempdir(), f"lehr-test-cache-{os.getuid()}")
+# Waiting for the disk guards against a power cut, which no test makes, and takes a tenth of a tiny project's time.
+os.fsync = lambda descriptor: None
 
 untimed = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
 settings.register_profile("seeded", derandomize=True, max_examples=50, database=None, **untimed)
@@ -49,6 +52,11 @@ def pytest_collection_modifyitems(items):
         scopes = {each.scope for definitions in item._fixtureinfo.name2fixturedefs.values() for each in definitions}
         if "module" in scopes and not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}-{item.path.stem}"))
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector from searching torch's and transformers' modules again and again."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
