@@ -7,9 +7,11 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from tokenizers import Tokenizer as Backend
 
 from lehr.data.io.files import list_files
-from lehr.data.sft.pairs import Encoder
-from lehr.data.tokenizer.text_tokenizer import Tokenizer, save_bytes_tokenizer
-from lehr.params.tuning import Sft
+from lehr.data.sft.examples import ExampleEncoder
+from lehr.data.sft.labels import label
+from lehr.data.sft.messages import read_messages, read_tools
+from lehr.data.tokenizer.tokenizer import Tokenizer, save_bytes_tokenizer
+from lehr.params.methods import Sft
 
 SPECIAL = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|pause|>", "<|done|>", "<|ask|>")
 _ASK = "{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
@@ -91,5 +93,11 @@ def read_examples(tokenizer, file, rows=None, **settings):
     """Return a file's examples and their encoder. `rows` are first written to it as JSON Lines."""
     if rows is not None:
         write_jsonl(file, rows)
-    encoder = Encoder(Sft(origin="base", pairs=file.name, **{"bad_rows": "skip"} | settings), tokenizer, 4000)
+    encoder = ExampleEncoder(Sft(origin="base", pairs=file.name, **{"bad_rows": "skip"} | settings), tokenizer, 4000)
     return list(encoder.examples(list_files(file.name, file.parent))), encoder
+
+
+def labelled(chat, messages, tools=None):
+    """Return the ids and the loss mask of a conversation that one sequence teaches whole."""
+    (sequence,) = label(chat, read_messages(messages), read_tools(tools)).sequences
+    return sequence

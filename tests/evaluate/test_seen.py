@@ -10,10 +10,9 @@ from helpers import Sandbox, shared_data, stories, write_jsonl
 
 from lehr.analysis.scores import Scores
 from lehr.commands.cleanup import discard
-from lehr.data.corpus.corpus_files import Part, documents
-from lehr.data.corpus.leaks import HashSet
-from lehr.data.corpus.ngrams import Words
-from lehr.data.io.records import Record
+from lehr.data.corpus.leaks import HashSet, Words
+from lehr.data.corpus.parts import Part, documents
+from lehr.data.records import Record
 from lehr.evaluate.questions import question_of
 from lehr.evaluate.seen import CutText, QuestionProbe, TextProbe
 from lehr.params.results import Eval

@@ -13,7 +13,7 @@ from helpers import EVALS, Sandbox, stories, write_jsonl
 from ruamel.yaml import YAML
 
 from lehr.commands.cleanup import discard
-from lehr.data.sft.pairs import Example
+from lehr.data.sft.examples import Example
 from lehr.errors import LehrError
 from lehr.evaluate.text import Scorer
 from lehr.model.load_model import load_model

@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 from tokenizers.processors import TemplateProcessing
 
 from lehr.data.io.files import list_files
-from lehr.data.tokenizer.spare_tokens import require_fit
-from lehr.data.tokenizer.text_tokenizer import Tokenizer, train_bpe
+from lehr.data.tokenizer.tokenizer import Tokenizer, require_fit, train_bpe
 from lehr.errors import LehrError
 from lehr.evaluate.items import EvalSet, sample_of
 from lehr.evaluate.questions import Question, extracted

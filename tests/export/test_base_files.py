@@ -8,8 +8,8 @@ from gguf import SpecialVocab
 from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma3Config
 from tuning_helpers import with_base
 
-from lehr.data.io.processor_files import download_processor
-from lehr.data.sft.chat import CHATML
+from lehr.data.model_files import download_processor
+from lehr.data.sft.chat_templates import CHATML
 from lehr.errors import LehrError
 from lehr.pipeline.spec import Artefact, Need
 

@@ -15,9 +15,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tuning_helpers import save_tokenizer, with_base
 
 import lehr
-from lehr.data.corpus.corpus_files import documents
-from lehr.data.sft.chat import PLAIN, Chat
-from lehr.data.tokenizer.text_tokenizer import Tokenizer, train_bpe
+from lehr.data.corpus.parts import documents
+from lehr.data.sft.chat import Chat
+from lehr.data.sft.chat_templates import PLAIN
+from lehr.data.tokenizer.tokenizer import Tokenizer, train_bpe
 from lehr.errors import LehrError
 from lehr.export.gguf_file import read_weights, write_gguf
 from lehr.inference.generate import generate

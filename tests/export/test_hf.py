@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tuning_helpers import save_tokenizer, shake_adapters, tiny_model, tiny_native, with_base
 
 import lehr
-from lehr.data.sft.chat import PLAIN, Chat
+from lehr.data.sft.chat import Chat
+from lehr.data.sft.chat_templates import PLAIN
 from lehr.errors import LehrError
 from lehr.export.hf_folder import write_adapter, write_model
 from lehr.model.load_model import load_model

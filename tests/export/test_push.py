@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from lehr.data.io import retries
+from lehr.data.io import network
 from lehr.errors import LehrError
 from lehr.export import push
 
@@ -44,7 +44,7 @@ def hub(monkeypatch):
     server.state = {"endpoint": f"http://127.0.0.1:{server.server_port}", "faults": [], "commits": []}
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.state["endpoint"])
-    monkeypatch.setattr(retries, "FIRST_WAIT_SECONDS", 0)
+    monkeypatch.setattr(network, "FIRST_WAIT_SECONDS", 0)
     monkeypatch.setenv("HF_TOKEN", "hf_made_up")
     yield server.state
     server.shutdown()

@@ -3,17 +3,19 @@
 import json
 
 import pytest
+from chat_helpers import labelled
 from helpers import write_jsonl
 from hypothesis import given
 from hypothesis import strategies as st
 from tuning_helpers import save_tokenizer
 
 from lehr.data.io.files import list_files
-from lehr.data.sft.chat import CHATML, HEADINGS, Chat
-from lehr.data.sft.pairs import Encoder, Example
-from lehr.data.tokenizer.text_tokenizer import Tokenizer
+from lehr.data.sft.chat import Chat
+from lehr.data.sft.chat_templates import CHATML, HEADINGS
+from lehr.data.sft.examples import Example, ExampleEncoder
+from lehr.data.tokenizer.tokenizer import Tokenizer
 from lehr.errors import LehrError
-from lehr.params.tuning import Sft
+from lehr.params.methods import Sft
 
 TURNS = [("user", "Hi"), ("assistant", "Hello"), ("user", "Bye"), ("assistant", "See you")]
 MESSAGES = [{"role": role, "content": content} for role, content in TURNS]
@@ -30,7 +32,7 @@ def tokenizer(tmp_path_factory):
 def encode(tokenizer, tmp_path):
     def run(rows, name="pairs.jsonl", **settings):
         (tmp_path / name).write_text(rows) if isinstance(rows, str) else write_jsonl(tmp_path / name, rows)
-        encoder = Encoder(Sft(origin="base", pairs=name, **{"bad_rows": "skip"} | settings), tokenizer, 100)
+        encoder = ExampleEncoder(Sft(origin="base", pairs=name, **{"bad_rows": "skip"} | settings), tokenizer, 100)
         return list(encoder.examples(list_files(name, tmp_path))), encoder.reader
 
     return run
@@ -97,7 +99,7 @@ TAGGED = (
 
 
 @pytest.mark.parametrize(
-    ("template", "labelled"),
+    ("template", "with_loss"),
     [
         (CHATML, "Hello<|im_end|>See you<|im_end|>"),
         (THINKING, "Hello<|im_end|>See you<|im_end|>"),
@@ -106,12 +108,12 @@ TAGGED = (
     ],
     ids=["chatml", "thinking", "headings", "tagged"],
 )
-def test_both_replies_and_their_end_markers_are_labelled(tokenizer, template, labelled):
+def test_both_replies_and_their_end_markers_are_labelled(tokenizer, template, with_loss):
     from transformers import AutoTokenizer
 
     chat = Chat(tokenizer, template)
-    example = Example.of(*chat.example(MESSAGES))
-    assert tokenizer.decode(example.ids[example.loss].tolist()) == labelled
+    example = Example.of(*labelled(chat, MESSAGES))
+    assert tokenizer.decode(example.ids[example.loss].tolist()) == with_loss
     theirs = AutoTokenizer.from_pretrained(tokenizer.folder).apply_chat_template(
         MESSAGES[:3], chat_template=template, add_generation_prompt=True, return_dict=False
     )
@@ -122,9 +124,9 @@ def test_both_replies_and_their_end_markers_are_labelled(tokenizer, template, la
 def test_a_special_token_in_a_message_is_text(tokenizer, pieces):
     text, chat = "".join(pieces), Chat(tokenizer, CHATML)
     messages = [{"role": "user", "content": text}, {"role": "assistant", "content": text}]
-    example = Example.of(*chat.example(messages))
+    example = Example.of(*labelled(chat, messages))
     assert example.marked(tokenizer) == ONE_TURN.format(text, text)
-    assert sum(token in chat.special.values() for token in example.ids) == 4
+    assert sum(token in chat.spans.special.values() for token in example.ids) == 4
     assert example.ids[~example.loss].tolist() == chat.prompt(messages[:1])
 
 
@@ -147,6 +149,6 @@ def test_a_published_template_gives_the_ids_of_transformers(tmp_path):
     theirs = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     theirs.save_pretrained(tmp_path)
     tokenizer = Tokenizer(tmp_path)
-    example = Example.of(*Chat(tokenizer, own_template(tokenizer)).example(MESSAGES))
+    example = Example.of(*labelled(Chat(tokenizer, own_template(tokenizer)), MESSAGES))
     assert example.ids.tolist() == theirs.apply_chat_template(MESSAGES, return_dict=False)[:-1]
     assert example.marked(tokenizer).endswith(TWO_TURNS)

@@ -7,8 +7,8 @@ from helpers import write_jsonl
 
 from lehr.data.io.files import list_files
 from lehr.data.sft.preferences import PreferenceEncoder
-from lehr.data.tokenizer.text_tokenizer import Tokenizer, save_bytes_tokenizer
-from lehr.params.tuning import Dpo
+from lehr.data.tokenizer.tokenizer import Tokenizer, save_bytes_tokenizer
+from lehr.params.methods import Dpo
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 EARLIER = [user("Hi"), reply("Hello")]

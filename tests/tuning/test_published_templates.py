@@ -6,13 +6,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from chat_helpers import bytes_tokenizer, call, reply, user
+from chat_helpers import bytes_tokenizer, call, labelled, reply, user
 
-from lehr.data.sft.chat import Chat, Refused
+from lehr.data.sft.chat import Chat
 from lehr.data.sft.chat_templates import TEMPLATE_DATE
+from lehr.data.sft.examples import Example
 from lehr.data.sft.labels import label
 from lehr.data.sft.messages import Unusable, read_messages
-from lehr.data.sft.pairs import Example
 
 TRL = find_spec("trl")
 FILES = sorted(Path(TRL.origin).parent.glob("chat_templates/*.jinja")) if TRL else []
@@ -64,7 +64,7 @@ def test_a_conversation_is_taught_whole_or_refused(file, tmp_path):
         tools = TOOLS if name == "tools" else None
         try:
             sequences = label(chat, read_messages(messages), tools).sequences
-        except (Unusable, Refused):
+        except Unusable:
             assert name in ("developer", "tools") and file.stem not in TAKE_ALL, name
             continue
         texts = [Example.of(*each).marked(chat.tokenizer) for each in sequences]
@@ -72,7 +72,7 @@ def test_a_conversation_is_taught_whole_or_refused(file, tmp_path):
         with_loss = "".join(runs)
         assert set(re.findall(r"[TC]\d[TC]", with_loss)) == set(re.findall(r"T\dT", str(messages))), name
         assert all(word in texts[-1] for word in re.findall(r"C\dC", str([messages, tools]))), name
-        assert all(chat.marker.split(run)[-1] == "" for run in runs), name
+        assert all(chat.spans.marker.split(run)[-1] == "" for run in runs), name
         assert '\\"' not in with_loss and not re.search(r"<\w*⟦", "".join(texts)), name
 
 
@@ -83,8 +83,8 @@ def test_the_text_is_that_of_transformers(file, tmp_path, monkeypatch):
     monkeypatch.setattr(chat_template_utils, "datetime", SimpleNamespace(now=lambda: TEMPLATE_DATE))
     chat = chat_for(file, tmp_path)
     messages = read_messages(CONVERSATIONS["plain"])
-    ids, loss = chat.example(messages)
-    if chat.dialect.wants_parts:
+    ids, loss = labelled(chat, messages)
+    if chat.template.wants_parts:
         messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
     tokens = dict.fromkeys(("bos_token", "eos_token", "pad_token"), "<|endoftext|>")
     (theirs,), (spans,) = chat_template_utils.render_jinja_template(

@@ -2,13 +2,14 @@
 
 import pytest
 import torch
-from chat_helpers import call, reply, user
+from chat_helpers import call, labelled, reply, user
 from tuning_helpers import save_tokenizer, tiny_model, tiny_native
 from typer.testing import CliRunner
 
 import lehr
 from lehr.cli import app
-from lehr.data.sft.chat import CHATML, Chat
+from lehr.data.sft.chat import Chat
+from lehr.data.sft.chat_templates import CHATML
 from lehr.errors import LehrError
 from lehr.inference import speaker
 from lehr.inference.generate import generate, pick
@@ -61,7 +62,7 @@ def test_a_prompt_with_tools_has_the_ids_that_were_taught(folder, monkeypatch):
     monkeypatch.setattr(speaker, "generate", lambda _, ids, *rest: prompts.append(ids) or ())
     turns = [user("a"), reply(None, tool_calls=[call("f", '{"n":1}')]), {"role": "tool", "content": "b"}]
     model.chat(turns, tools=[{"name": "f"}])
-    ids, _ = Chat(model.tokenizer, CHATML).example([*turns, reply("c")], [{"name": "f"}])
+    ids, _ = labelled(Chat(model.tokenizer, CHATML), [*turns, reply("c")], [{"name": "f"}])
     assert prompts == [ids[:-2]]
 
 

@@ -4,15 +4,16 @@ import json
 import re
 
 import pytest
-from chat_helpers import TEMPLATES, bytes_tokenizer, call, read_examples, reply, sentencepiece_tokenizer, user
+from chat_helpers import TEMPLATES, bytes_tokenizer, call, labelled, read_examples, reply, sentencepiece_tokenizer, user
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import normalizers
 
-from lehr.data.sft.chat import CHATML, HEADINGS, Chat, Refused, default_template
+from lehr.data.sft.chat import Chat, default_template
+from lehr.data.sft.chat_templates import CHATML, HEADINGS
+from lehr.data.sft.examples import Example
 from lehr.data.sft.labels import label
 from lehr.data.sft.messages import Unusable, read_messages, read_tools
-from lehr.data.sft.pairs import Example
 
 ALL_TEMPLATES = TEMPLATES | {"chatml": CHATML, "headings": HEADINGS}
 A_CALL = reply(None, tool_calls=[call("count", {"what": "egg"})])
@@ -124,13 +125,13 @@ def test_each_part_of_a_reply_carries_loss_once_and_nothing_else_does(chats, dat
     # Each reply is one run of tokens, from its heading to an end marker, and only the template wrote special tokens.
     replies = [message for message in drawn.messages if message.get("weight")]
     last_tokens = [token for each in examples for token in each.ids[each.loss & ~_next(each.loss)].tolist()]
-    assert len(last_tokens) == len(replies) and set(last_tokens) <= set(chat.special.values())
+    assert len(last_tokens) == len(replies) and set(last_tokens) <= set(chat.spans.special.values())
     before_runs = re.findall("(.{1,30})⟦", " ".join(each.marked(chat.tokenizer) for each in examples), re.DOTALL)
     assert all(re.search(r"(?i)assistant:(<think>)?\n?$|assistant\n$", before) for before in before_runs)
     if name != "blocks":
-        assert sum(int(token in chat.special.values()) for each in examples for token in each.ids[each.loss]) == len(
-            replies
-        )
+        assert sum(
+            int(token in chat.spans.special.values()) for each in examples for token in each.ids[each.loss]
+        ) == len(replies)
 
 
 def _next(mask):
@@ -173,8 +174,6 @@ def test_a_reply_whose_reasoning_would_be_dropped_gets_a_sequence_of_its_own(cha
     for (ids, loss), count, word in zip(sequences, (1, 3), ("first", "second"), strict=True):
         assert ids[: loss.index(True)] == chat.prompt(read_messages(messages[:count]))
         assert chat.tokenizer.decode(ids[loss.index(True) :]).startswith(word)
-    with pytest.raises(Refused, match="drops parts of its earlier replies"):
-        chat.example(messages)
 
 
 @pytest.mark.parametrize("name", ["calls", "arguments as text"])
@@ -188,7 +187,7 @@ def test_a_developer_is_the_system_where_the_template_knows_no_other(chats):
     chat = chats["no calls"]
     rest = [user("a"), reply("b")]
     developer, system = ({"role": role, "content": "Shout."} for role in ("developer", "system"))
-    assert chat.example([developer, *rest]) == chat.example([system, *rest])
+    assert labelled(chat, [developer, *rest]) == labelled(chat, [system, *rest])
     assert "system:Shout." in chat.tokenizer.decode(chat.prompt([developer, rest[0]]))
 
 
@@ -230,7 +229,7 @@ def test_a_template_that_acts_on_what_a_message_says(tokenizer):
     chat = Chat(
         tokenizer, turns("{{ '(quiet) ' if m.content.endswith('/hush') }}{{ m.content.removesuffix('/hush') }}")
     )
-    example = Example.of(*chat.example([user("a /hush"), reply("b"), user("c /hush"), reply("d")]))
+    example = Example.of(*labelled(chat, [user("a /hush"), reply("b"), user("c /hush"), reply("d")]))
     turn = "<|im_start|>user:(quiet) {} <|im_end|><|im_start|>assistant:⟦{}<|im_end|>⟧"
     assert example.marked(tokenizer) == turn.format("a", "b") + turn.format("c", "d")
 
@@ -243,7 +242,7 @@ def test_the_models_own_stop_token_ends_a_reply_of_several_blocks(tokenizer):
 
 def test_a_template_gets_a_fixed_date(tokenizer):
     chat = Chat(tokenizer, "{{ strftime_now('%d %b %Y, %H:%M') }}")
-    assert chat.render([]) == "26 Jul 2024, 00:00"
+    assert chat.template.render([]) == "26 Jul 2024, 00:00"
 
 
 @pytest.mark.parametrize("style", ["legacy", "first", "always"])
@@ -265,7 +264,7 @@ def test_sentencepiece_adds_no_space_to_a_completion(tmp_path, style, prompt, co
 def test_a_conversation_that_is_tokenised_in_pieces_has_the_prompts_of_inference(tmp_path, style, strips):
     chat = Chat(sentencepiece_tokenizer(tmp_path, style, strips=strips), HEADINGS.replace(":\\n", ": "))
     messages = [user("Tree?"), reply("elm"), user("Another?"), reply("oak")]  # `▁oak` would lie across the edge.
-    ids, loss = chat.example(messages)
+    ids, loss = labelled(chat, messages)
     assert ids[:-4] == chat.prompt(messages[:3])
     assert list(map(chat.tokenizer.backend.id_to_token, ids[-4:])) == ["o", "a", "k", "</s>"] and all(loss[-4:])
 
@@ -326,7 +325,7 @@ def test_the_default_template_writes_tools_as_transformers_does(tokenizer):
     messages = read_messages([user("Eggs?"), A_CALL, RESULT, reply("Six.")])
     tools = read_tools([{"name": "count", "description": "<é>"}])
     template = default_template(tokenizer)
-    ids, _ = Chat(tokenizer, template).example(messages, tools)
+    ids, _ = labelled(Chat(tokenizer, template), messages, tools)
     theirs = AutoTokenizer.from_pretrained(tokenizer.folder)
     assert ids == theirs.apply_chat_template(messages, tools, chat_template=template, return_dict=False)[:-1]
     written = re.search("<tool_call>(.*)</tool_call>", tokenizer.decode(ids), re.DOTALL)[1]

@@ -17,7 +17,7 @@ from lehr.analysis.intervals import Array, uncertainty
 from lehr.analysis.scores import Score
 from lehr.console import warn
 from lehr.data.corpus.leaks import Mask
-from lehr.data.tokenizer.lost_text import lost_bytes
+from lehr.data.tokenizer.tokenizer import lost_bytes
 from lehr.errors import LehrError, is_out_of_memory
 from lehr.evaluate.harness_files import OwnTasks, harness_version
 from lehr.evaluate.questions import Question, question_in

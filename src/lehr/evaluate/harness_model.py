@@ -7,7 +7,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 
-from lehr.data.sft.chat import Refused, listed_stops
+from lehr.data.sft.chat import listed_stops
 from lehr.data.sft.span_tokenizer import SpanTokenizer
 from lehr.errors import LehrError
 from lehr.evaluate.generation import Ending, greedy_answers
@@ -53,10 +53,10 @@ class HarnessModel(TemplateLM):
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         """Return a conversation's text. Without the prompt for a reply, the last message is a reply's start."""
         if self.chat is None:
-            raise Refused("the model has no chat template")
+            raise LehrError("the model has no chat template")
         if add_generation_prompt:
-            return self.chat.render(chat_history, ask=True)
-        return self.chat.render(chat_history[:-1], ask=True) + chat_history[-1]["content"]
+            return self.chat.template.render(chat_history, ask=True)
+        return self.chat.template.render(chat_history[:-1], ask=True) + chat_history[-1]["content"]
 
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, list[int], list[int]]], **options: Any

@@ -9,7 +9,9 @@ from itertools import islice, zip_longest
 from typing import Any, TypeVar
 
 from lehr.data.io.files import File
-from lehr.data.io.records import BadRow, Reader, Record, as_text, format_of, read_lines
+from lehr.data.io.formats import format_of
+from lehr.data.io.text_stream import BadRow
+from lehr.data.records import Reader, Record, as_text, read_lines
 from lehr.errors import LehrError
 from lehr.evaluate.questions import Question, has_empty_prompt, question_of
 from lehr.params.data import Reading

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from lehr.analysis.intervals import Array, uncertainty
 from lehr.analysis.scores import Score
+from lehr.data.hashing import permutation
 from lehr.data.media.clips import Clips
-from lehr.data.tokens.shuffle import permutation
 from lehr.inference.media_model import MediaModel
 from lehr.model.loss import IGNORE
 from lehr.train.parallel.ranks import Ranks

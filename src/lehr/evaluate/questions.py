@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from string import ascii_uppercase
 from typing import Any
 
-from lehr.data.io.records import BadRow, Record, as_text
+from lehr.data.io.text_stream import BadRow
+from lehr.data.records import Record, as_text
 from lehr.errors import LehrError
 from lehr.params.results import Eval
 

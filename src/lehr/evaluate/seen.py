@@ -9,9 +9,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from lehr.data.corpus.leaks import HashSet, Mask, Passages, batched, distinct
-from lehr.data.corpus.ngrams import Hashes, Indices, Words
-from lehr.data.corpus.read_documents import cut
+from lehr.data.corpus.documents import cut
+from lehr.data.corpus.leaks import Hashes, HashSet, Indices, Mask, Passages, Words, batched, distinct
 from lehr.evaluate.questions import Question
 
 _PASSAGE_CHARACTERS = 256

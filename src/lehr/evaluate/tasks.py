@@ -16,10 +16,8 @@ from lehr.analysis.intervals import Array, uncertainty
 from lehr.analysis.scores import Score, enough_unseen
 from lehr.data.corpus.leaks import batched
 from lehr.data.sft.chat import Chat, listed_stops
-from lehr.data.sft.messages import Message
-from lehr.data.sft.pair_shapes import exchange
-from lehr.data.tokenizer.lost_text import lost_bytes
-from lehr.data.tokenizer.text_tokenizer import Tokenizer
+from lehr.data.sft.messages import Message, exchange
+from lehr.data.tokenizer.tokenizer import Tokenizer, lost_bytes
 from lehr.evaluate.generation import Ending, greedy_answers
 from lehr.evaluate.questions import Question, extracted
 from lehr.evaluate.seen import CutText

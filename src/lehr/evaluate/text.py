@@ -13,8 +13,7 @@ from torch import Tensor
 
 from lehr.console import Progress
 from lehr.data.sft.chat import Chat, own_template
-from lehr.data.tokenizer.spare_tokens import require_embeddings
-from lehr.data.tokenizer.text_tokenizer import Tokenizer
+from lehr.data.tokenizer.tokenizer import Tokenizer, require_embeddings
 from lehr.model.language_model import Batch, LanguageModel
 from lehr.model.loss import IGNORE
 from lehr.train.parallel.ranks import Ranks

@@ -6,7 +6,8 @@ from typing import Any
 
 import gguf
 
-from lehr.data.sft.chat import PLAIN, Chat, adds_bos
+from lehr.data.sft.chat import Chat, adds_bos
+from lehr.data.sft.chat_templates import PLAIN
 from lehr.export.gguf_support import SENTENCEPIECE, splitting_of, steps_of
 
 _UNUSED_MERGE = "\u2400 \u2401"  # llama.cpp insists on a merge. These two are not in the byte alphabet.
@@ -38,7 +39,7 @@ def add_tokenizer(writer: gguf.GGUFWriter, chat: Chat, vocab_size: int) -> None:
 
     writer.add_bos_token_id(tokenizer.boundary)
     writer.add_eos_token_id(tokenizer.stop)
-    end_of_turn = chat.special[chat.ends[0]] if chat.ends else None
+    end_of_turn = chat.spans.special[chat.ends[0]] if chat.ends else None
     if end_of_turn is not None:
         writer.add_eot_token_id(end_of_turn)
     further_stops = [token for token in chat.stops() if token not in (tokenizer.stop, end_of_turn)]

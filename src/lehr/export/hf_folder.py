@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lehr.data.io import processor_files
+from lehr.data import model_files
 from lehr.data.sft.chat import TEMPLATE_FILE, Chat, generation_config
-from lehr.data.tokenizer.text_tokenizer import TOKENIZER_FILES
+from lehr.data.tokenizer.tokenizer import TOKENIZER_FILES
 from lehr.disk import read_json, remove, write_json, write_text
 from lehr.errors import LehrError
 from lehr.export import hf_names
@@ -147,9 +147,9 @@ def _write_tokenizer(model: LanguageModel, chat: Chat, folder: Path) -> None:
 
 def _unpack_processor(chat: Chat, folder: Path) -> None:
     """Move a model's processor files, if it has any, up to where transformers looks for them."""
-    packed = folder / processor_files.SUBFOLDER
+    packed = folder / model_files.SUBFOLDER
     if packed.exists():
-        processor_files.copy_processor(packed, folder)
+        model_files.copy_processor(packed, folder)
         remove(packed)
         write_text(folder / TEMPLATE_FILE, chat.source)  # A processor does not look in the tokenizer's config.
 

@@ -8,7 +8,9 @@ import json
 import re
 from dataclasses import dataclass
 
-from lehr.data.sft.chat import PLAIN, Chat, Refused, adds_bos, default_system, with_default_system
+from lehr.data.sft.chat import Chat, adds_bos, default_system, with_default_system
+from lehr.data.sft.chat_templates import PLAIN
+from lehr.data.sft.messages import Unusable
 
 # A made-up conversation is spelt by the letters of its roles, as in "SUAU". Its second message reads MESSAGEU1.
 _ROLES = {"S": "system", "U": "user", "A": "assistant"}
@@ -80,7 +82,7 @@ def _layout(chat: Chat) -> _Layout | None:
     try:
         # The split gives the texts between the messages, with each message's letter in between.
         first_opening, before_reply, later_opening, ask = _PLACEHOLDER.split(_written(chat, "UAU"))[::2]
-    except (Refused, ValueError):
+    except (Unusable, ValueError):
         return None
     checks = ["U", "UAUAU"]
     try:
@@ -88,7 +90,7 @@ def _layout(chat: Chat) -> _Layout | None:
         place = pieces.index("S")
         around_system, system_comes_last = (pieces[place - 1], pieces[place + 1]), place > 1
         checks.append("SUAUAU")
-    except (Refused, ValueError):  # It has no place for a system message, which then leads the first question.
+    except (Unusable, ValueError):  # It has no place for a system message, which then leads the first question.
         around_system, system_comes_last = (first_opening, "\n\n"), False
     layout = _Layout(first_opening, later_opening, before_reply, ask, around_system, system_comes_last)
     return layout if all(layout.text(roles) == _written(chat, roles) for roles in checks) else None

@@ -5,9 +5,7 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, HfApi
 
-from lehr.data.io.hub import hub_token
-from lehr.data.io.network_errors import ACCESS_DENIED, Outage, Refusal, translated
-from lehr.data.io.retries import retrying
+from lehr.data.io.network import ACCESS_DENIED, Outage, Refusal, hub_token, retrying, translated
 from lehr.disk import files_under
 from lehr.errors import LehrError, nearest
 

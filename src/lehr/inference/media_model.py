@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lehr.data.media.media_codecs import load_codec, scaled
-from lehr.data.tokenizer.text_tokenizer import Tokenizer
+from lehr.data.tokenizer.tokenizer import Tokenizer
 from lehr.errors import LehrError
 from lehr.inference.generate import pick
 from lehr.model.language_model import LanguageModel

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from lehr.console import warn
-from lehr.data.sft.chat import PLAIN, Chat, Message, adds_bos, listed_stops, own_template
-from lehr.data.tokenizer.spare_tokens import require_embeddings
-from lehr.data.tokenizer.text_tokenizer import Tokenizer
+from lehr.data.sft.chat import Chat, adds_bos, listed_stops, own_template
+from lehr.data.sft.chat_templates import PLAIN
+from lehr.data.sft.messages import Message
+from lehr.data.tokenizer.tokenizer import Tokenizer, require_embeddings
 from lehr.disk import read_json
 from lehr.errors import LehrError, nearest
 from lehr.inference.generate import generate

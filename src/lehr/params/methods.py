@@ -207,7 +207,7 @@ class Method:
     """What the report and the model card call such training."""
     description: str
     """For the settings reference, and for `snakemake --list-rules`."""
-    encoder: str = "lehr.data.sft.pairs:Encoder"
+    encoder: str = "lehr.data.sft.examples:ExampleEncoder"
     """The class that turns its records into token ids. The plan uses it too, so its module may not import torch."""
     revision: int = 1
     """Raise this when a fault is fixed. Stored results are then built again, but for those that a migration spares."""

@@ -11,8 +11,9 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from lehr.data.io.files import File
-from lehr.data.io.records import BadRow, Reader, Record, format_of, read_lines
-from lehr.data.io.saved_datasets import data_files
+from lehr.data.io.formats import data_files, format_of
+from lehr.data.io.text_stream import BadRow
+from lehr.data.records import Reader, Record, read_lines
 from lehr.errors import LehrError
 
 MAX_FILE_BYTES = 1 << 30

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from lehr.console import Progress, warn
-from lehr.data.corpus.split import held_out
+from lehr.data.hashing import held_out
 from lehr.data.io.files import File
-from lehr.data.io.pieces import granted_cores
-from lehr.data.io.records import Reader
 from lehr.data.media import clips
 from lehr.data.media.decode import Unusable, decode
 from lehr.data.media.layouts import MAX_FILE_BYTES, Item, Layouts
+from lehr.data.pieces import granted_cores
+from lehr.data.records import Reader
 from lehr.disk import write_json
 from lehr.params.data import Source
 from lehr.params.modalities import AudioSettings, ImageSettings, VideoSettings

@@ -7,23 +7,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from lehr.data.sft.chat_templates import CHATML, HEADINGS, PLAIN, compile_template
-from lehr.data.sft.dialect import END_THINK, HIDDEN_END_THINK, INLINE_REASONING, Dialect
-from lehr.data.sft.labels import label
-from lehr.data.sft.messages import Message, Unusable, read_message, read_messages, read_tools
+from lehr.data.sft.chat_templates import CHATML, HEADINGS, INLINE_REASONING, PLAIN, ChatTemplate
+from lehr.data.sft.messages import Message, read_message, read_tools
 from lehr.data.sft.span_tokenizer import SpanTokenizer, any_of, special_tokens
-from lehr.data.tokenizer.text_tokenizer import Tokenizer
+from lehr.data.tokenizer.tokenizer import Tokenizer
 from lehr.disk import read_json, write_text
-from lehr.errors import LehrError
 
 TEMPLATE_FILE = "chat_template.jinja"
 ADD_BOS = "lehr_add_bos"
 """The key of generation_config.json that says whether a fine-tune's prompts began with the start token."""
 _DEFAULT_SYSTEM = re.compile(r"""^\{% set lehr_system = ("(?:[^"\\]|\\.)*") %\}.*?\{\{ '' \}\}""")
-
-
-class Refused(LehrError):
-    """The template does not take these messages."""
 
 
 def own_template(tokenizer: Tokenizer) -> str | None:
@@ -51,9 +44,8 @@ def with_default_system(tokenizer: Tokenizer, source: str, system: str | None) -
     source = _DEFAULT_SYSTEM.sub("", source)
     if not system:
         return source
-    content = (
-        "[{'type': 'text', 'text': lehr_system}]" if Chat(tokenizer, source).dialect.wants_parts else "lehr_system"
-    )
+    wants_parts = ChatTemplate(source, tokenizer).wants_parts
+    content = "[{'type': 'text', 'text': lehr_system}]" if wants_parts else "lehr_system"
     return (
         f"{{% set lehr_system = {json.dumps(system, ensure_ascii=False)} %}}"
         "{% if messages and messages[0]['role'] not in ['system', 'developer'] %}"
@@ -78,11 +70,11 @@ def default_template(tokenizer: Tokenizer) -> str:
 def with_start_token(tokenizer: Tokenizer, source: str) -> str:
     """Return a template that begins with the start token. It is in the template, so that other tools write it too."""
     start_token = str(tokenizer.backend.id_to_token(tokenizer.boundary))
-    chat = Chat(tokenizer, source)
-    if chat.write([{"role": "user", "content": "question"}], ask=True).startswith(start_token):
+    template = ChatTemplate(source, tokenizer)
+    if template.write([{"role": "user", "content": "question"}], ask=True).startswith(start_token):
         return source
     # Only tokenizer_config.json is sure to give the variable to every tool.
-    named = chat.template_variables.get("bos_token") == start_token
+    named = template.tokens.get("bos_token") == start_token
     expression = "bos_token" if named else json.dumps(start_token, ensure_ascii=False)
     return "{{ " + expression + " }}" + source
 
@@ -95,13 +87,9 @@ def generation_config(folder: Path) -> dict[str, Any]:
 
 def listed_stops(tokenizer: Tokenizer) -> list[int]:
     """Return the tokens at which a model's own files say that it stops."""
-    stops = [tokenizer.stop]
-    eos_ids = generation_config(tokenizer.folder).get("eos_token_id")
-    if isinstance(eos_ids, list):
-        stops += eos_ids
-    elif eos_ids is not None:
-        stops.append(eos_ids)
-    return list(dict.fromkeys(stops))
+    listed = generation_config(tokenizer.folder).get("eos_token_id")
+    stops = [tokenizer.stop, *(listed if isinstance(listed, list) else [listed])]
+    return [token for token in dict.fromkeys(stops) if token is not None]
 
 
 def adds_bos(tokenizer: Tokenizer) -> bool:
@@ -122,14 +110,8 @@ class Chat:
     def __init__(self, tokenizer: Tokenizer, source: str) -> None:
         self.tokenizer = tokenizer
         self.source = source
-        self.template = compile_template(source)
-        self.template_variables = _token_variables(tokenizer)
-        self.dialect = Dialect(self._render_if_taken)
+        self.template = ChatTemplate(source, tokenizer)
         self.spans = SpanTokenizer(tokenizer)
-        self.special = self.spans.special
-        """The id of each special token, by its name."""
-        self.marker = self.spans.marker
-        """Matches the name of any special token."""
 
     @cached_property
     def ends(self) -> list[str]:
@@ -143,7 +125,9 @@ class Chat:
             return []
         # Of several in a row, the first may close only a block of the reply. Then the model's files name the real end.
         stops = listed_stops(self.tokenizer)
-        listed = [name for name in after_last_reply if self.special[name] in stops and name in after_earlier_reply]
+        listed = [
+            name for name in after_last_reply if self.spans.special[name] in stops and name in after_earlier_reply
+        ]
         last_end = (listed or after_last_reply)[0]
         if after_earlier_reply and last_end not in after_earlier_reply:
             return [last_end, after_earlier_reply[0]]
@@ -154,78 +138,33 @@ class Chat:
         """Matches any of `ends`."""
         return any_of(self.ends)
 
-    def require_ends(self) -> None:
-        """Raise unless a model can be taught under this template."""
-        if not self.ends:
-            raise LehrError(
-                "the chat template ends a reply with no special token, so a model could not learn to stop. "
-                "Give one that writes {{ eos_token }} there, as `chat_template`."
-            )
-
     def stops(self) -> list[int]:
         """Return every token at which generation should stop."""
-        stops = listed_stops(self.tokenizer)
-        if self.ends:
-            stops.append(self.special[self.ends[0]])
-        return list(dict.fromkeys(stops))
+        end_of_reply = [self.spans.special[name] for name in self.ends[:1]]
+        return list(dict.fromkeys(listed_stops(self.tokenizer) + end_of_reply))
 
     def save(self, folder: Path) -> None:
         """Put the template beside a copy of the tokenizer, unless it came with that."""
         if self.source != own_template(self.tokenizer) or default_system(self.source):
             write_text(folder / TEMPLATE_FILE, self.source)
 
-    def render(self, messages: Sequence[Message], ask: bool = False, tools: Any = None) -> str:
-        """Return the template's text of messages as they are. With `ask`, it ends where a reply would start."""
-        try:
-            return self.template.render(
-                messages=messages, add_generation_prompt=ask, tools=tools, **self.template_variables
-            )
-        except Exception as error:  # A template is a program, and can fail in any way.
-            raise Refused(f"the chat template refuses it: {error}") from None
-
     def write(self, messages: Sequence[Message], ask: bool = False, tools: Any = None) -> str:
-        """Return the text that `spans` encodes: that of the messages, shielded and in the template's dialect."""
-        turns = self.dialect.rewritten([self._shielded(message) for message in messages])
-        return self.render(turns, ask, self.spans.shielded(tools)).replace(HIDDEN_END_THINK, END_THINK)
+        """Return the text that `spans` encodes. With `ask`, it ends where a reply would start."""
+        return self.template.write([self._shielded(message) for message in messages], ask, self.spans.shielded(tools))
 
     def prompt(self, messages: Sequence[Message], tools: Any = None) -> list[int]:
         """Return the ids after which the model writes its reply. Earlier replies and tools are read as in training."""
         turns = list(messages)
-        try:
-            for index, turn in enumerate(turns):
-                if turn["role"] == "assistant":  # Other turns may have a role that only this template knows.
-                    turns[index] = read_message(turn, f"message {index + 1}")
-            text = self.write(turns, ask=True, tools=read_tools(tools))
-        except Unusable as problem:
-            raise Refused(f"the conversation cannot be read: {problem}.") from None
-        ids, _ = self.spans.encode(text, [])
+        for index, turn in enumerate(turns):
+            if turn["role"] == "assistant":  # Other turns may have a role that only this template knows.
+                turns[index] = read_message(turn, f"message {index + 1}")
+        ids, _ = self.spans.encode(self.write(turns, ask=True, tools=read_tools(tools)), [])
         return ids
-
-    def example(self, messages: Sequence[Message], tools: Any = None) -> tuple[list[int], list[bool]]:
-        """Return the ids of a conversation up to its last reply, and which of them are replies or their end markers.
-
-        It is refused if one sequence cannot teach it whole. `lehr.data.sft.labels.label` then gives several.
-        """
-        try:
-            sequences = label(self, read_messages(list(messages)), read_tools(tools)).sequences
-        except Unusable as problem:
-            raise Refused(str(problem)) from None
-        if not sequences:
-            raise Refused("it has no reply to teach")
-        if len(sequences) > 1:
-            raise Refused("the chat template drops parts of its earlier replies")
-        return sequences[0]
-
-    def _render_if_taken(self, messages: Sequence[Message]) -> str:
-        try:
-            return self.render(messages)
-        except Refused:
-            return ""
 
     def _first_special_tokens(self, text: str) -> list[str]:
         """Return the first special token in a text, and those that follow it directly."""
-        run = re.search(f"{self.marker.pattern}+", text)
-        return self.marker.findall(run[0]) if run else []
+        run = re.search(f"{self.spans.marker.pattern}+", text)
+        return self.spans.marker.findall(run[0]) if run else []
 
     def _shielded(self, message: Message) -> Message:
         """Shield all of a message but the tags around a reply's reasoning, which are the model's own."""
@@ -236,12 +175,3 @@ class Chat:
             start_tag, reasoning, end_tag, answer = match.groups()
             shielded["content"] = start_tag + self.spans.shielded(reasoning) + end_tag + self.spans.shielded(answer)
         return shielded
-
-
-def _token_variables(tokenizer: Tokenizer) -> dict[str, Any]:
-    """Return the variables by which a template names special tokens, such as `bos_token` and `eos_token`."""
-    variables = {"eos_token": tokenizer.backend.id_to_token(tokenizer.stop)}
-    for key, value in tokenizer.config.items():
-        if key.endswith("_token") and value:
-            variables[key] = value["content"] if isinstance(value, dict) else value
-    return variables

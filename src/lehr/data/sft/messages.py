@@ -10,9 +10,11 @@ import math
 import re
 import warnings
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from lehr.data.io.records import as_text
+from lehr.data.records import as_text
+from lehr.errors import LehrError
 
 Message = dict[str, Any]
 
@@ -27,7 +29,7 @@ _ROLES = {
     "user": "user",
     "assistant": "assistant",
     "tool": "tool",
-    # ShareGPT's speakers, and their variants.
+    # ShareGPT's roles, and their variants.
     "human": "user",
     "gpt": "assistant",
     "chatgpt": "assistant",
@@ -51,12 +53,62 @@ _REASONING_PARTS = ("reasoning", "thinking")
 _STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|\}\s+\{""")
 
 
-class Unusable(Exception):
-    """A record that gives no example. `kind` is empty, malformed, rejected, tied, unteachable or overlong."""
+class Unusable(LehrError):
+    """Why messages cannot be used. `kind` is empty, malformed, rejected, tied, unteachable or overlong."""
 
     def __init__(self, kind: str, cause: str) -> None:
         super().__init__(cause)
         self.kind = kind
+
+
+class Unteachable(Unusable):
+    """A record of which the template or the tokenizer loses a part."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__("unteachable", cause)
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """What a record of any shape becomes. The model learns the assistant's replies."""
+
+    messages: list[Message]
+    tools: Any = None
+    form: Literal["chat", "pair", "text"] = "chat"
+    """A `pair` is a prompt and its completion, which may be taught as raw text. So is a `text` that was cut in two,
+    which is no question and its answer, and never goes under a chat template."""
+
+    @property
+    def raw(self) -> bool:
+        """Whether the record has it as two texts, and not as messages."""
+        return self.form != "chat"
+
+    def texts(self) -> list[str]:
+        """Return the text of each message."""
+        return [message["content"] for message in self.messages]
+
+    def questions(self) -> list[str]:
+        """Return the user's messages. Raw text without a prompt is its own question."""
+        prompt, *rest = self.texts()
+        if self.raw and not prompt:
+            return rest
+        return [message["content"] for message in self.messages if message["role"] == "user"]
+
+    def last_question(self) -> str:
+        """Return the user's last message before the last reply that is taught."""
+        last_reply = max(index for index, message in enumerate(self.messages) if is_taught(message))
+        questions = [message["content"] for message in self.messages[:last_reply] if message["role"] == "user"]
+        return questions[-1] if questions else ""
+
+
+def exchange(question: str, answer: str) -> list[Message]:
+    """Return a user's message and the reply to it."""
+    return [{"role": "user", "content": question}, reply(answer)]
+
+
+def reply(text: str) -> Message:
+    """Return a message of the assistant."""
+    return {"role": "assistant", "content": text}
 
 
 def is_taught(message: Message) -> bool:
@@ -122,12 +174,12 @@ def read_message(turn: Any, name: str) -> Message:
     if isinstance(turn, dict):
         # Parquet gives every turn all the fields that any turn has, with nulls for those that it lacks.
         fields = {key: value for key, value in turn.items() if value is not None}
-    speaker = fields.pop("role", None) or fields.pop("from", None)
-    if speaker is None or not any(key in turn for key in (*_CONTENT_FIELDS, "tool_calls", "function_call")):
+    sender = fields.pop("role", None) or fields.pop("from", None)
+    if sender is None or not any(key in turn for key in (*_CONTENT_FIELDS, "tool_calls", "function_call")):
         raise Unusable("malformed", f"{name} has neither role and content, nor from and value")
-    role = _ROLES.get(str(speaker).strip().lower())
+    role = _ROLES.get(str(sender).strip().lower())
     if role is None:
-        raise Unusable("malformed", f"{name} has the unknown role '{speaker}'")
+        raise Unusable("malformed", f"{name} has the unknown role '{sender}'")
 
     content = _pop_first(fields, _CONTENT_FIELDS)
     weight = _pop_first(fields, _WEIGHT_FIELDS)
@@ -177,8 +229,8 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
 
 def _goes_on(previous: Message, call: Message) -> bool:
     """Whether a turn of tool calls is part of the reply before it. Some formats give each call a turn of its own."""
-    same_speaker = previous["role"] == "assistant" and is_taught(previous) == is_taught(call)
-    return same_speaker and REASONING not in call
+    same_role = previous["role"] == "assistant" and is_taught(previous) == is_taught(call)
+    return same_role and REASONING not in call
 
 
 def _pop_first(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
@@ -188,7 +240,7 @@ def _pop_first(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
 
 
 def _carries_loss(weight: Any, name: str) -> bool:
-    if weight is None or weight in (1, "1") or truth(weight) is True:
+    if weight in (None, 1, "1") or truth(weight) is True:
         return True
     if weight in (0, "0") or truth(weight) is False:
         return False

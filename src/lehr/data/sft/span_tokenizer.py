@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import groupby, pairwise
@@ -11,7 +12,8 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from lehr.data.tokenizer.text_tokenizer import Tokenizer
+from lehr.data.sft.messages import Unteachable
+from lehr.data.tokenizer.tokenizer import Tokenizer
 
 _SHIELD = "\U0010fffd"  # A private character, put inside a special token's name to keep it from being read as one.
 
@@ -21,6 +23,7 @@ class SpanTokenizer:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
+        self._added = {token.content: token for token in tokenizer.backend.get_added_tokens_decoder().values()}
         self.special = special_tokens(tokenizer)
         """The id of each special token, by its name."""
         eos_name = str(tokenizer.backend.id_to_token(tokenizer.stop))
@@ -55,6 +58,28 @@ class SpanTokenizer:
         """Return the ids of plain text that goes on from other text, so without SentencePiece's leading space."""
         return self._continuing_backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
+    def check(self, text: str, edges: Sequence[int], ids: Sequence[int], loss: Sequence[bool]) -> list[str]:
+        """Check that the tokens with loss decode to the spans between the edges. Return notes on lesser changes."""
+        runs = decoded_runs(self.tokenizer, ids, loss)
+        sections = [text[start:end] for start, end in pairwise([0, *edges, len(text)])]
+        if [run for run, _ in runs] == [section for section in sections if section]:
+            return []
+
+        meant = "".join(sections[1::2])
+        written = "".join(run for run, carries_loss in runs if carries_loss)
+        if _letters(written) != _letters(meant):
+            raise Unteachable(f"the tokenizer cannot write {_first_lost(meant, written)!r}")
+        decoded = "".join(run for run, _ in runs)
+        if _letters(decoded) != _letters(text):
+            return ["the tokenizer cannot write some characters of the prompt"]
+        if self._as_written(decoded) != self._as_written(text):
+            return ["the tokenizer changes the spacing, the case or the form of some characters"]
+        return []
+
+    def _as_written(self, text: str) -> list[str]:
+        """Return a text without what makes no difference: how accents are composed, and space by special tokens."""
+        return [piece.strip() for piece in self.marker.split(unicodedata.normalize("NFC", text))]
+
     def _encode_in_pieces(self, text: str, edges: Sequence[int]) -> tuple[list[int], list[bool]]:
         """Cut a text at the edges and around each special token, and encode each piece as it would be in its place."""
         pieces = []
@@ -81,10 +106,6 @@ class SpanTokenizer:
         starts_anew = not before or (before in self.special and self._starts_anew_after_special_tokens)
         text = unshielded(piece)
         return self.tokenizer.encode(text) if starts_anew else self.encode_continuation(text)
-
-    @cached_property
-    def _added(self) -> dict[str, tokenizers.AddedToken]:
-        return {token.content: token for token in self.tokenizer.backend.get_added_tokens_decoder().values()}
 
     @cached_property
     def _starts_anew_after_special_tokens(self) -> bool:
@@ -124,6 +145,21 @@ def _without_prefix_space(step: Any) -> Any:
     if step.get("add_prefix_space"):
         return step | {"add_prefix_space": False}
     return {key: _without_prefix_space(inner) for key, inner in step.items()}
+
+
+def _letters(text: str) -> str:
+    """Return what any tokenizer must keep of a text: not its white space, its case, or its ligatures and the like."""
+    return unicodedata.normalize("NFKC", "".join(unicodedata.normalize("NFKC", text).casefold().split()))
+
+
+def _first_lost(meant: str, written: str) -> str:
+    """Return the first word of a text from which on another text differs."""
+    rest = _letters(written)
+    for word in re.findall(r"\w+|\S", meant):
+        if not rest.startswith(_letters(word)):
+            return word[:30]
+        rest = rest.removeprefix(_letters(word))
+    return meant[-30:]
 
 
 def decoded_runs(tokenizer: Tokenizer, ids: Sequence[int], loss: Sequence[bool]) -> list[tuple[str, bool]]:

@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from lehr.console import say, warn
-from lehr.data.sft.chat import PLAIN, Chat, own_template
-from lehr.data.tokenizer.text_tokenizer import Tokenizer
+from lehr.data.sft.chat import Chat, own_template
+from lehr.data.sft.chat_templates import PLAIN
+from lehr.data.tokenizer.tokenizer import Tokenizer
 from lehr.disk import read_json, write_text
 from lehr.errors import LehrError
 from lehr.export.card import Card

@@ -6,10 +6,8 @@ from typing import Any
 
 import torch
 
-from lehr.data.io.model_files import download
-from lehr.data.io.processor_files import SUBFOLDER, copy_processor, download_processor
-from lehr.data.tokenizer.spare_tokens import require_fit
-from lehr.data.tokenizer.text_tokenizer import Tokenizer
+from lehr.data.model_files import SUBFOLDER, copy_processor, download, download_processor
+from lehr.data.tokenizer.tokenizer import Tokenizer, require_fit
 from lehr.errors import LehrError
 from lehr.model.load_model import load_model
 from lehr.pipeline.context import Context

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from lehr.data.corpus.adjust_split import IN_MEMORY_BYTES
-from lehr.data.corpus.corpus_files import Part, held_out_hashes, parts
+from lehr.data.corpus.documents import LONG, cut
 from lehr.data.corpus.leaks import (
     COPY_WORDS,
     MOST_CHARACTERS,
+    Hashes,
     HashSet,
     Mask,
     Originals,
@@ -20,10 +20,11 @@ from lehr.data.corpus.leaks import (
     batched,
     digest_of,
     distinct,
+    ngrams,
 )
-from lehr.data.corpus.ngrams import Hashes, ngrams
-from lehr.data.corpus.read_documents import LONG, cut
-from lehr.data.io.pieces import Pieces, in_parallel
+from lehr.data.corpus.parts import Part, held_out_hashes, parts
+from lehr.data.corpus.split import IN_MEMORY_BYTES
+from lehr.data.pieces import Pieces, in_parallel
 from lehr.disk import digest
 from lehr.errors import LehrError
 from lehr.params.data import Reading

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from lehr.console import warn
 from lehr.data.io.files import File, is_remote, list_files, without
 from lehr.data.io.formats import is_archive
-from lehr.data.io.pieces import Pieces
-from lehr.data.io.records import Reader, Record, read_lines
-from lehr.data.io.retries import retrying
-from lehr.data.tokens.shard_files import open_shards, read_listing
+from lehr.data.io.network import retrying
+from lehr.data.pieces import Pieces
+from lehr.data.records import Reader, Record, read_lines
+from lehr.data.tokens.shards import open_shards, read_listing
 from lehr.data.tokens.stream import Windows
 from lehr.disk import read_json
 from lehr.errors import LehrError
@@ -117,7 +117,7 @@ def training_windows(context: Context, course: TrainingConfig) -> dict[str, Wind
 
 def validation_texts(context: Context, source: str) -> Iterator[str]:
     """Read a source's validation set. The stage needs `validation_needs(source)`, itself or through its gate."""
-    from lehr.data.corpus.corpus_files import documents
+    from lehr.data.corpus.parts import documents
 
     role = f"source:{source}"
     artefact = context.need(role) if role in context.spec.needs else context.gated[role]

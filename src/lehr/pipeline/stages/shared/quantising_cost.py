@@ -7,8 +7,8 @@ from typing import Any
 from lehr.analysis.intervals import Scored, difference
 from lehr.analysis.scores import Score
 from lehr.data.io.files import list_files
-from lehr.data.io.records import Reader
-from lehr.data.tokenizer.text_tokenizer import Tokenizer
+from lehr.data.records import Reader
+from lehr.data.tokenizer.tokenizer import Tokenizer
 from lehr.evaluate.items import sample_of
 from lehr.evaluate.tasks import text_score
 from lehr.evaluate.text import Scorer

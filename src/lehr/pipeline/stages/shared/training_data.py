@@ -2,30 +2,31 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lehr.console import Progress
-from lehr.data.corpus.corpus_files import parts
 from lehr.data.corpus.leaks import (
+    Hashes,
     HashSet,
     Mask,
+    Words,
     among,
     batched,
     digest_of,
     distinct,
 )
-from lehr.data.corpus.ngrams import Hashes, Words
+from lehr.data.corpus.parts import parts
 from lehr.data.io.files import File
-from lehr.data.io.pieces import in_parallel
-from lehr.data.sft.split import taught_texts
-from lehr.data.tokenizer.text_tokenizer import Tokenizer
-from lehr.data.tokens.shard_files import Shard, open_shards, read_listing
+from lehr.data.pieces import in_parallel
+from lehr.data.sft.samples import SampleReader
+from lehr.data.tokenizer.tokenizer import Tokenizer
+from lehr.data.tokens.shards import Shard, open_shards, read_listing
 from lehr.errors import LehrError
 from lehr.evaluate.seen import Probe
-from lehr.params.tuning import FINE_TUNES
+from lehr.params.methods import METHODS
 from lehr.pipeline.context import Context
 from lehr.pipeline.spec import Artefact, Spec
 from lehr.pipeline.stage_secrets import with_secrets
@@ -56,7 +57,7 @@ class TrainingData:
         self._chunks: list[_Chunk] = []
         for source, gates in self.lineage["sources"].items():
             self._add_source(source, gates)
-        self._fine_tunes: list[tuple[Any, list[File]]] = []
+        self._fine_tunes: list[tuple[SampleReader, list[File]]] = []
         for model in self.lineage["fine_tunes"]:
             self._add_fine_tune(context.need(f"tuned:{model}"))
 
@@ -84,7 +85,8 @@ class TrainingData:
     def _add_fine_tune(self, model: Artefact) -> None:
         project = self.context.project
         spec = Spec.from_essence(with_secrets(project, model.manifest["spec"]))
-        settings = FINE_TUNES[spec.kind].model_validate(spec.settings)
+        method = METHODS[spec.kind]
+        settings = method.settings.model_validate(spec.settings | {"bad_rows": "skip"})
         key = f"{spec.kind}.{spec.name}"
         try:
             files = inputs.pinned_files(project, spec, f"{key}.pairs", settings.pairs)
@@ -95,11 +97,11 @@ class TrainingData:
         except LehrError:  # A clone may have the results without the raw files.
             self.unchecked.append(spec.id)
         else:
-            self._fine_tunes.append((settings, files))
+            self._fine_tunes.append((method.encoder_class().Reader(settings), files))
 
     def _examples(self) -> Iterator[list[str]]:
-        for settings, files in self._fine_tunes:
-            yield from taught_texts(settings, files)
+        for reader, files in self._fine_tunes:
+            yield from reader.training_texts(files)
 
     def seen(self, probes: Mapping[str, Probe]) -> dict[str, Mask]:
         """Return which items of each probe were seen. Every rank calls this, and searches a share of the text."""
