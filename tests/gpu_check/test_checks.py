@@ -1,17 +1,17 @@
 """The checks catch the faults that they are for, and the timings' arithmetic is right."""
 
 import itertools
-import shutil
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from lehr.commands.gpu_check import command, made_up, paths, presets, stopwatch, study, timing, two_ranks
-from lehr.commands.gpu_check.protocol import Options
+from lehr.commands.gpu_check import command, paths, study, timing
+from lehr.commands.gpu_check.processes import Options
+from lehr.commands.init import presets
 from lehr.model.mixers import attention
 from lehr.model.transformer import Transformer
-from lehr.params.model import Shape
+from lehr.params.load import load_params
 from lehr.train.checkpoint.checkpointer import Checkpointer
 from lehr.train.optim.optimizers import Optimizer
 from lehr.train.parallel.ranks import Ranks
@@ -68,20 +68,21 @@ def test_generation_that_forgets_its_cache_is_caught(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["DDP", "FSDP"])
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_two_ranks_follow_one_on_gloo(tmp_path, kind):
-    outcome = two_ranks.checks(CPU, tmp_path)[kind]()
+    outcome = paths.check_two_ranks(kind, CPU, tmp_path)
     assert outcome.status == "ok"
     assert outcome.figures["loss_gap"] < 1e-3
 
 
 def test_the_study_is_the_default_ones_largest_run():
-    ((name, run),) = study._params(small=False).runs.items()
-    assert (name, run.model.width, run.tokens) == ("large", 96, 1_024_000)
+    runs = load_params(presets()["default"]).runs
+    assert max(runs, key=lambda name: runs[name].model.width) == study.RUN
 
 
 @pytest.mark.slow
 def test_a_resume_that_loses_the_weights_is_caught(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "0")  # The check sets it.
     monkeypatch.setattr(Checkpointer, "restore", lambda *arguments: None)
     outcome = study.check(CPU, True, tmp_path / "study")
     assert outcome.status == "failed"
@@ -89,7 +90,7 @@ def test_a_resume_that_loses_the_weights_is_caught(tmp_path, monkeypatch):
 
 
 def test_every_timed_preset_is_read_from_its_file():
-    loads = {name: presets.workload(name) for name in command.TIMINGS if name != "llama"}
+    loads = {name: timing.Timing(name, CPU, Options()) for name in command.TIMINGS if name != "llama"}
     assert {name: (each.vocab_size, each.sequences, each.shape.context) for name, each in loads.items()} == {
         "gpt2": (50_257, 512, 1024),
         "multilingual": (65_536, 488, 2048),
@@ -106,13 +107,15 @@ def test_every_timed_preset_is_read_from_its_file():
     [(1, 0.1, "whole"), (4, 0.1, "whole"), (61, 0.2, "extrapolated"), (30.5, 0.2, "extrapolated"), (9, 5, "extrap")],
 )
 def test_a_long_step_is_timed_from_short_ones(monkeypatch, passes, a_pass, method):
-    feed, an_update, clock = stopwatch.CutFeed(made_up.text_feed(Shape(context=8), 11, int(2 * passes))), 0.07, [0.0]
-    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter=lambda: clock[-1]))
+    timed, an_update, clock = timing.Timing("gpt2", CPU, Options()), 0.07, [0.0]
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock[-1]))
+    timed.feed = feed = paths.SyntheticFeed(8, 11, int(2 * passes))
 
-    def step(number):
+    def step(number, *_):
         clock.append(clock[-1] + an_update + a_pass * len(list(feed.batches(feed.items(number), 2))))
 
-    seconds, how = stopwatch.Stopwatch(step, feed, CPU, seconds=1.5).whole_step(passes)
+    timed.stepper = SimpleNamespace(step=step)
+    seconds, how = timed.whole_step(passes)
     assert seconds == pytest.approx(passes * a_pass + an_update)
     assert how.startswith(method)
     assert clock[-1] < 6 + 10 * a_pass
@@ -120,24 +123,33 @@ def test_a_long_step_is_timed_from_short_ones(monkeypatch, passes, a_pass, metho
 
 def test_utilisation_counts_the_flops_that_were_taken(monkeypatch):
     ticks = itertools.count()  # Whatever is timed takes one second.
-    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
     monkeypatch.setattr(Transformer, "flops_taken", lambda self, statistics: 1000 * ("loss" in statistics))
-    workload = presets.workload("gpt2").shrunk().with_runtime(peak_flops=1e6)
-    figures = timing.LehrTiming(workload, CPU, small=True).speed().figures
+    monkeypatch.setattr(timing, "peak_flops", lambda device, precision: 1e6)
+    figures = timing.Timing("gpt2", CPU, Options(small=True)).speed().figures
     assert (figures["tokens_per_second"], figures["mfu"]) == (4 * 32, pytest.approx(0.128))
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
-def test_the_llama_is_really_compiled():
-    workload = presets.workload("gpt2").shrunk().with_runtime(compile=True)
-    assert timing.LlamaTiming(workload, CPU, small=True).speed().figures["compiled"]
+def test_the_llamas_blocks_and_its_own_loss_are_compiled(monkeypatch):
+    graphs, compile = [], torch.compile
+
+    def backend(graph, examples):
+        graphs.append(graph.code)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=backend, **options))
+    timed = timing.Timing("llama", CPU, Options(small=True))
+    timed.runtime = timed.runtime.model_copy(update={"compile": True})
+    assert timed.speed().figures["compiled"]
+    timed.stepper.finish(None)
+    assert all(any(name in graph for graph in graphs) for name in ("scaled_dot_product_attention", "cross_entropy"))
 
 
 def test_the_profile_lists_the_costliest_operators_first():
-    checks = timing.checks("gpt2", CPU, Options(small=True, profile=True, micro_batch=2))
-    assert checks["profile"]().status == "skipped"
-    assert checks["speed"]().figures["micro_batch"] == 2
-    kernels = checks["profile"]().figures["kernels"]
+    timed = timing.Timing("gpt2", CPU, Options(small=True, profile=True, micro_batch=2))
+    assert timed.profile().status == "skipped"
+    assert timed.speed().figures["micro_batch"] == 2
+    kernels = timed.profile().figures["kernels"]
     assert "aten::mm" in [kernel["name"] for kernel in kernels]
     assert kernels == sorted(kernels, key=lambda kernel: -kernel["seconds"])

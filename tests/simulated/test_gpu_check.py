@@ -12,7 +12,7 @@ import pytest
 from simulated.cards import H100, MAC, T4
 from simulated.process import environment, on_device
 
-TIMINGS = ["gpt2", "llama", "multilingual", "hybrid", "t4", "ternary"]
+from lehr.commands.gpu_check.command import TIMINGS
 
 
 def gpu_check(card, folder, *arguments):
@@ -22,13 +22,13 @@ def gpu_check(card, folder, *arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("card", [H100, MAC], ids=["H100", "Mac"])
-def test_the_whole_check_finds_only_that_nothing_compiles(card, tmp_path):
-    done = gpu_check(card, tmp_path, "--profile")
+def test_the_whole_check_finds_only_that_nothing_compiles(tmp_path):
+    """One worker is enough for the timings: `test_every_preset_is_timed` has them all."""
+    done = gpu_check(H100, tmp_path, "--profile", "--only", "paths,compiled,parallel,study,t4")
     assert (done.returncode, done.stderr) == (1, "error: 2 of the checks failed or timed out.\n"), done.stdout
     text = (tmp_path / "gpu-check.json").read_text()
     written = json.loads(text)
-    assert (written["machine"]["name"], written["machine"]["device"]) == (card.name, card.type)
+    assert (written["machine"]["name"], written["machine"]["device"]) == (H100.name, "cuda")
     assert str(tmp_path) not in text
 
     results = written["results"]
@@ -39,18 +39,44 @@ def test_the_whole_check_finds_only_that_nothing_compiles(card, tmp_path):
     assert skipped - {"ternary weights, with Triton"} == {"DDP", "FSDP"}
     (study,) = (result["figures"] for result in results if result["part"] == "study")
     assert study["steps"] == 60  # `--small` overrides a length that the run sets for itself.
-    speeds = {result["part"]: result["figures"] for result in results if result["check"] == "speed"}
-    assert list(speeds) == TIMINGS
-    assert all(figures["mfu"] > 0 and figures["compiled"] is False for figures in speeds.values())
+    assert [result["status"] for result in results if result["part"] == "t4"] == ["ok", "ok"]
+
+
+def run_checks(watch, part, scratch):
+    """What a worker does, in the simulation's own process."""
+    from lehr.commands.gpu_check import worker
+    from lehr.commands.gpu_check.processes import Options
+
+    options = Options(watch.device.type, compile=False, profile=True, small=True)
+    with mock.patch.dict(os.environ):
+        return {name: check() for name, check in worker._checks(part, options, scratch).items()}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("device", "message"), [("cuda:1", "sees GPUs only up to cuda:0"), ("mps", "no Apple GPU")])
-def test_a_device_that_is_not_there_is_named(tmp_path, device, message):
-    done = gpu_check(T4, tmp_path, "--device", device)
-    assert done.returncode == 1
-    assert f"--device is {device}" in done.stderr
-    assert message in done.stderr
+@pytest.mark.parametrize("part", ["machine", "paths", "parallel", "study"])
+def test_apples_gpu_passes_every_check(part, tmp_path):
+    for name, result in on_device(MAC, run_checks, part, tmp_path).items():
+        assert result.status == ("skipped" if part == "parallel" or "Triton" in name else "ok"), result
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", TIMINGS)
+@pytest.mark.parametrize("card", [H100, MAC], ids=["H100", "Mac"])
+def test_every_preset_is_timed(card, part, tmp_path):
+    speed, profile = on_device(card, run_checks, part, tmp_path).values()
+    assert (speed.figures["mfu"] > 0, speed.figures["compiled"], profile.status) == (True, False, "ok")
+
+
+def describe(watch, device):
+    from lehr.commands.gpu_check import worker
+
+    return worker.describe(device)
+
+
+@pytest.mark.parametrize(("device", "seen"), [("cuda:1", "up to cuda:0"), ("mps", "no Apple GPU")])
+def test_a_device_that_is_not_there_is_named(device, seen):
+    result = on_device(T4, describe, device)
+    assert result.is_failure and f"--device is {device}" in result.detail and seen in result.detail
 
 
 def check_with_sync_debug_mode(watch, reads_the_loss):
@@ -87,13 +113,14 @@ def test_a_host_wait_fails_a_path(reads_the_loss, status, waits):
 
 
 def time_shrunk(watch, part, context, sequences):
-    from lehr.commands.gpu_check import presets, timing
-    from lehr.commands.gpu_check.protocol import Options
+    from lehr.commands.gpu_check.processes import Options
+    from lehr.commands.gpu_check.timing import Timing
 
-    workload = presets.workload("gpt2").shrunk().with_runtime(precision="fp32", peak_flops=1e12)
-    workload = replace(workload, shape=workload.shape.model_copy(update={"context": context}), sequences=sequences)
-    with mock.patch.object(presets, "workload", return_value=workload), mock.patch.object(timing, "_SECONDS", 0.01):
-        outcome = timing.checks(part, watch.device, Options(compile=False))["speed"]()
+    timed = Timing(part, watch.device, Options(compile=False, small=True))
+    timed.runtime = timed.runtime.model_copy(update={"precision": "fp32", "peak_flops": 1e12})
+    timed.shape, timed.sequences = timed.shape.model_copy(update={"context": context}), sequences
+    timed.goal = Timing(part, watch.device, Options()).goal
+    outcome = timed.speed()
     return outcome.status, outcome.detail, outcome.figures
 
 

@@ -1,22 +1,31 @@
-"""Each way of training, scoring and generating, on a tiny model, against fp32 on the CPU."""
+"""Each way of training, scoring and generating, on a tiny model, against fp32 on the CPU.
 
+Run as a program, this module is one of the two ranks of `check_two_ranks`.
+"""
+
+import json
+import os
+import subprocess
+import sys
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lehr.commands.gpu_check import made_up
-from lehr.commands.gpu_check.llama import build_llama
-from lehr.commands.gpu_check.protocol import Checks, Outcome, verdict
+from lehr.commands.gpu_check.processes import Result
+from lehr.data.sft.pairs import Example
 from lehr.data.tokenizer.text_tokenizer import Tokenizer, save_bytes_tokenizer
+from lehr.data.tokens.stream import Mixture, Windows
 from lehr.evaluate.text import score_text
 from lehr.inference.generate import generate
 from lehr.model.language_model import Batch, LanguageModel
@@ -29,11 +38,12 @@ from lehr.params.model import Shape
 from lehr.params.optimizer import OptimizerSettings
 from lehr.params.runtime import Runtime
 from lehr.params.schedule import LearningRateCurve
+from lehr.pipeline.nodes import loopback_interface
 from lehr.train.job import Job
-from lehr.train.loaders.feed import Feed
+from lehr.train.loaders.feed import Feed, MixtureFeed
 from lehr.train.loaders.pairs_feed import PairsFeed, packed_width
 from lehr.train.optim.fine_tuning import adapter_optimizer
-from lehr.train.parallel.ranks import Ranks
+from lehr.train.parallel.ranks import Ranks, join
 from lehr.train.precision import allow_tf32, has_bf16
 from lehr.train.step import Stepper
 
@@ -95,9 +105,9 @@ CASES = {
 }
 
 
-def checks(device: torch.device, compiled: bool) -> Checks:
-    """The checks that compile, or all the others."""
-    chosen: Checks = {}
+def checks(device: torch.device, compiled: bool) -> dict[str, Callable[[], Result]]:
+    """Return the checks that compile, or all the others."""
+    chosen: dict[str, Callable[[], Result]] = {}
     for name, case in CASES.items():
         if case.runtime.get("compile", False) == compiled:
             chosen[name] = partial(check_training, case, Ranks(device=device))
@@ -122,13 +132,12 @@ class _Trace:
     stepper: Stepper
 
 
-def check_training(case: Case, ranks: Ranks) -> Outcome:
+def check_training(case: Case, ranks: Ranks) -> Result:
     """A few steps must follow the CPU's, and must really take the path that they name."""
     obstacle = _obstacle(case, ranks.device)
     if obstacle:
-        return Outcome("skipped", obstacle)
-    plain_optimizer = case.optimizer | {"backend": "torch"}
-    plain = Case({}, case.shape, plain_optimizer, case.packed, case.lora, case.transformers)
+        return Result("skipped", obstacle)
+    plain = replace(case, runtime={}, optimizer=case.optimizer | {"backend": "torch"}, runs_out_of_memory=False)
     expected = _train(plain, Ranks(device=CPU))
     found = _train(case, ranks)
 
@@ -157,10 +166,35 @@ def check_training(case: Case, ranks: Ranks) -> Outcome:
     if ranks.device.type == "cuda":
         figures["host_waits_a_step"] = len(found.waits) / (_STEPS - 1)
         figures["host_waits_at"] = sorted(set(found.waits))
-    return verdict(faults, f"the loss is within {loss_gap:.4f} of the CPU's", figures)
+    summary = f"the loss is within {loss_gap:.4f} of the CPU's"
+    return Result("failed" if faults else "ok", "; ".join(faults) or summary, figures)
 
 
-def check_scoring(device: torch.device) -> Outcome:
+def check_two_ranks(parallelism: str, device: torch.device, scratch: Path) -> Result:
+    """`check_training` on two devices, under torchrun."""
+    if device.type == "mps" or (device.type == "cuda" and torch.cuda.device_count() < 2):
+        return Result("skipped", "it needs two GPUs")
+    if device.index is not None:
+        return Result("skipped", "it needs two GPUs, and --device names one")
+    if interface := loopback_interface():  # The machine's own name may not resolve.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    answer = scratch / f"{parallelism}.json"
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    rank = ["-m", __name__, parallelism, "cpu" if device.type == "cpu" else "gpu", str(answer)]
+    subprocess.run([*torchrun, "--nproc-per-node=2", *rank], check=True)
+    return Result(**json.loads(answer.read_text()))
+
+
+def _check_as_rank(parallelism: str, accelerator: str, answer: str) -> None:
+    # Two passes a rank, so that gradients are both accumulated and reduced. Waits inside torch's DDP are not lehr's.
+    case = Case({"parallelism": parallelism, "micro_batch": 1}, may_wait=True)
+    with join(threads=1, accelerator=accelerator) as ranks:
+        result = check_training(case, ranks)
+        if ranks.leader:
+            Path(answer).write_text(json.dumps(asdict(result)))
+
+
+def check_scoring(device: torch.device) -> Result:
     """Bits per byte of texts that are shorter and longer than the context."""
     with tempfile.TemporaryDirectory() as folder:
         save_bytes_tokenizer(Path(folder))
@@ -172,11 +206,11 @@ def check_scoring(device: torch.device) -> Outcome:
     found = score_text(model.to(device), tokenizer, texts, Ranks(device=device))["bpb"]
     summary = f"{found:.4f} bits per byte, and {expected:.4f} on the CPU"
     close = abs(found / expected - 1) < _SCORE_GAP
-    return Outcome("ok" if close else "failed", summary, {"bpb": found, "cpu_bpb": expected})
+    return Result("ok" if close else "failed", summary, {"bpb": found, "cpu_bpb": expected})
 
 
 @torch.no_grad()
-def check_generation(device: torch.device, shape: dict[str, Any]) -> Outcome:
+def check_generation(device: torch.device, shape: dict[str, Any]) -> Result:
     """Each greedy token, made with the cache, must be about the likeliest in one whole pass on the CPU.
 
     Comparing two generated texts would not do, as they part for good at the first near tie.
@@ -188,7 +222,7 @@ def check_generation(device: torch.device, shape: dict[str, Any]) -> Outcome:
     chosen = logits.gather(1, torch.tensor(generated)[:, None])[:, 0]
     gap = float((logits.amax(1) - chosen).max())
     summary = f"its tokens are within {gap:.4f} of the CPU's likeliest"
-    return Outcome("ok" if gap < _LOGIT_GAP else "failed", summary, {"logit_gap": gap})
+    return Result("ok" if gap < _LOGIT_GAP else "failed", summary, {"logit_gap": gap})
 
 
 def _obstacle(case: Case, device: torch.device) -> str | None:
@@ -223,11 +257,12 @@ def _train(case: Case, ranks: Ranks) -> _Trace:
 
 
 def _job(case: Case) -> Job:
-    model, shape = _model(case), _shape(case)
-    feed: Feed = made_up.text_feed(shape, _VOCAB_SIZE, _SEQUENCES)
+    model = _model(case)
+    text = SyntheticFeed(model.context, _VOCAB_SIZE, _SEQUENCES)
+    feed: Feed = text
     if case.packed:
         batch = 4 * _SEQUENCES
-        examples = made_up.examples(batch * _STEPS, shape.context // 2, _VOCAB_SIZE)
+        examples = text.examples(batch * _STEPS)
         feed = PairsFeed(examples, epochs=1, batch=batch, seed=0, packed=packed_width(model))
     optimizer = OptimizerSettings.model_validate(case.optimizer)
     job = Job("gpu-check", model, feed, optimizer, LearningRateCurve(steps=_STEPS, warmup=0), identity=None)
@@ -237,21 +272,63 @@ def _job(case: Case) -> Job:
     return job
 
 
-def _shape(case: Case) -> Shape:
-    return Shape.model_validate(_SHAPE | case.shape)
+class SyntheticFeed(MixtureFeed):
+    """Batches that need no files. Their tokens have a period, so that there is something to learn."""
+
+    passes: int | None = None
+    """Serve only so many passes of each batch. A timing thus gets the run's micro-batch, and still has short steps."""
+
+    def __init__(self, context: int, vocab_size: int, sequences: int, period: int = 97) -> None:
+        self.vocab_size, self.period = vocab_size, period
+        windows = Windows("synthetic", [self], context, 0, None)  # The feed is its own shard.
+        super().__init__({"synthetic": windows}, Mixture({"synthetic": 1}, 0), sequences, context)
+
+    def __len__(self) -> int:
+        return 1 << 30
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Return the tokens between two positions."""
+        return np.arange(start, stop) % self.period * 7919 % self.vocab_size
+
+    def batches(self, items: Sequence[int], micro_batch: int) -> Iterable[Batch]:
+        """Yield the first `passes` micro-batches."""
+        return islice(super().batches(items, micro_batch), self.passes)
+
+    def examples(self, count: int) -> list[Example]:
+        """Cut examples of many lengths from the same tokens. The second half of each carries loss."""
+        generator = np.random.default_rng(0)
+        examples = []
+        for _ in range(count):
+            start, length = generator.integers(self.period), generator.integers(4, self.length // 2)
+            examples.append(Example.of(self.read(start, start + length), np.arange(length) >= length // 2))
+        return examples
+
+
+def llama(shape: Shape, vocab_size: int) -> LanguageModel:
+    """Build transformers' Llama in the shape of one of lehr's models."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    from lehr.model.hf import Pretrained
+
+    settings = {
+        "vocab_size": vocab_size,
+        "hidden_size": shape.width,
+        "intermediate_size": shape.hidden,
+        "num_hidden_layers": shape.layers,
+        "num_attention_heads": shape.query_heads,
+        "num_key_value_heads": shape.key_heads,
+        "max_position_embeddings": shape.context,
+        "tie_word_embeddings": shape.tied_embeddings,
+        "use_cache": False,
+    }
+    return Pretrained(LlamaForCausalLM(LlamaConfig.from_dict(settings)))
 
 
 @torch.no_grad()
 def _model(case: Case) -> LanguageModel:
     """A model in which every part bears on the loss. A new one's blocks add nothing, which would hide their faults."""
     torch.manual_seed(0)
-    model: LanguageModel
-    if case.transformers:
-        from lehr.model.hf import Pretrained
-
-        model = Pretrained(build_llama(_shape(case), _VOCAB_SIZE))
-    else:
-        model = Transformer(_shape(case), _VOCAB_SIZE)
+    model = (llama if case.transformers else Transformer)(Shape.model_validate(_SHAPE | case.shape), _VOCAB_SIZE)
     for module in model.modules():
         if isinstance(module, nn.Linear):
             module.weight.normal_(std=module.in_features**-0.5)
@@ -284,3 +361,7 @@ def _noting_host_waits(device: torch.device) -> Iterator[list[str]]:
     for warning in caught:
         if "called a synchronizing CUDA operation" in str(warning.message):
             waits.append(f"{Path(warning.filename).name}:{warning.lineno}")
+
+
+if __name__ == "__main__":
+    _check_as_rank(*sys.argv[1:])

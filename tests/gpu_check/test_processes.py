@@ -13,16 +13,15 @@ import pytest
 from typer.testing import CliRunner
 
 from lehr.cli import app, project_commands
-from lehr.commands.gpu_check import command, supervisor
-from lehr.commands.gpu_check.protocol import Options
-from lehr.commands.gpu_check.record import redacted
-from lehr.commands.gpu_check.supervisor import Part, in_turn, side_by_side
+from lehr.commands.gpu_check import command, processes
+from lehr.commands.gpu_check.command import redacted
+from lehr.commands.gpu_check.processes import Options, Part, in_turn, side_by_side
 from lehr.errors import LehrError
 
 
 @pytest.fixture(autouse=True)
 def fake_workers(monkeypatch):
-    monkeypatch.setattr(supervisor, "WORKER", [sys.executable, str(Path(__file__).with_name("fake_worker.py"))])
+    monkeypatch.setattr(processes, "WORKER", [sys.executable, str(Path(__file__).with_name("fake_worker.py"))])
 
 
 def run(checks, folder):
@@ -30,35 +29,38 @@ def run(checks, folder):
 
 
 def statuses(results):
-    return [(result.check, result.outcome.status) for result in results]
+    return [(result.check, result.status) for result in results]
 
 
 def test_a_crash_fails_one_check_and_keeps_its_last_words(tmp_path):
     results = run("first,crash,last", tmp_path)
     assert statuses(results) == [("first", "ok"), ("crash", "failed"), ("last", "ok")]
-    assert "signal 9" in results[1].outcome.detail
+    assert "signal 9" in results[1].detail
     assert [result.log for result in results] == [["starting first"], ["starting crash"], ["starting last"]]
 
 
-def test_a_poisoned_process_is_replaced(tmp_path):
-    first, poison, last = (result.outcome.figures["pid"] for result in run("first,poison,last", tmp_path))
-    assert first == poison != last
+def test_a_process_is_replaced_after_an_error_and_not_after_a_wrong_result(tmp_path):
+    first, wrong, _, last = (result.figures.get("pid") for result in run("first,wrong,error,last", tmp_path))
+    assert first == wrong != last
 
 
 def test_a_worker_that_cannot_start_fails_its_part(tmp_path):
     (result,) = run("unimportable", tmp_path)
-    assert (result.outcome.status, result.log) == ("failed", ["No module named 'torch'"])
+    assert (result.status, result.log) == ("failed", ["No module named 'torch'"])
 
 
-def test_a_hang_is_killed_with_its_ranks_and_the_rest_goes_on(tmp_path, monkeypatch):
-    receive, rank = supervisor._Worker.receive, tmp_path / "rank"
-    results = Part("first,hang,last", Options(), tmp_path).run(time.monotonic() + 300)
-    assert next(results).outcome.status == "ok"
-    while not (rank.exists() and rank.read_text()):
-        time.sleep(0.01)
-    with monkeypatch.context() as patch:
-        patch.setattr(supervisor._Worker, "receive", lambda self, deadline: receive(self, 0))  # Its time is up.
-        assert next(results).outcome.status == "timed out"
+def test_a_hang_is_killed_with_its_ranks_and_the_rest_goes_on(tmp_path):
+    part, rank = Part("first,hang,last", Options(), tmp_path), tmp_path / "rank"
+    results = part.run(time.monotonic() + 300)
+    assert next(results).status == "ok"
+
+    def time_is_up(seconds):
+        while not (rank.exists() and rank.read_text()):
+            time.sleep(0.01)
+        return False
+
+    part.connection.poll = time_is_up
+    assert next(results).status == "timed out"
     process = psutil.Process(int(rank.read_text()))
     assert statuses(results) == [("last", "ok")]
     assert not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
@@ -67,14 +69,14 @@ def test_a_hang_is_killed_with_its_ranks_and_the_rest_goes_on(tmp_path, monkeypa
 def test_checks_after_the_deadline_are_listed_and_not_run(tmp_path, monkeypatch):
     deadline = time.monotonic() + 300
     results = Part("first,second,third", Options(), tmp_path).run(deadline)
-    assert next(results).outcome.status == "ok"
-    monkeypatch.setattr(supervisor, "time", SimpleNamespace(monotonic=lambda: deadline))
+    assert next(results).status == "ok"
+    monkeypatch.setattr(processes, "time", SimpleNamespace(monotonic=lambda: deadline))
     assert statuses(results) == [("second", "timed out"), ("third", "timed out")]
 
 
 def test_parts_that_all_hang_each_get_time_and_end_by_the_deadline(monkeypatch):
     clock = [0.0]
-    monkeypatch.setattr(supervisor, "time", SimpleNamespace(monotonic=lambda: clock[-1]))
+    monkeypatch.setattr(processes, "time", SimpleNamespace(monotonic=lambda: clock[-1]))
 
     def hang(deadline):
         yield deadline - clock[-1]
@@ -87,8 +89,8 @@ def test_parts_that_all_hang_each_get_time_and_end_by_the_deadline(monkeypatch):
 
 
 def test_parts_side_by_side_give_all_their_results(tmp_path):
-    parts = [Part(checks, Options(), tmp_path) for checks in ("a,crash,b", "c,d")]
-    results = side_by_side(parts, time.monotonic() + 300)
+    runs = [Part(checks, Options(), tmp_path).run(time.monotonic() + 300) for checks in ("a,crash,b", "c,d")]
+    results = side_by_side(runs)
     assert sorted(result.check for result in results) == ["a", "b", "c", "crash", "d"]
 
 
@@ -121,6 +123,12 @@ def test_bad_arguments_are_named(arguments, message):
     error = CliRunner().invoke(app, ["gpu-check", *arguments]).exception
     assert isinstance(error, LehrError)
     assert message in str(error)
+
+
+def test_a_device_that_fails_ends_the_check_with_its_last_words(tmp_path, monkeypatch):
+    monkeypatch.setattr(processes, "WORKER", [*processes.WORKER[:1], "-c", "raise SystemExit('no driver')"])
+    with pytest.raises(LehrError, match="no driver"):
+        next(command.run(Options(), tmp_path / "figures.json"))
 
 
 def test_the_help_names_every_part():
