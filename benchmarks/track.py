@@ -13,8 +13,8 @@ from unittest.mock import patch
 import numpy as np
 from common import REPOSITORY, build
 
-from lehr.data.corpus.corpus_files import documents
-from lehr.data.tokenizer.text_tokenizer import Tokenizer
+from lehr.data.corpus.parts import documents
+from lehr.data.tokenizer.tokenizer import Tokenizer
 from lehr.params.base import merged
 from lehr.params.load import read_yaml
 from lehr.train.checkpoint.checkpointer import Checkpointer

@@ -10,8 +10,8 @@ from huggingface_hub import HfApi, constants, get_token
 from train.hub_server import Hub
 from train.tiny import assert_same, make_job, run, saved_steps, scorer, terminate
 
-from lehr.data.io import hub as hub_access
-from lehr.data.io import retries
+from lehr.data.io import network
+from lehr.data.io import network as hub_access
 from lehr.data.io.remote import explained
 from lehr.errors import LehrError
 from lehr.train.checkpoint import mirror, mirror_backends
@@ -23,8 +23,8 @@ MARKS = {"branches": [3, 8], "checkpoints": [(1, None)], "snapshots": [(5, None)
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(retries, "FIRST_WAIT_SECONDS", 0.001)
-    monkeypatch.setattr(retries, "LONGEST_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(network, "FIRST_WAIT_SECONDS", 0.001)
+    monkeypatch.setattr(network, "LONGEST_WAIT_SECONDS", 0.01)
 
 
 @pytest.fixture

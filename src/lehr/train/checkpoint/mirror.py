@@ -18,8 +18,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from lehr.console import say, short, warn
-from lehr.data.io.network_errors import Outage
-from lehr.data.io.retries import retrying, retrying_until
+from lehr.data.io.network import Outage, retrying, retrying_until
 from lehr.disk import link_tree, read_json, remove, write_json
 from lehr.errors import LehrError
 from lehr.train.checkpoint.log_parts import PART_NAME

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from lehr.console import warn
-from lehr.data.io.hub import http_status, hub_token
-from lehr.data.io.network_errors import ACCESS_DENIED, one_line
-from lehr.data.io.transports import BUCKETS
+from lehr.data.io.network import ACCESS_DENIED, http_status, hub_token, one_line
+from lehr.data.io.remote import BUCKETS
 from lehr.disk import remove
 from lehr.errors import LehrError
 from lehr.train.checkpoint.hub_history import HubHistory, large_files
