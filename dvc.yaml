@@ -2,7 +2,9 @@
 # The Snakefile is the same pipeline for Snakemake, and either engine reuses what the other built.
 #
 # `plan` writes one spec file a stage, and each stage depends on its own. So a change to params.yaml reruns only
-# the stages whose specs it changes, and this file never needs regenerating.
+# the stages whose specs it changes.
+#
+# lehr keeps its stages here up to date, until you change one of them. You can add your own.
 vars:
   # Any section may be missing from params.yaml. This file gives each a default, and says why it has such a name.
   - workflow/delete-the-empty-section-from-params.yaml
@@ -15,7 +17,10 @@ stages:
     always_changed: true
     params:
       - params.yaml:
-    outs: [.plan/specs]
+    outs:
+      - .plan/specs
+    meta:
+      checksum: 813199a2c3e5ed28ae6ff308545c2565
 
   source:
     foreach: ${sources}
@@ -35,6 +40,32 @@ stages:
         - results/sources
       outs:
         - results/gates/tokenizers/${key}
+
+  mixture_gate:
+    foreach: ${runs}
+    do:
+      cmd: ${env} python -m lehr.stage gates/models/${key}
+      deps:
+        - .plan/specs/gates/models/${key}.json
+        - results/codecs
+        - results/sources
+        - results/tokenizers
+        - results/shards
+      outs:
+        - results/gates/models/${key}
+
+  phase_gate:
+    foreach: ${phases}
+    do:
+      cmd: ${env} python -m lehr.stage gates/models/${key}
+      deps:
+        - .plan/specs/gates/models/${key}.json
+        - results/codecs
+        - results/sources
+        - results/tokenizers
+        - results/shards
+      outs:
+        - results/gates/models/${key}
 
   tokenizer:
     foreach: ${tokenizers}
@@ -69,8 +100,22 @@ stages:
     outs:
       - results/shards/${item.tokenizer}/${item.source}
 
+  pretrained_shards:
+    matrix:
+      model: ${pretrained}
+      source: ${sources}
+    cmd: ${env} python -m lehr.stage shards/${item.model}.model/${item.source}
+    deps:
+      - .plan/specs/shards/${item.model}.model/${item.source}.json
+      - results/models/${item.model}
+      - results/sources/${item.source}
+    outs:
+      - results/shards/${item.model}.model/${item.source}
+
   codec:
-    foreach: [audio, video]
+    foreach:
+      - audio
+      - video
     do:
       cmd: ${env} python -m lehr.stage codecs/${item}
       deps:
@@ -78,19 +123,6 @@ stages:
         - results/sources
       outs:
         - results/codecs/${item}
-
-  mixture_gate:
-    foreach: ${runs}
-    do:
-      cmd: ${env} python -m lehr.stage gates/models/${key}
-      deps:
-        - .plan/specs/gates/models/${key}.json
-        - results/codecs
-        - results/sources
-        - results/tokenizers
-        - results/shards
-      outs:
-        - results/gates/models/${key}
 
   pretrain:
     foreach: ${runs}
@@ -113,19 +145,6 @@ stages:
       outs:
         - results/models/${key}
 
-  phase_gate:
-    foreach: ${phases}
-    do:
-      cmd: ${env} python -m lehr.stage gates/models/${key}
-      deps:
-        - .plan/specs/gates/models/${key}.json
-        - results/codecs
-        - results/sources
-        - results/tokenizers
-        - results/shards
-      outs:
-        - results/gates/models/${key}
-
   phase:
     foreach: ${phases}
     do:
@@ -145,18 +164,6 @@ stages:
         - .plan/specs/models/${key}.json
       outs:
         - results/models/${key}
-
-  pretrained_shards:
-    matrix:
-      model: ${pretrained}
-      source: ${sources}
-    cmd: ${env} python -m lehr.stage shards/${item.model}.model/${item.source}
-    deps:
-      - .plan/specs/shards/${item.model}.model/${item.source}.json
-      - results/models/${item.model}
-      - results/sources/${item.source}
-    outs:
-      - results/shards/${item.model}.model/${item.source}
 
   sft:
     foreach: ${sft}
@@ -265,26 +272,32 @@ stages:
     cmd: ${env} python -m lehr.stage report
     deps:
       - .plan/specs/report.json
-      - results/sources
-      - results/tokenizers
-      - results/shards
-      - results/codecs
-      - results/gates
       - results/audits
-      - results/models
+      - results/codecs
       - results/evals
       - results/exports
+      - results/gates
+      - results/models
+      - results/shards
+      - results/sources
+      - results/tokenizers
     outs:
       - results/manifest.json
-      - results/summary.json: {cache: false}
       - results/dashboard.html
       - results/figures
       - results/tables
-      - results/scaling.csv: {cache: false}
-      - results/scaling.md: {cache: false}
-      - results/scaling.tex: {cache: false}
-      - results/curves.csv: {cache: false}
-      - results/metrics.json: {cache: false}
+      - results/summary.json:
+          cache: false
+      - results/metrics.json:
+          cache: false
+      - results/curves.csv:
+          cache: false
+      - results/scaling.csv:
+          cache: false
+      - results/scaling.md:
+          cache: false
+      - results/scaling.tex:
+          cache: false
 
 metrics: [results/metrics.json]
 

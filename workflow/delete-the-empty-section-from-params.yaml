@@ -4,9 +4,9 @@
 sources: {}
 tokenizers: {}
 runs: {}
-cooldowns: {}
 phases: {}
 pretrained: {}
+cooldowns: {}
 sft: {}
 dpo: {}
 exports: {}

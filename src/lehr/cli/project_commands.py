@@ -21,22 +21,29 @@ Measure = Annotated[bool, typer.Option("--measure", help="Measure this machine's
 def init(
     folder: Annotated[Path | None, typer.Argument(help="Where the project goes, or with --update, is.")] = None,
     preset: Annotated[str, typer.Option(help=f"The params.yaml to start from: {_PRESETS}.")] = "default",
+    copy_rules: Annotated[
+        bool, typer.Option("--copy-rules", help="Give the project its own copy of the Snakemake rules, to edit.")
+    ] = False,
     update: Annotated[
         bool, typer.Option("--update", help="Bring a project's workflow files up to this release, keeping your edits.")
     ] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="With --update: replace edited rules and stages, and save yours in kept/.")
+    ] = False,
 ) -> None:
     """Make a project folder in which Snakemake and DVC both run, or update the workflow files of one."""
-    from lehr.commands.init import init_project
-    from lehr.commands.update import update_project
+    from lehr.commands.init import init_project, update_project
 
     if update:
         if preset != "default":
             raise typer.BadParameter("--update leaves params.yaml alone, so it takes no --preset.")
-        print(*update_project(folder or Path()), sep="\n")
+        print(*update_project(folder or Path(), copy_rules, force), sep="\n")
         return
+    if force:
+        raise typer.BadParameter("--force goes with --update. A new project overwrites nothing.")
     if folder is None:
         raise typer.BadParameter("name a folder for the project.")
-    init_project(folder, preset)
+    init_project(folder, preset, copy_rules)
     print(f"Made {folder}. Edit its params.yaml, check it with `lehr plan`, and run `snakemake --cores all`.")
 
 

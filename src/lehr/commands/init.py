@@ -1,22 +1,26 @@
-"""`lehr init`: a project folder in which both engines run at once."""
+"""`lehr init`, which makes a project in which both engines run at once, and `lehr init --update`.
+
+A project's Snakefile includes lehr's packaged rules, and its dvc.yaml is written from the table of kinds. The few files
+that are copied are the owner's to edit, and an update changes only the lines that are still as a release wrote them.
+"""
 
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
-import lehr
-from lehr.disk import files_under, write_json
+from lehr.disk import remove, write_json
 from lehr.errors import LehrError, nearest
+from lehr.migrations.workflow_files import COPIED_RULES, RELEASED, STAMP, has_copied_rules, signature, with_todays_lines
+from lehr.pipeline.dvc_file import DEFAULTS_FILE, DVC_FILE, state_of, write_dvc_file
+from lehr.pipeline.project import TEMPLATE, check_folder_name, in_checkout
 from lehr.pipeline.store import sources_lock
-from lehr.pipeline.workflow_files import TEMPLATE, check_folder_name
+from lehr.pipeline.store.publishing import back_up
 
-STAMP = "workflow/stamp.json"
-"""Which release a project's workflow files come from, and their text then. `lehr init --update` merges from it."""
-STAMP_FORMAT = 1
 _SCHEMA = "workflow/params.schema.json"
-_DVC_VARS = "workflow/delete-the-empty-section-from-params.yaml"
-_COPIED = ("Snakefile", "dvc.yaml", "profiles", "workflow/rules", "workflow/envs", "workflow/plots", _SCHEMA, _DVC_VARS)
+_RULES = "workflow/rules/lehr.smk"
+_FORCE_ADVICE = "To take lehr's in place of yours, which is then saved under kept/, add --force."
 
 
 def presets() -> dict[str, Path]:
@@ -25,54 +29,55 @@ def presets() -> dict[str, Path]:
     return {"default": TEMPLATE / "params.yaml"} | {file.stem: file for file in files}
 
 
-def template_files() -> dict[str, str]:
-    """The text of each workflow file that a project gets, by its path there."""
-    sources = {".gitignore": TEMPLATE / "workflow" / "gitignore"}
-    for name in _COPIED:
-        if (TEMPLATE / name).is_dir():
-            sources |= {f"{name}/{inner}": TEMPLATE / name / inner for inner in files_under(TEMPLATE / name)}
-        else:
-            sources[name] = TEMPLATE / name
-    return {name: source.read_text(encoding="utf-8") for name, source in sources.items()}
+def original(name: str) -> Path:
+    """Return the file that a project's copy is made from. The checkout's own .gitignore has more lines."""
+    return TEMPLATE / ("workflow/gitignore" if name == ".gitignore" else name)
 
 
-def write_stamp(folder: Path) -> None:
-    """Record that a project's workflow files come from this release."""
-    files = {name: text.splitlines(keepends=True) for name, text in template_files().items()}  # Lines diff well.
-    write_json(folder / STAMP, {"format": STAMP_FORMAT, "lehr": lehr.__version__, "files": files})
-
-
-def require_git() -> None:
-    """Stop on a machine without git."""
-    if shutil.which("git") is None:
-        raise LehrError("`lehr init` needs git, which DVC's experiments are built on. Install it first.")
-
-
-def init_project(folder: Path, preset: str = "default") -> None:
+def init_project(folder: Path, preset: str = "default", copy_rules: bool = False) -> None:
     """Make a project. The folder may exist and hold data, but none of the files that this writes."""
     if preset not in presets():
         raise LehrError(f"There is no preset '{preset}'. {nearest(preset, presets())}")
-    require_git()
+    if shutil.which("git") is None:
+        raise LehrError("`lehr init` needs git, which DVC's experiments are built on. Install it first.")
     check_folder_name(folder.absolute())
     if folder.is_file():
         raise LehrError(f"{folder} is a file. Name a folder.")
-    written = [*_COPIED, STAMP, "params.yaml", "sources.lock"]
+    copied = [*RELEASED, _SCHEMA]
+    written = [*copied, DVC_FILE, DEFAULTS_FILE, "params.yaml", "sources.lock", *([_RULES] if copy_rules else [])]
     for name in written:
-        if (folder / name).exists():
+        if name != ".gitignore" and (folder / name).exists():
             raise LehrError(
                 f"{folder / name} exists, and `lehr init` overwrites nothing. Name another folder, or to bring a "
                 "project's workflow files up to this release, add --update."
             )
-    for name, text in template_files().items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        with (folder / name).open("a", encoding="utf-8") as file:
-            if file.tell():  # Only a .gitignore can be there already. Its last line may lack its end.
-                file.write("\n")
-            file.write(text)
-    write_stamp(folder)
+    for name in copied:
+        file = folder / name
+        earlier = file.read_bytes() + b"\n" if file.exists() else b""  # A .gitignore's last line may lack its end.
+        _write(file, earlier + original(name).read_bytes())
+    if copy_rules:
+        _copy_rules(folder)
+    write_dvc_file(folder)
     shutil.copyfile(presets()[preset], folder / "params.yaml")
     write_json(folder / "sources.lock", {"format": sources_lock.FORMAT, "paths": {}})
-    set_up_engines(folder, [*written, ".gitignore"])
+    set_up_engines(folder, written)
+
+
+def _copy_rules(folder: Path) -> None:
+    """Have the Snakefile include a copy of the packaged rules."""
+    snakefile = (folder / "Snakefile").read_bytes() if (folder / "Snakefile").exists() else b""
+    if b"include: PACKAGED_RULES" not in snakefile or (folder / _RULES).exists():
+        raise LehrError(f"{folder} has its own rules already, or no Snakefile that includes lehr's.")
+    _write(folder / _RULES, original(_RULES).read_bytes())
+    _write(folder / "Snakefile", snakefile.replace(b"include: PACKAGED_RULES", f'include: "{_RULES}"'.encode()))
+
+
+def _write(file: Path, content: bytes) -> None:
+    """Replace a file in one step. It is never written through, since its backup is a hard link."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    partial = file.with_name(f".{file.name}.tmp")
+    partial.write_bytes(content)
+    partial.replace(file)
 
 
 def set_up_engines(folder: Path, files: list[str]) -> None:
@@ -97,3 +102,69 @@ def _git(folder: Path, *arguments: str) -> None:
     result = subprocess.run(["git", *arguments], cwd=folder, capture_output=True, text=True, check=False)
     if result.returncode:
         raise LehrError(f"`git {arguments[0]}` failed in {folder}: {result.stderr.strip() or result.stdout.strip()}")
+
+
+def update_project(folder: Path, copy_rules: bool = False, force: bool = False) -> list[str]:
+    """Bring the workflow files up to this release, and return a line on each that changed, or that was held back.
+
+    A file that the owner has deleted stays deleted. With `force`, edited rules and DVC stages give way to lehr's.
+    """
+    if not (folder / "params.yaml").is_file():
+        raise LehrError(f"{folder} has no params.yaml, so it is no lehr project. `lehr init {folder}` makes one.")
+    report = list(_update_dvc_file(folder, force))
+    if not in_checkout(folder):  # Its other files are the originals.
+        report += [*_update_rules(folder, force), *_update_copies(folder)]
+        remove(folder / STAMP)
+    if copy_rules:
+        _copy_rules(folder)
+        report.append(f"{_RULES}: added, and yours to edit")
+    if not report:
+        return ["The workflow files are up to date."]
+    return [*report, "This trains nothing again. See the changes with `git diff`, and commit them."]
+
+
+def _update_dvc_file(folder: Path, force: bool) -> Iterator[str]:
+    state = state_of(folder) if (folder / DVC_FILE).exists() else "deleted"
+    if state in ("outdated", "unmarked") or (force and state != "current"):
+        write_dvc_file(folder)
+        yield f"{DVC_FILE}: updated"
+    elif state == "edited":
+        yield f"{DVC_FILE}: stays as it is, since you have changed lehr's stages. {_FORCE_ADVICE}"
+
+
+def _update_rules(folder: Path, force: bool) -> Iterator[str]:
+    """Put the packaged rules in place of the copies that an earlier release made. They go all together, or all stay."""
+    snakefile = folder / "Snakefile"
+    if not snakefile.exists() or not has_copied_rules(snakefile.read_bytes()):
+        return
+    today = original("Snakefile").read_bytes()
+    updated = with_todays_lines("Snakefile", snakefile.read_bytes(), today)
+    rules = {name: (folder / name).read_bytes().splitlines() for name in COPIED_RULES if (folder / name).exists()}
+    edited = [name for name, lines in rules.items() if signature(lines) not in COPIED_RULES[name]]
+    if updated is None:
+        edited.append("Snakefile")
+    if edited and not force:
+        yield f"{', '.join(edited)}: has your edits, so the project keeps its copy of the rules. {_FORCE_ADVICE}"
+        return
+    for name in edited:
+        back_up(folder, name)
+    _write(snakefile, updated or today)
+    yield "Snakefile: updated, to include lehr's packaged rules"
+    for name in rules:
+        remove(folder / name)
+        yield f"{name}: removed"
+
+
+def _update_copies(folder: Path) -> Iterator[str]:
+    for name in (*RELEASED, _SCHEMA):
+        saved = (folder / name).read_bytes() if (folder / name).exists() else None
+        if saved is None or (name == "Snakefile" and has_copied_rules(saved)):
+            continue
+        today = original(name).read_bytes()
+        updated = today if name == _SCHEMA else with_todays_lines(name, saved, today)
+        if updated is None:
+            if len(RELEASED[name]) > 1 and name != "Snakefile":  # Lest the owner miss a change of lehr's.
+                yield f"{name}: has your edits, and stays as it is. This release's is {original(name)}"
+        elif updated.splitlines() != saved.splitlines():
+            _write(folder / name, updated)
+            yield f"{name}: updated"

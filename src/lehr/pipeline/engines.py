@@ -7,6 +7,7 @@ from typing import Any
 from lehr.console import say, warn
 from lehr.disk import files_under, remove, write_json, write_text
 from lehr.errors import LehrError
+from lehr.pipeline.dvc_file import require_fit
 from lehr.pipeline.edits.changes import FIXED_FAULT
 from lehr.pipeline.edits.restart import NO_FULL_CHECKPOINT
 from lehr.pipeline.kinds import RESULT_FOLDERS
@@ -14,16 +15,12 @@ from lehr.pipeline.launch import torchrun_arguments
 from lehr.pipeline.memory.limits import memory_warnings
 from lehr.pipeline.plan.build import Plan, make_plan
 from lehr.pipeline.plan.training_specs import repeats_in_plan
-from lehr.pipeline.project import MANIFEST, REPORT, Project
+from lehr.pipeline.project import MANIFEST, REPORT, VERSIONED_BY_GIT, Project, check_folder_name, in_checkout
 from lehr.pipeline.stage_secrets import hand_down_secrets
 from lehr.pipeline.stage_status import StageStatus, stage_statuses
-from lehr.pipeline.store.code_hash import in_checkout
 from lehr.pipeline.store.contents import discard_counts
 from lehr.pipeline.store.entries import keep_edited_files
 from lehr.pipeline.store.publishing import added_files, keep_aside
-from lehr.pipeline.workflow_files import check_folder_name, missing_dvc_stages
-
-_VERSIONED_BY_GIT = ("summary.json", "metrics.json", "curves.csv", "scaling.csv", "scaling.md", "scaling.tex")
 
 
 def check(project: Project, overrides: dict[str, Any] | None = None) -> tuple[Plan, dict[str, StageStatus]]:
@@ -154,13 +151,11 @@ def _write_launch_files(project: Project, plan: Plan, stage: str, status: StageS
 def plan_for_dvc(project: Project) -> None:
     """Check the plan and write it out. This is the first stage of dvc.yaml."""
     plan, standings = check(project)
-    problems = missing_dvc_stages(project, plan)
-    if problems:
-        raise LehrError("\n".join(problems))
+    require_fit(project, plan.params)
     tell(plan, standings)
     tell_memory(standings, on_cluster=False)
     write_plan(project, plan, standings)
     if in_checkout(project.root):  # Its .gitignore has all results, and an experiment leaves out what git ignores.
-        write_text(project.results / ".gitignore", "".join(f"!/{name}\n" for name in _VERSIONED_BY_GIT))
+        write_text(project.results / ".gitignore", "".join(f"!/{name}\n" for name in VERSIONED_BY_GIT))
     for stage in standings:
         keep_aside(project, stage, added_files(project, stage), "DVC empties the folders that it writes")

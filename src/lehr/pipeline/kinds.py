@@ -1,11 +1,14 @@
 """The table of stage kinds. The plan and the runner read it, and the Snakemake rules and dvc.yaml are made from it.
 
-A new kind takes a row here, a module in `stages/` and a spec in `plan/`. Users type the names of rules and of DVC
-stages, and dvc.lock holds the latter, so neither can change.
+A new kind takes a row here, a module in `stages/` and a spec in `plan/`. A training method needs none of these, since
+its row comes from `lehr.params.methods`. Users type the names of rules and of DVC stages, and dvc.lock holds the
+latter, so neither can change.
 """
 
 from dataclasses import dataclass
 from typing import Literal
+
+from lehr.params.methods import METHODS, Method
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,13 @@ class Loop:
     """The folders under results/ that hold all that such a stage may need."""
     name: str = ""
     """Its name in dvc.yaml, where that is not its rule's."""
+
+    @property
+    def sections(self) -> list[str]:
+        """The sections of params.yaml that it loops over."""
+        if isinstance(self.over, dict):
+            return list(self.over.values())
+        return [self.over] if isinstance(self.over, str) else []
 
 
 @dataclass(frozen=True)
@@ -40,7 +50,7 @@ class StageKind:
     """A kind of work, which one module does for any number of stages."""
 
     name: str
-    """The name of its module. It is in every fingerprint, so it can never change."""
+    """It is in every fingerprint, so it can never change."""
     revision: int
     """Raise this when a fault is fixed. Stored results are then built again, but for those that a migration spares."""
     folder: str | None
@@ -49,11 +59,13 @@ class StageKind:
     """Empty for a kind that runs by another kind's rule, and for the report, which is the same in every project."""
     trains: bool = False
     """Whether it runs the training loop. Such work can resume, and `lehr gc` asks before it deletes any."""
+    own_module: str = ""
+    """Its `module`, where that is not the one of its name in `stages/`."""
 
     @property
     def module(self) -> str:
         """The module whose `run(context)` does the work."""
-        return f"lehr.pipeline.stages.{self.name}"
+        return self.own_module or f"lehr.pipeline.stages.{self.name}"
 
 
 _MODEL = "models/${key}"
@@ -136,19 +148,19 @@ _EXPORT = Rule(
 )
 
 
-def fine_tune(name: str, revision: int, description: str) -> StageKind:
-    """The kind of a training method that starts from a model. Its section, its rule and its DVC stage share `name`."""
-    rule = Rule(name, description, [Loop(name, _MODEL, (_PARENT,))], "torchrun", priority=1)
-    return StageKind(name, revision, "models", (rule,), trains=True)
+def _kind_of(method: Method) -> StageKind:
+    other_models = [f"models/${{item.{setting}}}" for setting in method.other_models]
+    loop = Loop(method.name, _MODEL, (_PARENT, *other_models))
+    rule = Rule(method.name, method.description, [loop], "torchrun", priority=1)
+    return StageKind(method.name, method.revision, "models", (rule,), trains=True, own_module=method.module)
 
 
 _MODEL_KINDS = (
     StageKind("pretrain", 1, "models", (_PRETRAIN, _COOLDOWN, _PHASE), trains=True),
     StageKind("pretrained", 2, "models", (_PRETRAINED,)),
-    fine_tune("sft", 2, "Fine-tune a model."),
-    fine_tune("dpo", 2, "Fine-tune a model on pairs of a better and a worse reply."),
+    *map(_kind_of, METHODS.values()),
 )
-_MODEL_SECTIONS = [str(loop.over) for kind in _MODEL_KINDS for rule in kind.rules for loop in rule.loops]
+_MODEL_SECTIONS = [loop.sections[0] for kind in _MODEL_KINDS for rule in kind.rules for loop in rule.loops]
 _EVALUATE = Rule(
     "evaluate",
     "Score a model.",
@@ -180,9 +192,7 @@ KINDS = {
 
 RULES = {rule.name: rule for kind in KINDS.values() for rule in kind.rules}
 RESULT_FOLDERS = sorted({kind.folder for kind in KINDS.values() if kind.folder is not None})
-LOOPED_SECTIONS = list(
-    dict.fromkeys(loop.over for rule in RULES.values() for loop in rule.loops if isinstance(loop.over, str))
-)
+LOOPED_SECTIONS = list({section: None for rule in RULES.values() for loop in rule.loops for section in loop.sections})
 """The sections of params.yaml whose entries are stages."""
 STAGE_SECTIONS = [*LOOPED_SECTIONS, "media", "evals", "report"]
 """Those, and the other sections that hold stages' settings."""

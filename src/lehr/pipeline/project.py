@@ -1,13 +1,21 @@
-"""Where a project keeps its files."""
+"""Where a project keeps its files, and where lehr has its own."""
 
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from lehr.errors import LehrError
+
 REPORT = "report"
 REPORT_FOLDERS = ("figures", "tables")
 """The folders in results/ that the report writes. Its other files lie beside the other stages' folders."""
+VERSIONED_BY_GIT = ("summary.json", "metrics.json", "curves.csv", "scaling.csv", "scaling.md", "scaling.tex")
+"""The report's small files, which stay out of DVC's cache."""
 MANIFEST = "manifest.json"
+
+PACKAGE = Path(__file__).parent.parent
+TEMPLATE = PACKAGE / "template" if (PACKAGE / "template").exists() else PACKAGE.parent.parent
+"""The workflow files and the presets. A wheel carries the checkout's own, and an editable install reads them there."""
 
 
 @dataclass(frozen=True)
@@ -48,3 +56,16 @@ class Project:
     def launch_file(self, stage: str) -> Path:
         """How to run a stage. No DVC stage depends on this file."""
         return self.root / ".plan" / "launch" / f"{stage}.json"
+
+
+def in_checkout(root: Path) -> bool:
+    """Whether a project holds the very source that is running, so that editing it is the experiment."""
+    return PACKAGE.resolve() == (root / "src" / "lehr").resolve()
+
+
+def check_folder_name(root: Path) -> None:
+    """Refuse a project's path if it has braces. Both engines put the path through `str.format`, and crash on them."""
+    try:
+        str(root).format()
+    except (LookupError, ValueError, AttributeError):
+        raise LehrError(f"{root} has {{ or }} in it, which neither Snakemake nor DVC can take. Rename it.") from None

@@ -8,9 +8,9 @@ from lehr.pipeline.edits.restart import NO_FULL_CHECKPOINT, latest_training, res
 from lehr.pipeline.edits.resume import Forecast
 from lehr.pipeline.kinds import KINDS
 from lehr.pipeline.plan.build import Plan
-from lehr.pipeline.project import Project
+from lehr.pipeline.project import Project, in_checkout
 from lehr.pipeline.spec import Artefact, Spec
-from lehr.pipeline.store.code_hash import code_hashes, in_checkout
+from lehr.pipeline.store.code_hash import code_hashes
 from lehr.pipeline.store.contents import StoreContents, artefact_if_any
 from lehr.pipeline.store.entries import Code, Entry
 from lehr.pipeline.store.locks import store_lock

@@ -1,4 +1,4 @@
-"""The plan, in the terms that the Snakefile's rules use."""
+"""The plan, in the terms that the Snakemake rules use. Projects may hold copies of those, so these names are fixed."""
 
 import logging
 import os
@@ -7,17 +7,21 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from lehr.console import say
 from lehr.errors import LehrError, explaining_disk_errors
+from lehr.pipeline.dvc_file import UPDATE_ADVICE
 from lehr.pipeline.engines import check, tell, tell_how_to_share, tell_memory, write_plan
-from lehr.pipeline.project import MANIFEST, REPORT, Project
+from lehr.pipeline.kinds import RULES
+from lehr.pipeline.project import MANIFEST, REPORT, TEMPLATE, Project
 from lehr.pipeline.runner import run_stage
 from lehr.pipeline.startup import lasting
 from lehr.pipeline.store.contents import artefact_if_any
 from lehr.pipeline.store.locks import try_lock
-from lehr.pipeline.workflow_files import missing_rules
+
+PACKAGED_RULES = TEMPLATE / "workflow" / "rules" / "lehr.smk"
+"""What a project's Snakefile includes."""
 
 # The scheduler says these for every job, and no setting silences them alone.
 _CHATTER = (
@@ -32,23 +36,6 @@ _CHATTER = (
     "Warning: the following output files of rule stage_file",
 )
 _INTERRUPTED = "Terminating processes on user request"
-_DESCRIPTIONS = {
-    "source": "Read a source, and split it by the hashes of its documents.",
-    "tokenizer_gate": "Record the sources that a tokenizer trains on.",
-    "tokenizer": "Train or fetch a tokenizer.",
-    "audit": "Report how well a tokenizer suits each source and language.",
-    "shards": "Tokenise a source.",
-    "codec": "Fit the audio quantiser or the video encoder.",
-    "mixture_gate": "Record the shards of a model's mixture, and keep held-out text out of it.",
-    "pretrain": "Train a model from scratch.",
-    "cooldown": "Decay the learning rate from a trunk's branch point.",
-    "phase": "Train a model on, with another mixture.",
-    "sft": "Fine-tune a model.",
-    "dpo": "Fine-tune a model on pairs of a better and a worse reply.",
-    "pretrained": "Bring in a model from the Hub or a folder.",
-    "export": "Write a model in the formats that other tools load.",
-    "evaluate": "Score a model.",
-}
 
 
 class Workflow:
@@ -64,9 +51,9 @@ class Workflow:
         with _stopping_on_errors():
             with lasting():
                 self.plan, self.standings = check(self.project, config)
-            problems = missing_rules(self.project, self.plan)
-            if problems:
-                raise LehrError("\n".join(problems))
+            # A stage of each rule that the plan needs. An entry goes as the Snakefile defines that rule.
+            self._without_rule = {spec.rule or spec.kind: stage for stage, spec in self.plan.specs.items()}
+            del self._without_rule[REPORT]
             # Snakemake's own lock outlives a kill, and this one does not.
             self.lock = try_lock(self.project.work / "snakemake.lock") if main_process else None
             if self.lock is not None:
@@ -75,9 +62,9 @@ class Workflow:
 
     def claim(self) -> None:
         """Stop if another Snakemake is at work here, and say what will not fit. A dry run does not call this."""
+        if self.lock is None:
+            _stop("another snakemake is running in this project. Wait for it, or stop it.")
         with _stopping_on_errors():
-            if self.lock is None:
-                raise LehrError("another snakemake is running in this project. Wait for it, or stop it.")
             tell_memory(self.standings, self.plan.on_cluster())
             for stage, status in self.standings.items():
                 if self._is_idle(stage) and not status.published:
@@ -92,12 +79,15 @@ class Workflow:
             tell_how_to_share(self.project)
 
     def describe(self, rules: Iterable[Any]) -> None:
-        """Give each rule its line in `--list-rules`. One from `use rule` would have its base rule's docstring."""
+        """Give each rule its line in `--list-rules`, which a rule that is made in a loop cannot have as a docstring."""
         for rule in rules:
-            rule.docstring = _DESCRIPTIONS.get(rule.name, rule.docstring)
+            self._without_rule.pop(rule.name, None)
+            if rule.name in RULES:
+                rule.docstring = RULES[rule.name].description
 
     def stages(self, rule: str) -> str:
         """Return the wildcard's constraint for a rule."""
+        self._without_rule.pop(rule, None)
         ids = [stage for stage, spec in self.plan.specs.items() if (spec.rule or spec.kind) == rule]
         return "|".join(map(re.escape, ids)) or "(?!)"
 
@@ -117,6 +107,7 @@ class Workflow:
         """
 
         def inputs_of(wildcards: Any) -> list[Any]:
+            self._require_rules()
             status = self.standings[wildcards.get("stage", REPORT)]
             launch = self.project.launch_file(status.spec.id).relative_to(self.project.root)
             paths = [str(launch), *self._manifests(need.stage for need in status.spec.needs.values())]
@@ -133,6 +124,12 @@ class Workflow:
             return list(map(ancient, paths)) if self.standings[stage].published else paths
 
         return inputs_of
+
+    def _require_rules(self) -> None:
+        """Stop if a project's copy of the rules lacks one. Snakemake would take that rule's stale results for fresh."""
+        if self._without_rule:
+            rule, stage = self._without_rule.popitem()
+            _stop(f"params.yaml needs the stage {stage}, and the Snakefile has no rule `{rule}`. {UPDATE_ADVICE}")
 
     def _manifests(self, stages: Iterable[str]) -> list[str]:
         folders = [self.project.folder(stage) for stage in dict.fromkeys(stages) if not self._is_idle(stage)]
@@ -161,5 +158,9 @@ def _stopping_on_errors() -> Iterator[None]:
         with explaining_disk_errors():
             yield
     except LehrError as error:
-        say(f"error: {error}")
-        os._exit(1)  # Snakemake would print a traceback for any exception, SystemExit included.
+        _stop(str(error))
+
+
+def _stop(message: str) -> NoReturn:
+    say(f"error: {message}")
+    os._exit(1)  # Snakemake would print a traceback for any exception, SystemExit included.

@@ -4,20 +4,14 @@ import ast
 from collections.abc import Iterable
 from pathlib import Path
 
-import lehr
 from lehr.disk import digest
 from lehr.pipeline.kinds import KINDS
+from lehr.pipeline.project import PACKAGE
 from lehr.pipeline.store.file_hashes import remembered
 from lehr.registry.source_hash import code_lines
 
-PACKAGE = Path(lehr.__file__).parent
 # These carry a stage's inputs and outputs, or its messages, and cannot change its result.
 _PLUMBING = {"lehr", "lehr.console", "lehr.errors", "lehr.pipeline.context", "lehr.pipeline.kinds"}
-
-
-def in_checkout(root: Path) -> bool:
-    """Whether the project holds the very source that is running, so that editing it is the experiment."""
-    return PACKAGE.resolve() == (root / "src" / "lehr").resolve()
 
 
 def code_hashes(kinds: Iterable[str], cache: Path) -> dict[str, str]:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from lehr.console import warn
+from lehr.console import say, warn
 from lehr.disk import files_under, link, remove
 from lehr.pipeline.project import MANIFEST, REPORT, REPORT_FOLDERS, Project
 from lehr.pipeline.spec import Artefact
@@ -80,23 +80,30 @@ def keep_aside(project: Project, stage: str, names: Iterable[str], because: str)
     saved = {}
     for name in names:
         source = project.folder(stage) / name
-        saved[source.relative_to(project.root)] = _keep(project, stage, name).relative_to(project.root)
+        saved[source.relative_to(project.root)] = _keep(source, project.root / KEPT / stage, name).relative_to(
+            project.root
+        )
     for source, target in list(saved.items())[:_MOST_NAMED]:
         warn(f"{source} is saved as {target}, because {because}.")
     if len(saved) > _MOST_NAMED:
         warn(f"{len(saved) - _MOST_NAMED:,} more files of {stage} are saved under {KEPT}/.")
 
 
-def _keep(project: Project, stage: str, name: str) -> Path:
+def back_up(root: Path, name: str) -> None:
+    """Save a workflow file that is about to be replaced or deleted, and tell the user where it is."""
+    target = _keep(root / name, root / KEPT / "before-update", name)
+    say(f"The earlier {name} is saved as {target.relative_to(root)}.")
+
+
+def _keep(source: Path, folder: Path, name: str) -> Path:
     """Save one file, beside any other version of it that was saved before. Return its place."""
-    source = project.folder(stage) / name
-    target = project.root / KEPT / stage / name
+    target = folder / name
     version = 1
     while target.exists():
         if filecmp.cmp(source, target, shallow=False):
             return target
         version += 1
-        target = project.root / KEPT / f"{stage}.{version}" / name
+        target = folder.with_name(f"{folder.name}.{version}") / name
     link(source, target)
     return target
 
