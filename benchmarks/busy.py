@@ -38,8 +38,8 @@ def measure(shape, seconds):
     from lehr.model.transformer import Transformer
     from lehr.params.model import Shape
     from lehr.params.optimizer import OptimizerSettings
-    from lehr.train.cpu import tune_cpu
     from lehr.train.optim.optimizers import build_optimizer
+    from lehr.train.parallel.ranks import tune_cpu
 
     tune_cpu(hardware.cores())
     model = Transformer(Shape(**shape), VOCABULARY)

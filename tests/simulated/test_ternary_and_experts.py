@@ -29,7 +29,7 @@ TERNARY = {"pattern": "N", "weights": "ternary"}
 EXPERTS = {"pattern": "N", "experts": 4, "expert_passes": 3, "expert_width": 16, "codebook": 16}
 # The `ternary` preset, but narrow. The number of launches depends on the width only through the number of stacks.
 PRESET = {"weights": "ternary", "layers": 12, "experts": 8, "expert_passes": 4, "expert_width": 16, "codebook": 64}
-MAC_WAITS = ("lehr.model.language_model:", "lehr.train.optim.optimizers:")
+MAC_WAITS = ("lehr.model.language_model:", "lehr.train.optim.rules:")
 
 
 class Periodic:

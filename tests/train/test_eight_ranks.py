@@ -15,7 +15,7 @@ from train.tiny import MUON, make_job
 
 from lehr.model import devices
 from lehr.params.runtime import Runtime
-from lehr.train.optim import optimizers
+from lehr.train.optim import muon
 from lehr.train.parallel.ranks import Ranks
 from lehr.train.parallel.sharded import local
 from lehr.train.step import Stepper
@@ -125,7 +125,7 @@ def test_under_fsdp_no_blocks_whole_weights_outlive_its_forward_pass(stepper_of)
 def split_muons_work(stepper):
     """As on GPUs."""
     for rule in stepper.optimizer.rules:
-        if isinstance(rule, optimizers.Muon):
+        if isinstance(rule, muon.Muon):
             rule.splits_work = True
 
 
@@ -134,7 +134,7 @@ def test_each_rank_orthogonalises_an_eighth_of_the_matrices(stepper_of, monkeypa
     stepper, seen = stepper_of(MUON, parallelism=parallelism), []
     if parallelism == "ddp":
         split_muons_work(stepper)
-    monkeypatch.setattr(optimizers, "orthogonalize", lambda stack, steps, dtype: seen.append(len(stack)) or stack)
+    monkeypatch.setattr(muon, "orthogonalize", lambda stack, steps, dtype: seen.append(len(stack)) or stack)
     stepper.step(1, 0.1, 0)
     assert sum(seen) == 4 * LAYERS / RANKS
 

@@ -9,7 +9,7 @@ from train.tiny import assert_same, make_job, power_cut, run, terminate
 
 from lehr.errors import LehrError
 from lehr.pipeline.spec import Artefact, Need
-from lehr.train.checkpoint import log_parts, mirror_backends
+from lehr.train.checkpoint import on_disk, remotes
 from lehr.train.checkpoint.on_disk import Checkpoint
 
 STEPS = 30
@@ -17,7 +17,7 @@ STEPS = 30
 
 @pytest.fixture(autouse=True)
 def small_parts(monkeypatch):
-    monkeypatch.setattr(log_parts, "PART_BYTES", 500)
+    monkeypatch.setattr(on_disk, "PART_BYTES", 500)
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,7 @@ def assert_resumed(resumed, unbroken, step):
 
 
 def test_late_saves_write_no_more_of_the_log_than_early_ones(tmp_path, monkeypatch):
-    written, write_log = [], log_parts.write_log
+    written, write_log = [], on_disk.write_log
 
     def measure(log, folder, earlier_parts):
         checksums = write_log(log, folder, earlier_parts)
@@ -85,7 +85,7 @@ def test_a_long_log_in_one_file_is_read_and_only_parts_need_the_new_format(tmp_p
         return json.loads((checkpoint.folder / "checkpoint.json").read_text())["format"]
 
     with monkeypatch.context() as patch:
-        patch.setattr(log_parts, "PART_BYTES", 2**20)
+        patch.setattr(on_disk, "PART_BYTES", 2**20)
         assert format_of(cut_short(tmp_path)[-1]) == 1
     assert_resumed(run(tmp_path, job()), unbroken, 20)
     assert format_of(checkpoints(tmp_path)[-1]) == 2
@@ -100,13 +100,13 @@ def test_the_parts_of_another_log_are_not_taken(tmp_path):
 
 
 def test_each_part_goes_to_the_mirror_once_and_an_empty_machine_resumes(tmp_path, unbroken, monkeypatch):
-    uploaded, change = [], mirror_backends.FsspecFolder.change
+    uploaded, change = [], remotes.FsspecFolder.change
 
     def record(self, add, delete):
         uploaded.extend(Path(name).name for name in add)
         change(self, add, delete)
 
-    monkeypatch.setattr(mirror_backends.FsspecFolder, "change", record)
+    monkeypatch.setattr(remotes.FsspecFolder, "change", record)
     url = str(tmp_path / "mirror")
     run(tmp_path / "first", job({9: terminate}), mirror=url)
     first = run(tmp_path / "first", job({19: terminate}), mirror=url)

@@ -14,7 +14,7 @@ from lehr.data.io import network
 from lehr.data.io import network as hub_access
 from lehr.data.io.remote import explained
 from lehr.errors import LehrError
-from lehr.train.checkpoint import mirror, mirror_backends
+from lehr.train.checkpoint import mirror, remotes
 from lehr.train.parallel.ranks import Ranks
 
 TOKEN = "hf_" + "madeUpForThisTest" * 2
@@ -83,7 +83,7 @@ def test_an_empty_machine_goes_on_and_ends_with_every_branch_point(tmp_path, url
         assert not list(tmp_path.glob(f"{name}/checkpoints/.*"))
     local = tmp_path / "whole/checkpoints"
     files = {str(file.relative_to(local)) for file in local.glob("*/*")}
-    assert mirror_backends.open_remote(f"{url}/tiny").files() == files | {"mirror.json"}
+    assert remotes.open_remote(f"{url}/tiny").files() == files | {"mirror.json"}
 
 
 def test_other_settings_under_the_same_name_stop_the_run(tmp_path):
@@ -185,7 +185,7 @@ def test_a_repository_stores_only_the_checkpoints_that_it_shows(tmp_path, hub):
 
 
 def test_content_that_another_model_or_a_tag_has_is_not_freed(tmp_path, hub):
-    trunk, cooldown = (mirror_backends.open_remote(f"hf://me/runs/{name}") for name in ("trunk", "cooldown"))
+    trunk, cooldown = (remotes.open_remote(f"hf://me/runs/{name}") for name in ("trunk", "cooldown"))
     put(trunk, tmp_path, "step-1/model.safetensors", b"tagged")
     hub.tags["kept"] = dict(hub.files)
     hub.uploaded["sha"] = b"the user's own history"
@@ -196,19 +196,19 @@ def test_content_that_another_model_or_a_tag_has_is_not_freed(tmp_path, hub):
 
 
 def test_a_refusal_to_free_storage_is_said_once_and_made_up_for(tmp_path, hub, capsys):
-    folder = mirror_backends.open_remote("hf://me/runs/trunk")
+    folder = remotes.open_remote("hf://me/runs/trunk")
     hub.trouble = lambda method, path: 403 if "lfs-files" in path else None
     for content in (b"a", b"b", b"c"):
         put(folder, tmp_path, "step-1/model.safetensors", content)
     printed = capsys.readouterr().err
-    assert printed.count("still count as storage") == 1 and TOKEN not in printed and folder.keeps_history
+    assert printed.count("still count as storage") == 1 and TOKEN not in printed
     hub.trouble = lambda method, path: None
     put(folder, tmp_path, "step-1/model.safetensors", b"d")
-    assert list(hub.uploaded.values()) == [b"d"] and not folder.keeps_history
+    assert list(hub.uploaded.values()) == [b"d"]
 
 
 def test_a_bucket_is_private_and_keeps_the_old_checkpoint_until_the_new_one_is_there(tmp_path, hub):
-    base, other = (mirror_backends.open_remote(f"hf://buckets/me/runs/{name}") for name in ("base", "base2"))
+    base, other = (remotes.open_remote(f"hf://buckets/me/runs/{name}") for name in ("base", "base2"))
     put(other, tmp_path, "step-9/model.safetensors", b"other")
     put(base, tmp_path, "step-1/model.safetensors", b"old")
     hub.trouble = lambda method, path: method == "ADD"

@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from lehr.params.optimizer import OptimizerSettings
-from lehr.train.optim.muon import orthogonalize
-from lehr.train.optim.optimizers import AdamW, Muon, Optimizer
+from lehr.train.optim.muon import Muon, orthogonalize
+from lehr.train.optim.optimizers import Optimizer
+from lehr.train.optim.rules import AdamW
 
 # The first three steps of Polar Express (Amsel et al. 2025).
 STEPS = [

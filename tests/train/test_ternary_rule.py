@@ -8,8 +8,7 @@ from torch import nn
 from lehr.errors import LehrError
 from lehr.model.ternary.ternary_layers import Ternary
 from lehr.params.optimizer import OptimizerSettings
-from lehr.train.optim.ternary_audit import audit
-from lehr.train.optim.ternary_rule import TernaryRule, count_votes
+from lehr.train.optim.ternary import TernaryRule, audit, count_votes
 
 GO = torch.zeros(())
 

@@ -14,7 +14,7 @@ from lehr.model.kernels import stacks
 from lehr.model.ternary.ternary_layers import Ternary, stacks_of
 from lehr.model.transformer import Transformer
 from lehr.params.model import Shape
-from lehr.train.optim.ternary_rule import RoundingNoise
+from lehr.train.optim.ternary import RoundingNoise
 
 # Neither 5 nor the group divides the sizes of its matrices, so each has padding of its own within a stack.
 SHAPE = {"weights": "ternary", "group": 7, "experts": 4, "expert_passes": 2, "expert_width": 11, "codebook": 16}

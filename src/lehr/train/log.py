@@ -1,4 +1,4 @@
-"""The training log, train.jsonl, which has one row per step, and what follows from it: divergence and the best step."""
+"""The training log, train.jsonl, and what follows from its rows: divergence, the best step and overfitting."""
 
 import json
 import math
@@ -6,15 +6,35 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from lehr.disk import write_text
 from lehr.errors import LehrError
 from lehr.params.training import Guards
-from lehr.train.overfitting import Upturn, upturn
 
 Row = dict[str, Any]
 _MIN_STEPS_FOR_MEAN = 10  # The mean loss of fewer steps is too noisy to end a run.
+# Scores wobble from step to step while the learning rate is high. Between a run's best and its last, this much is more.
+_CLEAR_RISE = 0.01
+REMEDY = (
+    "To export or fine-tune the best step, give the model `keep: best`, which trains nothing again. To do better "
+    "than that, add text, or train for fewer epochs."
+)
+
+
+class Upturn(NamedTuple):
+    """A run's best validation score, and its latest, which is clearly worse."""
+
+    best_step: int
+    best: float
+    step: int
+    latest: float
+
+    def __str__(self) -> str:
+        return (
+            f"its validation score was best at step {self.best_step:,}, with {self.best:.3f}, and has risen to "
+            f"{self.latest:.3f} by step {self.step:,}"
+        )
 
 
 def read_rows(path: Path) -> Iterator[Row]:
@@ -46,8 +66,8 @@ class TrainingLog:
         """The steps whose loss or gradient was not finite, without the `overflows`."""
         self.overflows = 0
         """The steps that were skipped because fp16's loss scale was too high."""
-        self.scores: list[tuple[float, int]] = []
-        """Each mean validation score, with its step. A cooldown's start with its trunk's."""
+        self.scores: dict[int, float] = {}
+        """Each mean validation score, by its step. A cooldown's start with its trunk's."""
         self.latest_scores: dict[str, float | None] = {}
         """The latest validation scores, by name."""
         self.eval_sizes: dict[int, int | None] = {}
@@ -62,25 +82,26 @@ class TrainingLog:
         if path is not None:
             write_text(path, "")
 
-    @property
-    def best(self) -> tuple[float, int] | None:
-        """The lowest mean validation score of the run's own steps, and its step."""
-        return min(((score, step) for score, step in self.scores if step > self.first), default=None)
-
     def best_step_until(self, last: int) -> int | None:
         """Return the step with the lowest mean validation score up to a step, also if that is one of a trunk's."""
-        earlier = [(score, step) for score, step in self.scores if step <= last]
-        return min(earlier)[1] if earlier else None
+        earlier = [step for step in self.scores if step <= last]
+        return min(earlier, key=self.scores.__getitem__, default=None)
 
     @property
     def best_step(self) -> int | None:
-        """The step with the lowest mean validation score."""
-        return self.best[1] if self.best else None
+        """The one of the run's own steps that has the lowest mean validation score."""
+        own = [step for step in self.scores if step > self.first]
+        return min(own, key=self.scores.__getitem__, default=None)
 
     @property
     def upturn(self) -> Upturn | None:
         """The best score and the latest, if the latest is clearly worse."""
-        return upturn(self.best, self.scores[-1] if self.scores else None)
+        if self.best_step is None:
+            return None
+        best, latest_step = self.scores[self.best_step], max(self.scores)
+        if self.scores[latest_step] <= best * (1 + _CLEAR_RISE):
+            return None
+        return Upturn(best_step=self.best_step, best=best, step=latest_step, latest=self.scores[latest_step])
 
     def add(self, rows: Iterable[Row]) -> None:
         """Take rows in order, up to the one at which the run diverges."""
@@ -90,8 +111,14 @@ class TrainingLog:
                 self._record(row)
                 self.tell(row)
                 lines.append(json.dumps(row, allow_nan=False) + "\n")
-        if self.path is not None:
-            _append(self.path, lines)
+        if self.path is None:
+            return
+        try:
+            with self.path.open("a", encoding="utf-8") as file:
+                file.writelines(lines)
+        except OSError as error:
+            problem = f"could not write {self.path}: {error.strerror}"
+            raise LehrError(f"{problem}. Make room, and run the same command to go on.") from None
 
     def _record(self, row: Row) -> None:
         self.step = row["step"]
@@ -126,7 +153,7 @@ class TrainingLog:
         self.latest_scores = row["evals"]
         scores = list(row["evals"].values())
         if scores and None not in scores:
-            self.scores.append((fmean(scores), self.step))
+            self.scores[self.step] = fmean(scores)
 
     def _check_finite(self, row: Row) -> None:
         too_many_skipped = self.skipped_in_a_row > self.guards.max_skipped
@@ -150,13 +177,3 @@ class TrainingLog:
             self.divergence = (
                 f"the mean loss was {mean:.3g} at step {self.step}, above the limit of {self.max_loss:.3g}"
             )
-
-
-def _append(path: Path, lines: list[str]) -> None:
-    try:
-        with path.open("a", encoding="utf-8") as file:
-            file.writelines(lines)
-    except OSError as error:
-        raise LehrError(
-            f"could not write {path}: {error.strerror}. Make room, and run the same command to go on."
-        ) from None

@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, nn
 
 from lehr.commands.gpu_check.processes import Result
-from lehr.data.sft.pairs import Example
+from lehr.data.sft.examples import Example
 from lehr.data.tokenizer.tokenizer import Tokenizer, save_bytes_tokenizer
 from lehr.data.tokens.stream import Mixture, Windows
 from lehr.evaluate.text import score_text

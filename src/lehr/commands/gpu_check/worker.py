@@ -28,7 +28,7 @@ from lehr.commands.gpu_check import paths, study, timing
 from lehr.commands.gpu_check.command import TIMINGS
 from lehr.commands.gpu_check.processes import Options, Result, kill_tree
 from lehr.model.devices import claim, total_memory
-from lehr.train.cpu import tune_cpu
+from lehr.train.parallel.ranks import tune_cpu
 from lehr.train.precision import choose_precision
 from lehr.train.utilisation import device_name
 

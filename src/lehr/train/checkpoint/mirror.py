@@ -9,6 +9,7 @@ upload never replaces another checkpoint, and only those older than the uploader
 """
 
 import threading
+import uuid
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -18,20 +19,17 @@ from pathlib import Path
 from typing import TypeVar
 
 from lehr.console import say, short, warn
-from lehr.data.io.network import Outage, retrying, retrying_until
-from lehr.disk import link_tree, read_json, remove, write_json
+from lehr.data.io.network import Outage, one_line, retrying, retrying_until
+from lehr.disk import file_digest, link, link_tree, read_json, remove, write_json
 from lehr.errors import LehrError
-from lehr.train.checkpoint.log_parts import PART_NAME
-from lehr.train.checkpoint.mirror_backends import open_remote
-from lehr.train.checkpoint.mirrored_log import MirroredLog
-from lehr.train.checkpoint.on_disk import FILES, INDEX, STATE, Checkpoint
-from lehr.train.checkpoint.timeline import Timeline
+from lehr.train.checkpoint.on_disk import FILES, INDEX, PART_NAME, STATE, Checkpoint
+from lehr.train.checkpoint.remotes import open_remote
+from lehr.train.checkpoint.timeline import NAME, Timeline
 
 T = TypeVar("T")
 
 FORMAT = 1
 MARKER = "mirror.json"
-_UPLOADS_PER_REPORT = 20
 
 Contents = dict[str, set[str]]
 """The names of each checkpoint's files, by the name of its folder."""
@@ -60,18 +58,18 @@ class Mirror:
         self.scratch = scratch
         self.code = code
         self.remote = open_remote(self.url)
-        self.log = MirroredLog(self.remote, scratch / "log")
         self.contents = self._with_retries(self._connect)
         """What the mirror held when it was last listed or changed."""
         self.damaged: set[str] = set()
         """The checkpoints whose remote copies proved to be damaged, and must go up again."""
+        self.intact_parts: set[str] = set()
+        """The parts of the log that this process has uploaded, or has read back."""
         self.uploads = 0
         self.bytes = 0
         self.failure: str | None = None
         """Why the last attempt to upload failed, if it did."""
         self._check_same_run()
 
-        self.uploads_requested = 0
         self.pending: _Upload | None = None
         self.closing = threading.Event()
         self.changed = threading.Condition()
@@ -90,12 +88,15 @@ class Mirror:
         if not names or names[0] in self.damaged:
             return False
         name = names[0]
-        files = self.contents[name]
         say(f"fetching step {target.step} from {self.url}")
         target.folder.mkdir(parents=True)
-        for file in files:
+        for file in self.contents[name]:
             self._with_retries(partial(self.remote.get, f"{name}/{file}", target.folder / file))
-        self._with_retries(partial(self.log.download, target))
+        if parts := target.log_parts:
+            listing = self._with_retries(self.remote.files)
+            for part, checksum in parts.items():  # One that is missing or torn then counts as damage.
+                if part.name in listing and self._with_retries(partial(self._fetch_part, part.name, checksum)):
+                    link(self.scratch / part.name, part)
         return True
 
     def check_code(self, fetched: Checkpoint) -> None:
@@ -108,8 +109,7 @@ class Mirror:
 
     def upload(self, checkpoints: Sequence[Checkpoint]) -> None:
         """Have the mirror brought in line with these checkpoints, without waiting for it."""
-        self.uploads_requested += 1
-        staging = self.scratch / f"order-{self.uploads_requested}"
+        staging = self.scratch / uuid.uuid4().hex
         wanted: Contents = {}
         for checkpoint in checkpoints:
             name = checkpoint.folder.name
@@ -136,7 +136,8 @@ class Mirror:
             remove(self.scratch)
             if self.failure:
                 warn(f"{self.url} lacks the newest checkpoint, which is only on this machine. {self.failure}")
-            self._report()
+            if self.bytes:
+                say(f"{self.url}: {short(self.bytes)}B of checkpoints uploaded.")
 
     def _connect(self) -> Contents:
         """List the mirror for the first time, and give a new one its marker."""
@@ -176,7 +177,7 @@ class Mirror:
             except LehrError:
                 raise
             except Exception as error:  # Even a missing file may be an outage, as some file systems report one.
-                raise Outage(self.remote.explain(error)) from None
+                raise Outage(one_line(error)) from None
 
         try:
             return retrying()(attempt)
@@ -210,7 +211,7 @@ class Mirror:
         try:
             self._synchronise(upload)
         except Exception as error:
-            reason = self.remote.explain(error)
+            reason = one_line(error)
             if self.failure is None:
                 warn(f"could not upload to {self.url}. Training goes on, and the upload is retried. {reason}")
             self.failure = reason
@@ -235,19 +236,17 @@ class Mirror:
             present = contents.get(name, set())
             to_add, to_delete = self._changes_to(name, present, upload)
             if STATE in to_add:
-                add |= self.log.lacking(Checkpoint(upload.staging / name), listing)
+                add |= self._lacking_parts(Checkpoint(upload.staging / name), listing)
             # FILES ends with the index, so a checkpoint counts only while all of its other files are there.
             add |= {f"{name}/{file}": upload.staging / name / file for file in FILES if file in to_add}
             delete += [f"{name}/{file}" for file in reversed(FILES) if file in to_delete]
             contents[name] = (present | to_add) - to_delete
         if add or delete:
             self.remote.change(add, delete)
-            self.log.whole.update(filter(PART_NAME.fullmatch, add))
+            self.intact_parts.update(filter(PART_NAME.fullmatch, add))
             self.damaged -= {path.partition("/")[0] for path in add}
             self.uploads += 1
             self.bytes += sum(file.stat().st_size for file in add.values())
-            if self.uploads % _UPLOADS_PER_REPORT == 0 and not self.closing.is_set():
-                self._report()
         self.contents = {name: files for name, files in contents.items() if files}
 
     def _changes_to(self, name: str, present: set[str], upload: _Upload) -> tuple[set[str], set[str]]:
@@ -267,13 +266,28 @@ class Mirror:
             return wanted, to_delete
         return set(), to_delete
 
-    def _report(self) -> None:
-        if not self.bytes:
-            return
-        message = f"{self.url}: {short(self.bytes)}B of checkpoints uploaded."
-        if self.remote.keeps_history:
-            message += " The Hub counts deleted ones as storage until the repository's history is squashed."
-        say(message)
+    def _lacking_parts(self, checkpoint: Checkpoint, listing: set[str]) -> dict[str, Path]:
+        """Return the log's parts, by name, that must go up before a checkpoint does."""
+        lacking = {}
+        for part, checksum in checkpoint.log_parts.items():
+            # A kill can tear an upload, so an earlier process's part is believed only once it has been read.
+            is_there = part.name in listing and (
+                part.name in self.intact_parts or self._fetch_part(part.name, checksum)
+            )
+            if not is_there:
+                lacking[part.name] = part
+        return lacking
+
+    def _fetch_part(self, name: str, checksum: str) -> bool:
+        """Download a part of the log into `scratch`, unless it is there already. Return whether it is intact."""
+        copy = self.scratch / name
+        if name not in self.intact_parts or not copy.exists():
+            self.remote.get(name, copy)
+            if file_digest(copy) != checksum:
+                remove(copy)
+                return False
+            self.intact_parts.add(name)
+        return True
 
 
 def _contents_of(listing: set[str]) -> Contents:
@@ -286,7 +300,7 @@ def _contents_of(listing: set[str]) -> Contents:
     contents = defaultdict(set)
     for path in listing:
         folder, _, file = path.partition("/")
-        if Checkpoint.NAME.fullmatch(folder) and file in FILES:
+        if NAME.fullmatch(folder) and file in FILES:
             contents[folder].add(file)
     return dict(contents)
 

@@ -1,22 +1,27 @@
-"""One checkpoint on disk: safetensors and JSON, with checksums, that appears whole or not at all."""
+"""One checkpoint on disk: safetensors and JSON, with checksums, that appears whole or not at all.
 
+It holds a copy of the training log. That only grows, so each megabyte of it becomes a part that never changes,
+`train-NUMBER-HASH.jsonl`. A checkpoint takes an earlier one's parts as hard links, and writes only what is new. The
+rows after the last part are its `train.jsonl`, which for a short run is the whole log.
+"""
+
+import hashlib
+import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, BinaryIO
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from lehr.disk import file_digest, flush, link_tree, read_json, remove, write_json
+from lehr.disk import file_digest, flush, link, link_tree, read_json, remove, write_json
 from lehr.errors import LehrError, check_format
-from lehr.train.checkpoint import timeline
-from lehr.train.checkpoint.log_parts import LOG as LOG
-from lehr.train.checkpoint.log_parts import PART_NAME, write_log
 from lehr.train.log import Row, read_rows
-from lehr.train.parallel.sharded import is_sharded
+from lehr.train.parallel.sharded import is_sharded, read_shards
 
 FORMAT = 2
 """Format 2 added the parts of a long log. A checkpoint that has none is still written as format 1."""
@@ -24,7 +29,10 @@ WEIGHTS = "model.safetensors"
 STATE = "optimizer.safetensors"
 INDEX = "checkpoint.json"
 """It holds the format, the step, the other files' checksums and the caller's notes."""
+LOG = "train.jsonl"
 FILES = (WEIGHTS, STATE, LOG, INDEX)
+PART_NAME = re.compile(r"train-\d{6}-[0-9a-f]{12}\.jsonl")
+PART_BYTES = 2**20
 _OPTIONAL_PREFIX = "loss_scaler."  # Precision is a runtime setting, so a resume may gain or lose the scaler.
 
 Tensors = dict[str, Tensor]
@@ -41,7 +49,6 @@ class Checkpoint:
     """
 
     folder: Path
-    NAME: ClassVar = timeline.NAME
 
     @property
     def step(self) -> int:
@@ -54,21 +61,24 @@ class Checkpoint:
         return STATE in self.files
 
     @property
+    def checksums(self) -> dict[str, str]:
+        """Those that its index lists, by file. There are none if the index is unreadable."""
+        try:
+            return dict(read_json(self.folder / INDEX)["sha256"])
+        except (LehrError, KeyError, TypeError, ValueError):
+            return {}
+
+    @property
     def files(self) -> set[str]:
         """Those of FILES that its index lists or, if the index is unreadable, that are there."""
-        try:
-            checksums = read_json(self.folder / INDEX)["sha256"]
+        if checksums := self.checksums:
             return {INDEX, *checksums} & set(FILES)
-        except (LehrError, KeyError, TypeError):
-            return {name for name in FILES if (self.folder / name).exists()}
+        return {name for name in FILES if (self.folder / name).exists()}
 
     @property
     def log_parts(self) -> dict[Path, str]:
         """The files that come before its train.jsonl in the log, in order, with their checksums."""
-        try:
-            checksums = dict(read_json(self.folder / INDEX)["sha256"])
-        except (LehrError, KeyError, TypeError, ValueError):  # `damage` reports it.
-            return {}
+        checksums = self.checksums
         return {self.folder / name: checksums[name] for name in sorted(checksums) if PART_NAME.fullmatch(name)}
 
     def rows(self) -> Iterator[Row]:
@@ -79,15 +89,8 @@ class Checkpoint:
     def write(
         self, weights: Tensors, state: Tensors | None, log: Path, earlier: "Checkpoint | None" = None, **notes: Any
     ) -> None:
-        """Save a full checkpoint or, if `state` is None, a snapshot. It shares the log's parts with an `earlier` one.
-
-        The files go into a hidden folder, which takes the real name once they are all on the disk. A failure, such as
-        a full disk, raises OSError and leaves everything else as it was.
-        """
-        partial = self.folder.with_name(f".{self.folder.name}")
-        remove(partial)
-        try:
-            partial.mkdir(parents=True)
+        """Save a full checkpoint or, if `state` is None, a snapshot. It shares its log with an `earlier` one."""
+        with self._replacing() as partial:
             _save(weights, partial / WEIGHTS)
             if state is not None:
                 _save(state, partial / STATE)
@@ -96,32 +99,21 @@ class Checkpoint:
                 checksums |= write_log(log, partial, earlier.log_parts if earlier else {})
             version = FORMAT if any(map(PART_NAME.fullmatch, checksums)) else 1
             write_json(partial / INDEX, {"format": version, "step": self.step, "sha256": checksums, **notes})
-            for file in partial.iterdir():
-                flush(file)
-            flush(partial)
-
-            self.delete()
-            partial.rename(self.folder)
-            flush(self.folder.parent)
-        finally:
-            remove(partial)
 
     def damage(self) -> str | None:
         """Check the files against their checksums. Return what is wrong, or None if all is well."""
         try:
             index = read_json(self.folder / INDEX)
-            version = index["format"]
-            checksums = dict(index["sha256"])
+            version, checksums = index["format"], dict(index["sha256"])
         except (LehrError, KeyError, TypeError, ValueError):
             return f"{INDEX} is missing or unreadable"
         check_format(version, FORMAT, self.folder)
-        names = [WEIGHTS]
+        files = [self.folder / WEIGHTS]
         if self.full:
-            names += [STATE, LOG, *(part.name for part in self.log_parts)]
-        for name in names:
-            file = self.folder / name
-            if not file.exists() or file_digest(file) != checksums.get(name):
-                return f"{name} does not match its checksum"
+            files += [self.folder / STATE, self.folder / LOG, *self.log_parts]
+        for file in files:
+            if not file.exists() or file_digest(file) != checksums.get(file.name):
+                return f"{file.name} does not match its checksum"
         return None
 
     def read(self, weights: dict[str, Tensor], state: dict[str, Tensor] | None = None) -> dict[str, Any]:
@@ -138,22 +130,15 @@ class Checkpoint:
 
     def convert_state(self, live: Tensors, convert: StateConverter) -> None:
         """Rewrite the checkpoint if its optimiser state has other tensors than the live one."""
-        with safe_open(self.folder / STATE, "pt") as file:
-            mismatches = set(file.keys()) ^ set(live)
-        if all(name.startswith(_OPTIONAL_PREFIX) for name in mismatches):
+        if not _mismatches(self.folder / STATE, live):
             return
-        partial = self.folder.with_name(f".{self.folder.name}")
-        remove(partial)
-        link_tree(self.folder, partial)
-        remove(partial / STATE)  # It may be a link to another run's file, which must not be written through.
-        _save(convert(load_file(self.folder / STATE), live), partial / STATE)
-        index = read_json(partial / INDEX)
-        index["sha256"][STATE] = file_digest(partial / STATE)
-        write_json(partial / INDEX, index)
-        for name in (STATE, INDEX):
-            flush(partial / name)
-        self.delete()
-        partial.rename(self.folder)
+        with self._replacing() as partial:
+            link_tree(self.folder, partial)
+            remove(partial / STATE)  # It may be a link to another run's file, which must not be written through.
+            _save(convert(load_file(self.folder / STATE), live), partial / STATE)
+            index = read_json(partial / INDEX)
+            index["sha256"][STATE] = file_digest(partial / STATE)
+            write_json(partial / INDEX, index)
 
     def strip(self) -> None:
         """Turn the checkpoint into a snapshot."""
@@ -173,33 +158,47 @@ class Checkpoint:
             self.folder.rename(hidden)
             remove(hidden)
 
+    @contextmanager
+    def _replacing(self) -> Iterator[Path]:
+        """Give a hidden folder, which takes the checkpoint's place once its files are all on the disk.
+
+        A failure, such as a full disk, raises OSError and leaves everything else as it was.
+        """
+        partial = self.folder.with_name(f".{self.folder.name}")
+        remove(partial)
+        try:
+            partial.mkdir(parents=True)
+            yield partial
+            for path in (*partial.iterdir(), partial):
+                flush(path)
+            self.delete()
+            partial.rename(self.folder)
+            flush(self.folder.parent)
+        finally:
+            remove(partial)
+
 
 def _save(tensors: Tensors, path: Path) -> None:
     # safetensors refuses tensors that share memory, as Muon's do. Only those are copied.
-    tensors_at_address = Counter(_address(tensor) for tensor in tensors.values())
-    on_cpu = {}
-    for name, tensor in tensors.items():
-        shares_memory = tensors_at_address[_address(tensor)] > 1
-        on_cpu[name] = tensor.to("cpu", copy=shares_memory).contiguous()
+    addresses = {name: tensor.untyped_storage().data_ptr() for name, tensor in tensors.items()}
+    sharers = Counter(addresses.values())
+    on_cpu = {name: each.to("cpu", copy=sharers[addresses[name]] > 1).contiguous() for name, each in tensors.items()}
     try:
         save_file(on_cpu, path)
     except SafetensorError as error:
         raise OSError(str(error)) from None
 
 
-def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
-
-
 def _load(path: Path, live: Tensors) -> None:
     """Copy a file's tensors into the live ones of the same names. Under FSDP, each rank reads its own rows."""
     sharded = {}
     with safe_open(path, "pt") as file:
-        saved_names = set(file.keys())
-        _check_names(path, saved_names, set(live))
-        for name, tensor in live.items():
-            if name not in saved_names:  # It is optional.
-                continue
+        mismatches = _mismatches(path, live)
+        if mismatches:
+            problem = "lacks" if mismatches[0] in live else "has the unknown tensor"
+            raise LehrError(f"{path} {problem} {mismatches[0]} ({len(mismatches)} mismatches in all).")
+        for name in sorted(live.keys() & file.keys()):
+            tensor = live[name]
             saved_shape = file.get_slice(name).get_shape()
             if saved_shape != list(tensor.shape):
                 raise LehrError(f"{path}: {name} is {saved_shape}, and should be {list(tensor.shape)}.")
@@ -208,13 +207,50 @@ def _load(path: Path, live: Tensors) -> None:
             else:
                 tensor.copy_(file.get_tensor(name))
     if sharded:
-        from lehr.train.parallel.fsdp import read_shards
-
         read_shards(path.parent, sharded)
 
 
-def _check_names(path: Path, saved_names: set[str], live_names: set[str]) -> None:
-    mismatches = sorted(name for name in saved_names ^ live_names if not name.startswith(_OPTIONAL_PREFIX))
-    if mismatches:
-        problem = "lacks" if mismatches[0] in live_names else "has the unknown tensor"
-        raise LehrError(f"{path} {problem} {mismatches[0]} ({len(mismatches)} mismatches in all).")
+def _mismatches(path: Path, live: Tensors) -> list[str]:
+    """List the tensors that only one of a file and the live ones has, without those that are optional."""
+    with safe_open(path, "pt") as file:
+        return sorted(name for name in live.keys() ^ set(file.keys()) if not name.startswith(_OPTIONAL_PREFIX))
+
+
+def write_log(log: Path, folder: Path, earlier_parts: Mapping[Path, str]) -> dict[str, str]:
+    """Copy a log into a checkpoint's folder, and return the checksums of the files that this makes.
+
+    `earlier_parts` holds another checkpoint's parts, in order, with their checksums. They are linked if the log begins
+    with them.
+    """
+    checksums = {}
+    with log.open("rb") as source:
+        if _skip_parts(source, earlier_parts):
+            for part, checksum in earlier_parts.items():
+                link(part, folder / part.name)
+                checksums[part.name] = checksum
+        while True:
+            rows = source.read(PART_BYTES) + source.readline()
+            checksum = hashlib.sha256(rows).hexdigest()
+            is_rest = len(rows) < PART_BYTES
+            # Rows hold timings, so two machines' parts differ. The hash keeps them apart on a mirror.
+            name = LOG if is_rest else f"train-{len(checksums):06d}-{checksum[:12]}.jsonl"
+            (folder / name).write_bytes(rows)
+            checksums[name] = checksum
+            if is_rest:
+                return checksums
+
+
+def _skip_parts(log: BinaryIO, parts: Mapping[Path, str]) -> bool:
+    """If a log begins with these parts, move past them and return True. Else stay at its start.
+
+    Only the last part is compared. No other log has the same rows, with the same timings, at the same place.
+    """
+    if not parts:
+        return False
+    sizes = [part.stat().st_size for part in parts]
+    last_checksum = list(parts.values())[-1]
+    log.seek(sum(sizes[:-1]))
+    if hashlib.sha256(log.read(sizes[-1])).hexdigest() == last_checksum:
+        return True
+    log.seek(0)
+    return False

@@ -1,12 +1,16 @@
-"""The arithmetic of Muon (Jordan et al. 2024): momentum whose singular values are all brought near one.
+"""Muon (Jordan et al. 2024): momentum whose singular values are all brought near one."""
 
-The rule that calls these functions is `optimizers.Muon`.
-"""
+from functools import partial
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from lehr.model.kernels import matmul
+from lehr.model.kernels.torch_private import foreach_mul_, foreach_sub_
+from lehr.params.optimizer import OptimizerSettings
+from lehr.train.optim.rules import Rule
+from lehr.train.parallel.sharded import is_sharded, local, on_whole_matrices, rows_of, split_between_ranks
 
 # Polar Express (Amsel et al. 2025): each step maps a singular value s to a*s + b*s^3 + c*s^5, with its own (a, b, c).
 _COEFFICIENTS = (
@@ -16,6 +20,69 @@ _COEFFICIENTS = (
     (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
     (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
 )
+
+
+class Muon(Rule):
+    """Muon for matrices of one shape, which are stacked so that they are orthogonalised together.
+
+    It is not compiled: a whole stack takes a few dozen launches, and nearly all of their time is matrix products.
+    """
+
+    shardable = True
+
+    def __init__(
+        self, parameters: dict[str, Tensor], lr: float, settings: OptimizerSettings, dtype: torch.dtype
+    ) -> None:
+        self.parameters = parameters
+        self.lr = lr
+        self.settings = settings
+        self.decay = settings.weight_decay
+        self.dtype = dtype
+        first = next(iter(parameters.values()))
+        self.first = first
+        """One of the matrices, which shows the shape and the sharding of all."""
+        local_rows = local(first)
+        self.momentum = local_rows.new_zeros(len(parameters), *local_rows.shape)  # [matrices, rows, columns]
+        self.energy = local_rows.new_zeros(len(parameters), len(local_rows), 1)  # [matrices, rows, 1]
+        # The rows of a tall orthogonal matrix are shorter than 1. This factor restores their mean square.
+        self.aspect = max(1.0, first.shape[0] / first.shape[1]) ** 0.5
+        # Under DDP every rank has every gradient. GPUs exchange the results far faster than they could compute them.
+        self.splits_work = first.device.type == "cuda" and dist.is_initialized() and not is_sharded(first)
+
+    def state(self) -> dict[str, Tensor]:
+        """Return each matrix's momentum, and its `energy`: the running mean square of each row's updates."""
+        state = {}
+        for kind, stack in (("momentum", self.momentum), ("energy", self.energy)):
+            for index, name in enumerate(self.parameters):
+                state[f"{name}.{kind}"] = rows_of(self.first, stack[index])
+        return state
+
+    def step(self, multiplier: float, skip: Tensor) -> None:
+        """Update the matrices. Every change is multiplied by `go`, so a skipped step needs no branch on the host."""
+        settings = self.settings
+        go = 1 - skip
+        gradient = torch.stack(self.local_gradients())  # [matrices, rows, columns]
+        gradient.nan_to_num_(0.0, 0.0, 0.0).mul_(go)  # NaN times 0 would still be NaN.
+        self.momentum.lerp_(gradient, (1 - settings.momentum) * go)
+        update = gradient.lerp_(self.momentum, settings.momentum) if settings.nesterov else self.momentum
+
+        def direction(stack: Tensor, energy: Tensor) -> Tensor:
+            polar_factor = partial(orthogonalize, steps=settings.orthogonal_steps, dtype=self.dtype)
+            stack = split_between_ranks(polar_factor, stack, self.dtype) if self.splits_work else polar_factor(stack)
+            if settings.normalize_rows:
+                return even_out(stack, energy, 0.05 * go)
+            return stack
+
+        if is_sharded(self.first):
+            update = on_whole_matrices(direction, update, self.energy, len(self.first))
+        else:
+            update = direction(update, self.energy)
+        lr = self.lr * multiplier * go
+        weights = [local(parameter) for parameter in self.parameters.values()]
+        if self.decay:
+            foreach_mul_(weights, 1 - lr * self.decay)
+        scaled_update = update * (lr * self.aspect)
+        foreach_sub_(weights, scaled_update.contiguous().unbind())
 
 
 def _times(left: Tensor, right: Tensor) -> Tensor:

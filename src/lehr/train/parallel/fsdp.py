@@ -1,7 +1,6 @@
 """FSDP2, for a model whose weights, gradients and optimiser state outgrow one device."""
 
 import copy
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -9,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -21,7 +19,7 @@ from lehr.train.checkpoint.on_disk import Checkpoint
 from lehr.train.objective import cross_entropy
 from lehr.train.optim.optimizers import Optimizer
 from lehr.train.parallel.ranks import Ranks
-from lehr.train.parallel.sharded import is_sharded
+from lehr.train.parallel.sharded import is_sharded, join_shards, write_shard
 from lehr.train.parallel.strategy import Parallelism, Tensors
 
 
@@ -159,48 +157,3 @@ def in_lockstep(model: Any, ranks: Ranks) -> Iterator[None]:
         hook.remove()
     for unit in (*model.layers(), model):
         unit.reshard()
-
-
-@contextmanager
-def _planning_alone() -> Iterator[None]:
-    """Wrap a `no_dist` call of torch's checkpointing: hide its warning, and raise the error behind its own.
-
-    With `no_dist`, each rank plans for itself. Planning together would send pickles between the ranks.
-    """
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            yield
-    except dcp.CheckpointException as error:
-        cause, _traceback = next(iter(error.failures.values()))
-        raise cause from None
-
-
-def write_shard(tensors: dict[str, Tensor], scratch: Path, rank: int) -> None:
-    """Write this rank's rows of the sharded tensors into a folder that all ranks share."""
-    shards = {name: tensor for name, tensor in tensors.items() if is_sharded(tensor)}
-    folder = scratch / f"rank-{rank}"
-    with _planning_alone():
-        writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
-        dcp.save(shards, storage_writer=writer, no_dist=True)
-    for file in folder.glob("*.safetensors"):
-        file.rename(scratch / f"{rank:05d}-{file.name}")
-
-
-def join_shards(tensors: dict[str, Tensor], scratch: Path) -> dict[str, Tensor]:
-    """Join all ranks' rows into whole tensors on the CPU, so that a checkpoint is the same under every layout.
-
-    torch's own consolidation refuses integer tensors and loses scalars.
-    """
-    whole = {}
-    for name, tensor in tensors.items():
-        if is_sharded(tensor):
-            whole[name] = torch.empty(tensor.shape, dtype=tensor.dtype)
-    read_shards(scratch, whole)
-    return tensors | whole
-
-
-def read_shards(folder: Path, live: dict[str, Tensor]) -> None:
-    """Fill tensors from a folder's files. For a sharded tensor, only this rank's rows are read."""
-    with _planning_alone():
-        dcp.load(live, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), no_dist=True)

@@ -1,7 +1,9 @@
-"""The processes that torchrun started, and what they decide together."""
+"""The processes that torchrun started, how each sets torch up, and what they decide together."""
 
+import ctypes
 import json
 import os
+import platform
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -14,11 +16,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lehr.contention import share_cores
 from lehr.disk import digest
 from lehr.errors import LehrError
 from lehr.model.devices import claim
 from lehr.model.kernels.torch_private import default_store
-from lehr.train.cpu import tune_cpu
 
 T = TypeVar("T")
 
@@ -27,6 +29,9 @@ _TIMEOUT = timedelta(hours=2)
 _PEER_GONE = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Socket closed|Read error|remote process exited")
 _CONTAINERS: dict[str, Any] = {"dict": dict, "list": list, "tuple": tuple, "set": set}
 LAST_WORDS = 5.0  # Seconds that a rank leaves another to explain a failure. torchrun ends the wait as soon as it has.
+# The options of `mallopt`, from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 @dataclass(frozen=True)
@@ -183,3 +188,17 @@ def _first_to_say(message: str) -> bool:
         ranks_that_said_it = default_store().add(f"lehr/error/{digest(message)}", 1)
         return ranks_that_said_it == 1
     return True
+
+
+def tune_cpu(threads: int) -> None:
+    """Set the threads, flush denormals and keep freed memory. Call it before torch starts its threads."""
+    torch.set_flush_denormal(True)  # Small probabilities and moments otherwise slow a CPU many times over.
+    torch.set_num_threads(threads)
+    share_cores(threads)
+    user_tuned_malloc = any(name.startswith("MALLOC_") and name.endswith("THRESHOLD_") for name in os.environ)
+    has_glibc = platform.libc_ver()[0] == "glibc"
+    if has_glibc and not user_tuned_malloc and not torch.cuda.is_available():
+        # Or glibc hands freed activations back to the kernel, which costs a page fault for each 4 kB of them.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # Larger blocks still go back, so that they cannot fragment the heap.

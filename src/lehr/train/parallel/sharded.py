@@ -1,7 +1,10 @@
 """Tensors and work that are spread over the ranks. Nothing here imports FSDP, which takes seconds."""
 
 import math
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -81,3 +84,50 @@ def _all_to_all(sent: Tensor) -> Tensor:
     received = torch.empty_like(sent)
     dist.all_to_all_single(received, sent)
     return received
+
+
+@contextmanager
+def _checkpointing_alone() -> Iterator[Any]:
+    """Give torch's checkpointing for a `no_dist` call: hide its warning, and raise the error behind its own.
+
+    With `no_dist`, each rank plans for itself. Planning together would send pickles between the ranks.
+    """
+    import torch.distributed.checkpoint as dcp
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            yield dcp
+    except dcp.CheckpointException as error:
+        cause, _traceback = next(iter(error.failures.values()))
+        raise cause from None
+
+
+def write_shard(tensors: dict[str, Tensor], scratch: Path, rank: int) -> None:
+    """Write this rank's rows of the sharded tensors into a folder that all ranks share."""
+    shards = {name: tensor for name, tensor in tensors.items() if is_sharded(tensor)}
+    folder = scratch / f"rank-{rank}"
+    with _checkpointing_alone() as dcp:
+        writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
+        dcp.save(shards, storage_writer=writer, no_dist=True)
+    for file in folder.glob("*.safetensors"):
+        file.rename(scratch / f"{rank:05d}-{file.name}")
+
+
+def join_shards(tensors: dict[str, Tensor], scratch: Path) -> dict[str, Tensor]:
+    """Join all ranks' rows into whole tensors on the CPU, so that a checkpoint is the same under every layout.
+
+    torch's own consolidation refuses integer tensors and loses scalars.
+    """
+    whole = {}
+    for name, tensor in tensors.items():
+        if is_sharded(tensor):
+            whole[name] = torch.empty(tensor.shape, dtype=tensor.dtype)
+    read_shards(scratch, whole)
+    return tensors | whole
+
+
+def read_shards(folder: Path, live: dict[str, Tensor]) -> None:
+    """Fill tensors from a folder's files. For a sharded tensor, only this rank's rows are read."""
+    with _checkpointing_alone() as dcp:
+        dcp.load(live, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), no_dist=True)

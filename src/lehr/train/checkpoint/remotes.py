@@ -1,8 +1,8 @@
 """The places that a mirror can lie in: a Hub bucket, a Hub repository, or anything that fsspec reaches."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, Protocol
 
 from lehr.console import warn
@@ -10,7 +10,6 @@ from lehr.data.io.network import ACCESS_DENIED, http_status, hub_token, one_line
 from lehr.data.io.remote import BUCKETS
 from lehr.disk import remove
 from lehr.errors import LehrError
-from lehr.train.checkpoint.hub_history import HubHistory, large_files
 
 
 class Remote(Protocol):
@@ -18,9 +17,6 @@ class Remote(Protocol):
 
     A method that cannot tell its answer raises an error. That is a LehrError if trying again is of no use.
     """
-
-    keeps_history: bool
-    """Whether deleted files still take room."""
 
     def files(self) -> set[str]:
         """List the files in the folder and in its subfolders, as relative paths."""
@@ -30,9 +26,6 @@ class Remote(Protocol):
 
     def change(self, add: Mapping[str, Path], delete: Sequence[str]) -> None:
         """Upload, then delete, each in the order given, or else all in one step."""
-
-    def explain(self, error: BaseException) -> str:
-        """Describe an error in one line that holds no secret."""
 
 
 def open_remote(url: str) -> Remote:
@@ -44,8 +37,6 @@ def open_remote(url: str) -> Remote:
 
 class FsspecFolder:
     """A folder on any file system. Credentials are the file system's own business."""
-
-    keeps_history = False
 
     def __init__(self, url: str) -> None:
         import fsspec
@@ -64,12 +55,12 @@ class FsspecFolder:
             return set()
         files = set()
         for entry in entries:
-            name = _basename(entry["name"])
+            name = PurePosixPath(entry["name"]).name
             if entry["type"] != "directory":
                 files.add(name)
             elif name.startswith("step-"):
                 inside = self.fs.ls(f"{self.root}/{name}", detail=False)
-                files |= {f"{name}/{_basename(path)}" for path in inside}
+                files |= {f"{name}/{PurePosixPath(path).name}" for path in inside}
         return files
 
     def get(self, name: str, target: Path) -> None:
@@ -88,24 +79,13 @@ class FsspecFolder:
             with suppress(OSError):  # It is not empty, or the file system has no folders.
                 self.fs.rmdir(f"{self.root}/{folder}")
 
-    def explain(self, error: BaseException) -> str:
-        """Describe an error, without the queries of signed URLs."""
-        return one_line(error)
-
-
-def _basename(path: str) -> str:
-    return path.rstrip("/").rpartition("/")[2]
-
 
 class HubBucket:
     """A folder of `hf://buckets/OWNER/NAME`. A bucket has no history. One that is missing is made, privately."""
 
-    keeps_history = False
-
     def __init__(self, url: str) -> None:
-        parts = url.removeprefix(BUCKETS).split("/")
-        self.bucket = "/".join(parts[:2])
-        self.root = "/".join(parts[2:])
+        owner, name, self.root = url.removeprefix(BUCKETS).split("/", 2)
+        self.bucket = f"{owner}/{name}"
         self.api = _hub_client(self.bucket)
 
     def files(self) -> set[str]:
@@ -137,9 +117,85 @@ class HubBucket:
         for name in delete:
             self.api.batch_bucket_files(self.bucket, delete=[f"{self.root}/{name}"])
 
-    def explain(self, error: BaseException) -> str:
-        """Describe an error, without the token or the queries of signed URLs."""
-        return one_line(error)
+
+class HubFolder:
+    """A folder of `hf://OWNER/NAME` or `hf://datasets/OWNER/NAME`. A repository that is missing is made, privately."""
+
+    def __init__(self, url: str) -> None:
+        self.kind = "dataset" if url.startswith("hf://datasets/") else "model"
+        owner, name, self.root = url.removeprefix("hf://").removeprefix("datasets/").split("/", 2)
+        self.repo = f"{owner}/{name}"
+        self.api = _hub_client(self.repo)
+        self.unwanted: set[str] = set()
+        """The SHA-256 of each content that is still to be freed."""
+        self.large_files: dict[str, str] = {}
+        """The SHA-256 of each large file in the last listing, by its path in the repository."""
+
+    def files(self) -> set[str]:
+        """List the files. Only the Hub's own word that the folder or the repository is missing counts as that."""
+        from huggingface_hub import RepoFile
+        from huggingface_hub.errors import RemoteEntryNotFoundError, RepositoryNotFoundError
+
+        with _needing_access(self.repo):
+            try:
+                tree = list(self.api.list_repo_tree(self.repo, self.root, recursive=True, repo_type=self.kind))
+            except RemoteEntryNotFoundError:
+                return set()
+            except RepositoryNotFoundError:  # Or it is hidden from this token, and then making it fails.
+                self.api.create_repo(self.repo, private=True, repo_type=self.kind)
+                return set()
+        self.large_files = _large_files(tree)
+        return {entry.path.removeprefix(f"{self.root}/") for entry in tree if isinstance(entry, RepoFile)}
+
+    def get(self, name: str, target: Path) -> None:
+        """Download past the Hub's cache, which would keep a second copy."""
+        scratch = target.with_name(".download")
+        file = self.api.hf_hub_download(self.repo, f"{self.root}/{name}", repo_type=self.kind, local_dir=scratch)
+        Path(file).rename(target)
+        remove(scratch)
+
+    def change(self, add: Mapping[str, Path], delete: Sequence[str]) -> None:
+        """Make all changes in one commit, since the Hub limits the commits per hour."""
+        from huggingface_hub import CommitOperationAdd, CommitOperationDelete
+
+        operations: list[Any] = [
+            *(CommitOperationAdd(f"{self.root}/{name}", source) for name, source in add.items()),
+            *(CommitOperationDelete(f"{self.root}/{name}") for name in delete),
+        ]
+        self.api.create_commit(self.repo, operations, commit_message=f"Mirror {self.root}", repo_type=self.kind)
+        changed = [f"{self.root}/{name}" for name in (*add, *delete)]
+        has_warned = bool(self.unwanted)
+        self.unwanted.update(self.large_files[path] for path in changed if path in self.large_files)
+        try:
+            if self.unwanted:
+                self._free_unwanted()
+        except Exception as error:  # The upload has succeeded, so this is only a warning.
+            if not has_warned:
+                warn(
+                    f"could not delete old checkpoints from {self.repo} for good, so they still count as storage. "
+                    f"This is tried again after each upload. {one_line(error)}"
+                )
+
+    def _free_unwanted(self) -> None:
+        """Delete for good the content of the files that this process has removed, and never anything else.
+
+        A commit that deletes a large file removes only its pointer, and the content still counts as storage.
+        """
+        # The Hub stores equal files once, and a cooldown's checkpoint may equal its trunk's.
+        refs = self.api.list_repo_refs(self.repo, repo_type=self.kind)
+        for ref in (*refs.branches, *refs.tags):
+            tree = self.api.list_repo_tree(self.repo, recursive=True, revision=ref.name, repo_type=self.kind)
+            self.unwanted.difference_update(_large_files(tree).values())
+        stored = self.api.list_lfs_files(self.repo, repo_type=self.kind)
+        files = [file for file in stored if file.file_oid in self.unwanted]
+        # Rewriting the history would rename the repository's commits, which the user may have pinned elsewhere.
+        self.api.permanently_delete_lfs_files(self.repo, files, rewrite_history=False, repo_type=self.kind)
+        self.unwanted.clear()
+
+
+def _large_files(tree: Iterable[Any]) -> dict[str, str]:
+    """Return the SHA-256 of each file of a listing that the Hub keeps outside git, by its path."""
+    return {entry.path: entry.lfs.sha256 for entry in tree if getattr(entry, "lfs", None)}
 
 
 def _hub_client(place: str) -> Any:
@@ -167,78 +223,3 @@ def _needing_access(place: str) -> Iterator[None]:
         if http_status(error) in ACCESS_DENIED:
             raise LehrError(f"The Hub token has no access to {place}. {one_line(error)}") from None
         raise
-
-
-class HubFolder:
-    """A folder of `hf://OWNER/NAME` or `hf://datasets/OWNER/NAME`. A repository that is missing is made, privately."""
-
-    def __init__(self, url: str) -> None:
-        parts = url.removeprefix("hf://").split("/")
-        self.kind = "model"
-        if parts[0] == "datasets":
-            self.kind = "dataset"
-            parts = parts[1:]
-        self.repo = "/".join(parts[:2])
-        self.root = "/".join(parts[2:])
-        self.api = _hub_client(self.repo)
-        self.history = HubHistory(self.api, self.repo, self.kind)
-        self.keeps_history = False
-        """True while the Hub refuses to delete old files for good."""
-        self.large_files: dict[str, str] = {}
-        """The SHA-256 of each large file in the last listing, by its path in the repository."""
-
-    def files(self) -> set[str]:
-        """List the files. Only the Hub's own word that the folder or the repository is missing counts as that."""
-        with _needing_access(self.repo):
-            return self._list_or_create()
-
-    def _list_or_create(self) -> set[str]:
-        from huggingface_hub import RepoFile
-        from huggingface_hub.errors import RemoteEntryNotFoundError, RepositoryNotFoundError
-
-        try:
-            tree = list(self.api.list_repo_tree(self.repo, self.root, recursive=True, repo_type=self.kind))
-        except RemoteEntryNotFoundError:
-            return set()
-        except RepositoryNotFoundError:  # Or it is hidden from this token, and then making it fails.
-            self.api.create_repo(self.repo, private=True, repo_type=self.kind)
-            return set()
-        self.large_files = large_files(tree)
-        return {entry.path.removeprefix(f"{self.root}/") for entry in tree if isinstance(entry, RepoFile)}
-
-    def get(self, name: str, target: Path) -> None:
-        """Download past the Hub's cache, which would keep a second copy."""
-        scratch = target.with_name(".download")
-        file = self.api.hf_hub_download(self.repo, f"{self.root}/{name}", repo_type=self.kind, local_dir=scratch)
-        Path(file).rename(target)
-        remove(scratch)
-
-    def change(self, add: Mapping[str, Path], delete: Sequence[str]) -> None:
-        """Make all changes in one commit, since the Hub limits the commits per hour."""
-        from huggingface_hub import CommitOperationAdd, CommitOperationDelete
-
-        operations: list[Any] = [
-            *(CommitOperationAdd(f"{self.root}/{name}", source) for name, source in add.items()),
-            *(CommitOperationDelete(f"{self.root}/{name}") for name in delete),
-        ]
-        self.api.create_commit(self.repo, operations, commit_message=f"Mirror {self.root}", repo_type=self.kind)
-        changed = [f"{self.root}/{name}" for name in (*add, *delete)]
-        self._free([self.large_files[path] for path in changed if path in self.large_files])
-
-    def _free(self, contents: list[str]) -> None:
-        """Free what a commit deleted or replaced. The upload has succeeded, so a failure is only a warning."""
-        try:
-            self.history.free(contents)
-        except Exception as error:
-            if not self.keeps_history:
-                warn(
-                    f"could not delete old checkpoints from {self.repo} for good, so they still count as storage. "
-                    f"This is tried again after each upload. {self.explain(error)}"
-                )
-            self.keeps_history = True
-        else:
-            self.keeps_history = False
-
-    def explain(self, error: BaseException) -> str:
-        """Describe an error, without the token or the queries of signed URLs."""
-        return one_line(error)
