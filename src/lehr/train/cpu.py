@@ -3,5 +3,4 @@
 # fmt: off
 from lehr.train.parallel.ranks import _M_MMAP_THRESHOLD  # MOVED
 from lehr.train.parallel.ranks import _M_TRIM_THRESHOLD  # MOVED
-from lehr.train.parallel.ranks import _keep_freed_memory  # MOVED
 from lehr.train.parallel.ranks import tune_cpu  # MOVED

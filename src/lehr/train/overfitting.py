@@ -4,4 +4,3 @@
 from lehr.train.log import REMEDY  # MOVED
 from lehr.train.log import Upturn  # MOVED
 from lehr.train.log import _CLEAR_RISE  # MOVED
-from lehr.train.log import upturn  # MOVED
