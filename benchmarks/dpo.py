@@ -97,7 +97,7 @@ def main():
     # Only here, since these import lehr, which TRL's environment lacks.
     from common import header, parser, peer_python, row
 
-    from lehr.data.tokens.shuffle import permutation
+    from lehr.data.hashing import permutation
 
     flags = parser(__doc__)
     flags.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -96,7 +96,7 @@ def plain_worker(folder, model, threads):
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from lehr.data.tokens.shuffle import permutation
+    from lehr.data.hashing import permutation
 
     torch.set_num_threads(threads)
     tokenizer, network = AutoTokenizer.from_pretrained(model), AutoModelForCausalLM.from_pretrained(model).float()
@@ -138,7 +138,7 @@ def long_model_worker(folder, kind):
     """A model of 4 layers and width 128 with random weights. Its tokenizer makes a token of each byte."""
     import torch
 
-    from lehr.data.tokenizer.text_tokenizer import save_bytes_tokenizer
+    from lehr.data.tokenizer.tokenizer import save_bytes_tokenizer
     from lehr.model.transformer import Transformer
     from lehr.params.model import Shape
 

@@ -3,10 +3,11 @@
 import torch
 from helpers import stories
 
-from lehr.data.tokenizer.text_tokenizer import Tokenizer, train_bpe
+from lehr.data.tokenizer.tokenizer import Tokenizer, train_bpe
 from lehr.model.lora import adapters
 from lehr.model.transformer import Transformer
 from lehr.params.model import Shape
+from lehr.train.step import Stepper
 
 _SMALL = {"vocab_size": 320, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
 _SMALL |= {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
@@ -79,3 +80,10 @@ def shake_adapters(model):
     """Give adapters the kind of weights that training would."""
     for _, up in adapters(model).values():
         torch.nn.init.normal_(up, std=0.05)
+
+
+def steps_taken(monkeypatch):
+    """Return a list that gets the number of each step that is trained from here on."""
+    taken, step = [], Stepper.step
+    monkeypatch.setattr(Stepper, "step", lambda self, at, *rest: taken.append(at) or step(self, at, *rest))
+    return taken

@@ -8,7 +8,7 @@ import pytest
 from helpers import Sandbox
 from tokenizers import Tokenizer
 
-from lehr.data.corpus.corpus_files import documents
+from lehr.data.corpus.parts import documents
 
 PARAMS = {
     "runtime": {"threads": 1},

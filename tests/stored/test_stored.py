@@ -11,8 +11,8 @@ from stored_projects import FIRST, LATER, copy_of
 
 import lehr
 from lehr.commands.settings_reference import blocks
-from lehr.data.tokenizer.text_tokenizer import Tokenizer
-from lehr.data.tokens.shard_files import open_shards
+from lehr.data.tokenizer.tokenizer import Tokenizer
+from lehr.data.tokens.shards import open_shards
 from lehr.errors import LehrError
 from lehr.evaluate.text import score_text
 from lehr.params.load import load_params
@@ -31,7 +31,7 @@ def stored(tmp_path):
 
 @pytest.mark.parametrize("folder", MODELS, ids=lambda folder: f"{folder.parents[2].name}-{folder.name}")
 def test_a_model_loads_and_scores_as_it_did(folder):
-    from lehr.data.corpus.corpus_files import documents
+    from lehr.data.corpus.parts import documents
 
     results = folder.parent.parent
     speaker = lehr.load(folder, plugins=[LATER / "ideas.py"])

@@ -9,15 +9,13 @@ import torch
 import torch.nn.functional as F
 from helpers import Sandbox
 
-from lehr.data.tokens.counts import count_bigrams, count_tokens
-from lehr.data.tokens.stream import Mixture, Windows
+from lehr.data.tokens.stream import Mixture, Windows, count_bigrams, count_tokens
 from lehr.errors import LehrError
 from lehr.model.loss import sampled_loss
 from lehr.params.schedule import Schedule
 from lehr.params.training import SampledSoftmax
 from lehr.train.counted_start import BigramLogits, factorise
-from lehr.train.loaders.feed import MixtureFeed
-from lehr.train.loaders.sampled_feed import SampledFeed
+from lehr.train.loaders.feed import MixtureFeed, SampledFeed
 from lehr.train.step import Stepper
 
 FAST = {"counted_start": True, "sampled_softmax": {"negatives": 32, "full_for": 0.5}}

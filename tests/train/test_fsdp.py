@@ -7,10 +7,10 @@ from train.tiny import MUON, assert_same, make_job, run, run_on, saved, scorer
 from tuning_helpers import with_base
 
 from lehr.commands.cleanup import discard
+from lehr.methods import sft
 from lehr.model.language_model import LanguageModel
 from lehr.params.runtime import Runtime
 from lehr.pipeline.runner import locate
-from lehr.pipeline.stages import sft
 from lehr.train.parallel.ranks import Ranks
 from lehr.train.step import Stepper
 

@@ -17,7 +17,7 @@ from lehr.params.runtime import Runtime
 from lehr.params.schedule import Decay, LearningRateCurve
 from lehr.params.training import Guards, StepMarks
 from lehr.train.checkpoint.checkpointer import RunFolders
-from lehr.train.job import Job
+from lehr.train.job import Evaluator, Job
 from lehr.train.loaders.feed import MixtureFeed
 from lehr.train.log import read_rows
 from lehr.train.loop import Interrupted, train
@@ -67,6 +67,7 @@ def curve(steps=12, decay=4):
 
 
 def make_job(steps=12, decay=4, optimizer=None, sequences=5, events=None, shape=None, marks=None, guards=None, **more):
+    """`validate` is a function from the model to its scores."""
     torch.manual_seed(0)
     shape = {"layers": 2, "width": 16, "heads": 2, "context": CONTEXT} | (shape or {})
     optimizer = {"name": "adamw", "lr": 0.01} if optimizer is None else optimizer
@@ -80,7 +81,18 @@ def make_job(steps=12, decay=4, optimizer=None, sequences=5, events=None, shape=
         "marks": StepMarks.model_validate(marks or {}),
         "guards": Guards.model_validate(guards or {}),
     }
+    if "validate" in more:
+        values["evaluator"] = Scores(more.pop("validate"))
     return Job(**values | more)
+
+
+class Scores(Evaluator):
+    """Scores a model by a function."""
+
+    size = 1
+
+    def __init__(self, function):
+        self.scores = function
 
 
 def scorer(ranks, rows=3):

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tuning_helpers import tiny_model
 
-from lehr.data.sft.pairs import Example
+from lehr.data.sft.examples import Example
 from lehr.model.loss import IGNORE
 from lehr.train.loaders.pairs_feed import PairsFeed, collate, packed_width, passes
 

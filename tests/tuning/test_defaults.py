@@ -8,15 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tuning_helpers import with_base
 
-from lehr.commands.examples import encoder_for, sequences_of
-from lehr.data.corpus.split import content_hash
+from lehr.data.hashing import content_hash
 from lehr.data.io.files import list_files
 from lehr.data.sft.chat_templates import CHATML
 from lehr.data.sft.pair_shapes import Pair
-from lehr.data.sft.split import held_out, taught_texts
+from lehr.data.sft.samples import held_out
+from lehr.data.sft.split import taught_texts
 from lehr.errors import LehrError
 from lehr.migrations.misread_examples import misread
-from lehr.params.tuning import FINE_TUNES, Sft
+from lehr.params.methods import METHODS, Sft
 
 AS_STORED = {"bad_rows": "skip", "max_dropped": 1.0, "split": "hash", "chat": False, "bos": False}
 ASKED = "<|im_start|>user\nTide?<|im_end|>\n<|im_start|>assistant\n"
@@ -38,12 +38,13 @@ class Rows:
         return list_files(name, self.folder)
 
     def encoder(self, kind="sft", **settings):
-        return encoder_for(FINE_TUNES[kind](origin="base", pairs="rows", **settings), self.tokenizer, 1000)
+        method = METHODS[kind]
+        return method.encoder_class()(method.settings(origin="base", pairs="rows", **settings), self.tokenizer, 1000)
 
     def marked(self, row, kind="sft", name="rows.jsonl", **settings):
         """Return a record's example, or its better side, with short marks for the template's."""
         (item,) = self.encoder(kind, **settings).examples(self.write([row], name))
-        text = next(iter(sequences_of(item).values())).marked(self.tokenizer)
+        text = item.sides[0].marked(self.tokenizer)
         return (
             text.replace("<|im_start|>", "")
             .replace("<|im_end|>", "|")

@@ -15,11 +15,11 @@ from tuning_helpers import with_base
 import lehr
 from lehr.commands.cleanup import discard
 from lehr.commands.examples import describe_examples
-from lehr.data.tokens.shuffle import permutation
+from lehr.data.hashing import permutation
 from lehr.errors import LehrError
-from lehr.evaluate.preference_score import preference_score
+from lehr.methods import dpo
+from lehr.methods.dpo import preference_score
 from lehr.pipeline.runner import locate
-from lehr.pipeline.stages import dpo
 from lehr.train.step import Stepper
 
 BATCH, LR = 6, 0.002

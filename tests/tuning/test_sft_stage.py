@@ -207,12 +207,12 @@ def test_a_fine_tune_goes_on_where_auto_gives_other_moments(sandbox, monkeypatch
     if not import_bitsandbytes():
         pytest.skip("needs the 8bit extra")
     monkeypatch.setattr("lehr.train.optim.fine_tuning._SMALLEST_8BIT", 300)
-    monkeypatch.setattr("lehr.pipeline.stages.shared.tuning_stage.FineTuning._moments", lambda self: moments[0])
+    monkeypatch.setattr("lehr.pipeline.stages.shared.trainer.Trainer.moments", lambda self: moments[0])
     with_base(sandbox, method="full", epochs=2.5).build("models/tuned")
     unbroken = losses(sandbox)
     discard(sandbox.project, "tuned")
     sandbox.set(sft={"tuned": {"stop_after": 5}}).build("models/tuned")
-    monkeypatch.setattr("lehr.pipeline.stages.shared.tuning_stage.FineTuning._moments", lambda self: moments[1])
+    monkeypatch.setattr("lehr.pipeline.stages.shared.trainer.Trainer.moments", lambda self: moments[1])
     taken, step = [], Stepper.step
     monkeypatch.setattr(Stepper, "step", lambda self, at, *rest: taken.append(at) or step(self, at, *rest))
     sandbox.set(sft={"tuned": {"stop_after": None}}).build("models/tuned")

@@ -6,12 +6,13 @@ from typing import Any
 
 from lehr.console import printable
 from lehr.data.io.files import list_files
-from lehr.data.sft.pairs import BaseEncoder, Encoder, Example
+from lehr.data.sft.examples import Encoder as BaseEncoder
+from lehr.data.sft.examples import Example, ExampleEncoder
 from lehr.data.sft.preferences import PreferenceEncoder, PreferencePair
-from lehr.data.tokenizer.text_tokenizer import Tokenizer
+from lehr.data.tokenizer.tokenizer import Tokenizer
 from lehr.errors import LehrError, nearest
 from lehr.params.load import load_params
-from lehr.params.tuning import FINE_TUNES, Dpo, FineTune
+from lehr.params.methods import METHODS, Dpo, FineTune, method_of
 from lehr.pipeline.plan.build import make_plan
 from lehr.pipeline.project import Project
 
@@ -25,19 +26,19 @@ def describe_examples(
     """
     fine_tunes = load_params(project.root / "params.yaml").fine_tunes()
     if name not in fine_tunes:
-        raise LehrError(f"params.yaml has no sft entry '{name}', and no dpo entry. {nearest(name, fine_tunes)}")
-    section = "dpo" if isinstance(fine_tunes[name], Dpo) else "sft"
+        raise LehrError(f"params.yaml has no {' or '.join(METHODS)} entry '{name}'. {nearest(name, fine_tunes)}")
+    method = method_of(fine_tunes[name])
     # What stops training must not stop the listing, by which the user finds all such records.
-    plan = make_plan(project, {section: {name: {"bad_rows": "skip", "max_dropped": 1}}})
+    plan = make_plan(project, {method.name: {name: {"bad_rows": "skip", "max_dropped": 1}}})
     spec = plan.specs[f"models/{name}"]
     model_info = plan.models[name]
-    settings = FINE_TUNES[spec.kind].model_validate(spec.settings)
+    settings = method.settings.model_validate(spec.settings)
     folder = tokenizer_folder(project, settings.origin, model_info.tokenizer)
     if folder is None:
         target = f"results/{_maker(model_info.tokenizer)}/manifest.json"
         raise LehrError(f"the tokenizer is not built. Run `snakemake --cores all {target}`.")
     tokenizer = Tokenizer(folder)
-    encoder = encoder_for(settings, tokenizer, settings.max_length or model_info.context)
+    encoder = method.encoder_class()(settings, tokenizer, settings.max_length or model_info.context)
     revision = spec.files[f"{spec.kind}.{name}.pairs"].get("revision")
     files = list_files(settings.pairs, project.home, revision)
 
@@ -48,11 +49,12 @@ def describe_examples(
     labelled = 0
     number = 0
     for number, item in enumerate(encoder.examples(files), 1):
-        for side, example in sequences_of(item).items():
+        for side, example in zip(encoder.SIDES, item.sides, strict=True):
             lengths.append(len(example.ids))
             labelled += example.loss.sum()
             if number <= count:
-                heading = f"{example.where}{side}: {lengths[-1]:,} tokens, {example.loss.sum():,} with loss"
+                place = f"{example.where}, {side}" if side else example.where
+                heading = f"{place}: {lengths[-1]:,} tokens, {example.loss.sum():,} with loss"
                 body = _token_table(example, tokenizer) if tokens else example.marked(tokenizer)
                 yield printable(f"{heading}\n{body}\n")
     yield from named
@@ -65,7 +67,7 @@ def encoder_for(settings: FineTune, tokenizer: Tokenizer, limit: int) -> BaseEnc
     """Return the encoder that a fine-tune's stage will use."""
     if isinstance(settings, Dpo):
         return PreferenceEncoder(settings, tokenizer, limit)
-    return Encoder(settings, tokenizer, limit)
+    return ExampleEncoder(settings, tokenizer, limit)
 
 
 def sequences_of(item: Example | PreferencePair) -> dict[str, Example]:

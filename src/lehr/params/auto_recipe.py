@@ -2,7 +2,8 @@
 
 The plan applies them to a model's usual length, which follows from the text and the model alone. It never applies them
 to the `tokens` that the user wrote, so a longer run takes the same steps as a shorter one, up to where that one decays.
-docs/sizing.md has the rules as a table, and docs/benchmarks.md the runs that they were set by.
+docs/training.md and docs/continued-pretraining.md have the rules as tables, and docs/benchmarks.md the runs that they
+were set by.
 """
 
 import math

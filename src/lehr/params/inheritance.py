@@ -13,7 +13,7 @@ from lehr.params.training import Training
 
 MODEL_SECTIONS = ("runs", "cooldowns", "phases", "pretrained", *METHODS)
 _FROM_ANOTHER_MODEL = ("cooldowns", "phases", *METHODS)
-HOW_TO_TRAIN = {
+_HOW_TO_TRAIN = {
     *("tokens", "batch_tokens", "optimizer", "schedule", "short_context", "sampled_softmax"),
     *("dropout", "embedding_dropout", "average_weights"),
 }
@@ -44,30 +44,40 @@ def inherit(values: Values) -> Values:
 
 
 def _entries_with_defaults(values: Values) -> _Entries:
-    """Return every model's entry, with all of `defaults` that its section takes, except for `runtime`."""
-    defaults = _block(values.get("defaults"))
-    for_runs = {key: value for key, value in defaults.items() if key != "runtime"}
-    for_phases = {key: value for key, value in for_runs.items() if key in Training.model_fields}
-    for_phases.pop("branch_points", None)
-    if for_phases.get("recipe") == "scaled":  # It is for new models.
-        del for_phases["recipe"]
-    defaults_of_section = {"runs": for_runs, "phases": for_phases}
-
-    models: _Entries = {}
+    """Return every model's entry, with all of `defaults` that it takes, except for `runtime`."""
+    written: _Entries = {}
     for section in MODEL_SECTIONS:
-        base = defaults_of_section.get(section, {})
         for name, entry in _block(values.get(section)).items():
             if isinstance(entry, dict | None):
-                models[section, name] = merged(base, entry or {}, replace=("mixture",))
+                written[section, name] = entry or {}
 
-    # Beside runs, `defaults` says how to train a new model, and its rates would wreck a downloaded one.
-    for_downloads = {key: value for key, value in for_phases.items() if key not in HOW_TO_TRAIN}
-    for section, name in models:
-        if section == "phases" and values.get("runs") and models[section, name].get("recipe", "auto"):
-            oldest = _lineage(models, section, name)[0]
-            if any(oldest is models.get(("pretrained", each)) for each in _block(values.get("pretrained"))):
-                models[section, name] = merged(for_downloads, values[section][name] or {}, replace=("mixture",))
+    downloads = [entry for (section, _), entry in written.items() if section == "pretrained"]
+    defaults = _block(values.get("defaults"))
+    models: _Entries = {}
+    for (section, name), entry in written.items():
+        taken = from_defaults(defaults, section, entry)
+        # Beside runs, `defaults` says how to train a new model. Its rates would wreck a download, and suit no adapter.
+        if section == "phases" and values.get("runs"):
+            oldest = _lineage(written, section, name)[0]
+            if (taken | entry).get("recipe", "auto") and any(oldest is download for download in downloads):
+                taken = {key: value for key, value in taken.items() if key not in _HOW_TO_TRAIN}
+            if entry.get("method") == "lora" or entry.get("moments", "fp32") != "fp32":
+                taken.pop("optimizer", None)
+        models[section, name] = merged(taken, entry, replace=("mixture",))
     return models
+
+
+def from_defaults(defaults: Values, section: str, entry: Values) -> Values:
+    """Return those settings of `defaults` that an entry of some section can take, but for `runtime`."""
+    taken = {key: value for key, value in defaults.items() if key != "runtime"}
+    if section != "phases":
+        return taken if section == "runs" else {}
+    taken = {key: value for key, value in taken.items() if key in Training.model_fields and key != "branch_points"}
+    if taken.get("recipe") == "scaled":  # It is for new models.
+        del taken["recipe"]
+    if entry.get("epochs"):
+        taken.pop("tokens", None)
+    return taken
 
 
 def _lineage(models: _Entries, section: str, name: Any) -> list[Values]:

@@ -241,7 +241,7 @@ _ROWS = (
     Method(
         name="sft",
         settings=Sft,
-        module="lehr.pipeline.stages.sft",
+        module="lehr.methods.sft",
         title="Fine-tuning",
         description="Supervised fine-tunes.",
         revision=2,
@@ -249,7 +249,7 @@ _ROWS = (
     Method(
         name="dpo",
         settings=Dpo,
-        module="lehr.pipeline.stages.dpo",
+        module="lehr.methods.dpo",
         title="Preference tuning",
         description="Fine-tunes on pairs of a better and a worse reply, by direct preference optimisation.",
         encoder="lehr.data.sft.preferences:PreferenceEncoder",

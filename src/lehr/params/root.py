@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import Field, create_model, field_validator, model_validator
 
-from lehr.params.base import KeyProblem, Name, Settings
+from lehr.params.base import KeyProblem, Name, Settings, merged
 from lehr.params.data import Source, TokenizerSettings
-from lehr.params.inheritance import MODEL_SECTIONS, inherit
+from lehr.params.inheritance import MODEL_SECTIONS, from_defaults, inherit
 from lehr.params.methods import METHODS, FineTune
 from lehr.params.modalities import Media
 from lehr.params.results import Eval, Report
@@ -66,6 +66,15 @@ class _Sections(Settings):
             if (other := seen.setdefault(name.lower(), f"{section}.{name}")) != f"{section}.{name}":
                 raise KeyProblem(f"{section}.{name}", f"{other} has the same name, and every model needs its own.")
         return self
+
+    def with_fallbacks(self, section: str, name: str, fallbacks: dict[str, Any]) -> Self:
+        """Return these params with values under all that the user wrote for an entry, be it there or in `defaults`."""
+        entries = getattr(self, section)
+        written = entries[name].model_dump(by_alias=True, exclude_unset=True)
+        defaults = self.defaults.model_dump(by_alias=True, exclude_unset=True)
+        below = merged(fallbacks, from_defaults(defaults, section, written))
+        entry = type(entries[name]).model_validate(merged(below, written, replace=("mixture",)))
+        return self.model_copy(update={section: entries | {name: entry}})
 
     def fine_tunes(self) -> dict[str, FineTune]:
         """The entries of every fine-tuning method, by name."""

@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from lehr.params.auto_recipe import AutoRecipe, tuning_rate
-from lehr.params.base import Budget, Count, Fraction, Name, Positive, Seed, Settings, Span
+from lehr.params.base import Budget, Count, Fraction, KeyProblem, Name, Positive, Seed, Settings, Span
 from lehr.params.modalities import Modalities
 from lehr.params.model import Shape
 from lehr.params.optimizer import OptimizerSettings
@@ -152,6 +152,29 @@ class Phase(Training):
     """Tokens a training sequence. The default is the model's own, up to 2,048 for a downloaded one."""
     freeze: list[str] = []
     """Parts that keep their weights, by the start of their names, such as `embed` or `blocks.0`."""
+    epochs: float | None = Field(None, gt=0, le=10_000)
+    """Passes over the source that is repeated most, in place of `tokens`. It may be a fraction."""
+    method: Literal["full", "lora"] = "full"
+    """Train every weight, or only adapters, by AdamW at a fine-tune's rate. They are merged into the finished model."""
+    lora: LoraSettings = LoraSettings()
+    """See `lora`."""
+    moments: Moments = "fp32"
+    """AdamW's moments. `auto` is `8bit` for a transformers model on a GPU without FSDP, and else `fp32`."""
+
+    @model_validator(mode="after")
+    def _suits_its_method(self) -> Self:
+        if self.method == "full" and self.lora != LoraSettings():
+            raise KeyProblem("lora", "is for `method: lora`. Add that too.")
+        if self.method == "lora" and self.freeze:
+            raise KeyProblem("freeze", "is for `method: full`. Choose what gets adapters by `lora.targets`.")
+        if self.method == "lora" and self.moments == "8bit":
+            raise KeyProblem("moments", "8bit is for `method: full`. Adapters' moments are small anyway.")
+        return self
+
+    @property
+    def needs_adamw(self) -> bool:
+        """Whether it has adapters or moments, of which no other optimiser knows."""
+        return self.method == "lora" or self.moments != "fp32"
 
 
 class Cooldown(Settings):
@@ -190,6 +213,18 @@ def epoch_tokens(mixture: Mapping[str, float], available: Mapping[str, float]) -
     """Return the tokens after which `mean_epochs` is 1. That is never, if no source's size is known."""
     epochs_a_token = mean_epochs(1, mixture, available)
     return 1 / epochs_a_token if epochs_a_token else math.inf
+
+
+def tokens_in_epochs(epochs: float, mixture: Mapping[str, float], available: Mapping[str, float]) -> float:
+    """Return the tokens after which the source that is repeated most has been read so often."""
+    return epochs * min(available[source] / share for source, share in _shares(mixture).items())
+
+
+class Epochs(Settings):
+    """The length of a phase that gives `epochs`, and the schedule that its stage lays over the steps."""
+
+    epochs: float
+    schedule: Schedule
 
 
 class StepMarks(Settings):
@@ -234,10 +269,12 @@ class TrainingConfig(Settings):
     keep: Literal["last", "best"] = "last"
     lora: LoraSettings | None = None
     moments: Moments = "fp32"
+    length: Epochs | None = None
+    """With this, `curve` and `marks.branches` are the plan's estimates. The stage counts, and calls `with_steps`."""
 
     def full(self) -> dict[str, Any]:
         """Return a spec's settings. Those for phases alone stand there only if used, as stored specs lack them."""
-        unused = {"lora", "moments"} - self.chosen().keys()
+        unused = {"lora", "moments", "length"} - self.chosen().keys()
         return {key: value for key, value in super().full().items() if key not in unused}
 
     @property
@@ -251,6 +288,16 @@ class TrainingConfig(Settings):
         shares = _shares(self.mixture)
         return {source: share * tokens / size for source, share in shares.items() if (size := available.get(source))}
 
+    def with_steps(self, steps: int) -> Self:
+        """Return a phase that gives `epochs` with its schedule over so many steps. Any other training stays."""
+        if self.length is None:
+            return self
+        curve = self.length.schedule.curve(steps, self.batch_tokens)
+        branches = ({*self.marks.branches} - {self.curve.stable}) | {curve.stable}
+        within = tuple(sorted(step for step in branches if 0 < step <= steps))
+        marks = self.marks.model_copy(update={"branches": within})
+        return self.model_copy(update={"curve": curve, "marks": marks})
+
     def settled(self, parameters: int, available: Mapping[str, float], step: int) -> Self:
         """Return this config with the values that its recipe gives to the update that leads to a step.
 
@@ -261,7 +308,7 @@ class TrainingConfig(Settings):
         batch, lr = self.batch_tokens, self.optimizer.lr
         if isinstance(self.recipe, AutoRecipe):
             values = self.recipe.values(batch, lr, parameters, step * batch, epoch_tokens(self.mixture, available))
-            if self.model is None and lr is None:  # A phase.
+            if self.model is None and lr is None and not self.lora:  # A phase that trains every weight.
                 values["lr"] = tuning_rate(parameters)
         else:
             values = self.recipe.values(batch, lr, parameters, mean_epochs(self.recipe.tokens, self.mixture, available))

@@ -1,23 +1,22 @@
 """Which checkpoints belong to a training stage. The stage and the plan's forecast both ask here, so they agree."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from lehr.disk import digest
-from lehr.params.base import length_of
 from lehr.params.bookkeeping import only_bookkeeping, without_bookkeeping
+from lehr.params.methods import METHODS, FineTune
 from lehr.params.schedule import LearningRateCurve, Schedule
 from lehr.params.training import StepMarks, TrainingConfig
-from lehr.params.tuning import FINE_TUNES, FineTune
 from lehr.pipeline.spec import Spec
 from lehr.pipeline.store.contents import Attempt
 from lehr.train.checkpoint.timeline import Timeline, run_key
 
 # A checkpoint's name covers the learning rates up to its step, so that a longer or a shorter run can share it.
 # `keep` only picks among the checkpoints.
-_LENGTH = ("curve", "branch", "stop_after", "keep")
+_LENGTH = ("curve", "length", "branch", "stop_after", "keep")
 # This bookkeeping is in the names all the same, as are the marks for scores and snapshots. So a run never skips the
 # scores that it asks for by borrowing from another run. It finds its own earlier checkpoints through `aliases`.
 _SCORING = ("eval_tokens", "eval_every", "eval_examples", "snapshot_every")
@@ -44,7 +43,7 @@ class TrainingPath:
     @staticmethod
     def roles(spec: Spec) -> list[str]:
         """List the needs whose content decides the path. A cooldown's trunk is on the same path, and is not one."""
-        return ["model"] if spec.kind in FINE_TUNES else [role for role in ("gate", "base") if role in spec.needs]
+        return list(spec.needs) if spec.kind in METHODS else [role for role in ("gate", "base") if role in spec.needs]
 
     @property
     def marks(self) -> StepMarks:
@@ -85,25 +84,35 @@ class TrainingPath:
         keys = [run_key(each.identity(moments), each.marks) for each in versions for moments in self._moments()]
         return list(dict.fromkeys(keys + migrated))
 
-    def curve(self, planned_steps: int = 0) -> LearningRateCurve:
-        """Return its learning rates. A fine-tune gives the steps that its examples come to, before `stop_after`."""
+    def schedule(self, planned_steps: int) -> tuple[LearningRateCurve, StepMarks]:
+        """Return its learning rates and marks, given the steps that its stage counted, before any `stop_after`."""
         settings = self._settings
         if isinstance(settings, TrainingConfig):
-            return settings.curve
+            counted = settings.with_steps(planned_steps or settings.curve.steps)
+            return counted.curve, counted.marks
         curve = Schedule(name="cosine", warmup=settings.warmup, floor=settings.floor).curve(planned_steps, 1)
-        stop = length_of(settings.stop_after or planned_steps, planned_steps)
-        return curve.model_copy(update={"steps": min(planned_steps, max(1, round(stop)))})
+        return curve.model_copy(update={"steps": settings.last_step(planned_steps)}), self.marks
 
-    def timeline(self, earlier: Iterable[Attempt], planned_steps: int = 0) -> Timeline:
+    def timeline(self, earlier: Sequence[Attempt], planned_steps: int = 0) -> Timeline:
         """Return a timeline that covers the same checkpoints as the loop's will."""
+        if "length" in self.spec.settings:
+            planned_steps = self._steps_of_epochs(earlier)
         first = self.spec.settings.get("branch", 0)
-        identity = self.identity(self._moments()[0])
-        return Timeline(self.curve(planned_steps), self.marks, identity, first, self.aliases(earlier))
+        return Timeline(*self.schedule(planned_steps), self.identity(self._moments()[0]), first, self.aliases(earlier))
+
+    def _steps_of_epochs(self, earlier: Sequence[Attempt]) -> int:
+        """Return the steps that a phase's `epochs` come to, going by the longest attempt that counted, or else 0."""
+        counted = []
+        for attempt in earlier:
+            if attempt.essence and "length" in attempt.essence["settings"] and self.of(attempt).key == self.key:
+                counted.append((attempt.planned_steps, attempt.essence["settings"]["length"]["epochs"]))
+        steps, epochs = max(counted, default=(0, 1))
+        return round(steps * self.spec.settings["length"]["epochs"] / epochs)
 
     @cached_property
     def _settings(self) -> FineTune | TrainingConfig:
-        if self.spec.kind in FINE_TUNES:
-            return FINE_TUNES[self.spec.kind].model_validate(self.spec.settings)
+        if self.spec.kind in METHODS:
+            return METHODS[self.spec.kind].settings.model_validate(self.spec.settings)
         return TrainingConfig.model_validate(self.spec.settings)
 
     @cached_property
@@ -128,7 +137,8 @@ class TrainingPath:
         spec = self.spec
         settings = learning_settings(self._named_by) | scoring
         if isinstance(self._settings, FineTune):
-            return [spec.revision, settings, list(spec.files.values()), self.inputs["model"], moments]
+            others = [self.inputs[role] for role in METHODS[spec.kind].other_models]
+            return [spec.revision, settings, list(spec.files.values()), self.inputs["model"], moments, *others]
         inputs = {role: self.inputs[role] for role in self.roles(spec)}
         optimizer_reset_step = None if self._settings.keep_optimizer else self._settings.branch
         return [spec.revision, settings, inputs, optimizer_reset_step]

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -17,7 +17,6 @@ from lehr.console import Progress, duration, named_scores, say, short, warn
 from lehr.disk import digest
 from lehr.errors import LehrError
 from lehr.migrations.older_values import with_eval_size
-from lehr.model.language_model import LanguageModel
 from lehr.params.runtime import Runtime
 from lehr.train import utilisation
 from lehr.train.checkpoint.checkpointer import Checkpointer, RunFolders
@@ -74,8 +73,9 @@ class Loop:
     def run(self) -> dict[str, Any]:
         """Train to the end of the schedule, or until the run diverges. Returns the manifest's facts."""
         try:
-            self._with_model(self.job.prepare)
-            before = self._with_model(self.job.before_and_after)
+            if self.job.evaluator:
+                with self.stepper.scoring() as model:
+                    self.job.evaluator.before(model)
             self._start()
             with self._catching_signals():
                 stopped = self._steps()
@@ -94,14 +94,14 @@ class Loop:
             self.stepper.finish(None)
             return self._finish()
         kept = self._kept_checkpoint()
-        after = self._with_model(self.job.before_and_after)
-        self._with_model(self.job.conclude)
+        evaluated = {}
+        if self.job.evaluator:
+            with self.stepper.scoring() as model:
+                evaluated = self.job.evaluator.after(model)
         self.stepper.finish(kept)
-        facts = self._finish()
+        facts = self._finish() | evaluated
         if kept.step != self.step:
             facts |= {"kept_step": kept.step, "cooled": self.job.curve.until(kept.step).cooled}
-        if self.job.before_and_after:
-            facts["before_and_after"] = {"before": before, "after": after}
         return facts
 
     def _kept_checkpoint(self) -> Checkpoint:
@@ -136,13 +136,6 @@ class Loop:
             steps = (self.log.best_step_until(branch) for branch in self.timeline.branches if branch <= self.step)
             self.checkpointer.checkpoints.earlier_bests = {step for step in steps if step is not None}
         return self.checkpointer.checkpoints.earlier_bests
-
-    def _with_model(self, work: Callable[[LanguageModel], float | None] | None) -> float | None:
-        """Give the model as it is now to one of the job's functions, if the job has that one."""
-        if work is None:
-            return None
-        with self.stepper.scoring() as model:
-            return work(model)
 
     def _start(self) -> None:
         """Load the checkpoint that the job branches or resumes from, and get the stepper ready."""
@@ -216,11 +209,11 @@ class Loop:
 
         last_row = rows[-1]
         last_row |= self.job.feed.progress(self.step)
-        if self.step in self.timeline.evals and self.job.validate:
+        evaluator = self.job.evaluator
+        if self.step in self.timeline.evals and evaluator and evaluator.size:
             with self.stepper.scoring() as model:
-                last_row["evals"] = {name: _finite(score) for name, score in self.job.validate(model).items()}
-            if self.job.validation_size is not None:
-                last_row["eval_size"] = self.job.validation_size
+                last_row["evals"] = {name: _finite(score) for name, score in evaluator.scores(model).items()}
+            last_row["eval_size"] = evaluator.size
         self.log.add(rows)
         if "evals" in last_row:
             self._warn_of_upturn()
@@ -349,7 +342,7 @@ class Loop:
         if self.log.divergence:
             return None
         snapshots = [mark for mark in self.timeline.kept_snapshots(step) if mark not in kept_checkpoints]
-        wanted_scores = self.timeline.evals if self.job.validate else set()
+        wanted_scores = self.timeline.evals if self.job.validation_size else set()
         scores = [mark for mark in wanted_scores if self.log.eval_sizes.get(mark, -1) != self.job.validation_size]
         missed = [f"{len(marks):,} {what}" for what, marks in (("snapshots", snapshots), ("scores", scores)) if marks]
         if not missed:

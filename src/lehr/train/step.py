@@ -18,7 +18,7 @@ from lehr.params.runtime import Runtime
 from lehr.train.checkpoint.on_disk import Checkpoint
 from lehr.train.compiler import BlockCompiler, blames_compiler, compile_repays
 from lehr.train.job import Job
-from lehr.train.loaders.prefetch import Prefetcher
+from lehr.train.loaders.feed import OnPolicyFeed, Prefetcher
 from lehr.train.micro_batch import DoesNotFit, does_not_fit, even_size, first_size
 from lehr.train.optim.average import WeightAverage
 from lehr.train.parallel.ddp import DataParallel
@@ -62,7 +62,8 @@ class Stepper:
         self.scaler = LossScaler(ranks.device) if self.precision == "fp16" else None
         self.micro_batch = first_size(runtime, ranks.device, job.feed.length)
         self.prefetcher = Prefetcher(job.feed, ranks.device)
-        self.prefetches = ranks.device.type == "cuda" and not job.feed.uneven  # A CPU has no core to spare for it.
+        can_read_ahead = not (job.feed.uneven or isinstance(job.feed, OnPolicyFeed))
+        self.prefetches = can_read_ahead and ranks.device.type == "cuda"  # A CPU has no core to spare for it.
         self.dropped: set[int] = set()
         """Items that did not fit in memory on their own."""
         self.blocks = BlockCompiler(self.model, runtime.activation_checkpointing)
@@ -89,6 +90,8 @@ class Stepper:
             compiling = bool(self.feed.shape_steps) and compile_repays(flops, self.ranks.device)
         self._regularise(step)
         self.parallelism.connect()  # First, so that the trials see the memory that it takes.
+        if compiling or self.ranks.device.type != "cpu":  # Trials follow, which need batches.
+            self._sample(step)
         if self.ranks.device.type != "cpu":
             self._rehearse_update()
             # Sizing comes first, as each size costs a compilation. The user's own size may fit only when compiled.
@@ -118,6 +121,7 @@ class Stepper:
         """
         devices.seed_generators(self.ranks.device, seed + step)  # This spares checkpoints the generators' state.
         self._regularise(step)
+        self._sample(step)
         items = self.feed.items(step)
         planned_weight = self.feed.weight(items) or 1
         loss_scale: Any = self.scaler.scale if self.scaler else 1.0
@@ -169,6 +173,11 @@ class Stepper:
             now = self.job.regularisation(step + 1)
             self.model.set_dropout(now.dropout, now.embedding_dropout, now.dropout_seed)
             self.optimizer.set_decays(now.weight_decay, now.embedding_decay)
+
+    def _sample(self, step: int) -> None:
+        if isinstance(self.feed, OnPolicyFeed):
+            with self.scoring() as model:
+                self.feed.sample(model, step)
 
     def _share(self, step: int) -> Sequence[int]:
         return self.ranks.share(self.feed.items(step))

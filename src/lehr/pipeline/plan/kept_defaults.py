@@ -12,8 +12,6 @@ from typing import Any
 
 from lehr.disk import digest
 from lehr.errors import LehrError
-from lehr.params.base import merged
-from lehr.params.inheritance import HOW_TO_TRAIN
 from lehr.pipeline.plan import data_specs
 from lehr.pipeline.plan.draft import ModelInfo, Plan
 from lehr.pipeline.spec import Spec
@@ -41,7 +39,7 @@ def add_sources(plan: Plan) -> None:
         values = known.get(key, known.get(ANY_WORK))
         if values is not None:
             with suppress(ValueError):  # The entry has a setting that does not go with them.
-                _fill_in(plan, "sources", name, values)
+                plan.params = plan.params.with_fallbacks("sources", name, values)
                 _keep(plan, stage, key, values)
     data_specs.add_sources(plan)
 
@@ -54,7 +52,7 @@ def add_tokenizers(plan: Plan) -> None:
         if known and all(f"sources/{source}" in plan.kept for source in tokenizer.train_on):
             values = next(iter(known.values()))
             with suppress(ValueError):  # It has become another kind of tokenizer.
-                _fill_in(plan, "tokenizers", name, values)
+                plan.params = plan.params.with_fallbacks("tokenizers", name, values)
                 earlier[f"tokenizers/{name}"] = values
     data_specs.add_tokenizers(plan)
     for stage, values in earlier.items():
@@ -69,7 +67,8 @@ def add_model(plan: Plan, section: str, name: str, add: Callable[[Plan, str, Any
     for key, values in _known_work(plan, stage):
         trial = replace(plan, specs=dict(plan.specs), warnings=list(plan.warnings), notes=list(plan.notes))
         try:
-            info = add(trial, name, _fill_in(trial, section, name, values))
+            trial.params = plan.params.with_fallbacks(section, name, values)
+            info = add(trial, name, getattr(trial.params, section)[name])
         except (LehrError, ValueError):  # The entry has been edited into one that needs today's defaults.
             continue
         spec = trial.specs[stage]
@@ -99,17 +98,6 @@ def _upstream(spec: Spec, info: ModelInfo) -> set[str]:
     elif spec.kind == "pretrain":
         stages.add(f"tokenizers/{info.tokenizer}")
     return stages
-
-
-def _fill_in(plan: Plan, section: str, name: str, values: dict[str, Any]) -> Any:
-    """Put values under those that the user wrote in an entry of the plan's params, and return the new entry."""
-    entries = getattr(plan.params, section)
-    written = entries[name].model_dump(by_alias=True, exclude_unset=True)
-    if section == "phases":  # With `recipe: null`, even a phase on a download takes these from `defaults`.
-        values = merged(values, plan.params.defaults.model_dump(exclude_unset=True, include=HOW_TO_TRAIN))
-    entry = type(entries[name]).model_validate(merged(values, written))
-    plan.params = plan.params.model_copy(update={section: entries | {name: entry}})
-    return entry
 
 
 def _keep(plan: Plan, stage: str, key: str, values: dict[str, Any]) -> None:

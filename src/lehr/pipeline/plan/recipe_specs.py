@@ -10,7 +10,7 @@ from lehr.params.base import merged
 from lehr.params.bookkeeping import BOOKKEEPING
 from lehr.params.model import Shape
 from lehr.params.schedule import snap
-from lehr.params.training import Phase, Run, Training, TrainingConfig, epoch_tokens
+from lehr.params.training import Phase, Run, Training, TrainingConfig, epoch_tokens, tokens_in_epochs
 from lehr.pipeline.plan import data_specs, media_specs
 from lehr.pipeline.plan.draft import ModelInfo, Plan, problem
 
@@ -35,9 +35,7 @@ class _Text:
     @classmethod
     def of(cls, plan: Plan, entry: Training, tokenizer: str) -> "_Text":
         sources = plan.params.sources
-        # A name that is no source is passed over here, and reported with the other checks of the mixture.
-        written = entry.mixture or dict.fromkeys(sources, 1.0)
-        mixture = {name: weight for name, weight in written.items() if name in sources}
+        mixture = _mixture(plan, entry)
         tokens = epoch_tokens(mixture, _estimates(plan, tokenizer, mixture))
         return cls(
             tokens=tokens if math.isfinite(tokens) else _UNKNOWN_TEXT,
@@ -46,8 +44,23 @@ class _Text:
         )
 
 
+def _mixture(plan: Plan, entry: Training) -> dict[str, float]:
+    """A name that is no source is passed over here, and reported with the other checks of the mixture."""
+    written = entry.mixture or dict.fromkeys(plan.params.sources, 1.0)
+    return {name: weight for name, weight in written.items() if name in plan.params.sources}
+
+
 def _estimates(plan: Plan, tokenizer: str, mixture: dict[str, float]) -> dict[str, float]:
     return {source: data_specs.estimated_tokens(plan, tokenizer, source) or math.inf for source in mixture}
+
+
+def estimated_length(plan: Plan, phase: Phase, tokenizer: str) -> int:
+    """Return about how many tokens a phase's `epochs` come to, in whole steps."""
+    assert phase.epochs
+    mixture = _mixture(plan, phase)
+    sizes = {source: data_specs.estimated_tokens(plan, tokenizer, source) or _UNKNOWN_TEXT for source in mixture}
+    tokens = tokens_in_epochs(phase.epochs, mixture, sizes) if mixture else 0
+    return snap(tokens, phase.batch_tokens) * phase.batch_tokens
 
 
 def auto_run(plan: Plan, run: Run, tokenizer: str) -> tuple[Run, auto.AutoRecipe]:

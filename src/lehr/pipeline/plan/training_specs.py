@@ -6,9 +6,10 @@ from typing import Any
 
 from lehr.params.auto_recipe import DOWNLOADED_CONTEXTS, AutoRecipe
 from lehr.params.modalities import MODALITIES
+from lehr.params.optimizer import OptimizerSettings
 from lehr.params.scaled_recipe import PlannedRecipe
 from lehr.params.schedule import Decay, snap
-from lehr.params.training import Cooldown, Phase, Run, StepMarks, Table, Training, TrainingConfig
+from lehr.params.training import Cooldown, Epochs, Phase, Run, StepMarks, Table, Training, TrainingConfig
 from lehr.pipeline.plan import data_specs, media_specs, recipe_specs, workloads
 from lehr.pipeline.plan.draft import ModelInfo, Plan, problem, require
 from lehr.pipeline.repeats import repeat_warnings
@@ -45,9 +46,13 @@ def add_run(plan: Plan, name: str, run: Run) -> ModelInfo:
 def add_phase(plan: Plan, name: str, phase: Phase) -> ModelInfo:
     """Add the stages of a phase, which continues the training of any model with another mixture and schedule."""
     key, parent = f"phases.{name}", plan.models[phase.origin]
-    recipe = None
     if phase.recipe == "scaled":
         raise problem(f"{key}.recipe", "`scaled` is for new models. Write `auto`, or `null`.")
+    if phase.epochs and "tokens" in phase.model_fields_set:
+        raise problem(f"{key}.epochs", "cannot go with `tokens`. Give one or the other.")
+    if phase.needs_adamw:
+        phase = _with_adamw(key, phase)
+    recipe = None
     if phase.recipe == "auto":
         phase, recipe = recipe_specs.auto_phase(plan, phase, parent)
     if parent.shape:
@@ -58,13 +63,31 @@ def add_phase(plan: Plan, name: str, phase: Phase) -> ModelInfo:
     info = media_specs.with_senses(
         plan, key, phase, replace(parent, context=context, parent_context=parent.max_context)
     )
-    config = _training_config(plan, key, phase, info, freeze=tuple(phase.freeze), recipe=recipe)
+    lora = phase.lora if phase.method == "lora" else None
+    if lora and info.senses:
+        raise problem(f"{key}.method", "`lora` is for models of text alone. To train a part, use `freeze`.")
+    if lora and lora.adapt_embeddings and parent.shape and parent.shape.weights == "ternary":
+        raise problem(f"{key}.lora.adapt_embeddings", f"{phase.origin} has ternary embeddings. Use `method: full`.")
+    length = None
+    if phase.epochs:
+        length = Epochs(epochs=phase.epochs, schedule=phase.schedule)
+        phase = phase.model_copy(update={"tokens": recipe_specs.estimated_length(plan, phase, parent.tokenizer)})
+    own = {"freeze": tuple(phase.freeze), "lora": lora, "moments": phase.moments, "length": length}
+    config = _training_config(plan, key, phase, info, recipe=recipe, **own)
     recipe_specs.note_recipe(plan, key, config, info)
     gate = data_specs.add_mixture(plan, name, parent.tokenizer, list(config.mixture))
     # `base` has the weights to start from. A cooldown of this phase keeps it, and has a checkpoint as its `model`.
     parent_need = Need(f"models/{phase.origin}")
     needs = {"gate": gate, "model": parent_need, "base": parent_need}
     return _add_training(plan, name, "phase", phase, replace(info, course=config), needs)
+
+
+def _with_adamw(key: str, phase: Phase) -> Phase:
+    """Return a phase with `optimizer.name: adamw`, as if the user had written that."""
+    written = phase.optimizer.model_dump(exclude_unset=True)
+    if written.get("name", "adamw") != "adamw" or phase.optimizer.rule:
+        raise problem(f"{key}.optimizer", "`method: lora` and `moments` are for AdamW alone. Write `name: adamw`.")
+    return phase.model_copy(update={"optimizer": OptimizerSettings.model_validate(written | {"name": "adamw"})})
 
 
 def _check_frozen_parts(key: str, frozen: list[str], layers: int) -> None:
@@ -85,6 +108,8 @@ def add_cooldown(plan: Plan, name: str, cooldown: Cooldown) -> ModelInfo:
     schedule = trunks[cooldown.origin].schedule
     trunk = info.course
     assert trunk is not None
+    if trunk.length:
+        raise problem(f"{key}.from", f"{cooldown.origin} has `epochs`, and a cooldown needs it to have `tokens`.")
     batch = trunk.batch_tokens
     saved_steps = sorted({*trunk.marks.branches, trunk.curve.steps})
     step = cooldown.branch_step(trunk.curve, batch)

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from lehr.data.io.files import is_remote, list_files
-from lehr.data.io.model_files import count_parameters, describe_folder, describe_hub
-from lehr.data.sft.split import reader_for, sides_of
+from lehr.data.model_files import count_parameters, describe_folder, describe_hub
 from lehr.disk import digest
 from lehr.errors import LehrError, MissingFiles, missing_extra
 from lehr.params.methods import FineTune, method_of
@@ -167,11 +166,12 @@ def with_template_text(entry: Entry, key: str, root: Path) -> Entry:
 
 def _check_first_examples(plan: Plan, key: str, path: str, entry: FineTune, max_length: int) -> None:
     """Read the first records, so that what would stop the fine-tune is reported before pretraining, and not after."""
-    reader = reader_for(entry.model_copy(update={"limit": min(entry.limit or _CHECKED_RECORDS, _CHECKED_RECORDS)}))
+    limit = min(entry.limit or _CHECKED_RECORDS, _CHECKED_RECORDS)
+    reader = method_of(entry).encoder_class().Reader(entry.model_copy(update={"limit": limit}))
     usable = words_read = 0
     try:
         for content, where in reader.contents(list_files(path, plan.lock.project.home)):
-            words = max(len(" ".join(side.texts()).split()) for side in sides_of(content))
+            words = max(len(" ".join(side.texts()).split()) for side in content.sides)
             if words * _FEWEST_TOKENS_A_WORD > max_length:
                 reader.drop("overlong", f"{where}: it has {words:,} words, and the limit is {max_length:,} tokens.")
             else:

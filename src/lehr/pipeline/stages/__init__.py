@@ -3,7 +3,7 @@
 - Text goes through `source`, `tokenizer` and `shards`, and `audit` reports on a tokenizer.
 - Images, audio and video go through `media`, `captions` and `codec`.
 - `gate` records which of that data a tokenizer or a model trains on.
-- `pretrain`, `pretrained`, `sft` and `dpo` make models. `evaluate`, `export` and `report` use them.
+- `pretrain` and `pretrained` make models, as `lehr.methods` do. `evaluate`, `export` and `report` use them.
 - `shared/` has what several kinds use.
 
 These modules join a spec to the packages that do the work. Each stage is a process of its own, so a slow import that

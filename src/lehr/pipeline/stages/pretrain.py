@@ -1,102 +1,117 @@
 """Train on a mixture: a run from scratch, a cooldown or a phase."""
 
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator, Mapping, Sized
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from lehr.console import warn
-from lehr.data.tokenizer.spare_tokens import require_embeddings, text_can_exceed
-from lehr.data.tokenizer.text_tokenizer import Tokenizer, copy_tokenizer
-from lehr.data.tokens.counts import count_tokens
-from lehr.data.tokens.shard_files import Shard
-from lehr.data.tokens.stream import Mixture, Windows
+from lehr.console import say, warn
+from lehr.data.media.clips import Clips
+from lehr.data.media.media_codecs import codec_file
+from lehr.data.tokenizer.tokenizer import Tokenizer, require_embeddings, text_can_exceed
+from lehr.data.tokens.shards import Shard
+from lehr.data.tokens.stream import Mixture, Windows, count_bigrams, count_tokens
+from lehr.disk import link
 from lehr.errors import LehrError, nearest
+from lehr.evaluate.media_scores import HeldOut
 from lehr.evaluate.text import first_texts, score_text
+from lehr.inference.media_model import MediaModel
 from lehr.model.language_model import LanguageModel
-from lehr.model.load_model import load_model
+from lehr.model.multimodal.adapters import Multimodal
 from lehr.model.transformer import Transformer
-from lehr.params.training import TrainingConfig
+from lehr.params.schedule import snap
+from lehr.params.training import TrainingConfig, tokens_in_epochs
 from lehr.pipeline.context import Context
 from lehr.pipeline.repeats import repeat_warnings
-from lehr.pipeline.stages.shared import from_the_text
 from lehr.pipeline.stages.shared.inputs import training_windows, validation_texts
-from lehr.pipeline.stages.shared.media_training import MediaTraining
-from lehr.pipeline.stages.shared.train_stage import note_training, train_stage, training_path
+from lehr.pipeline.stages.shared.trainer import Trainer
+from lehr.train import counted_start
 from lehr.train.checkpoint.on_disk import Checkpoint
-from lehr.train.job import Job
-from lehr.train.loaders import sampled_feed
-from lehr.train.loaders.feed import Feed, MixtureFeed, ShortFirstFeed
-from lehr.train.loaders.media_feed import MediaFeed
-from lehr.train.objective import objective_of
+from lehr.train.job import Evaluator, Regularisation, objective_of
+from lehr.train.loaders.feed import COUNTED_TOKENS, Feed, MixtureFeed, SampledFeed, ShortFirstFeed
+from lehr.train.loaders.media_feed import Examples, MediaFeed
+from lehr.train.optim.optimizers import with_scaled_rates
+from lehr.train.parallel.ranks import Ranks
+
+_MOST_OVERLONG = 0.05  # The share of a source of media that may be left out. Under `recipe: null`, any may.
+_SCORED_IN_TRAINING = 256  # Examples of each source of media.
 
 
 def run(context: Context) -> dict[str, Any]:
     """Write the model, its tokenizer, its log and the checkpoints that it keeps."""
     config = TrainingConfig.model_validate(context.settings)
-    if "base" in context.spec.needs:  # A phase, or a cooldown of one, starts from another model's folder.
-        _require_same_tokenizer(context)
-        origin = context.need("base").folder
-    else:
-        origin = context.gated["tokenizer"].folder
-    tokenizer = Tokenizer(origin)
-    torch.manual_seed(config.seed)
-    model = Transformer(config.model, tokenizer.size) if config.model else load_model(origin)
+    trainer = Trainer(context, config, _origin(context), f"phases.{context.spec.name}")
+    model = trainer.model
     model.extend_context(config.context)  # A phase may train on longer sequences than its parent did.
-    if text_can_exceed(tokenizer, model.vocab_size):
-        require_embeddings(tokenizer, model.vocab_size, _local_tokens(context, config))
-    media = None
-    if config.senses:
-        media = MediaTraining(context, config, model, tokenizer)
-        model = media.model
-    _freeze(model, config, context.spec.name)
     windows = training_windows(context, config)
-    available = from_the_text.text_tokens(windows)
+    if text_can_exceed(trainer.tokenizer, model.vocab_size):
+        require_embeddings(trainer.tokenizer, model.vocab_size, _local_tokens(windows))
+    media = MediaTraining(context, config, model, trainer.tokenizer) if config.senses else None
+    if media:
+        model = trainer.model = media.model
+    _freeze(model, config, trainer.key)
+
+    # Only here is the text's exact size known, by which `epochs` and the recipe go.
+    available = _epoch_tokens(windows, config)
+    if config.length:
+        config = _counted(config, available | _epoch_tokens(media.sources if media else {}, config), trainer.key)
     parameters = model.sizes()["parameters"]
-    regularisation = partial(from_the_text.regularisation, config, parameters, available)
+    regularisation = partial(_regularisation, config, parameters, available)
     config = config.settled(parameters, available, config.curve.steps)
     _warn_of_repeats(context, config)
+    if config.lora:
+        trainer.add_lora(config.lora)
+        optimizer = config.optimizer.model_copy(update={"lr": config.optimizer.lr or trainer.tuning_rate()})
+        config = config.model_copy(update={"optimizer": optimizer})
+
     counting_started = time.perf_counter()
     if config.counted_start and not config.branch:  # A cooldown's weights come from its trunk.
-        from_the_text.start_from_counts(model, config, windows, context.ranks)
+        _start_from_counts(model, config, windows, context.ranks)
     feed = _feed(context.spec.name, config, windows, media, model.vocab_size)
     counting_seconds = time.perf_counter() - counting_started
-    job = Job(
-        name=context.spec.name,
-        model=model,
-        feed=feed,
-        optimizer=from_the_text.optimizer_settings(config),
-        curve=config.curve,
-        identity=training_path(context).identity(),
-        seed=config.seed,
-        marks=config.marks,
-        guards=config.guards,
-        validate=_validator(context, config, tokenizer, media),
-        validation_size=config.eval_tokens,
+    is_scored = config.marks.evals or config.marks.snapshots
+    facts = trainer.train(
+        feed,
+        with_scaled_rates(config.optimizer, counted_start.LR_SHARES) if config.counted_start else config.optimizer,
+        config.curve.steps,
+        objective=objective_of(config.objective),
+        evaluator=Validation(context, config, trainer.tokenizer, media) if is_scored else None,
         branch=_trunk_checkpoint(context) if config.branch else None,
         keep_optimizer=config.keep_optimizer,
-        objective=objective_of(config.objective),
         average_weights=config.average_weights,
         regularisation=regularisation,
-        keeps_best=config.keep == "best",
     )
-    note_training(context, job, origin)
-    facts = train_stage(context, job)
+
     if config.counted_start or config.sampled_softmax:  # Counting is a part of what training takes.
         facts["counting_seconds"] = round(counting_seconds, 3)
         facts["train_seconds"] = round(facts["train_seconds"] + counting_seconds, 3)
     if config.recipe:
         facts["recipe"] = config.recipe_values()
+    if config.length:
+        facts["planned_steps"] = config.curve.steps
+    if config.lora or config.moments != "fp32":
+        facts |= trainer.tuning_facts()
     if context.ranks.leader and facts["status"] == "done":
-        model.save(context.out)
-        copy_tokenizer(origin, context.out)
+        trainer.save()
         if media:
             media.publish()
-    media_facts = media.facts() if media else {}
-    return facts | model.sizes() | media_facts
+    return facts | model.sizes() | (media.facts() if media else {})
+
+
+def _origin(context: Context) -> Path:
+    """Return the folder that has the tokenizer. A phase, or a cooldown of one, also starts from its weights."""
+    tokenizer = context.gated["tokenizer"]
+    if "base" not in context.spec.needs:
+        return tokenizer.folder
+    base = context.need("base")
+    # A second command at once could leave the shards with another tokenizer than the model's.
+    if base.manifest["files"].get("tokenizer.json") != tokenizer.manifest["files"].get("tokenizer.json"):
+        raise LehrError(f"{context.spec.id}: its tokenizer has been replaced meanwhile. Run the pipeline again.")
+    return base.folder
 
 
 def _trunk_checkpoint(context: Context) -> Checkpoint:
@@ -105,16 +120,57 @@ def _trunk_checkpoint(context: Context) -> Checkpoint:
     return Checkpoint(next(context.need("model").folder.glob(pattern)))
 
 
-def _local_tokens(context: Context, config: TrainingConfig) -> Iterator[np.ndarray]:
+def _local_tokens(windows: Mapping[str, Windows]) -> Iterator[np.ndarray]:
     """Yield the tokens of each of the mixture's shards that is on this disk."""
-    for windows in training_windows(context, config).values():
-        for shard in windows.shards:
-            if isinstance(shard, Shard):
-                yield shard.read(0, len(shard))
+    for source in windows.values():
+        yield from (shard.read(0, len(shard)) for shard in source.shards if isinstance(shard, Shard))
+
+
+def _epoch_tokens(sources: Mapping[str, Sized], config: TrainingConfig) -> dict[str, float]:
+    return {name: len(sequences) * config.context for name, sequences in sources.items()}
+
+
+def _counted(config: TrainingConfig, available: Mapping[str, float], key: str) -> TrainingConfig:
+    """Return a phase with the steps that its `epochs` come to. The plan could only estimate them."""
+    assert config.length is not None
+    tokens = tokens_in_epochs(config.length.epochs, config.mixture, available)
+    try:
+        return config.with_steps(snap(tokens, config.batch_tokens))
+    except ValueError as error:
+        raise LehrError(f"params.yaml: {key}.schedule.decay: {error}") from None
+
+
+def _regularisation(
+    config: TrainingConfig, parameters: int, available: Mapping[str, float], step: int
+) -> Regularisation:
+    """Return the dropouts and the weight decays of the update that leads to a step."""
+    now = config.settled(parameters, available, step)
+    return Regularisation(
+        dropout=now.dropout,
+        embedding_dropout=now.embedding_dropout,
+        weight_decay=now.optimizer.weight_decay,
+        embedding_decay=now.optimizer.embedding_decay,
+        dropout_seed=config.seed + step if config.recipe and config.recipe.name == "auto" else None,
+    )
+
+
+@torch.no_grad()
+def _start_from_counts(
+    model: LanguageModel, config: TrainingConfig, windows: Mapping[str, Windows], ranks: Ranks
+) -> None:
+    """Fit the embeddings and the head to the text's bigrams. One rank does, so that all start from the same bits."""
+    tables = torch.zeros(2, *model.head_weight().shape)
+    if ranks.leader:
+        mixture = Mixture(config.mixture, config.data_seed)
+        bigrams = count_bigrams(windows, mixture, model.vocab_size, counted_start.COUNTED_TOKENS)
+        logits = counted_start.BigramLogits.of(*bigrams, model.vocab_size)
+        tables = torch.stack(counted_start.factorise(logits, tables.shape[2], config.seed))
+    for module, table in zip(model.token_tables(), ranks.total(tables), strict=True):
+        module.weight.copy_(table)
 
 
 def _feed(
-    name: str, config: TrainingConfig, windows: dict[str, Windows], media: MediaTraining | None, vocab_size: int
+    name: str, config: TrainingConfig, windows: dict[str, Windows], media: "MediaTraining | None", vocab_size: int
 ) -> Feed:
     mixture = Mixture(config.mixture, config.data_seed)
     if media:
@@ -124,8 +180,8 @@ def _feed(
         feed = ShortFirstFeed(feed, *config.short_context)
     if config.sampled_softmax is None:
         return feed
-    counts = count_tokens(windows, mixture, vocab_size, sampled_feed.COUNTED_TOKENS)
-    sampled = sampled_feed.SampledFeed(feed, config.sampled_softmax, counts, config.curve, config.data_seed)
+    counts = count_tokens(windows, mixture, vocab_size, COUNTED_TOKENS)
+    sampled = SampledFeed(feed, config.sampled_softmax, counts, config.curve, config.data_seed)
     is_the_users = not (config.recipe and "sampled_softmax" in config.recipe.sets)
     if is_the_users and not sampled.pays:
         warn(f"{name}: sampled_softmax would score most of the vocabulary, so it uses the full softmax.")
@@ -140,56 +196,81 @@ def _warn_of_repeats(context: Context, config: TrainingConfig) -> None:
         warn(message)
 
 
-def _require_same_tokenizer(context: Context) -> None:
-    """Stop a phase whose shards are of another tokenizer than its model, as a second command at once could leave it."""
-    of_model = context.need("base").manifest["files"].get("tokenizer.json")
-    of_shards = context.gated["tokenizer"].manifest["files"].get("tokenizer.json")
-    if of_model != of_shards:
-        raise LehrError(f"{context.spec.id}: its tokenizer has been replaced meanwhile. Run the pipeline again.")
-
-
-def _freeze(model: LanguageModel, config: TrainingConfig, name: str) -> None:
+def _freeze(model: LanguageModel, config: TrainingConfig, key: str) -> None:
     parameters = model.trainable_parts()
     for part in config.freeze:
         # The dots keep `blocks.1` from matching `blocks.10`.
-        inside = [parameter for key, parameter in parameters.items() if f"{key}.".startswith(f"{part}.")]
+        inside = [parameter for name, parameter in parameters.items() if f"{name}.".startswith(f"{part}.")]
         if not inside:
-            parts = _part_names(parameters)
-            raise LehrError(
-                f"params.yaml: phases.{name}.freeze: the model has no part '{part}'. {nearest(part, parts)}"
-            )
+            # Suggest the outermost parts, and then those one level inside them.
+            parts = dict.fromkeys(".".join(name.split(".")[:depth]) for depth in (1, 2) for name in parameters)
+            raise LehrError(f"params.yaml: {key}.freeze: the model has no part '{part}'. {nearest(part, parts)}")
         for parameter in inside:
             parameter.requires_grad_(False)
 
 
-def _part_names(parameter_names: Collection[str]) -> list[str]:
-    """Return the names to suggest for `freeze`: the outermost parts, and then those one level inside them."""
-    names = []
-    for depth in (1, 2):
-        names += [".".join(name.split(".")[:depth]) for name in parameter_names]
-    return list(dict.fromkeys(names))
+class Validation(Evaluator):
+    """Scores the model while it trains, on the same validation data of each source each time."""
+
+    def __init__(
+        self, context: Context, config: TrainingConfig, tokenizer: Tokenizer, media: "MediaTraining | None"
+    ) -> None:
+        self.ranks = context.ranks
+        self.tokenizer = tokenizer
+        self.size = config.eval_tokens
+        self.texts = {
+            name: first_texts(validation_texts(context, name), tokenizer, self.size)
+            for name in config.mixture
+            if not (media and name in media.sources)
+        }
+        self.clips = media.held_out() if media else {}
+
+    def scores(self, model: LanguageModel) -> dict[str, float]:
+        """Return each text's bits per byte, and the loss on each source of media."""
+        texts = {name: texts for name, texts in self.texts.items() if texts}
+        scores = {name: score_text(model, self.tokenizer, each, self.ranks)["bpb"] for name, each in texts.items()}
+        return scores | {name: held_out.loss(self.ranks) for name, held_out in self.clips.items()}
 
 
-def _validator(
-    context: Context, config: TrainingConfig, tokenizer: Tokenizer, media: MediaTraining | None
-) -> Callable[..., dict[str, float]] | None:
-    """Return the function that scores the model while it trains, on the same validation data each time."""
-    if not (config.marks.evals or config.marks.snapshots):
-        return None
-    media_sources = media.sources if media else {}
-    fixed_texts = {}
-    for name in config.mixture:
-        if name not in media_sources:
-            fixed_texts[name] = first_texts(validation_texts(context, name), tokenizer, config.eval_tokens)
-    media_scorers = media.scorers() if media else {}
+class MediaTraining:
+    """A model with the media adapters that its training calls for, and the media sources of its mixture."""
 
-    def validate(model: LanguageModel) -> dict[str, float]:
-        scores = {}
-        for name, texts in fixed_texts.items():
-            if texts:
-                scores[name] = score_text(model, tokenizer, texts, context.ranks)["bpb"]
-        for name, score in media_scorers.items():
-            scores[name] = score()
-        return scores
+    def __init__(self, context: Context, config: TrainingConfig, base: LanguageModel, tokenizer: Tokenizer) -> None:
+        assert config.senses is not None
+        assert isinstance(base, Transformer)
+        self.context = context
+        folders = {role: artefact.folder for role, artefact in context.gated.items()}
+        self.model, self.added = Multimodal.grown(base, config.senses)
+        if self.added and not config.branch:  # A cooldown's adapters are not new: its trunk's checkpoint fills them.
+            say(f"{context.spec.name}: new adapters: {', '.join(self.added)}")
+        self.codecs = {kind: folders[f"codec:{kind}"] for kind in ("audio", "video") if f"codec:{kind}" in folders}
+        self.usable = MediaModel(self.model, tokenizer, self.codecs)
+        self.clips = {name: Clips(folders[f"clips:{name}"]) for name in config.mixture if f"clips:{name}" in folders}
+        self.sources: dict[str, Examples] = {}
+        for name, clips in self.clips.items():
+            tasks = config.senses.tasks(clips.modality)
+            captions = folders[f"captions:{name}"]
+            source = Examples(name, clips, captions, tasks, config.context, config.data_seed, config.shuffle_shards)
+            self.sources[name] = source
+            if config.recipe and source.overlong > _MOST_OVERLONG * (source.overlong + source.order.size):
+                raise LehrError(
+                    f"{context.spec.name}: {source.overlong} examples of {name} are too long for a context of "
+                    f"{config.context}. Raise it to {source.longest}, or drop long clips in the `media` block."
+                )
+            if source.overlong:
+                warn(f"{context.spec.name}: {source.overlong} examples of {name} are too long for the context.")
 
-    return validate
+    def held_out(self) -> dict[str, HeldOut]:
+        """Return a fixed few examples of each source that holds some out."""
+        found = {name: HeldOut(clips, self.usable, _SCORED_IN_TRAINING) for name, clips in self.clips.items()}
+        return {name: each for name, each in found.items() if each.split == "validation" and each.examples}
+
+    def publish(self) -> None:
+        """Put the codecs beside the model."""
+        for modality, folder in self.codecs.items():
+            link(codec_file(folder, modality), codec_file(self.context.out, modality))
+
+    def facts(self) -> dict[str, object]:
+        """Return the facts about media for the stage's manifest."""
+        overlong = {name: source.overlong for name, source in self.sources.items() if source.overlong}
+        return {"added_adapters": self.added, "overlong": overlong}

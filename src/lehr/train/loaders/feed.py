@@ -1,13 +1,29 @@
-"""Where batches come from. A feed is a function of the step alone, so a resume needs no state from it."""
+"""Where batches come from: the `Feed` protocol, the feeds for pretraining on text, and reading a feed ahead.
 
+A feed is a function of the step alone, or of the step and the weights. So a resume needs no state from it.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from lehr.data.tokens.stream import Mixture, Windows
-from lehr.model.language_model import Batch
+from lehr.model.language_model import Batch, LanguageModel
+from lehr.params.schedule import LearningRateCurve
+from lehr.params.training import SampledSoftmax
+
+COUNTED_TOKENS = 1_000_000
+"""The tokens from which a `SampledFeed`'s frequencies are taken."""
+_SAMPLING_POWER = 0.5  # Other tokens are drawn by their frequency to this power.
+_PAD_TO = 64  # Products of few shapes are faster, as oneDNN and cuBLAS plan each shape anew.
+_MOST_OF_VOCABULARY = 0.75  # Sampling more than this share saves less than it costs.
 
 
 class Feed(Protocol):
@@ -37,6 +53,18 @@ class Feed(Protocol):
 
     def progress(self, steps: int) -> dict[str, Any]:
         """Return what the log should say of the data after `steps` steps."""
+
+
+class OnPolicyFeed(ABC):
+    """A second base class for a feed that makes its batches from the model as it then is, such as from its replies."""
+
+    @abstractmethod
+    def sample(self, model: LanguageModel, step: int) -> None:
+        """Make what `weight` and `batches` give for a step's items. Every rank calls this, after the last update.
+
+        The model is ready to be scored, and torch's generators are seeded by the step. A resume is exact as long as
+        nothing is kept from earlier steps. So `tokens` cannot count what was sampled.
+        """
 
 
 class MixtureFeed:
@@ -119,3 +147,119 @@ class ShortFirstFeed(MixtureFeed):
         columns = slice(piece * self.short, (piece + 1) * self.short)
         for batch in super().batches(windows, micro_batch * self.pieces):
             yield Batch(batch.inputs[:, columns].contiguous(), batch.targets[:, columns].contiguous())
+
+
+class SampledFeed(MixtureFeed):
+    """Sampled softmax (Jean et al. 2015): wraps a feed of text, and gives each batch its step's candidate tokens.
+
+    In a small model the head is over half of all arithmetic. A step here scores the tokens that its own batch has as
+    targets, and a sample of the others. Each logit is lowered by the logarithm of its token's chance of being among
+    those, so the model still learns the full softmax's probabilities.
+
+    The candidates follow from the step and its whole batch alone, so every rank, micro-batch and resume gets the same.
+    """
+
+    def __init__(
+        self,
+        feed: MixtureFeed,
+        settings: SampledSoftmax,
+        counts: NDArray[np.int64],
+        curve: LearningRateCurve,
+        seed: int,
+    ) -> None:
+        """`counts` has each token's count in the training text."""
+        super().__init__(feed.sources, feed.mixture, feed.sequences, feed.length)
+        self.feed = feed
+        self.shape_steps = feed.shape_steps
+        self.settings = settings
+        self.curve = curve
+        self.seed = seed
+
+        frequencies = (counts + 1) / (counts + 1).sum()
+        self.draw_chances = _chances(frequencies**_SAMPLING_POWER, settings.negatives)
+        absent_from_batch = (1 - frequencies) ** (feed.sequences * feed.length)
+        chances = 1 - (1 - self.draw_chances) * absent_from_batch
+        self.log_chances = torch.from_numpy(np.log(chances)).float()
+        self.pays = chances.mean() <= _MOST_OF_VOCABULARY
+        """Whether a step leaves out enough tokens. A large batch has nearly all of them as targets."""
+
+    def is_sampled(self, step: int) -> bool:
+        """Whether a step samples. The end of each decay does not, so a cooldown too ends on the full softmax."""
+        begun = [decay for decay in self.curve.decays if decay.start <= step]
+        if not begun:
+            return self.pays
+        decay = begun[-1]
+        return self.pays and step < decay.start + (1 - self.settings.full_for) * decay.steps
+
+    def batches(self, items: Sequence[int], micro_batch: int) -> Iterable[Batch]:
+        """Yield the wrapped feed's micro-batches, with their candidates."""
+        batches = list(self.feed.batches(items, micro_batch))
+        if not batches:
+            return batches
+        step = items[0] // self.feed.sequences
+        if not self.is_sampled(step):
+            return batches
+        all_items = self.feed.items(step)
+        whole_batch = batches if len(items) == len(all_items) else self.feed.batches(all_items, micro_batch)
+        draws = np.random.default_rng([self.seed, step]).random(len(self.draw_chances))
+        chosen = torch.from_numpy(draws < self.draw_chances)
+        for batch in whole_batch:
+            chosen[batch.targets.flatten()] = True
+
+        candidates = chosen.nonzero().flatten()
+        # The padding repeats the last id, which keeps the order. Its chance of infinity gives it no probability.
+        padding = -len(candidates) % _PAD_TO
+        log_chances = torch.cat([self.log_chances[candidates], torch.full((padding,), torch.inf)])
+        candidates = torch.cat([candidates, candidates[-1].repeat(padding)])
+        return [replace(batch, candidates=candidates, log_chances=log_chances) for batch in batches]
+
+
+def _chances(weights: NDArray[np.float64], expected: int) -> NDArray[np.float64]:
+    """Return chances that are proportional to the weights, up to 1, and add up to about `expected`."""
+    scale = expected / weights.sum()
+    for _ in range(30):
+        scale *= expected / np.minimum(1, scale * weights).sum()
+    return np.minimum(1, scale * weights)
+
+
+class Prefetcher:
+    """Makes the next step's batches in a thread while the GPU works. The feed never runs in two threads at once."""
+
+    def __init__(self, feed: Feed, device: torch.device) -> None:
+        self.feed = feed
+        self.device = device
+        self.thread = ThreadPoolExecutor(1, "prefetch")
+        self.next: tuple[tuple[list[int], int], Future[list[Batch]]] | None = None
+        """The items and the micro-batch that `start` was given, and their batches."""
+
+    def start(self, items: Sequence[int], micro_batch: int) -> None:
+        """Begin to make the batches that the next step will ask for."""
+        request = (list(items), micro_batch)
+        future = self.thread.submit(self._pinned_batches, items, micro_batch)
+        self.next = (request, future)
+
+    def batches(self, items: Sequence[int], micro_batch: int) -> list[Batch]:
+        """Return the batches of some items. The prefetched ones serve, unless the step or the micro-batch changed."""
+        if self.next is not None:
+            request, future = self.next
+            self.next = None
+            if request == (list(items), micro_batch):
+                return future.result()
+            wait([future])
+        return list(self.feed.batches(items, micro_batch))
+
+    def _pinned_batches(self, items: Sequence[int], micro_batch: int) -> list[Batch]:
+        batches = list(self.feed.batches(items, micro_batch))
+        if self.device.type != "cuda":
+            return batches
+        torch.cuda.set_device(self.device)  # A new thread would otherwise take memory on the first GPU.
+        return [_pinned(batch) for batch in batches]
+
+
+def _pinned(batch: Batch) -> Batch:
+    """Copy a batch to pinned memory, from which it reaches a GPU without the host waiting."""
+    tensors: dict[str, Any] = {}
+    for name, value in vars(batch).items():
+        if isinstance(value, Tensor):
+            tensors[name] = value.pin_memory()
+    return replace(batch, **tensors)

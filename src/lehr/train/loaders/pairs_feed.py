@@ -14,8 +14,8 @@ import numpy as np
 import torch
 
 from lehr.console import warn
-from lehr.data.sft.pairs import Example
-from lehr.data.tokens.shuffle import permutation
+from lehr.data.hashing import permutation
+from lehr.data.sft.examples import Example
 from lehr.errors import is_out_of_memory
 from lehr.model.language_model import Batch, LanguageModel
 from lehr.model.loss import IGNORE
@@ -199,12 +199,6 @@ class PairsFeed(EpochOrder):
 
 
 @torch.no_grad()
-def completion_loss(model: LanguageModel, examples: Sequence[Example], ranks: Ranks, packed: int = 0) -> float:
-    """Return the mean loss, in nats, of the tokens that carry it. Every rank calls this, and scores its share."""
-    nats, tokens = example_losses(model, examples, ranks, packed)
-    return float(nats.sum() / tokens.sum()) if len(tokens) else math.nan
-
-
 def example_losses(model: LanguageModel, examples: Sequence[Example], ranks: Ranks, packed: int = 0) -> np.ndarray:
     """Return [2, examples]: each one's summed loss, and its tokens that carry loss.
 

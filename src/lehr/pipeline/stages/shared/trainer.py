@@ -1,0 +1,169 @@
+"""The one job builder. A run, a cooldown, a phase and a fine-tune each give it a feed, an objective and an evaluator.
+
+It loads the model, gives it any LoRA adapters, chooses the optimiser, names the checkpoints, and runs the loop.
+"""
+
+import json
+import os
+from dataclasses import asdict
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lehr.data.tokenizer.tokenizer import Tokenizer, copy_tokenizer
+from lehr.disk import read_json, write_text
+from lehr.errors import LehrError
+from lehr.model.language_model import LanguageModel
+from lehr.model.load_model import load_model
+from lehr.model.lora import Lora, add_adapters, merge_adapters
+from lehr.model.transformer import Transformer
+from lehr.params.methods import FineTune
+from lehr.params.optimizer import OptimizerSettings
+from lehr.params.training import LoraSettings, TrainingConfig
+from lehr.pipeline.context import Context
+from lehr.pipeline.store.contents import StoreContents
+from lehr.pipeline.training_path import TrainingPath
+from lehr.train.checkpoint.checkpointer import RunFolders
+from lehr.train.checkpoint.on_disk import LOG
+from lehr.train.job import Job
+from lehr.train.loaders.feed import Feed
+from lehr.train.log import read_rows
+from lehr.train.loop import train
+from lehr.train.optim.fine_tuning import adapter_optimizer, eight_bit_optimizer
+from lehr.train.optim.moments import convert_moments
+from lehr.train.precision import choose_precision
+
+SAVE_REQUEST = "save-request"
+"""The file beside a running stage's `partial` by which `lehr generate` asks it for a checkpoint."""
+_HIGHEST_AUTO_RATE = 0.003
+"""At twice this, small models ended worse on prose than token counts. At half, one did not learn to end a reply."""
+
+
+class Trainer:
+    """A stage's model, from its first weights to its folder. The stage calls `train`, and then `save`."""
+
+    def __init__(self, context: Context, settings: FineTune | TrainingConfig, origin: Path, key: str) -> None:
+        """`origin` has the tokenizer, and the weights unless the model is new. `key` is the entry in params.yaml."""
+        self.context = context
+        self.settings = settings
+        self.origin = origin
+        self.key = key
+        self.tokenizer = Tokenizer(origin)
+        self.precision = choose_precision(context.runtime.precision, context.ranks.device)
+        self.lora: Lora | None = None
+        torch.manual_seed(settings.seed)
+        self.model = self._initial_model()
+
+    def _initial_model(self) -> LanguageModel:
+        """Weights that train are fp32, as bf16 would round their updates away. Frozen ones may be bf16."""
+        if isinstance(self.settings, TrainingConfig) and self.settings.model:
+            return Transformer(self.settings.model, self.tokenizer.size)
+        config = read_json(self.origin / "config.json")
+        stored_in_bf16 = (config.get("dtype") or config.get("torch_dtype")) == "bfloat16"
+        fsdp = self.context.runtime.parallelism == "fsdp"
+        stays_in_bf16 = self.settings.lora and self.precision == "bf16" and stored_in_bf16 and not fsdp
+        return load_model(self.origin, torch.bfloat16 if stays_in_bf16 else torch.float32)
+
+    def add_lora(self, settings: LoraSettings) -> None:
+        """Freeze the model, and give it adapters. Its checkpoints then hold only those."""
+        alpha = settings.alpha or 2 * settings.rank
+        self.lora = Lora(settings.rank, alpha, settings.dropout, tuple(settings.targets), settings.adapt_embeddings)
+        torch.manual_seed(self.settings.seed)
+        try:
+            add_adapters(self.model, self.lora)
+        except LehrError as error:
+            raise LehrError(f"params.yaml: {self.key}: {error}") from None
+
+    def tuning_rate(self, share: float = 1.0, capped: bool = True) -> float:
+        """Return a share of the usual learning rate at which this model is fine-tuned."""
+        usual = share * self.model.fine_tuning_lr(lora=self.settings.lora is not None)
+        return min(usual, _HIGHEST_AUTO_RATE) if capped else usual
+
+    def moments(self) -> str:
+        """Return the precision of AdamW's moments, with `auto` resolved."""
+        if self.settings.moments != "auto":
+            return self.settings.moments
+        worth_it = self.model.prefers_8bit_moments and not self.settings.lora
+        supported = self.context.ranks.device.type == "cuda" and self.context.runtime.parallelism != "fsdp"
+        return "8bit" if worth_it and supported else "fp32"
+
+    def train(
+        self, feed: Feed, optimizer: OptimizerSettings, steps: int, chat_template: str | None = None, **fields: Any
+    ) -> dict[str, Any]:
+        """Run the loop, from the furthest checkpoint in the store that fits. Returns the manifest's facts.
+
+        `steps` are those of the whole schedule. `fields` are the `Job`'s that depend on what is taught, such as its
+        `objective` and `evaluator`. `chat_template` is for `lehr chat`, until the model is saved with its own.
+        """
+        context, settings, code = self.context, self.settings, self.context.code
+        path = TrainingPath(context.spec, context.spec.inputs(context.artefacts))
+        other_runs = []
+        earlier = []
+        if context.ranks.leader:
+            other_runs = context.shelves()
+            attempts = StoreContents(context.project).attempts(context.spec.id)
+            earlier = [attempt for attempt in attempts if code.accepts(attempt.code)]
+
+        curve, marks = path.schedule(steps)
+        if self.lora:
+            fields["build_optimizer"] = adapter_optimizer(curve.steps)
+        elif self.moments() == "8bit":
+            fields["build_optimizer"] = eight_bit_optimizer
+        job = Job(
+            name=context.spec.name,
+            model=self.model,
+            feed=feed,
+            optimizer=optimizer,
+            curve=curve,
+            marks=marks,
+            identity=path.identity(self.moments()),
+            aliases=path.aliases(earlier),
+            path_key=path.key,
+            seed=settings.seed,
+            guards=settings.guards,
+            keeps_best=settings.keep == "best",
+            convert_state=convert_moments if settings.moments == "auto" else None,
+            **fields,
+        )
+        context.ranks.lead(lambda: context.record(planned_steps=steps, training=self._record(job, chat_template)))
+        folders = RunFolders(
+            folder=context.out,
+            shelves=other_runs,
+            logs=context.project.root / "logs",
+            code=code.hash,
+            any_code=code.policy == "keep",
+            earlier=[attempt.checkpoints for attempt in earlier],
+            save_request=context.out.parent / SAVE_REQUEST,
+        )
+        facts = train(job, context.runtime, context.ranks, folders)
+        if job.branch and context.ranks.leader:  # A cooldown's log starts where it leaves its trunk.
+            rows = [json.dumps(row) + "\n" for row in read_rows(context.out / LOG) if row["step"] > job.branch.step]
+            write_text(context.out / LOG, "".join(rows))
+        return facts
+
+    def _record(self, job: Job, chat_template: str | None) -> dict[str, Any]:
+        """Return what another process needs to follow the training, and to load its checkpoints."""
+        return {
+            "steps": job.curve.steps,
+            "tokens_before": job.feed.tokens(job.branch.step) if job.branch else 0,
+            "sizes": self.model.sizes(),
+            "origin": os.path.relpath(self.origin, self.context.project.work),
+            "lora": asdict(self.lora) if self.lora else None,
+            "chat_template": chat_template,
+        }
+
+    def save(self) -> None:
+        """Write the model, with any adapters merged in, and its tokenizer. Only the leading rank calls this."""
+        if self.lora:
+            merge_adapters(self.model.cpu().float())  # In fp32, or bf16 would round small updates away.
+        self.model.save(self.context.out)
+        copy_tokenizer(self.origin, self.context.out)
+
+    def tuning_facts(self) -> dict[str, Any]:
+        """Return the manifest's facts about the adapters and the moments."""
+        moments = self.moments()
+        if moments == "8bit":
+            moments += f", by bitsandbytes {metadata.version('bitsandbytes')}"
+        return {"lora": asdict(self.lora) if self.lora else None, "moments": moments}
