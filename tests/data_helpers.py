@@ -11,7 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 from urllib.parse import parse_qs, unquote, urlsplit
 
-from lehr.data.corpus.parts import documents, write_corpus
+from lehr.data.corpus.build import write_corpus
+from lehr.data.corpus.parts import documents
 from lehr.data.io.files import list_files
 from lehr.data.pieces import Pieces
 from lehr.disk import file_digest

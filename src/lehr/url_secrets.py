@@ -7,7 +7,7 @@ different, and whoever knows the secret can put it back.
 
 import hashlib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 MASK = re.compile(r"\*\*\*[0-9a-f]{12}")
@@ -52,7 +52,9 @@ def masked(value: Any, found: dict[str, str] | None = None) -> Any:
 
 def masks_in(value: Any) -> set[str]:
     """Return the masks in the URLs of some settings."""
-    return {mask for url in _urls(value) for mask in MASK.findall(url)}
+    urls: list[str] = []
+    _with_urls_changed(value, urls.append)
+    return {mask for url in urls for mask in MASK.findall(url)}
 
 
 def unmasked(value: Any, secrets: Mapping[str, str]) -> Any:
@@ -60,7 +62,7 @@ def unmasked(value: Any, secrets: Mapping[str, str]) -> Any:
     return _with_urls_changed(value, lambda url: MASK.sub(lambda match: secrets[match[0]], url))
 
 
-def _with_urls_changed(value: Any, change: Callable[[str], str]) -> Any:
+def _with_urls_changed(value: Any, change: Callable[[str], Any]) -> Any:
     if isinstance(value, dict):
         return {key: _with_urls_changed(inner, change) for key, inner in value.items()}
     if isinstance(value, list | tuple):
@@ -68,13 +70,3 @@ def _with_urls_changed(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, str) and _STARTS_AS_URL.match(value):
         return change(value)
     return value
-
-
-def _urls(value: Any) -> Iterator[str]:
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        for inner in value:
-            yield from _urls(inner)
-    elif isinstance(value, str) and _STARTS_AS_URL.match(value):
-        yield value

@@ -10,7 +10,6 @@ from helpers import shared_data, stories, write_jsonl
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from lehr.data.corpus import ingest
 from lehr.data.corpus.parts import parts
 from lehr.data.pieces import Pieces
 from lehr.data.tokenizer import bulk_encode
@@ -109,7 +108,7 @@ def test_shards_hold_every_document_and_wide_ids(tmp_path, monkeypatch):
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words | {"</s>": 70_000}, "w0"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     backend.save(str(tmp_path / "tokenizer.json"))
-    monkeypatch.setattr(ingest, "PART_BYTES", 100)
+    monkeypatch.setattr("lehr.data.corpus.parts.PART_BYTES", 100)
     write_jsonl(tmp_path / "in/a.jsonl", [{"text": f"w{n} w{65_530 + n}"} for n in range(20)])
     corpus = Corpus(tmp_path, validation=0)
     facts = write_shards(parts(corpus.folder), Tokenizer(tmp_path), Pieces(tmp_path / "pieces"), tmp_path / "out", "")

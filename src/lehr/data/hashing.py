@@ -1,4 +1,4 @@
-"""The split into a training set and a validation set, by a hash of each text."""
+"""Hashes and permutations that no release of Python or numpy changes. They decide the split and the data's order."""
 
 import hashlib
 
@@ -7,9 +7,7 @@ from numpy.typing import NDArray
 
 from lehr.disk import digest
 
-_TOLERANCE = 4 / 3
-_LEAST_BYTES = 1000
-"""Less held-out text gives too few passages for an interval. It takes at most a twentieth of a source to reach this."""
+_ROUNDS = 6
 
 
 def content_hash(text: str) -> int:
@@ -20,18 +18,6 @@ def content_hash(text: str) -> int:
 def held_out(text: str, fraction: float) -> bool:
     """Whether a text goes to the validation set. Copies of a text go together, and adding texts moves none."""
     return content_hash(text) < fraction * 2**64
-
-
-def tolerated_bytes(share: float, total: float) -> tuple[float, float]:
-    """Return the least and the most held-out text that counts as this share of a source."""
-    least = max(share * total / _TOLERANCE, min(_LEAST_BYTES, total / 20))
-    return least, max(share * total, least) * _TOLERANCE
-
-
-# Permutations in closed form: any entry costs the same, and no release of numpy changes them.
-
-
-_ROUNDS = 6
 
 
 def scrambled(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -45,7 +31,7 @@ def permuted(indices: NDArray[np.int64], size: int, *key: object) -> NDArray[np.
     """Return where `indices` land under the permutation of range(size) that `key` names.
 
     A Feistel network permutes the next power of four, and is applied again to whatever lands outside the range.
-    This is known as cycle walking (Black and Rogaway 2002).
+    This is known as cycle walking (Black and Rogaway 2002). Any entry costs the same.
     """
     index_bits = (size - 1).bit_length()
     half_bits = np.uint64(max(1, (index_bits + 1) // 2))

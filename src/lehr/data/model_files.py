@@ -1,4 +1,4 @@
-"""What can be told of a model from its files, on the Hub or in a folder, without loading it."""
+"""A pretrained model's files, on the Hub or in a folder: what they tell without loading it, and fetching them."""
 
 import math
 import re
@@ -16,6 +16,12 @@ from lehr.errors import LehrError
 TRUST = "LEHR_TRUST_REMOTE_CODE"
 """Set to 1, it lets a model's own code run. A setting stored beside the model would let the model vouch for itself."""
 
+SUBFOLDER = "processor"
+"""Has the files that tell transformers how a model such as Gemma 3 reads images or sound. Only exports need them, so
+they travel from a download through its fine-tunes in a subfolder, on which no later stage is fingerprinted."""
+
+# chat_template.json is left out, as a processor would prefer it to the template that a fine-tune was trained with.
+NAMES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "context_length")
 _UNSTATED_CONTEXT = 8192  # For models without positions, such as Mamba.
 _INDEX = "model.safetensors.index.json"
@@ -163,17 +169,6 @@ def _hub_errors(repository: str, revision: str | None) -> Iterator[None]:
         raise LehrError(f"'{repository}' {message}") from None
 
 
-# The files that tell transformers how a model such as Gemma 3 reads images or sound.
-#
-# lehr does not use them, but an export needs them to load in other tools. They travel from a download through its
-# fine-tunes in the subfolder `processor/`. There they are no part of what later stages are fingerprinted on.
-
-
-SUBFOLDER = "processor"
-# chat_template.json is left out, as a processor would prefer it to the template that a fine-tune was taught.
-NAMES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-
-
 def copy_processor(source: Path, target: Path) -> None:
     """Copy the processor files that lie directly in one folder, if it has any, into another."""
     for name in NAMES:
@@ -188,7 +183,6 @@ def download_processor(repository: str, revision: str, model_folder: Path) -> No
 
     if not {"vision_config", "audio_config"} & read_json(model_folder / "config.json").keys():
         return
-    with translated(repository, unknown=Outage):
-        hub_token()
+    with _hub_errors(repository, revision):
         snapshot = snapshot_download(repository, revision=revision, allow_patterns=list(NAMES))
     copy_processor(Path(snapshot), model_folder / SUBFOLDER)

@@ -8,20 +8,22 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any, TextIO
 
 from lehr.data.extraction.extract import document_text
 from lehr.data.io import text_stream
-from lehr.data.io.archives import Member, members
+from lehr.data.io.archives import members
 from lehr.data.io.files import File, list_files
 from lehr.data.io.formats import data_files, document_kind, format_of, is_archive, refuse_json_lines
 from lehr.data.io.json_rows import json_lines, json_values
-from lehr.data.io.table_rows import spelling, table_rows
+from lehr.data.io.table_rows import arrow_batches, csv_rows, spelling
 from lehr.data.io.text_stream import BadRow, NotText, bounded_lines, decoded, too_large
 from lehr.errors import LehrError
 from lehr.params.data import Reading
 
+HOW_TO_SKIP = "To leave out what cannot be read, set `bad_rows: skip`."
 _ARROW_FORMATS = ("parquet", "arrow")
 _ARROW_ROWS_AT_ONCE = 256
 """How many rows become Python objects together. An Arrow file's batches may have any size."""
@@ -51,8 +53,8 @@ class Record:
         `Text` serves for `text`, and `First name` for `first_name`. `meta.book` and `choices[0]` reach inside.
         """
         value = self._member(self.fields, field)
-        if value is _ABSENT:
-            value = self._nested(field)
+        if value is _ABSENT and len(steps := re.findall(r"[^.\[\]]+", field)) > 1:
+            value = reduce(self._member, steps, self.fields)
         if value is not _ABSENT:
             return value
         if default is not _ABSENT:
@@ -94,16 +96,6 @@ class Record:
             return as_text(value)
 
         return _PLACEHOLDER.sub(replacement, template)
-
-    def _nested(self, field: str) -> Any:
-        """Follow a field such as `meta.tags[1]` step by step. Return its value, or _ABSENT."""
-        steps = re.findall(r"[^.\[\]]+", field)
-        if len(steps) < 2:
-            return _ABSENT
-        value = self.fields
-        for step in steps:
-            value = self._member(value, step)
-        return value
 
     def _member(self, container: Any, key: str) -> Any:
         """Return a list's item or a dictionary's value, or _ABSENT. An exact key wins over one spelled alike."""
@@ -163,7 +155,7 @@ class Reader:
     def reject(self, error: BadRow) -> None:
         """Count a bad row or raise it, as the options say."""
         if self.options.bad_rows == "stop":
-            raise BadRow(f"{error} To leave out what cannot be read, set `bad_rows: skip`.", error.reason) from None
+            raise BadRow(f"{error} {HOW_TO_SKIP}", error.reason) from None
         self.dropped[error.reason] += 1
 
     def all(self, files: Sequence[File]) -> Iterator[Record]:
@@ -183,13 +175,10 @@ class Reader:
 
     def opens(self, file: File) -> bool:
         """Tell whether a file is an archive whose files are read. One inside another is not."""
-        return self.documents and is_archive(file, self.options) and not isinstance(file, Member)
+        return self.documents and is_archive(file, self.options) and not file.in_archive
 
-    def kind(self, file: File) -> str:
-        """Return a file's kind of document, or else its format."""
-        return self._document_kind(file) or format_of(file, self.options)
-
-    def _document_kind(self, file: File) -> str | None:
+    def document_kind(self, file: File) -> str | None:
+        """Return the kind of document whose text is extracted from a file, or None."""
         return document_kind(file, self.options) if self.documents else None
 
     def records(self, file: File) -> Iterator[Record]:
@@ -216,15 +205,15 @@ class Reader:
     @contextmanager
     def opened(self, file: File) -> Iterator[TextIO]:
         """Open a file's text, and let `share` follow it."""
-        if isinstance(file, Member) and is_archive(file, self.options):
+        if file.in_archive and is_archive(file, self.options):
             raise NotText(f"{file} is an archive in an archive. Unpack the outer one.", "archive in an archive")
-        kind = self._document_kind(file)
+        kind = self.document_kind(file)
         if kind is not None:
             self.share = lambda: 1.0
             yield io.StringIO(document_text(file, kind, self.options.encoding))
             return
         with decoded(file, self.options.encoding) as (text, stored):
-            self.share = lambda: min(1.0, stored.done / max(file.size, 1))
+            self.share = lambda: 1.0 if stored.closed else min(1.0, stored.tell() / max(file.size, 1))
             yield text
 
     def _rows(self, file: File, file_format: str) -> Iterator[tuple[int, Any]]:
@@ -234,22 +223,22 @@ class Reader:
             return
         with self.opened(file) as text:
             if file_format == "text":
-                content = _whole_text(text, file)
+                content = text.read(text_stream.MAX_RECORD + 1)
+                if len(content) > text_stream.MAX_RECORD:
+                    raise too_large(str(file))
                 refuse_json_lines(file, content, self.options)
                 yield 1, content
             elif file_format == "lines":
-                yield from enumerate(_lines_without_ends(text, file), 1)
+                yield from enumerate((line.removesuffix("\n") for line in bounded_lines(text, file)), 1)
             elif file_format in _DELIMITERS:
                 delimiters = self.options.csv_delimiter or _DELIMITERS[file_format]
-                yield from table_rows(text, file, delimiters, self.wanted, self.dropped, self.options.columns)
+                yield from csv_rows(text, file, delimiters, self.wanted, self.dropped, self.options.columns)
             elif file_format == "json" or _is_misnamed_json(text):
                 yield from json_values(text, file, self.wanted)
             else:
                 yield from json_lines(text, file)
 
     def _arrow_rows(self, file: File) -> Iterator[Any]:
-        from lehr.data.io.arrow_rows import arrow_batches  # pyarrow is slow to import.
-
         self.share = lambda: share_read  # This sees each value that the loop gives the variable.
         for batch, share_read in arrow_batches(file, self.wanted):  # noqa: B007
             for start in range(0, len(batch), _ARROW_ROWS_AT_ONCE):
@@ -264,18 +253,6 @@ def _named_items(items: list[Any], columns: Sequence[str]) -> dict[str, Any] | B
     if len(items) > len(columns):
         return BadRow(f"this row has {len(items)} items, and `columns` has {len(columns)}.", "too many cells")
     return {name: item for name, item in zip(columns, items, strict=False) if name}
-
-
-def _whole_text(text: TextIO, file: File) -> str:
-    content = text.read(text_stream.MAX_RECORD + 1)
-    if len(content) > text_stream.MAX_RECORD:
-        raise too_large(str(file))
-    return content
-
-
-def _lines_without_ends(text: TextIO, file: File) -> Iterator[str]:
-    for line in bounded_lines(text, file):
-        yield line.removesuffix("\n")
 
 
 def _is_misnamed_json(text: TextIO) -> bool:
@@ -301,4 +278,5 @@ def read_lines(files: Sequence[File], options: Reading | None = None) -> Iterato
     """Yield the lines of text files, without their ends. Blank ones stay, so that aligned files stay aligned."""
     for file in files:
         with Reader(options).opened(file) as text:
-            yield from _lines_without_ends(text, file)
+            for line in bounded_lines(text, file):
+                yield line.removesuffix("\n")

@@ -11,11 +11,12 @@ from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEv
 
 from lehr.errors import LehrError, nearest
 from lehr.params.base import KeyProblem, merged
+from lehr.params.methods import METHODS
 from lehr.params.root import Params
 
 MAX_BYTES = 4_000_000
 MAX_DEPTH = 32
-_WITH_FROM = ("tokenizers", "cooldowns", "phases", "pretrained", "sft", "dpo", "exports")
+_WITH_FROM = ("tokenizers", "cooldowns", "phases", "pretrained", "exports")
 
 # A space that YAML takes for text, in an indent or after a colon.
 _ODD_SPACE = re.compile(r"(^ *|:)[\xa0\u2007\u202f\u3000]", re.MULTILINE)
@@ -35,7 +36,7 @@ def load_params(path: str | Path, overrides: dict[str, Any] | None = None) -> Pa
 def _refuse_origin(values: dict[str, Any], file: str) -> None:
     """`origin` is Python's name for `from`, and the settings' classes take it. dvc.yaml reads only `from`."""
     for section, entries in values.items():
-        if section not in _WITH_FROM or not isinstance(entries, dict):
+        if section not in (*_WITH_FROM, *METHODS) or not isinstance(entries, dict):
             continue
         for name, entry in entries.items():
             if isinstance(entry, dict) and "origin" in entry:

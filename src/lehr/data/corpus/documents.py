@@ -1,22 +1,21 @@
 """From a source's files to its documents, each with the hashes that deduplication and the split go by."""
 
 import hashlib
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from fractions import Fraction
 from itertools import chain
 from typing import NamedTuple
 
-from lehr.data.hashing import content_hash, tolerated_bytes
+from lehr.data.hashing import content_hash
 from lehr.data.io.archives import members
 from lehr.data.io.files import File, without
 from lehr.data.io.formats import data_files, format_of, is_archive, refuse_json_lines, without_page_assets
 from lehr.data.io.text_stream import COMPRESSED, BadRow, NotText
-from lehr.data.records import Reader, Record, as_text
+from lehr.data.records import HOW_TO_SKIP, Reader, Record, as_text
 from lehr.errors import LehrError
 from lehr.params.data import Source
-from lehr.params.plugin_use import PluginUse
 from lehr.registry.loading import blaming
 from lehr.registry.lookup import find
 
@@ -26,6 +25,9 @@ PASSAGE = 1 << 16
 """The most characters in one passage."""
 MOST_BAD_FILES = 100
 """After so many files that cannot be read, the rest are not tried."""
+_TOLERANCE = 4 / 3
+_LEAST_BYTES = 1000
+"""Less held-out text gives too few passages for an interval. It takes at most a twentieth of a source to reach this."""
 _OF_WHOLE_FILES = ("undecodable file", "unreadable file", "too large")  # Reasons for which a file can be skipped.
 _PROGRAM_EXTENSIONS = "c cc cpp cs css go h hpp hs java jl js jsx kt lua m php pl py r rb rs scala sh sql swift ts tsx"
 # Where a passage may end, from best to worst: the mark, and how much of it stays in that passage.
@@ -71,7 +73,7 @@ def text_files(source: Source, files: Sequence[File], dropped: Counter[str]) -> 
     return without_page_assets(files, dropped) if source.format == "auto" else files
 
 
-def settled(source: Source, files: Sequence[File]) -> Source:
+def resolved(source: Source, files: Sequence[File]) -> Source:
     """Return a source's settings, with each `auto` that depends on its files decided."""
     changes: dict[str, str] = {}
     if source.format == "auto" and _is_source_code(source, files):
@@ -98,94 +100,75 @@ def _is_source_code(source: Source, files: Sequence[File]) -> bool:
     return record_bytes < sum(file.size for file in files) / 2
 
 
-class Documents:
-    """Reads files into documents, one file after another, up to `budget` bytes of text in all."""
+class DocumentReader:
+    """Reads files into documents, one file after another, up to `max_bytes` of text in all."""
 
-    def __init__(self, source: Source, budget: int | None = None, problems: list[str] | None = None) -> None:
-        """Given a list of `problems`, a file that cannot be read adds its message there, and the reading goes on."""
-        self.problems = problems
-        self.outcomes: list[FileOutcome] = []
+    def __init__(self, source: Source, max_bytes: float = math.inf) -> None:
         self.source = source
-        self.budget = budget
+        self.max_bytes = max_bytes
         wanted = [source.field, source.group_by] if source.group_by else [source.field]
         self.reader = Reader(source, wanted=wanted, documents=not source.group_by)
-        self.filters = TextFilters(source.filters, self.reader.dropped)
+        self.dropped = self.reader.dropped
+        plugins = [find("text filter", use) for use in source.filters]
+        self.filters = [
+            (plugin, plugin.with_settings(use)) for plugin, use in zip(plugins, source.filters, strict=True)
+        ]
+        self.outcomes: list[FileOutcome] = []
+        self.problems: list[str] = []
+        """The message for each file that could not be read. The reading goes on, so that one error names them all."""
         self.bytes = 0
         """The text read so far, before any filter."""
         self.long = 0
         """How many documents were cut into passages."""
         self.stopped = False
-        """Whether the budget ran out."""
+        """Whether `max_bytes` was reached."""
 
-    def of(self, file: File) -> Iterator[Document]:
-        """Yield the documents of a file, or of the files in an archive. A binary file has none."""
-        yield from self._recorded(file, member="")
-
-    def _recorded(self, file: File, member: str) -> Iterator[Document]:
-        """Yield a file's documents, and note its outcome."""
-        is_opened = self.reader.opens(file)
-        dropped_before = self.reader.dropped.copy()
+    def of(self, file: File, member: str = "") -> Iterator[Document]:
+        """Yield the documents of a file, or of the files in an archive, and note its outcome."""
+        if self.stopped or len(self.problems) >= MOST_BAD_FILES:
+            return
+        dropped_before = self.dropped.copy()
         outcomes_before = len(self.outcomes)
+        bytes_before = self.bytes
         count = 0
-        with self._handling_errors():
-            for document in self._of_archive(file) if is_opened else self._of_file(file):
+        try:
+            for document in self._of_archive(file) if self.reader.opens(file) else self._of_file(file):
                 count += 1
                 yield document
-        if len(self.outcomes) == outcomes_before:  # Else it is an archive, whose files have their own.
-            dropped = dict(self.reader.dropped - dropped_before)
-            self.outcomes.append(FileOutcome(member, self.reader.kind(file) if count else "", count, dropped))
-
-    @contextmanager
-    def _handling_errors(self) -> Iterator[None]:
-        """Leave out a file that holds no text, and treat one that cannot be read as the settings say."""
-        bytes_before = self.bytes
-        try:
-            try:
-                yield
-            except NotText as error:
-                self.reader.dropped[error.reason] += 1
-            except BadRow as error:
-                is_partly_read = self.bytes > bytes_before  # Then it is too late to skip the file as a whole.
-                if error.reason not in _OF_WHOLE_FILES or is_partly_read:
-                    raise
-                self.reader.reject(error)
+        except ConnectionError:  # An outage would hit every later file.
+            raise
         except LehrError as error:
-            if self.problems is None or isinstance(error, ConnectionError):  # An outage would hit every later file.
-                raise
-            self.problems.append(str(error))
+            self._leave_out(error, is_partly_read=self.bytes > bytes_before)
+        if len(self.outcomes) == outcomes_before:  # Else it is an archive, whose files have their own.
+            kind = (self.reader.document_kind(file) or format_of(file, self.source)) if count else ""
+            self.outcomes.append(FileOutcome(member, kind, count, dict(self.dropped - dropped_before)))
 
-    @property
-    def finished(self) -> bool:
-        """Whether no further file should be read."""
-        return self.stopped or len(self.problems or ()) >= MOST_BAD_FILES
+    def _leave_out(self, error: LehrError, is_partly_read: bool) -> None:
+        """Count a file that holds no text, and treat one that cannot be read as `bad_rows` says."""
+        can_skip = isinstance(error, BadRow) and error.reason in _OF_WHOLE_FILES and not is_partly_read
+        if isinstance(error, NotText) or (isinstance(error, BadRow) and can_skip and self.source.bad_rows == "skip"):
+            self.dropped[error.reason] += 1
+        else:
+            self.problems.append(f"{error} {HOW_TO_SKIP}" if can_skip else str(error))
 
     def _of_archive(self, archive: File) -> Iterator[Document]:
         """Read an archive's files as those of a folder."""
-        dropped, of_source = self.reader.dropped, self.source
-        with members(archive, dropped) as all_files:
-            # The patterns are for the names below `path`, and a member's name starts with the archive's location.
-            prefix = f"{archive}/"
-            below_path = {
-                file._replace(name=f"{archive.name}/{file.name.removeprefix(prefix)}"): file for file in all_files
-            }
-            files = [below_path[file] for file in without(list(below_path), of_source.exclude)]
-            dropped["excluded file"] += len(all_files) - len(files)
-            files = text_files(of_source, files, dropped)
-            self.source = self.reader.options = settled(of_source, files) if files else of_source
+        of_source = self.source
+        with members(archive, self.dropped) as all_files:
+            files = without(all_files, of_source.exclude)
+            self.dropped["excluded file"] += len(all_files) - len(files)
+            files = text_files(of_source, files, self.dropped)
+            self.source = self.reader.options = resolved(of_source, files)
             try:
                 for file in files:
-                    if not self.finished:
-                        yield from self._recorded(file, file.name.removeprefix(prefix))
+                    yield from self.of(file, file.name.removeprefix(f"{archive.name}/"))
             finally:
                 self.source = self.reader.options = of_source
 
     def _of_file(self, file: File) -> Iterator[Document]:
-        texts = self._texts_within_budget(file)
+        texts = self._texts_within_limit(file)
         if self.source.split == "end" and self.source.validation:
             texts = self._with_end_marked(file, texts)
-        return self._hashed_and_filtered(file, texts)
-
-    def _hashed_and_filtered(self, file: File, texts: Iterator[_Text]) -> Iterator[Document]:
         document_so_far = hashlib.sha256()
         for text, starts_document, group, at_end in texts:
             data = text.encode()
@@ -203,7 +186,7 @@ class Documents:
             else:
                 key = content_hash(text)
 
-            filtered = self.filters.apply(text, file)
+            filtered = self._filtered(text, file)
             if filtered is None:
                 continue
             if filtered != text:
@@ -212,13 +195,24 @@ class Documents:
                     text_hash = content_hash(filtered)
             yield Document(data, text_hash, key, at_end)
 
-    def _bytes_left(self) -> int | None:
-        return None if self.budget is None else self.budget - self.bytes
+    def _filtered(self, text: str, file: File) -> str | None:
+        """Pass a document through the plug-in filters in order. Return its text, or None if one of them drops it."""
+        for plugin, function in self.filters:
+            with blaming(plugin.file, f"{plugin.name} fails on a document of {file} that starts {text[:40]!r}"):
+                result = function(text)
+            if isinstance(result, str):
+                text = result
+            elif result not in (True, False, None):
+                raise LehrError(f"{plugin} must return text, True, False or None, and returns {result!r:.60}.")
+            if not result or (isinstance(result, str) and result.isspace()):
+                self.dropped[f"filter {plugin.name}"] += 1
+                return None
+        return text
 
-    def _texts_within_budget(self, file: File) -> Iterator[_Text]:
-        """Yield a file's texts until the budget runs out. Plain text is cut there, but a record is never cut."""
-        bytes_left = self._bytes_left()
-        if bytes_left is None:
+    def _texts_within_limit(self, file: File) -> Iterator[_Text]:
+        """Yield a file's texts up to `max_bytes`. Plain text is cut there, but a record is never cut."""
+        bytes_left = self.max_bytes - self.bytes
+        if bytes_left == math.inf:
             yield from self._texts(file)
             return
         for item in self._texts(file):
@@ -229,15 +223,15 @@ class Documents:
                 continue
             self.stopped = True
             if len(data) == bytes_left or format_of(file, self.source) == "text":
-                head = data[:bytes_left].decode(errors="ignore")  # The cut may fall inside a character.
+                head = data[: int(bytes_left)].decode(errors="ignore")  # The cut may fall inside a character.
                 if head:
                     yield item._replace(text=head)
             return
 
     def _with_end_marked(self, file: File, texts: Iterator[_Text]) -> Iterator[_Text]:
         """Mark the texts that `split: end` holds out. The file is read twice, first to count its characters."""
-        counting = Documents(self.source, self._bytes_left())
-        total = sum(len(item.text) for item in counting._texts_within_budget(file))
+        counting = DocumentReader(self.source, self.max_bytes - self.bytes)
+        total = sum(len(item.text) for item in counting._texts_within_limit(file))
         training_share = 1 - Fraction(str(self.source.validation))  # Exact, where a float could be a character off.
         training_left = int(total * training_share)
         is_plain_text = format_of(file, self.source) == "text"
@@ -278,7 +272,7 @@ class Documents:
             chunks = (text[start : start + PASSAGE] for start in range(0, len(text), PASSAGE))
             return self._passages(chunks, group)
         if not text or text.isspace():
-            self.reader.dropped["empty"] += 1
+            self.dropped["empty"] += 1
             return []
         return [_Text(text, True, group)]
 
@@ -295,7 +289,7 @@ class Documents:
         if head.strip():
             yield _Text(head, True, group)
         else:
-            self.reader.dropped["empty"] += 1
+            self.dropped["empty"] += 1
 
 
 def cut(chunks: Iterable[str], most: int) -> Iterator[str]:
@@ -321,13 +315,19 @@ def _end_of_passage(text: str, start: int, most: int) -> int:
     return start + most
 
 
+def tolerated_bytes(share: float, total: float) -> tuple[float, float]:
+    """Return the least and the most held-out text that counts as this share of a source."""
+    least = max(share * total / _TOLERANCE, min(_LEAST_BYTES, total / 20))
+    return least, max(share * total, least) * _TOLERANCE
+
+
 def share_for_size(source: Source, files: Sequence[File], size: int, sample_bytes: int = 16 << 20) -> float:
     """Return the `validation` share that holds out about `size` bytes.
 
     It is exact for a source of up to `sample_bytes` of text. For a larger one, it is estimated from the start.
     """
     files = text_files(source, files, Counter())
-    source = settled(source, files)
+    source = resolved(source, files)
     keys_and_sizes, estimated_total = _sample(source, files, sample_bytes)
     if estimated_total:
         total = min(estimated_total, source.max_bytes or estimated_total)
@@ -356,7 +356,7 @@ def share_for_size(source: Source, files: Sequence[File], size: int, sample_byte
 def text_size(source: Source, files: Sequence[File], sample_bytes: int = 4 << 20) -> int:
     """Return the bytes of a source's distinct text, before any filter. Above `sample_bytes`, that is an estimate."""
     files = text_files(source, files, Counter())
-    source = settled(source, files).model_copy(update={"filters": [], "max_bytes": None})
+    source = resolved(source, files).model_copy(update={"filters": [], "max_bytes": None})
     shuffled = sorted(files, key=lambda file: content_hash(ascii(file.name)))
     keys_and_sizes, estimated_total = _sample(source, shuffled, sample_bytes)
     return round(estimated_total or sum(size for _, size in keys_and_sizes))
@@ -367,7 +367,7 @@ def _sample(source: Source, files: Sequence[File], sample_bytes: int) -> tuple[l
 
     If text remains after `sample_bytes`, also return an estimate of the bytes of distinct text in all files.
     """
-    reading = Documents(source.model_copy(update={"validation": 0.0}), source.max_bytes)
+    reading = DocumentReader(source.model_copy(update={"validation": 0.0}), source.max_bytes or math.inf)
     by_hash: dict[int, tuple[int, int]] = {}
     stored_before = 0
     for file in files:
@@ -378,35 +378,7 @@ def _sample(source: Source, files: Sequence[File], sample_bytes: int) -> tuple[l
                 stored_total = sum(each.size for each in files)
                 distinct_bytes = sum(size for _, size in by_hash.values())
                 return list(by_hash.values()), distinct_bytes * stored_total / stored_read
-        if reading.stopped:
-            break
+        if reading.problems:
+            raise LehrError(reading.problems[0])
         stored_before += file.size
     return list(by_hash.values()), None
-
-
-# A source's text filters, which are plug-ins.
-
-
-class TextFilters:
-    """Passes each document through the filters in order, and counts in `dropped` what each of them drops."""
-
-    def __init__(self, uses: Sequence[PluginUse], dropped: Counter[str]) -> None:
-        plugins = [find("text filter", use) for use in uses]
-        self.filters = [(plugin, plugin.with_settings(use)) for plugin, use in zip(plugins, uses, strict=True)]
-        self.dropped = dropped
-
-    def apply(self, text: str, file: File) -> str | None:
-        """The text to use, or None for a document that is dropped."""
-        for plugin, function in self.filters:
-            with blaming(plugin.file, f"{plugin.name} fails on a document of {file} that starts {text[:40]!r}"):
-                result = function(text)
-            if isinstance(result, str):
-                text, keep = result, bool(result.strip())
-            elif result in (True, False, None):
-                keep = bool(result)
-            else:
-                raise LehrError(f"{plugin} must return text, True, False or None, and returns {result!r:.60}.")
-            if not keep:
-                self.dropped[f"filter {plugin.name}"] += 1
-                return None
-        return text

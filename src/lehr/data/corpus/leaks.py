@@ -1,20 +1,26 @@
-"""Finding the text that two sets have in common, by the hashes of their n-grams.
+"""Finding the text that documents have in common, by the hashes of their n-grams, which are runs of n words.
 
-One set is small enough to keep as a `HashSet`. The other is read a batch at a time, and may have any size.
+- `Words` hashes words and n-grams, whatever their case, spacing and punctuation.
+- `HashSet` holds those of one set, which must fit in memory. The other is read as `Passages`, and may have any size.
+- `band_hashes` finds near duplicates within one set, by MinHash with locality-sensitive hashing (Broder, 1997).
 """
-
-from __future__ import annotations
 
 import hashlib
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lehr.data.hashing import scrambled
+from lehr.errors import missing_extra
 from lehr.params.data import OVERLAP_WORDS
+
+Hashes = NDArray[np.uint64]
+Indices = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 
 COPY_WORDS = 8
 """The n-grams by which near copies are found. These survive in a copy that has every tenth word changed."""
@@ -29,170 +35,8 @@ _FEWEST_WORDS = 3
 _MOST_WORDS = 10_000_000
 """How much of the originals is kept: about the 64 MB from which a validation set is sampled for scoring."""
 _ORIGINAL = np.dtype([("hash", "<u8"), ("start", "<i4"), ("document", "<i4"), ("document_words", "<i4")])
-
-Mask = NDArray[np.bool_]
-
-
-def among(values: Hashes, known: Hashes) -> Mask:
-    """Return which of the values are in `known`, which must be sorted."""
-    if not len(known):
-        return np.zeros(len(values), bool)
-    return known.take(np.searchsorted(known, values), mode="clip") == values
-
-
-def distinct(arrays: Iterable[Hashes]) -> Hashes:
-    """Return the values of some arrays, sorted. np.unique is many times slower where nearly all are distinct."""
-    values = np.sort(np.concatenate([np.empty(0, np.uint64), *arrays]))
-    is_first = np.ones(len(values), bool)
-    is_first[1:] = values[1:] != values[:-1]
-    return values[is_first]
-
-
-def digest_of(hashes: Hashes) -> str:
-    """Return one hash of them all, as the key of a search for them."""
-    return hashlib.sha256(hashes.tobytes()).hexdigest()
-
-
-class HashSet:
-    """Hashes among which many others are looked up."""
-
-    def __init__(self, arrays: Iterable[Hashes]) -> None:
-        self.hashes = distinct(arrays)
-        # A Bloom filter with one hash. It turns away nearly every value with a look-up in place of a search.
-        self._bits = min(_FILTER_BITS, len(self.hashes).bit_length() + 5)
-        self._filter = np.zeros(1 << self._bits, bool)
-        self._filter[self._slots(self.hashes)] = True
-
-    def _slots(self, values: Hashes) -> Indices:
-        return (values >> np.uint64(64 - self._bits)).view(np.int64)
-
-    def has(self, values: Hashes) -> Mask:
-        """Return which of the values are in the set."""
-        found = self._filter[self._slots(values)]
-        found[found] = among(values[found], self.hashes)
-        return found
-
-
-def batched(texts: Iterable[str], most_characters: float = np.inf) -> Iterator[list[str]]:
-    """Yield texts about a megabyte at a time, since hashing takes many times their memory."""
-    batch: list[str] = []
-    characters = 0
-    for text in texts:
-        batch.append(text)
-        batches_before = characters // _BATCH_CHARACTERS
-        characters += len(text)
-        if characters >= most_characters:
-            break
-        if characters // _BATCH_CHARACTERS > batches_before:
-            yield batch
-            batch = []
-    if batch:
-        yield batch
-
-
-class Passages:
-    """Some passages, in order, with the hashes by which they are recognised in other text.
-
-    Those are the n-grams of each document, across its passages. A document too short for one has a hash of its own.
-    """
-
-    def __init__(self, texts: Sequence[str], documents: Indices, length: int) -> None:
-        """`documents` has the number of each passage's document, and `length` is that of an n-gram."""
-        words = Words(texts)
-        self._passage_of_word = words.texts
-        self._word_counts = np.bincount(words.texts, minlength=len(texts))
-        document_of_word = documents[words.texts]
-        ngrams, ngram_starts = words.ngrams(length, document_of_word)
-        wholes, whole_starts, whole_lengths = words.short_runs(length, document_of_word)
-
-        # Each of these has an entry for every hash. Words are numbered through all the passages.
-        self.hashes = np.concatenate([ngrams, wholes])
-        self.starts = np.concatenate([ngram_starts, whole_starts])
-        self.stops = np.concatenate([ngram_starts + length, whole_starts + whole_lengths])
-        self.documents = document_of_word[self.starts]
-        self.document_words = np.bincount(document_of_word)[self.documents]
-
-    @classmethod
-    def in_batches(cls, texts: Sequence[str], documents: Indices, length: int) -> Iterator[Passages]:
-        """Yield the passages a batch at a time."""
-        start = 0
-        for batch in batched(texts):
-            yield cls(batch, documents[start : start + len(batch)], length)
-            start += len(batch)
-
-    def seen(self, other: HashSet) -> Mask:
-        """Return which passages have over a quarter of their words in stretches of other text."""
-        matches = np.flatnonzero(other.has(self.hashes))
-        return self._in_stretches(matches, False, self.document_words[matches]) > self._word_counts / 4
-
-    def copies(self, originals: Originals, share: float) -> Mask:
-        """Return which passages have over a share of their words in stretches of the originals.
-
-        Here a stretch must also follow its original in order. The chance matches of repetitive text do not.
-        """
-        matches = np.flatnonzero(originals.has(self.hashes))
-        entries = np.searchsorted(originals.hashes, self.hashes[matches])
-        jumps = abs(np.diff(originals.starts[entries] - self.starts[matches])) > _LONGEST_INSERTION
-        shorter_document = np.minimum(self.document_words[matches], originals.document_words[entries])
-        return self._in_stretches(matches, jumps, shorter_document) > share * self._word_counts
-
-    def _in_stretches(self, matches: Indices, breaks: Mask | bool, document_words: Indices) -> Indices:
-        """Count each passage's words that are in a stretch: a run of matches with 32 words, or half a document.
-
-        `breaks` says which matches cannot continue the one before.
-        """
-        if not len(matches):
-            return np.zeros(len(self._word_counts), int)
-        starts, stops = self.starts[matches], self.stops[matches]
-        breaks = breaks | (starts[1:] - stops[:-1] > _STRETCH_WORDS) | (np.diff(self.documents[matches]) != 0)
-        is_first, is_last = np.r_[True, breaks], np.r_[breaks, True]
-        new_words = np.where(is_first, stops - starts, np.minimum(stops - starts, np.diff(stops, prepend=0)))
-        matched_words = np.add.reduceat(new_words, np.flatnonzero(is_first))
-        words = document_words[is_first]
-        needed = np.clip(words / 2, np.minimum(words, OVERLAP_WORDS), _STRETCH_WORDS)
-        counts = matched_words >= needed
-        starts, stops = starts[is_first], stops[is_last]
-
-        size = len(self._passage_of_word) + 1
-        depth = np.cumsum(np.bincount(starts[counts], minlength=size) - np.bincount(stops[counts], minlength=size))
-        return np.bincount(self._passage_of_word[depth[:-1] > 0], minlength=len(self._word_counts))
-
-
-class Originals(HashSet):
-    """Text whose near copies are sought: its n-grams, each with where it first stands.
-
-    Boilerplate, which many of its documents share, is left out, since it makes no document a copy.
-    """
-
-    def __init__(self, batches: Iterable[Passages]) -> None:
-        tables = [np.empty(0, _ORIGINAL)]
-        words = documents = 0
-        for batch in batches:
-            table = np.empty(len(batch.hashes), _ORIGINAL)
-            document_numbers = np.unique(batch.documents, return_inverse=True)[1]
-            table["hash"], table["document_words"] = batch.hashes, batch.document_words
-            table["start"], table["document"] = words + batch.starts, documents + document_numbers
-            tables.append(table[batch.document_words >= _FEWEST_WORDS])
-            words += int(batch.stops.max(initial=0))
-            documents += int(document_numbers.max(initial=-1)) + 1
-            if words > _MOST_WORDS:
-                break
-        table = np.concatenate(tables)
-        del tables
-        table = table[np.argsort(table["hash"], kind="stable")]
-        is_first = np.diff(table["hash"], prepend=~table["hash"][:1]) != 0
-        is_new_document = is_first | (np.diff(table["document"], prepend=-1) != 0)
-        documents_with_it = np.bincount(np.cumsum(is_first) - 1, is_new_document)
-        table = table[is_first][documents_with_it <= max(4, documents / 4)]
-        super().__init__([table["hash"]])
-        self.starts, self.document_words = table["start"], table["document_words"]
-
-
-# Hashes of words and of n-grams, which are runs of n words, whatever their case, spacing and punctuation.
-
-
-Hashes = NDArray[np.uint64]
-Indices = NDArray[np.int64]
+_SHINGLE_WORDS = 5
+_SHINGLES_AT_ONCE = 8192  # datasketch makes an array of shingles by permutations.
 
 # The kinds of character: one that sets words apart, one that is part of a word, and one that is a word by itself.
 _GAP, _LETTER, _WORD = range(3)
@@ -294,3 +138,191 @@ def ngrams(texts: Sequence[str], length: int) -> tuple[Hashes, Indices]:
     words = Words(texts, fine=False)
     hashes, starts = words.ngrams(length, words.texts)
     return hashes, words.texts[starts]
+
+
+def among(values: Hashes, known: Hashes) -> Mask:
+    """Return which of the values are in `known`, which must be sorted."""
+    if not len(known):
+        return np.zeros(len(values), bool)
+    return known.take(np.searchsorted(known, values), mode="clip") == values
+
+
+def distinct(arrays: Iterable[Hashes]) -> Hashes:
+    """Return the values of some arrays, sorted. np.unique is many times slower where nearly all are distinct."""
+    values = np.sort(np.concatenate([np.empty(0, np.uint64), *arrays]))
+    is_first = np.ones(len(values), bool)
+    is_first[1:] = values[1:] != values[:-1]
+    return values[is_first]
+
+
+def digest_of(hashes: Hashes) -> str:
+    """Return one hash of them all, as the key of a search for them."""
+    return hashlib.sha256(hashes.tobytes()).hexdigest()
+
+
+class HashSet:
+    """Hashes among which many others are looked up."""
+
+    def __init__(self, arrays: Iterable[Hashes]) -> None:
+        self.hashes = distinct(arrays)
+        # A Bloom filter with one hash. It turns away nearly every value with a look-up in place of a search.
+        self._bits = min(_FILTER_BITS, len(self.hashes).bit_length() + 5)
+        self._filter = np.zeros(1 << self._bits, bool)
+        self._filter[self._slots(self.hashes)] = True
+
+    def _slots(self, values: Hashes) -> Indices:
+        return (values >> np.uint64(64 - self._bits)).view(np.int64)
+
+    def has(self, values: Hashes) -> Mask:
+        """Return which of the values are in the set."""
+        found = self._filter[self._slots(values)]
+        found[found] = among(values[found], self.hashes)
+        return found
+
+
+def batched(texts: Iterable[str], most_characters: float = np.inf) -> Iterator[list[str]]:
+    """Yield texts about a megabyte at a time, since hashing takes many times their memory."""
+    batch: list[str] = []
+    characters = 0
+    for text in texts:
+        batch.append(text)
+        batches_before = characters // _BATCH_CHARACTERS
+        characters += len(text)
+        if characters >= most_characters:
+            break
+        if characters // _BATCH_CHARACTERS > batches_before:
+            yield batch
+            batch = []
+    if batch:
+        yield batch
+
+
+class Passages:
+    """Some passages, in order, with the hashes by which they are recognised in other text.
+
+    Those are the n-grams of each document, across its passages. A document too short for one has a hash of its own.
+    """
+
+    def __init__(self, texts: Sequence[str], documents: Indices, length: int) -> None:
+        """`documents` has the number of each passage's document, and `length` is that of an n-gram."""
+        words = Words(texts)
+        self._passage_of_word = words.texts
+        self._word_counts = np.bincount(words.texts, minlength=len(texts))
+        document_of_word = documents[words.texts]
+        ngrams, ngram_starts = words.ngrams(length, document_of_word)
+        wholes, whole_starts, whole_lengths = words.short_runs(length, document_of_word)
+
+        # Each of these has an entry for every hash. Words are numbered through all the passages.
+        self.hashes = np.concatenate([ngrams, wholes])
+        self.starts = np.concatenate([ngram_starts, whole_starts])
+        self.stops = np.concatenate([ngram_starts + length, whole_starts + whole_lengths])
+        self.documents = document_of_word[self.starts]
+        self.document_words = np.bincount(document_of_word)[self.documents]
+
+    @classmethod
+    def in_batches(cls, texts: Sequence[str], documents: Indices, length: int) -> Iterator["Passages"]:
+        """Yield the passages a batch at a time."""
+        start = 0
+        for batch in batched(texts):
+            yield cls(batch, documents[start : start + len(batch)], length)
+            start += len(batch)
+
+    def seen(self, other: HashSet) -> Mask:
+        """Return which passages have over a quarter of their words in stretches of other text."""
+        matches = np.flatnonzero(other.has(self.hashes))
+        return self._in_stretches(matches, False, self.document_words[matches]) > self._word_counts / 4
+
+    def copies(self, originals: "Originals", share: float) -> Mask:
+        """Return which passages have over a share of their words in stretches of the originals.
+
+        Here a stretch must also follow its original in order. The chance matches of repetitive text do not.
+        """
+        matches = np.flatnonzero(originals.has(self.hashes))
+        entries = np.searchsorted(originals.hashes, self.hashes[matches])
+        jumps = abs(np.diff(originals.starts[entries] - self.starts[matches])) > _LONGEST_INSERTION
+        shorter_document = np.minimum(self.document_words[matches], originals.document_words[entries])
+        return self._in_stretches(matches, jumps, shorter_document) > share * self._word_counts
+
+    def _in_stretches(self, matches: Indices, breaks: Mask | bool, document_words: Indices) -> Indices:
+        """Count each passage's words that are in a stretch: a run of matches with 32 words, or half a document.
+
+        `breaks` says which matches cannot continue the one before.
+        """
+        if not len(matches):
+            return np.zeros(len(self._word_counts), int)
+        starts, stops = self.starts[matches], self.stops[matches]
+        breaks = breaks | (starts[1:] - stops[:-1] > _STRETCH_WORDS) | (np.diff(self.documents[matches]) != 0)
+        is_first, is_last = np.r_[True, breaks], np.r_[breaks, True]
+        new_words = np.where(is_first, stops - starts, np.minimum(stops - starts, np.diff(stops, prepend=0)))
+        matched_words = np.add.reduceat(new_words, np.flatnonzero(is_first))
+        words = document_words[is_first]
+        needed = np.clip(words / 2, np.minimum(words, OVERLAP_WORDS), _STRETCH_WORDS)
+        counts = matched_words >= needed
+        starts, stops = starts[is_first], stops[is_last]
+
+        size = len(self._passage_of_word) + 1
+        depth = np.cumsum(np.bincount(starts[counts], minlength=size) - np.bincount(stops[counts], minlength=size))
+        return np.bincount(self._passage_of_word[depth[:-1] > 0], minlength=len(self._word_counts))
+
+
+class Originals(HashSet):
+    """Text whose near copies are sought: its n-grams, each with where it first stands.
+
+    Boilerplate, which many of its documents share, is left out, since it makes no document a copy.
+    """
+
+    def __init__(self, batches: Iterable[Passages]) -> None:
+        tables = [np.empty(0, _ORIGINAL)]
+        words = documents = 0
+        for batch in batches:
+            table = np.empty(len(batch.hashes), _ORIGINAL)
+            document_numbers = np.unique(batch.documents, return_inverse=True)[1]
+            table["hash"], table["document_words"] = batch.hashes, batch.document_words
+            table["start"], table["document"] = words + batch.starts, documents + document_numbers
+            tables.append(table[batch.document_words >= _FEWEST_WORDS])
+            words += int(batch.stops.max(initial=0))
+            documents += int(document_numbers.max(initial=-1)) + 1
+            if words > _MOST_WORDS:
+                break
+        table = np.concatenate(tables)
+        del tables
+        table = table[np.argsort(table["hash"], kind="stable")]
+        is_first = np.diff(table["hash"], prepend=~table["hash"][:1]) != 0
+        is_new_document = is_first | (np.diff(table["document"], prepend=-1) != 0)
+        documents_with_it = np.bincount(np.cumsum(is_first) - 1, is_new_document)
+        table = table[is_first][documents_with_it <= max(4, documents / 4)]
+        super().__init__([table["hash"]])
+        self.starts, self.document_words = table["start"], table["document_words"]
+
+
+def band_hashes(texts: Sequence[str], text_hashes: Hashes, similarity: float) -> Hashes:
+    """Return a hash of each band of each MinHash, as [documents, bands]. Similar documents are likely to share one."""
+    sketch, bands, values_per_band = _sketch(similarity)
+    shingles, owners = ngrams(texts, _SHINGLE_WORDS)
+    starts = np.searchsorted(owners, np.arange(len(texts) + 1))
+    values = np.empty((len(texts), bands * values_per_band), np.uint64)
+    for number in range(len(texts)):
+        own_shingles = shingles[starts[number] : starts[number + 1]] >> np.uint64(32)  # datasketch takes 32 bits.
+        if len(own_shingles) == 0:
+            values[number] = text_hashes[number]  # It is too short to be like any other.
+            continue
+        sketch.clear()
+        for start in range(0, len(own_shingles), _SHINGLES_AT_ONCE):
+            sketch.update_batch(own_shingles[start : start + _SHINGLES_AT_ONCE].tolist())
+        values[number] = sketch.hashvalues
+
+    # Each place in a band adds a number of its own, so that the sum depends on the order of the values.
+    places = scrambled(np.arange(1, values_per_band + 1, dtype=np.uint64))
+    by_band = values.reshape(-1, bands, values_per_band)
+    return scrambled(by_band + places).sum(axis=2, dtype=np.uint64)
+
+
+@cache
+def _sketch(similarity: float) -> tuple[Any, int, int]:
+    """Return a MinHash to reuse, and the number and size of the bands that best suit a threshold."""
+    try:
+        from datasketch import MinHash, MinHashLSH
+    except ImportError:
+        raise missing_extra("dedup", "near_duplicates") from None
+    layout = MinHashLSH(similarity, num_perm=128)
+    return MinHash(layout.b * layout.r, hashfunc=int), layout.b, layout.r

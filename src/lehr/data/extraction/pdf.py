@@ -1,6 +1,6 @@
-"""The lines of a PDF's pages, with their places. PDFium, Chromium's PDF engine, reads them."""
-
-from __future__ import annotations
+"""The text of a PDF. PDFium, Chromium's engine, gives each line with its place, and the lines are joined into
+paragraphs here, since a PDF records only where they stand.
+"""
 
 import ctypes
 import math
@@ -24,6 +24,36 @@ _LIGATURE = re.compile("[\ufb00-\ufb06]")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\uffff]")
 _LEAST_TEXT = 20  # Characters a page. A scanner may stamp a page number or a word on each image.
 
+BROKEN_WORD = "\ufffe"
+"""Stands for a hyphen at the end of a line, until it is known whether the word has one of its own."""
+
+_PAGE_NUMBER = re.compile(r"[-–—(\[ ]*(page )?(\d{1,5}|[ivx]{1,6})( ?(/|of) ?\d{1,5})?[-–—)\] ]*", re.IGNORECASE)
+_NUMBER = re.compile(r"\d{1,9}")
+_NOTE_MARK = re.compile(r"[\d*†‡]")
+_SENTENCE_END = re.compile(r"[.!?:…。！？][\"'’”»)\]]*$")
+_WORD = re.compile(r"\w+(?:-\w+)*")
+_BROKEN = re.compile(rf"\b(\w*){BROKEN_WORD}(\w*)")
+_OUTER_MARGIN = 0.035  # Of a page's height. Browsers print the date and the address there, and no body text.
+_NEAR_PAGES = 2  # In a book, left and right pages have heads of their own.
+_WIDE_GAP = 1.2  # Times the usual step from one line to the next.
+
+
+class Line(NamedTuple):
+    """A line of a page. Lengths are in points."""
+
+    text: str
+    left: float
+    right: float
+    y: float
+    """From the top of the page down to the line's baseline."""
+    height: float
+    """The size of its font."""
+    edge: float
+    """Its distance from the top or the bottom of the page, as a share of the page's height."""
+
+
+Page = Sequence[Line]
+
 
 def pdf_text(content: bytes) -> str | None:
     """Return a PDF's paragraphs, or None if its pages are images with no text to speak of."""
@@ -41,7 +71,7 @@ def pdf_text(content: bytes) -> str | None:
                 pages.append(list(_lines(page)))
                 images = page.get_objects(filter=[pypdfium2.raw.FPDF_PAGEOBJ_IMAGE])
                 has_images = has_images or next(images, None) is not None
-    text = "\n\n".join(paragraphs(without_running_heads(pages)))
+    text = "\n\n".join(_paragraphs(_without_running_heads(pages)))
     is_scan = has_images and len(text) < _LEAST_TEXT * len(pages)
     return None if is_scan else text
 
@@ -98,41 +128,7 @@ def _plain(text: str) -> str:
     return text + BROKEN_WORD if is_broken else text
 
 
-# From the lines of printed pages back to paragraphs. A PDF records only where each line stands.
-
-
-BROKEN_WORD = "\ufffe"
-"""Stands for a hyphen at the end of a line, until it is known whether the word has one of its own."""
-
-_PAGE_NUMBER = re.compile(r"[-–—(\[ ]*(page )?(\d{1,5}|[ivx]{1,6})( ?(/|of) ?\d{1,5})?[-–—)\] ]*", re.IGNORECASE)
-_NUMBER = re.compile(r"\d{1,9}")
-_NOTE_MARK = re.compile(r"[\d*†‡]")
-_SENTENCE_END = re.compile(r"[.!?:…。！？][\"'’”»)\]]*$")
-_WORD = re.compile(r"\w+(?:-\w+)*")
-_BROKEN = re.compile(rf"\b(\w*){BROKEN_WORD}(\w*)")
-_OUTER_MARGIN = 0.035  # Of a page's height. Browsers print the date and the address there, and no body text.
-_NEAR_PAGES = 2  # In a book, left and right pages have heads of their own.
-_WIDE_GAP = 1.2  # Times the usual step from one line to the next.
-
-
-class Line(NamedTuple):
-    """A line of a page. Lengths are in points."""
-
-    text: str
-    left: float
-    right: float
-    y: float
-    """From the top of the page down to the line's baseline."""
-    height: float
-    """The size of its font."""
-    edge: float
-    """Its distance from the top or the bottom of the page, as a share of the page's height."""
-
-
-Page = Sequence[Line]
-
-
-def without_running_heads(pages: Sequence[Page]) -> list[Page]:
+def _without_running_heads(pages: Sequence[Page]) -> list[Page]:
     """Return the pages without their headers, footers and page numbers."""
     body_height = _body_height(pages)
     step = _usual_step(pages)
@@ -221,7 +217,7 @@ class _Columns:
         return self.ends[band]
 
 
-def paragraphs(pages: Sequence[Page]) -> Iterator[str]:
+def _paragraphs(pages: Sequence[Page]) -> Iterator[str]:
     """Yield whole paragraphs, also where one runs on into the next column or page."""
     lines = _with_notes_last(pages)
     step = _usual_step(pages)

@@ -1,4 +1,4 @@
-"""The most that a document may hold, which is checked before anything is unpacked or parsed."""
+"""Documents that are zip files of XML, and the limits that are checked before anything is unpacked or parsed."""
 
 from typing import Any
 from zipfile import ZipFile
@@ -11,7 +11,7 @@ MAX_PAGES = 20_000
 
 
 class TooLarge(BadRow):
-    """A document or an archive past a limit."""
+    """A document past a limit."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message, "too large")
@@ -29,12 +29,9 @@ def read_parts(package: ZipFile, names: list[str]) -> list[bytes]:
     return [package.read(name) for name in names]
 
 
-# Parsing the XML inside a document.
-
-
 def parse(content: bytes) -> Any:
     """Return the root element. Entities stay unexpanded, so a document can neither name other files nor balloon."""
-    from lxml import etree
+    from lxml import etree  # `extract` imports this module also where the extra is missing.
 
     parser = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True)
     return etree.fromstring(content, parser)

@@ -13,9 +13,8 @@ from contextlib import contextmanager
 from functools import partial
 from lzma import LZMAError
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from lehr.data.extraction.zipped_xml import TooLarge
 from lehr.data.io.files import File, is_hidden
 from lehr.data.io.text_stream import BadRow, unpacked
 
@@ -23,13 +22,6 @@ MAX_BYTES = 4_000_000_000
 """The most that one archive may unpack to."""
 MAX_FILES = 200_000
 _MALFORMED = (zipfile.BadZipFile, tarfile.TarError, zlib.error, LZMAError, EOFError, NotImplementedError, ValueError)
-
-
-class Member(File):
-    """A file that has been unpacked from an archive. Its name is the archive's, and then its own."""
-
-    def __str__(self) -> str:
-        return self.name
 
 
 class _Entry(NamedTuple):
@@ -59,22 +51,19 @@ def _unpack(archive: File, folder: Path, dropped: Counter[str]) -> Iterator[File
     for number, entry in enumerate(entries(archive)):
         total += entry.size
         _require_within_limits(archive, number + 1, total)
-        parts = [part for part in _printable(entry.name).replace("\\", "/").split("/") if part not in ("", ".", "..")]
+        # tarfile gives bytes that are not UTF-8 as lone surrogates.
+        name = unicodedata.normalize("NFC", entry.name.encode(errors="replace").decode())
+        parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".", "..")]
         if any(map(is_hidden, parts)):
             dropped["hidden file"] += 1
         elif entry.open is None:
             dropped["link in an archive"] += 1
         else:
             copy = folder / str(number)
-            source: IO[bytes]
             with entry.open() as source, copy.open("wb") as target:
                 shutil.copyfileobj(source, target)
-            yield Member("/".join([str(archive), *parts]), str(copy), entry.size)
-
-
-def _printable(name: str) -> str:
-    """Return a name in the Unicode form of `File.name`. tarfile gives bytes that are not UTF-8 as lone surrogates."""
-    return unicodedata.normalize("NFC", name.encode(errors="replace").decode())
+            inside = "/".join(parts)
+            yield File(f"{archive.name}/{inside}", str(copy), entry.size, in_archive=f"{archive}/{inside}")
 
 
 def _zip_entries(archive: File) -> Iterator[_Entry]:
@@ -101,7 +90,5 @@ def _tar_entries(archive: File) -> Iterator[_Entry]:
 
 def _require_within_limits(archive: File, files: int, size: int) -> None:
     if files > MAX_FILES or size > MAX_BYTES:
-        raise TooLarge(
-            f"{archive} holds more than an archive's limit of {MAX_BYTES:,} bytes or {MAX_FILES:,} files. "
-            "Unpack it yourself, and name the folder."
-        )
+        limit = f"an archive's limit of {MAX_BYTES:,} bytes or {MAX_FILES:,} files"
+        raise BadRow(f"{archive} holds more than {limit}. Unpack it yourself, and name the folder.", "too large")

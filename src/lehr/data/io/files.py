@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from lehr.data.io import remote
-from lehr.data.io.remote import WEB
 from lehr.errors import LehrError, MissingFiles
 from lehr.url_secrets import masked_url
 
@@ -36,8 +35,12 @@ class File(NamedTuple):
     size: int
     version: str = ""
     """Something that changes whenever its content does, and is known without reading it."""
+    in_archive: str = ""
+    """For a file that was unpacked: the archive's location, followed by the file's name there."""
 
     def __str__(self) -> str:
+        if self.in_archive:
+            return self.in_archive
         if self.remote:
             return masked_url(self.location)
         return self.location.removeprefix(f"{os.getcwd()}{os.sep}")
@@ -50,7 +53,7 @@ class File(NamedTuple):
     @property
     def base_name(self) -> str:
         """Its name without folders, and without the query of a web address. The extension is at its end."""
-        on_web = self.location.startswith(WEB)
+        on_web = self.location.startswith(remote.WEB)
         path = self.location.partition("?")[0] if on_web else self.name
         return path.rpartition("/")[2]
 
@@ -102,7 +105,9 @@ def list_files(path: str, root: Path, revision: str | None = None, dropped: Coun
     operating systems are left out, and counted in `dropped`.
     """
     if is_remote(path):
-        files, hidden_count = _remote_files(path, revision)
+        listed = [File(*entry) for entry in remote.listing(path, revision)]
+        files = [file for file in listed if not any(map(is_hidden, file.name.split("/")))]
+        hidden_count = len(listed) - len(files)
     else:
         try:
             files, hidden_count = _local_files(local_path(path, root))
@@ -153,13 +158,6 @@ def _package_folder(package: str) -> Path:
     if spec is None or not spec.submodule_search_locations:
         raise MissingFiles(f"the package '{package}' is not installed.")
     return Path(spec.submodule_search_locations[0])
-
-
-def _remote_files(url: str, revision: str | None) -> tuple[list[File], int]:
-    """Return the files that a URL names, and the number of hidden ones that are left out."""
-    listed = [File(*entry) for entry in remote.listing(url, revision)]
-    files = [file for file in listed if not any(map(is_hidden, file.name.split("/")))]
-    return files, len(listed) - len(files)
 
 
 def _local_files(target: Path) -> tuple[list[File], int]:

@@ -1,4 +1,7 @@
-"""Which format a file is read in: by the `format` setting, else by its extension, else by how it starts."""
+"""Which format a file is read in, and which files of a folder only accompany its data.
+
+The format comes from the `format` setting, else from the extension, else from how the file starts.
+"""
 
 import json
 import posixpath
@@ -8,7 +11,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from lehr.data.io.files import File
-from lehr.data.io.text_stream import COMPRESSED, BadRow, NotText, decoded, unpacked
+from lehr.data.io.text_stream import COMPRESSED, unpacked
 from lehr.errors import LehrError
 from lehr.params.data import Reading
 
@@ -43,89 +46,66 @@ DOCUMENT_KINDS = {
 _ARCHIVE_EXTENSIONS = ("zip", "tar", "tgz", "tbz2", "txz")
 # What follows the last dot is not always an extension: train.00, wiki.en_000, part-3.1b2c-77d0.
 _EXTENSION = re.compile(r"[a-z][a-z0-9]{0,9}")
-_STARTS_AS_RECORD = re.compile(r'\s*\{\s*"')
-_STARTS_AS_ARRAY = re.compile(r'\s*\[\s*\{\s*"')
-_HEAD_CHARACTERS = 4096
-_LONGEST_FIRST_LINE = 1 << 24
+_STARTS_AS_RECORD = re.compile(r'\{\s*"')
+_STARTS_AS_ARRAY = re.compile(r'\[\s*\{\s*"')
+_HEAD_BYTES = 1 << 16
+_DATA_SET_DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+_PAGE = re.compile(r"(.*)\.x?html?", re.IGNORECASE)
+# Firefox names the folder of a page's scripts and images in the user's language.
+_IN_ASSETS = re.compile(r"(.*?)[_-](?:files|Dateien|fichiers|archivos|arquivos|bestanden|file|pliki|filer)/")
 
 
 def format_of(file: File, options: Reading) -> str:
     """Return the format in which a file is read. One with no extension is opened to find out."""
     if options.format != "auto":
         return options.format
-    name = COMPRESSED.sub("", file.base_name.lower())
-    name = name.removesuffix(".txt")  # Windows hides extensions, so Notepad saves data.jsonl as data.jsonl.txt.
-    extension = name.rpartition(".")[2] if "." in name else ""
+    suffixes = _suffixes(file)
+    # Windows hides extensions, so Notepad saves data.jsonl as data.jsonl.txt.
+    extension = suffixes[-2] if suffixes[-1] == "txt" else suffixes[-1]
     if extension in _FORMAT_BY_EXTENSION:
         return _FORMAT_BY_EXTENSION[extension]
     if options.columns:  # Tables without a header often have names such as iris.data or pairs.txt.
         return "csv"
-    if _name_says_nothing(file):
-        return _format_by_content(file, options.encoding)
-    return "text"
+    is_split = suffixes[-2] in _FORMAT_BY_EXTENSION  # `split` writes train.jsonl.aa.
+    return _format_by_content(file) if is_split or not _EXTENSION.fullmatch(suffixes[-1]) else "text"
 
 
 def document_kind(file: File, options: Reading) -> str | None:
     """Return the kind of document that a file is read as, or None. `format: text` takes markup as it is."""
-    if options.format != "auto":
-        return None
-    return DOCUMENT_KINDS.get(_extension(file))
+    return DOCUMENT_KINDS.get(_suffixes(file)[-1]) if options.format == "auto" else None
 
 
 def is_archive(file: File, options: Reading) -> bool:
     """Tell whether a file is read as the files inside it. Under `format: text`, as for source code, none is."""
-    return options.format != "text" and _extension(file) in _ARCHIVE_EXTENSIONS
+    return options.format != "text" and _suffixes(file)[-1] in _ARCHIVE_EXTENSIONS
 
 
-def _extension(file: File) -> str:
-    _, dot, extension = COMPRESSED.sub("", file.base_name.lower()).rpartition(".")
-    return extension if dot else ""
-
-
-def _name_says_nothing(file: File) -> bool:
+def _suffixes(file: File) -> list[str]:
+    """Return the last two extensions of a file's name, before that of its compression. Those that it lacks are ""."""
     _, *suffixes = COMPRESSED.sub("", file.base_name.lower()).split(".")
-    if not suffixes or not _EXTENSION.fullmatch(suffixes[-1]):
-        return True
-    return len(suffixes) > 1 and suffixes[-2] in _FORMAT_BY_EXTENSION  # `split` writes train.jsonl.aa.
+    return ["", "", *suffixes][-2:]
 
 
 @lru_cache(maxsize=1 << 14)  # A File holds its version, so a file that changes is opened again.
-def _format_by_content(file: File, encoding: str) -> str:
-    try:
-        return _json_format(file, encoding) or "text"
-    except (NotText, BadRow):  # If it is no table either, the reader reports it.
-        pass
-    if file.base_name.startswith("_"):  # Spark's _metadata starts as Parquet does, and holds no rows.
-        return "text"
+def _format_by_content(file: File) -> str:
     with unpacked(file) as (stream, _):
-        magic = stream.read(6)
-    if magic.startswith(b"PAR1"):
-        return "parquet"
-    return "arrow" if magic == b"ARROW1" else "text"
-
-
-def _json_format(file: File, encoding: str) -> str | None:
-    """Return `json` for an array of records, `jsonl` if the first line is a whole record, and else None."""
-    with decoded(file, encoding) as (text, _):
-        head = text.read(_HEAD_CHARACTERS).lstrip()
-        if _STARTS_AS_ARRAY.match(head):
-            return "json"
-        if not _STARTS_AS_RECORD.match(head):
-            return None
-        if "\n" not in head:
-            head += text.readline(_LONGEST_FIRST_LINE)
-    first_line = head.partition("\n")[0]
-    return "jsonl" if _is_record(first_line) else None
+        head = stream.read(_HEAD_BYTES)
+    holds_no_rows = file.base_name.startswith("_")  # Spark's _metadata starts as Parquet does.
+    if head.startswith((b"PAR1\x15", b"ARROW1\0")) and not holds_no_rows:
+        return "parquet" if head.startswith(b"PAR1") else "arrow"
+    start = head.decode(json.detect_encoding(head), "ignore").lstrip()
+    if _STARTS_AS_ARRAY.match(start):
+        return "json"
+    first_line, line_end, _ = start.partition("\n")
+    is_long_record = len(head) == _HEAD_BYTES and not line_end and _STARTS_AS_RECORD.match(start)
+    return "jsonl" if is_long_record or _is_record(first_line) else "text"
 
 
 def _is_record(line: str) -> bool:
-    if not _STARTS_AS_RECORD.match(line):
-        return False
     try:
-        json.loads(line, strict=False)
+        return bool(_STARTS_AS_RECORD.match(line.lstrip()) and json.loads(line, strict=False))
     except (ValueError, RecursionError):
         return False
-    return True
 
 
 def refuse_json_lines(file: File, text: str, options: Reading) -> None:
@@ -139,20 +119,8 @@ def refuse_json_lines(file: File, text: str, options: Reading) -> None:
         )
 
 
-# Folders that the `datasets` library wrote, in which only some files hold the rows.
-#
-# dataset_dict.json                 the names of the splits, if a DatasetDict was saved
-# SPLIT/data-00000-of-00001.arrow   the rows
-# SPLIT/state.json                  the list of those files
-# SPLIT/dataset_info.json           a description
-# SPLIT/cache-HASH.arrow            what a later `map` or `shuffle` left behind
-
-
-_DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
-
-
 def data_files(files: Sequence[File], dropped: Counter[str] | None = None) -> list[File]:
-    """Return the files without the descriptions and caches of saved data sets, which are counted in `dropped`.
+    """Return the files without the descriptions and caches that the `datasets` library saves beside its rows.
 
     This is no part of `list_files`, since sources.lock pins all files of a path, and the pins must stay as they are.
     """
@@ -160,7 +128,7 @@ def data_files(files: Sequence[File], dropped: Counter[str] | None = None) -> li
     tables = [name for name in by_name if name.endswith((".arrow", ".parquet"))]
     if not tables:
         return list(files)
-    left_out = {name for name in by_name if posixpath.basename(name) in _DESCRIPTIONS}
+    left_out = {name for name in by_name if posixpath.basename(name) in _DATA_SET_DESCRIPTIONS}
     table_folders = sorted({posixpath.dirname(name) for name in tables})
     for folder in table_folders:
         state = posixpath.join(folder, "state.json")
@@ -177,6 +145,7 @@ def data_files(files: Sequence[File], dropped: Counter[str] | None = None) -> li
 
 
 def _listed_files(state: File) -> list[str]:
+    """Return the files that hold a split's rows. Others beside them are what a `map` or a `shuffle` left behind."""
     with state.open(seekable=False) as stream:
         content = stream.read()
     try:
@@ -197,24 +166,13 @@ def _require_one_split(index: File, table_folders: Sequence[str]) -> None:
         )
 
 
-# Web pages that a browser has saved "complete": NAME.html, beside a folder NAME_files of its scripts and images.
-
-
-_PAGE = re.compile(r"(.*)\.x?html?", re.IGNORECASE)
-# Firefox names the folder in the user's language.
-_IN_ASSETS = re.compile(r"(.*?)[_-](?:files|Dateien|fichiers|archivos|arquivos|bestanden|file|pliki|filer)/")
-
-
 def without_page_assets(files: Sequence[File], dropped: Counter[str]) -> list[File]:
-    """Return the files without such folders, whose scripts would make a folder of pages look like source code."""
-    pages = {match[1] for match in (_PAGE.fullmatch(file.name) for file in files) if match}
-    if not pages:
-        return list(files)
-    kept = []
-    for file in files:
-        folder_starts = [file.name[: match.end(1)] for match in _IN_ASSETS.finditer(file.name)]
-        if pages.isdisjoint(folder_starts):
-            kept.append(file)
-        else:
-            dropped["file of a saved web page"] += 1
+    """Return the files without the folder NAME_files beside a saved NAME.html, which would pass for source code."""
+    pages = {match[1] for file in files if (match := _PAGE.fullmatch(file.name))}
+
+    def is_asset(file: File) -> bool:
+        return any(file.name[: match.end(1)] in pages for match in _IN_ASSETS.finditer(file.name))
+
+    kept = [file for file in files if not (pages and is_asset(file))]
+    dropped["file of a saved web page"] += len(files) - len(kept)
     return kept

@@ -1,4 +1,4 @@
-"""What all calls to the Hugging Face Hub share: the user's token, and the status of a failed request."""
+"""What all requests share: the Hub's token, one translation of the clients' errors, and one policy for retries."""
 
 import os
 import re
@@ -17,11 +17,31 @@ from lehr.console import warn
 from lehr.errors import LehrError
 from lehr.url_secrets import masked_text, masked_url
 
+ATTEMPTS = 6
+DOWNLOAD_ATTEMPTS = 8
+"""About two minutes, since giving up in the middle of a file may end a long job."""
+FIRST_WAIT_SECONDS = 1.0
+LONGEST_WAIT_SECONDS = 300.0
+ACCESS_DENIED = (401, 403)
+# Each client brings its own HTTP library, so errors are recognised by the names of their classes.
+_NO_ANSWER = re.compile("Connect|Timeout|TransportError|Payload|Disconnect|gaierror|OfflineMode|LocalEntryNot")
 _ON_KAGGLE = "KAGGLE_USER_SECRETS_TOKEN"  # Every Kaggle notebook has this variable, which Kaggle's module needs.
 _PRINT_SECRET = "from kaggle_secrets import UserSecretsClient; print(UserSecretsClient().get_secret('HF_TOKEN'))"
 
 tokens_in_use: list[str] = []
 """Every token that `hub_token` has returned, so that error messages can be cleared of them."""
+
+
+class Outage(LehrError, ConnectionError):
+    """A server cannot be reached now. That says nothing of whether a file exists, and trying again may help."""
+
+
+class Refusal(LehrError):
+    """A name is wrong, or is closed to this user. `status` is the HTTP status, if a server was asked."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 def hub_token() -> str | None:
@@ -60,7 +80,8 @@ def _read_kaggle_secret() -> str:
         from kaggle_secrets import UserSecretsClient
     except ImportError:
         # The module is part of Kaggle's own Python, and is on no package index. A virtual environment hides it.
-        python = _python_outside_environment()
+        outside = [folder for folder in os.get_exec_path() if Path(folder) != Path(sys.executable).parent]
+        python = shutil.which("python3", path=os.pathsep.join(outside))
         if python is None or _ON_KAGGLE not in os.environ:
             raise
         # Run from the root folder, so that it imports none of the project's files.
@@ -69,38 +90,12 @@ def _read_kaggle_secret() -> str:
     return UserSecretsClient().get_secret("HF_TOKEN").strip()
 
 
-def _python_outside_environment() -> str | None:
-    environment_bin = Path(sys.executable).parent
-    folders = [folder for folder in os.get_exec_path() if Path(folder) != environment_bin]
-    return shutil.which("python3", path=os.pathsep.join(folders))
-
-
 def http_status(error: BaseException) -> int | None:
     """Return the status of the response behind an error, if there was one."""
     response = getattr(error, "response", None)
     # httpx and requests attach the response. aiohttp puts the status on the error itself.
     status = getattr(response, "status_code", None) or getattr(error, "status", None)
     return status if isinstance(status, int) else None
-
-
-# The one translation of errors from the Hub's client and from fsspec's file systems into lehr's own.
-
-
-ACCESS_DENIED = (401, 403)
-# Each client brings its own HTTP library, so errors are recognised by the names of their classes.
-_NO_ANSWER = re.compile("Connect|Timeout|TransportError|Payload|Disconnect|gaierror|OfflineMode|LocalEntryNot")
-
-
-class Outage(LehrError, ConnectionError):
-    """A server cannot be reached now. That says nothing of whether a file exists, and trying again may help."""
-
-
-class Refusal(LehrError):
-    """A name is wrong, or is closed to this user. `status` is the HTTP status, if a server was asked."""
-
-    def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 @contextmanager
@@ -112,6 +107,8 @@ def translated(name: str, unknown: type[LehrError] = LehrError) -> Iterator[None
     """
     name = masked_url(name)
     try:
+        if name.startswith("hf://"):
+            hub_token()  # So that the Hub's client finds Kaggle's secret.
         yield
     except LehrError:
         raise
@@ -160,18 +157,8 @@ def _translation(error: Exception, name: str, unknown: type[LehrError]) -> LehrE
     return LehrError(failed) if server_answered else unknown(failed)
 
 
-# The one retry policy for requests: exponential backoff after an Outage, and no retry after any other error.
-
-
-ATTEMPTS = 6
-DOWNLOAD_ATTEMPTS = 8
-"""About two minutes, since giving up in the middle of a file may end a long job."""
-FIRST_WAIT_SECONDS = 1.0
-LONGEST_WAIT_SECONDS = 300.0
-
-
 def retrying(attempts: int = ATTEMPTS) -> tenacity.Retrying:
-    """Use as `retrying()(function, *arguments)`. The Outage of the last attempt is raised."""
+    """Back off and try again after an Outage, and after no other error. Use as `retrying()(function, *arguments)`."""
     return tenacity.Retrying(
         retry=tenacity.retry_if_exception_type(Outage),
         stop=tenacity.stop_after_attempt(attempts),

@@ -10,9 +10,7 @@ from lehr.data.records import _DELIMITERS  # MOVED
 from lehr.data.records import _NOT_JSON_LINES  # MOVED
 from lehr.data.records import _PLACEHOLDER  # MOVED
 from lehr.data.records import _is_misnamed_json  # MOVED
-from lehr.data.records import _lines_without_ends  # MOVED
 from lehr.data.records import _named_items  # MOVED
-from lehr.data.records import _whole_text  # MOVED
 from lehr.data.records import as_text  # MOVED
 from lehr.data.records import read_lines  # MOVED
 from lehr.data.records import read_records  # MOVED

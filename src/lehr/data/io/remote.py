@@ -1,19 +1,30 @@
-"""Files behind URLs: the Hub through huggingface_hub, and everything else through fsspec."""
+"""Files behind URLs: listing them through fsspec, and reading them through outages.
 
-from __future__ import annotations
+fsspec's own files either stream, and then cannot resume or seek, or make a request for every block, and then fail on
+a server without ranges. A `Download` has one request for as long as the reading goes forward.
+"""
 
 import io
 import os
 import re
 import tempfile
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO, NamedTuple
 from urllib.parse import unquote
 
-from lehr.data.io.network import DOWNLOAD_ATTEMPTS, Outage, hub_token, retrying, translated
+from lehr.data.io.network import DOWNLOAD_ATTEMPTS, Outage, retrying, translated
+from lehr.data.io.network import translated as explained  # noqa: F401 MOVED
 from lehr.errors import LehrError
 
+WEB = ("http://", "https://")
+BUCKETS = "hf://buckets/"
+SILENCE_SECONDS = 120.0
+"""How long a web server may send nothing before the request is made again."""
+_CHUNK_BYTES = 1 << 20
+_PARTIAL_CONTENT = 206
+BLOCK_BYTES = 16 << 20
+"""The least that a jump in a file fetches. The Hub allows 3,000 requests in five minutes."""
 _HUB_URL = re.compile(
     r"""
     hf://
@@ -42,6 +53,10 @@ DATED = "Last-Modified: "
 """Starts the version of a web file for which the server tells only a date."""
 
 
+Chunks = Generator[bytes, None, None]
+"""A file's bytes from some position to its end. Closing the generator hangs up."""
+
+
 class HubPath(NamedTuple):
     """The parts of an hf:// URL. `kind` is the Hub's repository type or `bucket`, and `inside` is a path in it."""
 
@@ -51,7 +66,7 @@ class HubPath(NamedTuple):
     inside: str
 
     @classmethod
-    def parse(cls, url: str) -> HubPath:
+    def parse(cls, url: str) -> "HubPath":
         """Take a URL apart."""
         match = _HUB_URL.fullmatch(url)
         if not match:
@@ -67,7 +82,7 @@ class HubPath(NamedTuple):
 
         if self.kind == "bucket":
             return ""
-        with explained(self.at(self.revision or "main")):
+        with translated(self.at(self.revision or "main")):
             info = HfApi().repo_info(self.repository, repo_type=self.kind, revision=self.revision, timeout=20)
         return str(info.sha)
 
@@ -78,13 +93,30 @@ class HubPath(NamedTuple):
         return f"hf://{prefix}{self.repository}{suffix}/{self.inside}".rstrip("/")
 
 
-@contextmanager
-def explained(url: str) -> Iterator[None]:
-    """Wrap the requests for a URL, so that the Hub's client finds its token and any error becomes a LehrError."""
-    with translated(url):
-        if url.startswith("hf://"):
-            hub_token()
-        yield
+def file_system_of(url: str) -> tuple[Any, str]:
+    """Return a URL's fsspec file system, and its path there."""
+    import fsspec
+
+    if url.startswith("hf://"):
+        from huggingface_hub import HfFileSystem, constants
+
+        # What the file system remembers of a repository stays true, as the URL names a commit. A bucket can change.
+        file_system = HfFileSystem(endpoint=constants.ENDPOINT, skip_instance_cache=url.startswith(BUCKETS))
+        return file_system, url.removeprefix("hf://")
+    # A web address may also be the last link of a chain, as in zip://a.txt::https://host/b.zip.
+    protocols = [link.partition("://")[0] for link in url.split("::") if link.startswith(WEB)]
+    options = {protocol: {"get_client": _web_client} for protocol in protocols}
+    return fsspec.core.url_to_fs(url, **options)
+
+
+async def _web_client(**configured: Any) -> Any:
+    """Make the session for web requests. `configured` holds the `client_kwargs` of the user's fsspec configuration."""
+    import aiohttp  # DVC depends on it.
+
+    # By default, aiohttp ends any request after five minutes, and ignores HTTPS_PROXY and ~/.netrc.
+    timeout = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=SILENCE_SECONDS)
+    options: dict[str, Any] = {"timeout": timeout, "trust_env": True, **configured}
+    return aiohttp.ClientSession(**options)
 
 
 def listing(url: str, revision: str | None = None) -> list[tuple[str, str, int, str]]:
@@ -94,7 +126,7 @@ def listing(url: str, revision: str | None = None) -> list[tuple[str, str, int, 
     if url.startswith("hf://"):
         hub_path = HubPath.parse(url)
         url = hub_path.at(revision or hub_path.commit())
-    with explained(url):
+    with translated(url):
         file_system, path = file_system_of(url)
         entries, folder = _matching_entries(file_system, path, on_web=url.startswith(WEB))
         files = []
@@ -132,35 +164,13 @@ def _url_of(entry_path: str, listed_url: str) -> str:
 
 def current_version(url: str) -> str:
     """Return a file's version, as `listing` would give it now."""
-    with explained(url):
+    return _version(_info(url))
+
+
+def _info(url: str) -> dict[str, Any]:
+    with translated(url):
         file_system, path = file_system_of(url)
-        return _version(file_system.info(path))
-
-
-@contextmanager
-def opened(url: str, seekable: bool) -> Iterator[BinaryIO]:
-    """Open a remote file's bytes. A read resumes after an outage, and raises a LehrError if that lasts.
-
-    `seekable` is for a reader that jumps about. What it has fetched then stays in a temporary file.
-    """
-
-    def look_up() -> tuple[Any, str, dict[str, Any]]:
-        with explained(url):
-            file_system, path = file_system_of(url)
-            return file_system, path, file_system.info(path)
-
-    file_system, path, info = retrying(DOWNLOAD_ATTEMPTS)(look_up)
-    size = info.get("size")
-
-    def request(start: int) -> Chunks:
-        if start and current_version(url) != _version(info):  # The halves of two files must not be joined.
-            raise LehrError(f"{url} changed while it was being read. Run `lehr repin` to take it as it is now.")
-        return chunks_from(url, file_system, path, start, size)
-
-    with Download(url, size, request) as download:
-        raw = BlockCache(download) if seekable else download
-        with io.BufferedReader(raw) as stream:  # Unlike a raw stream, this gives as many bytes as are asked for.
-            yield stream
+        return file_system.info(path)
 
 
 def _version(info: dict[str, Any]) -> str:
@@ -172,51 +182,137 @@ def _version(info: dict[str, Any]) -> str:
     return ""
 
 
-# How each kind of URL is reached, and how its bytes are asked for from a position on.
+@contextmanager
+def opened(url: str, seekable: bool) -> Iterator[BinaryIO]:
+    """Open a remote file's bytes. A read resumes after an outage, and raises a LehrError if that lasts.
+
+    `seekable` is for a reader that jumps about. What it has fetched then stays in a temporary file.
+    """
+    download = Download(url)
+    # Unlike a raw stream, a buffered one gives as many bytes as are asked for.
+    with download, io.BufferedReader(BlockCache(download) if seekable else download) as stream:
+        yield stream
 
 
-WEB = ("http://", "https://")
-BUCKETS = "hf://buckets/"
-SILENCE_SECONDS = 120.0
-"""How long a web server may send nothing before the request is made again."""
-_CHUNK_BYTES = 1 << 20
-_PARTIAL_CONTENT = 206
+class _Seekable(io.RawIOBase):
+    """A read-only stream for which seeking only notes the position. `size` is None if the server does not tell it."""
+
+    def __init__(self, size: int | None) -> None:
+        self.size = size
+        self.position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self.position, os.SEEK_END: self.size}
+        origin = origins[whence]
+        if origin is None:
+            raise io.UnsupportedOperation("the server does not tell the file's size")
+        self.position = origin + offset
+        return self.position
 
 
-def file_system_of(url: str) -> tuple[Any, str]:
-    """Return a URL's fsspec file system, and its path there."""
-    import fsspec
+class Download(_Seekable):
+    """Reads from the network. Each read has its own attempts, so a file may take any time and any number of outages."""
 
-    if url.startswith("hf://"):
-        from huggingface_hub import HfFileSystem, constants
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self.chunks: Chunks | None = None
+        self.unread = memoryview(b"")
+        """The rest of the last chunk."""
+        self.unread_position = 0
+        info = retrying(DOWNLOAD_ATTEMPTS)(_info, url)
+        self.version = _version(info)
+        super().__init__(info.get("size"))
 
-        # What the file system remembers of a repository stays true, as the URL names a commit. A bucket can change.
-        file_system = HfFileSystem(endpoint=constants.ENDPOINT, skip_instance_cache=url.startswith(BUCKETS))
-        return file_system, url.removeprefix("hf://")
-    # A web address may also be the last link of a chain, as in zip://a.txt::https://host/b.zip.
-    protocols = [link.partition("://")[0] for link in url.split("::") if link.startswith(WEB)]
-    options = {protocol: {"get_client": _web_client} for protocol in protocols}
-    return fsspec.core.url_to_fs(url, **options)
+    def readinto(self, buffer: Any) -> int:
+        if self.size is not None and self.position >= self.size:
+            return 0
+        if self.position != self.unread_position:
+            self._hang_up()
+        if not self.unread:
+            self.unread = memoryview(retrying(DOWNLOAD_ATTEMPTS)(self._next_chunk))
+        count = min(len(buffer), len(self.unread))
+        buffer[:count] = self.unread[:count]
+        self.unread = self.unread[count:]
+        self.position += count
+        self.unread_position = self.position
+        return count
+
+    def close(self) -> None:
+        self._hang_up()
+        super().close()
+
+    def _next_chunk(self) -> bytes:
+        try:
+            with translated(self.url):
+                if self.chunks is None:
+                    self.chunks = self._request(self.position)
+                chunk = next(self.chunks, b"")
+            if not chunk and self.size is not None:
+                raise Outage(f"{self.url} broke off after {self.position:,} of {self.size:,} bytes.")
+        except BaseException:
+            self._hang_up()
+            raise
+        return chunk
+
+    def _request(self, start: int) -> Chunks:
+        if start and current_version(self.url) != self.version:  # The halves of two files must not be joined.
+            raise LehrError(f"{self.url} changed while it was being read. Run `lehr repin` to take it as it is now.")
+        file_system, path = file_system_of(self.url)
+        if self.url.startswith("hf://"):
+            return _hub_chunks(file_system, path, start)
+        if self.url.startswith(WEB):
+            # No size may mean that the server compresses the file, and a range would then count compressed bytes.
+            return _web_chunks(file_system, path, start, ask_for_range=self.size is not None)
+        return _fsspec_chunks(file_system, path, start)
+
+    def _hang_up(self) -> None:
+        if self.chunks is not None:
+            self.chunks.close()
+        self.chunks = None
+        self.unread = memoryview(b"")
 
 
-async def _web_client(**configured: Any) -> Any:
-    """Make the session for web requests. `configured` holds the `client_kwargs` of the user's fsspec configuration."""
-    import aiohttp  # DVC depends on it.
+class BlockCache(_Seekable):
+    """Keeps the blocks of a Download in a temporary file, for a reader that jumps about as Parquet's does."""
 
-    # By default, aiohttp ends any request after five minutes, and ignores HTTPS_PROXY and ~/.netrc.
-    timeout = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=SILENCE_SECONDS)
-    options: dict[str, Any] = {"timeout": timeout, "trust_env": True, **configured}
-    return aiohttp.ClientSession(**options)
+    def __init__(self, download: Download) -> None:
+        super().__init__(download.size)
+        self.download = download
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        self.fetched: set[int] = set()
+        if self.size is None:  # Parquet is read from its end, which only the whole file can then tell.
+            self.size = 0
+            while count := self._fetch(len(self.fetched)):
+                self.size += count
 
+    def readinto(self, buffer: Any) -> int:
+        block, offset = divmod(self.position, BLOCK_BYTES)
+        if block not in self.fetched:
+            self._fetch(block)
+        self.file.seek(self.position)
+        count = self.file.readinto(memoryview(buffer)[: BLOCK_BYTES - offset])
+        self.position += count
+        return count
 
-def chunks_from(url: str, file_system: Any, path: str, start: int, size: int | None) -> Chunks:
-    """Yield a file's bytes from `start` on."""
-    if url.startswith("hf://"):
-        return _hub_chunks(file_system, path, start)
-    if url.startswith(WEB):
-        # No size may mean that the server compresses the file, and a range would then count compressed bytes.
-        return _web_chunks(file_system, path, start, ask_for_range=size is not None)
-    return _fsspec_chunks(file_system, path, start)
+    def close(self) -> None:
+        self.file.close()
+        super().close()
+
+    def _fetch(self, block: int) -> int:
+        """Copy a block into the file, and return its size."""
+        self.download.seek(block * BLOCK_BYTES)
+        self.file.seek(block * BLOCK_BYTES)
+        size = 0
+        while size < BLOCK_BYTES and (data := self.download.read(min(BLOCK_BYTES - size, _CHUNK_BYTES))):
+            size += self.file.write(data)
+        self.fetched.add(block)
+        return size
 
 
 def _hub_chunks(file_system: Any, path: str, start: int) -> Chunks:
@@ -278,131 +374,3 @@ def _from_start(chunks: Iterable[bytes], start: int, status: int) -> Chunks:
         if len(chunk) > to_skip:
             yield chunk[to_skip:]
         to_skip = max(0, to_skip - len(chunk))
-
-
-# A remote file as a stream of bytes, which goes on where it was after a lost connection.
-#
-# fsspec's own files either stream, and then cannot resume or seek, or make a request for every block, and then fail on
-# a server without ranges. Here one request runs for as long as the reading goes forward.
-
-
-BLOCK_BYTES = 16 << 20
-"""The least that a jump in a file fetches. The Hub allows 3,000 requests in five minutes."""
-
-Chunks = Generator[bytes, None, None]
-"""A file's bytes from some position to its end. Closing the generator hangs up."""
-
-
-class _Seekable(io.RawIOBase):
-    """A read-only stream for which seeking only notes the position."""
-
-    def __init__(self, size: int | None) -> None:
-        self.size = size
-        self.position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self.position, os.SEEK_END: self.size}
-        origin = origins[whence]
-        if origin is None:
-            raise io.UnsupportedOperation("the server does not tell the file's size")
-        self.position = origin + offset
-        return self.position
-
-
-class Download(_Seekable):
-    """Reads from the network. Each read has its own attempts, so a file may take any time and any number of outages."""
-
-    def __init__(self, url: str, size: int | None, request: Callable[[int], Chunks]) -> None:
-        """`request` asks for the bytes from a position on. `size` is None if the server does not tell it."""
-        super().__init__(size)
-        self.url = url
-        self.request = request
-        self.chunks: Chunks | None = None
-        self.unread = memoryview(b"")
-        """The rest of the last chunk."""
-        self.unread_position = 0
-
-    def readinto(self, buffer: Any) -> int:
-        if self.size is not None and self.position >= self.size:
-            return 0
-        if self.position != self.unread_position:
-            self._hang_up()
-        if not self.unread:
-            self.unread = memoryview(retrying(DOWNLOAD_ATTEMPTS)(self._next_chunk))
-        count = min(len(buffer), len(self.unread))
-        buffer[:count] = self.unread[:count]
-        self.unread = self.unread[count:]
-        self.position += count
-        self.unread_position = self.position
-        return count
-
-    def close(self) -> None:
-        self._hang_up()
-        super().close()
-
-    def _next_chunk(self) -> bytes:
-        try:
-            with translated(self.url):
-                if self.chunks is None:
-                    self.chunks = self.request(self.position)
-                chunk = next(self.chunks, b"")
-            if not chunk and self.size is not None:
-                raise Outage(f"{self.url} broke off after {self.position:,} of {self.size:,} bytes.")
-        except BaseException:
-            self._hang_up()
-            raise
-        return chunk
-
-    def _hang_up(self) -> None:
-        if self.chunks is not None:
-            self.chunks.close()
-        self.chunks = None
-        self.unread = memoryview(b"")
-
-
-class BlockCache(_Seekable):
-    """Keeps the blocks of a Download in a temporary file, for a reader that jumps about as Parquet's does."""
-
-    def __init__(self, download: Download) -> None:
-        super().__init__(download.size)
-        self.download = download
-        self.file = tempfile.TemporaryFile()  # noqa: SIM115
-        self.fetched: set[int] = set()
-        if self.size is None:  # Parquet is read from its end, which only the whole file can then tell.
-            self.size = 0
-            while count := self._fetch(len(self.fetched)):
-                self.size += count
-
-    def readinto(self, buffer: Any) -> int:
-        block, offset = divmod(self.position, BLOCK_BYTES)
-        if block not in self.fetched:
-            self._fetch(block)
-        self.file.seek(self.position)
-        count = self.file.readinto(memoryview(buffer)[: BLOCK_BYTES - offset])
-        self.position += count
-        return count
-
-    def close(self) -> None:
-        self.download.close()
-        self.file.close()
-        super().close()
-
-    def _fetch(self, block: int) -> int:
-        """Copy a block into the file, and return its size."""
-        self.download.seek(block * BLOCK_BYTES)
-        self.file.seek(block * BLOCK_BYTES)
-        size = 0
-        while size < BLOCK_BYTES:
-            data = self.download.read(min(BLOCK_BYTES - size, 1 << 20))
-            if not data:
-                break
-            self.file.write(data)
-            size += len(data)
-        self.fetched.add(block)
-        return size

@@ -11,5 +11,4 @@ from lehr.data.io.remote import _fsspec_chunks  # MOVED
 from lehr.data.io.remote import _hub_chunks  # MOVED
 from lehr.data.io.remote import _range_headers  # MOVED
 from lehr.data.io.remote import _web_chunks  # MOVED
-from lehr.data.io.remote import chunks_from  # MOVED
 from lehr.data.io.remote import file_system_of  # MOVED

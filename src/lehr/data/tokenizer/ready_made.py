@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lehr.data.io.remote import HubPath, explained
+from lehr.data.io.network import translated
+from lehr.data.io.remote import HubPath
 from lehr.data.tokenizer.tokenizer import TOKENIZER_FILES, Tokenizer
 from lehr.disk import read_json, write_json
 from lehr.errors import LehrError, MissingFiles
@@ -25,7 +26,7 @@ def hub_files(place: HubPath, commit: str) -> dict[str, Path]:
     from huggingface_hub import HfApi, hf_hub_download
 
     paths = {name: f"{place.inside}/{name}".lstrip("/") for name in TOKENIZER_FILES}
-    with explained(place.at(commit)):
+    with translated(place.at(commit)):
         info: Any = HfApi().repo_info(place.repository, repo_type=place.kind, revision=commit)
         present = {file.rfilename for file in info.siblings or ()}
         if paths["tokenizer.json"] not in present:

@@ -15,7 +15,7 @@ from lehr.data.io import remote
 from lehr.data.io.files import File
 from lehr.data.io.formats import data_files
 from lehr.data.io.network import retrying
-from lehr.data.io.table_rows import spelling
+from lehr.data.io.table_rows import arrow_batches, spelling
 from lehr.data.io.text_stream import COMPRESSED
 from lehr.data.pieces import Pieces
 from lehr.data.tokenizer.tokenizer import Tokenizer
@@ -120,8 +120,6 @@ def bin_ids(file: File, layout: Layout, start: int, stop: int) -> Iterator[NDArr
 def table_ids(file: File, field: str, limit: int | None) -> Iterator[NDArray[np.integer]]:
     """Yield the ids in a Parquet or Arrow column, one row after another, up to `limit` ids."""
     import pyarrow as pa
-
-    from lehr.data.io.arrow_rows import arrow_batches
 
     for batch, _ in arrow_batches(file, [field]):
         names = [name for name in batch.schema.names if spelling(name) == spelling(field)]

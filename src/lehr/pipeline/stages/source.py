@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from lehr.data.corpus.parts import write_corpus
+from lehr.data.corpus.build import write_corpus
 from lehr.data.io.files import File
 from lehr.data.tokens.ready_made import TokenSource
 from lehr.errors import LehrError
