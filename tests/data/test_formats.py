@@ -90,10 +90,10 @@ def test_excels_first_line_sets_the_delimiter(tmp_path, first_line):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("a.jsonl", '```json\n{"text": "x"}\n```\n', "line 1: this is a Markdown code fence"),
-        ("a.json", '```\n[{"text": "x"}]\n```\n', "line 1: this is a Markdown code fence"),
-        ("a.csv", "```csv\ntext,n\nx,1\ny,2\n```\n", "line 5: this is a Markdown code fence"),
-        ("a.json", '[\n// note\n{"text": "x"}]', "line 2: .* has no comments"),
+        ("a.jsonl", '```json\n{"text": "x"}\n```\n', "line 1: .*```"),
+        ("a.json", '```\n[{"text": "x"}]\n```\n', "line 1: .*```"),
+        ("a.csv", "```csv\ntext,n\nx,1\ny,2\n```\n", "line 5: .*code fence"),
+        ("a.json", '[\n// note\n{"text": "x"}]', "line 2: .*// note"),
     ],
 )
 def test_what_is_left_of_a_paste_is_named(tmp_path, name, content, cause):

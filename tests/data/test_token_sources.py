@@ -11,7 +11,7 @@ from helpers import HANG_SECONDS, stories
 
 from lehr.data.corpus.parts import documents
 from lehr.data.io import network, remote
-from lehr.data.tokens.remote_shards import Rotation
+from lehr.data.tokens.remote_shards import ShardCache
 from lehr.data.tokens.shards import open_shards
 from lehr.data.tokens.stream import Windows
 from lehr.errors import LehrError
@@ -123,7 +123,7 @@ TOKENS = [np.random.default_rng(number).integers(256, size=2000 + number, dtype=
 
 
 def remote_windows(entries, folder, limit=3):
-    cache = Rotation(entries, 256, folder, limit)
+    cache = ShardCache(entries, 256, folder, limit)
     return cache, Windows("a", cache.shards(), 16, 0, limit, cache.expect)
 
 
@@ -170,16 +170,16 @@ def test_a_resume_fetches_only_what_it_needs_and_outlasts_an_outage(tmp_path, se
     assert len(set(server.fetched)) <= 3
     server.failures = 1000
     with pytest.raises(LehrError, match=r"not available now .* same command again"):
-        Rotation(entries, 256, tmp_path / "other", 3).shards()[0].read(0, 5)
+        ShardCache(entries, 256, tmp_path / "other", 3).shards()[0].read(0, 5)
 
 
 def test_a_remote_shard_is_checked_to_its_last_id_and_against_its_pin(tmp_path, server, entries):
     files = server.commits[server.head] | {"0.bin": TOKENS[0][:-1].tobytes() + raw([256])}
     server.commit(files)
     with pytest.raises(LehrError, match="has changed since it was pinned"):
-        Rotation(entries, 256, tmp_path / "a", 3).shards()[0].read(0, 5)
+        ShardCache(entries, 256, tmp_path / "a", 3).shards()[0].read(0, 5)
     with pytest.raises(LehrError, match="token 1,999 has id 256"):
-        Rotation(entries_at([e["url"] for e in entries]), 256, tmp_path / "b", 3).shards()[0].read(0, 5)
+        ShardCache(entries_at([e["url"] for e in entries]), 256, tmp_path / "b", 3).shards()[0].read(0, 5)
 
 
 def as_rank(rank, entries, folder, barrier):
@@ -187,7 +187,7 @@ def as_rank(rank, entries, folder, barrier):
     for step in range(70):
         for index in range(step * 18 + rank * 6, step * 18 + rank * 6 + 6):
             assert (windows[index] == expected[index]).all()
-            with windows.shards[0].rotation._locked():
+            with windows.shards[0].cache._locked():
                 assert on_disk(folder) <= 2
         barrier.wait(HANG_SECONDS)
     os._exit(0)

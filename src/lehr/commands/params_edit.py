@@ -8,6 +8,7 @@ below the comment that introduces the next section.
 
 import io
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,39 +38,37 @@ def flow(value: Any) -> str:
 
 def add_entries(path: Path, sections: dict[str, dict[str, Any]]) -> None:
     """Append entries to some sections."""
-    text, newline = _read(path)
-    expected = _load(text) or {}
-    for section, entries in sections.items():
-        if entries:
-            text = _with_entries(text, [section], entries, newline)
-            expected[section] = (expected.get(section) or {}) | entries
-    _replace(path, text, expected)
+    _edit(path, {section: entries for section, entries in sections.items() if entries})
 
 
 def set_values(path: Path, keys: list[str], values: dict[str, Any], comment: str) -> None:
     """Merge values into the block at some keys, and put a comment above it, in place of one that starts alike."""
-    text, newline = _read(path)
     for key in reversed(keys):
         values = {key: values}
-    expected = merged(_load(text) or {}, values)
-    text = _merged_in(text, [], values, newline)
-    _replace(path, _with_comment(text, keys, comment, newline), expected)
+    _edit(path, values, keys, comment)
 
 
-def _read(path: Path) -> tuple[str, str]:
-    """Return a file's text, which ends in a line end, and that line end. A byte-order mark stays in the text."""
+def _edit(path: Path, sections: dict[str, Any], keys: Sequence[str] = (), comment: str = "") -> None:
+    """Merge values into a file, in its own encoding. It is written only if it then loads as what was meant."""
     raw = path.read_bytes()
-    text = raw.decode(str(Reader(raw).encoding))
-    first_line_end = _LINE_END.search(text)
-    newline = first_line_end[0] if first_line_end else "\n"
-    return text if text.endswith(("\n", "\r")) else text + newline, newline
-
-
-def _replace(path: Path, text: str, expected: dict[str, Any]) -> None:
-    """Write a file in its own encoding, but only if the new text loads as the values that were meant."""
-    if _load(text) != expected:
+    encoding = str(Reader(raw).encoding)
+    text = raw.decode(encoding)  # A byte-order mark stays in the text.
+    if not text.endswith(("\n", "\r")):
+        text += _newline(text)
+    yaml = YAML(typ="safe", pure=True)
+    try:
+        old = yaml.load(text) or {}
+        for section, values in sections.items():
+            if section not in old:
+                text += f"{_newline(text)}{section}:{_newline(text)}"
+            text = _merged_in(text, [section], old.get(section) or {}, values)
+        if comment:
+            text = _with_comment(text, keys, comment)
+        is_right = yaml.load(text) == merged(old, sections)
+    except (YAMLError, KeyError):
+        is_right = False
+    if not is_right:
         raise LehrError(f"{path.name} has a layout that lehr cannot add to. Use --dry-run, and paste what it prints.")
-    encoding = str(Reader(path.read_bytes()).encoding)
     target = path.resolve()  # A symbolic link stays one.
     partial = target.with_name(f".{path.name}.tmp")
     partial.write_bytes(text.encode(encoding))
@@ -77,90 +76,66 @@ def _replace(path: Path, text: str, expected: dict[str, Any]) -> None:
     partial.replace(target)
 
 
-def _merged_in(text: str, keys: list[str], values: dict[str, Any], newline: str) -> str:
-    """Return the text with values set in the block at `keys`. Each that is there already is changed in its place."""
+def _merged_in(text: str, keys: list[str], old: dict[str, Any], values: dict[str, Any]) -> str:
+    """Return the text with values set in the block at `keys`, which holds `old`. Those are changed in their places."""
+    items = []
     for name, value in values.items():
-        nodes = _find(text, [*keys, name])
-        if nodes is None:
-            text = _with_entries(text, keys, {name: value}, newline)
-        elif isinstance(value, dict) and isinstance(nodes[1], MappingNode) and nodes[1].value:
-            text = _merged_in(text, [*keys, name], value, newline)
+        if name not in old:
+            items.append(f"{name}: {flow(value)}")
+        elif isinstance(value, dict) and isinstance(old[name], dict) and old[name]:
+            text = _merged_in(text, [*keys, name], old[name], value)
         else:
-            key, body = nodes
+            key, body = _find(text, [*keys, name])
             colon = text.index(":", key.end_mark.index)
             end = colon + 1 if _is_left_out(body) else _end_of(body)
             text = f"{text[:colon]}: {flow(value)}{text[end:]}"
-    return text
+    return _with_items(text, keys, items) if items else text
 
 
-def _with_comment(text: str, keys: list[str], comment: str, newline: str) -> str:
+def _with_items(text: str, keys: list[str], items: list[str]) -> str:
+    """Return the text with some `key: value` at the end of one block. Only a section may be empty."""
+    key, body = _find(text, keys)
+    if not isinstance(body, MappingNode) or not body.value:  # It is `{}`, `null` or nothing.
+        if not _is_left_out(body):
+            text = text[: body.start_mark.index].rstrip(" ") + text[body.end_mark.index :]
+        return _insert_below(text, key.end_mark.index, _DEFAULT_INDENT, items)
+    (first_key, _), (_, last_value) = body.value[0], body.value[-1]
+    if body.flow_style:
+        end = last_value.end_mark.index
+        return text[:end] + "".join(f", {item}" for item in items) + text[end:]
+    return _insert_below(text, _end_of(body), first_key.start_mark.column, items)
+
+
+def _with_comment(text: str, keys: Sequence[str], comment: str) -> str:
     """Put a comment above a key, unless that stands inside a line."""
-    nodes = _find(text, keys)
-    if nodes is None:
-        return text
-    indent = " " * nodes[0].start_mark.column
-    line_start = nodes[0].start_mark.index - len(indent)
+    key, _ = _find(text, keys)
+    indent = " " * key.start_mark.column
+    line_start = key.start_mark.index - len(indent)
     if not text.startswith(indent, line_start):
         return text
     label = comment.partition(":")[0]
     above = re.sub(rf" *# {re.escape(label)}:[^\r\n]*(\r\n?|\n)\Z", "", text[:line_start])
-    return above + f"{indent}# {comment}{newline}" + text[line_start:]
+    return f"{above}{indent}# {comment}{_newline(text)}{text[line_start:]}"
 
 
-def _load(text: str) -> Any:
-    try:
-        return YAML(typ="safe", pure=True).load(text)
-    except Exception:  # Whatever went wrong, the file must stay as it is.
-        return None
-
-
-def _with_entries(text: str, keys: list[str], entries: dict[str, Any], newline: str) -> str:
-    """Return the text with the entries at the end of one block. Only a section may be empty or missing."""
-    items = [f"{name}: {flow(settings)}" for name, settings in entries.items()]
-
-    def lines(indent: int) -> str:
-        return "".join(" " * indent + item + newline for item in items)
-
-    nodes = _find(text, keys)
-    if nodes is None:
-        return f"{text}{newline}{keys[0]}:{newline}{lines(_DEFAULT_INDENT)}"
-    key, body = nodes
-
-    if not isinstance(body, MappingNode) or not body.value:  # It is `{}`, `null` or nothing.
-        start, end = body.start_mark.index, body.end_mark.index
-        if end > start:
-            text = text[:start].rstrip(" ") + text[end:]
-        return _insert_below(text, key.end_mark.index, lines(_DEFAULT_INDENT))
-
-    if body.flow_style:
-        _, last_value = body.value[-1]
-        end = last_value.end_mark.index
-        return text[:end] + "".join(f", {item}" for item in items) + text[end:]
-
-    first_key, _ = body.value[0]
-    return _insert_below(text, _end_of(body), lines(first_key.start_mark.column))
-
-
-def _find(text: str, keys: list[str]) -> tuple[Node, Node] | None:
+def _find(text: str, keys: Sequence[str]) -> tuple[Node, Node]:
     """Return the nodes of the last of some nested keys and of its value, which know their places in the text."""
-    try:
-        block = YAML(typ="safe", pure=True).compose(text)
-    except YAMLError:  # An earlier edit went in badly, and `_replace` will refuse the result.
-        return None
-    found = None
+    body = YAML(typ="safe", pure=True).compose(text)
     for name in keys:
-        pairs = block.value if isinstance(block, MappingNode) else []
-        found = next(((key, body) for key, body in pairs if key.value == name), None)
-        if found is None:
-            return None
-        block = found[1]
-    return found
+        key, body = {pair[0].value: pair for pair in body.value}[name]
+    return key, body
 
 
-def _insert_below(text: str, end: int, lines: str) -> str:
+def _newline(text: str) -> str:
+    first = _LINE_END.search(text)
+    return first[0] if first else "\n"
+
+
+def _insert_below(text: str, end: int, indent: int, items: list[str]) -> str:
     """Insert lines below the one that holds the character before index `end`."""
     line_end = _LINE_END.search(text, end - 1)
     assert line_end is not None
+    lines = "".join(" " * indent + item + _newline(text) for item in items)
     return text[: line_end.end()] + lines + text[line_end.end() :]
 
 

@@ -156,19 +156,6 @@ def _require_config(name: str, present: Collection[str]) -> None:
     raise LehrError(message)
 
 
-@contextmanager
-def _hub_errors(repository: str, revision: str | None) -> Iterator[None]:
-    """Translate the errors of requests about a model, whose name may also be a mistyped folder."""
-    name = f"{repository}@{revision}" if revision else repository
-    try:
-        with translated(name, unknown=Outage):
-            hub_token()
-            yield
-    except Refusal:
-        message = "is neither a folder nor a Hub model that can be read from here. A private one needs HF_TOKEN."
-        raise LehrError(f"'{repository}' {message}") from None
-
-
 def copy_processor(source: Path, target: Path) -> None:
     """Copy the processor files that lie directly in one folder, if it has any, into another."""
     for name in NAMES:
@@ -186,3 +173,16 @@ def download_processor(repository: str, revision: str, model_folder: Path) -> No
     with _hub_errors(repository, revision):
         snapshot = snapshot_download(repository, revision=revision, allow_patterns=list(NAMES))
     copy_processor(Path(snapshot), model_folder / SUBFOLDER)
+
+
+@contextmanager
+def _hub_errors(repository: str, revision: str | None) -> Iterator[None]:
+    """Translate the errors of requests about a model, whose name may also be a mistyped folder."""
+    name = f"{repository}@{revision}" if revision else repository
+    try:
+        with translated(name, unknown=Outage):
+            hub_token()
+            yield
+    except Refusal:
+        message = "is neither a folder nor a Hub model that can be read from here. A private one needs HF_TOKEN."
+        raise LehrError(f"'{repository}' {message}") from None

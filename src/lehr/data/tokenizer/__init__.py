@@ -1,7 +1,7 @@
-"""Tokenizers: how text becomes token ids. Read text_tokenizer.py first.
+"""Tokenizers: how text becomes token ids. Read `tokenizer` first.
 
-- text_tokenizer.py has the `Tokenizer` that all of lehr uses, and trains a byte-level BPE.
-- sample.py chooses the text that a BPE is trained on, and measures how well a tokenizer suits some text.
-- ready_made.py takes a tokenizer from the Hub or from a folder, in place of training one.
-- bulk_encode.py gives the same ids faster, for tokenising a whole corpus.
+- `tokenizer` has the `Tokenizer` that all of lehr uses, and trains a byte-level BPE.
+- `sample` chooses the text that a BPE is trained on, and measures how well a tokenizer suits some text.
+- `ready_made` takes a tokenizer from the Hub or from a folder, in place of training one.
+- `bulk_encode` gives the same ids faster, for tokenising a whole corpus.
 """

@@ -10,6 +10,7 @@ import numpy as np
 from lehr.data.corpus.documents import cut
 from lehr.data.corpus.parts import Part, parts
 from lehr.data.hashing import permutation
+from lehr.data.io.text_stream import take
 from lehr.data.tokenizer.tokenizer import Tokenizer
 
 _CHUNK_CHARACTERS = 4096  # Text is sampled in chunks, so that one long document cannot fill the sample.
@@ -25,9 +26,7 @@ def sample(folders: Mapping[str, Path], weights: Mapping[str, float] | None, mos
     Without weights, the sources count by their sizes. With them, a source that is short of its share is repeated.
     """
     parts_by_source = {name: parts(folder) for name, folder in sorted(folders.items())}
-    sizes = {}
-    for name, source_parts in parts_by_source.items():
-        sizes[name] = sum(part.bytes for part in source_parts)
+    sizes = {name: sum(part.bytes for part in source_parts) for name, source_parts in parts_by_source.items()}
     shares = weights or sizes
     total_bytes = min(most, sum(sizes.values()))
 
@@ -68,14 +67,8 @@ def _chunks(source_parts: Sequence[Part]) -> Iterator[str]:
 
 def measure(tokenizer: Tokenizer, texts: Iterable[str], most: int) -> dict[str, Any] | None:
     """Measure how well a tokenizer suits the first `most` bytes of some texts. White space sets words apart."""
-    measured_texts = []
-    size = 0
-    for text in texts:
-        measured_texts.append(text)
-        size += len(text.encode())
-        if size >= most:
-            break
-
+    measured_texts = take(iter(texts), most, lambda text: len(text.encode()))
+    size = sum(len(text.encode()) for text in measured_texts)
     id_is_used = np.zeros(tokenizer.size, bool)
     tokens = 0
     for start in range(0, len(measured_texts), _TEXTS_PER_BATCH):
@@ -96,7 +89,5 @@ def measure(tokenizer: Tokenizer, texts: Iterable[str], most: int) -> dict[str, 
 
 def parity(tokenizer: Tokenizer, lines: Mapping[str, Sequence[str]], reference: str) -> dict[str, float]:
     """Return the tokens that each language needs for the same sentences, relative to the reference language."""
-    tokens = {}
-    for language, sentences in lines.items():
-        tokens[language] = sum(len(ids) for ids in tokenizer.encode_all(sentences))
+    tokens = {language: sum(map(len, tokenizer.encode_all(sentences))) for language, sentences in lines.items()}
     return {language: count / tokens[reference] for language, count in tokens.items()}

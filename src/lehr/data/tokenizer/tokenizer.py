@@ -1,4 +1,4 @@
-"""Tokenizers: training, saving and using them."""
+"""The `Tokenizer` that all of lehr uses: loading and training one, and checking it against a model or a text."""
 
 import unicodedata
 from collections import Counter
@@ -71,18 +71,10 @@ class Tokenizer:
             token = read_json(older_file).get(key)
         else:
             token = self.config.get(key)
-
-        if not token:
-            names = usual_names
-        elif isinstance(token, dict):
-            names = [token["content"]]
-        else:
-            names = [token]
-        for name in names:
-            token_id = self.backend.token_to_id(name)
-            if token_id is not None:
-                return token_id
-        return None
+        if isinstance(token, dict):
+            token = token["content"]
+        ids = map(self.backend.token_to_id, [token] if token else usual_names)
+        return next((token_id for token_id in ids if token_id is not None), None)
 
     def encode(self, text: str) -> list[int]:
         """Return the ids of a text."""
@@ -160,13 +152,11 @@ def _save(backend: tokenizers.Tokenizer, folder: Path) -> None:
     backend.save(str(folder / "tokenizer.json"))
 
 
-# Tokens that a tokenizer has beyond its model's embeddings.
-#
-# Published models have such added tokens, for an image or for padding. They do no harm until a text holds one.
-
-
 def require_fit(tokenizer: Tokenizer, vocab_size: int) -> None:
-    """Refuse a tokenizer of which the model lacks more than added tokens that it can do without."""
+    """Refuse a tokenizer of which the model lacks more than added tokens that it can do without.
+
+    Published models lack such tokens, as for an image or for padding. That does no harm until a text holds one.
+    """
     added = tokenizer.backend.get_added_tokens_decoder()
     needed = [token_id for token_id in tokenizer.backend.get_vocab().values() if token_id not in added]
     if max(tokenizer.boundary, tokenizer.stop, *needed) >= vocab_size:
@@ -195,13 +185,11 @@ def require_embeddings(
             )
 
 
-# How much of a text a tokenizer loses: by an unknown token, by lower-casing it, or by dropping its line breaks.
-#
-# A model pays no bits for what its tokenizer lost, so its score looks better than it is.
-
-
 def lost_bytes(tokenizer: Tokenizer, texts: Sequence[str], encoded: Sequence[Sequence[int]]) -> int:
-    """Count the bytes of some texts that do not come back when their ids are decoded."""
+    """Count the bytes of some texts that do not come back when their ids are decoded.
+
+    A tokenizer may have an unknown token, or lower-case its text. A model pays no bits for what is lost.
+    """
     total = 0
     for text, ids in zip(texts, encoded, strict=True):
         total += min(_missing_bytes(text, decoded) for decoded in _decodings(tokenizer, ids))

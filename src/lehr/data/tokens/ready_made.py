@@ -1,4 +1,7 @@
-"""Ready-made tokens: raw .bin files, llm.c's headed ones, and Parquet with a list column."""
+"""A source of ready-made tokens: raw .bin files, llm.c's headed ones, and Parquet with a list column.
+
+Local files are copied into shards, and remote .bin files stay where they are.
+"""
 
 import re
 from collections import Counter
@@ -16,7 +19,7 @@ from lehr.data.io.files import File
 from lehr.data.io.formats import data_files
 from lehr.data.io.network import retrying
 from lehr.data.io.table_rows import arrow_batches, spelling
-from lehr.data.io.text_stream import COMPRESSED
+from lehr.data.io.text_stream import COMPRESSED, LFS_POINTER
 from lehr.data.pieces import Pieces
 from lehr.data.tokenizer.tokenizer import Tokenizer
 from lehr.data.tokens.shards import write_listing, write_tokens
@@ -25,11 +28,22 @@ from lehr.errors import LehrError
 from lehr.params.data import Source
 from lehr.url_secrets import masked_url
 
+FORMAT = 1
+MOST_VALIDATION = 10_000_000
+"""How many held-out tokens are kept for scoring."""
+_PASSAGE_TOKENS = 1 << 14
+_TABLE_BYTES_PER_ID = 4  # A table's ids are stored as uint32.
+_BROKEN_CHARACTER = "\ufffd"  # What a part of a character's bytes decodes to.
 # llm.c's header is 256 little-endian int32s, which start with a magic number, a version and the count of tokens.
 _LLM_C_DTYPE_BY_MAGIC = {20240520: "uint16", 20240801: "uint32"}
 _HEADER_BYTES = 1024
-_CHUNK_BYTES = 4 << 20
+_CHUNK_IDS = 1 << 20
+_TABLES = (".parquet", ".pq", ".arrow", ".feather")
 _VALIDATION_NAME = re.compile(r"(^|[_.-])val(id|idation)?[_.-]")
+
+
+Entry = dict[str, Any]
+"""A shard in tokens.json. It has `name`, `dtype` and `tokens`, and a local `file` or a remote `url`."""
 
 
 class Layout(NamedTuple):
@@ -40,21 +54,18 @@ class Layout(NamedTuple):
     tokens: int
 
 
-def is_validation(file: File) -> bool:
+def _is_validation(file: File) -> bool:
     """Whether a file is named as nanoGPT and llm.c name held-out tokens: val.bin, x_val.bin, x_val_000000.bin."""
     return bool(_VALIDATION_NAME.search(file.base_name.lower()))
 
 
-def is_table(file: File) -> bool:
-    """Whether a file is Parquet or Arrow."""
-    return file.base_name.lower().endswith((".parquet", ".pq", ".arrow", ".feather"))
-
-
-def layout_of(file: File, dtype: str | None) -> Layout:
-    """Find a .bin file's layout from its start. The type of a raw file must be given, as any bytes pass for uint16."""
+def _layout_of(file: File, dtype: str | None) -> Layout | None:
+    """Find a .bin file's layout. A table has none. A raw file's type must be given, as any bytes pass for uint16."""
+    if file.base_name.lower().endswith(_TABLES):
+        return None
     with file.open(seekable=False) as stream:
         head = stream.read(min(file.size, 8192))
-    if head.startswith((b"version https://git-lfs", b"\x93NUMPY")) or COMPRESSED.search(file.base_name):
+    if head.startswith((LFS_POINTER, b"\x93NUMPY")) or COMPRESSED.search(file.base_name):
         raise LehrError(f"{file} is not raw tokens, but compressed, a .npy file or a Git LFS pointer.")
     magic = int.from_bytes(head[:4], "little")
     if len(head) >= _HEADER_BYTES and magic in _LLM_C_DTYPE_BY_MAGIC:
@@ -82,42 +93,25 @@ def _llm_c_layout(file: File, head: bytes, header_dtype: str, given_dtype: str |
 
 def _ids_look_wider(head: bytes, dtype: str) -> bool:
     """Whether every second id is about 0, as the high halves of ids of twice the width would be."""
-    if dtype == "uint16":
-        half_dtype = "<u2"
-        largest_high_half = 3  # That is enough for a vocabulary of 262,144.
-    else:
-        half_dtype = "<u4"
-        largest_high_half = 0
+    half_dtype, largest_high_half = ("<u2", 3) if dtype == "uint16" else ("<u4", 0)  # 3 allows 262,144 entries.
     halves = np.frombuffer(head[: len(head) // 4 * 4], half_dtype)
-    if len(halves) < 64:
-        return False
-    low_halves = halves[::2]
-    high_halves = halves[1::2]
-    return bool(high_halves.max() <= largest_high_half < low_halves.max())
+    return len(halves) >= 64 and bool(halves[1::2].max() <= largest_high_half < halves[::2].max())
 
 
 def bin_ids(file: File, layout: Layout, start: int, stop: int) -> Iterator[NDArray[np.integer]]:
     """Yield a range of a .bin file's ids, in chunks."""
     dtype = np.dtype(layout.dtype).newbyteorder("<")
-    with file.open(seekable=start > 0) as stream:
-        if start:
-            stream.seek(layout.offset + start * dtype.itemsize)
-        elif layout.offset:
-            stream.read(layout.offset)
-        bytes_left = (stop - start) * dtype.itemsize
-        partial_id = b""  # A read may end inside an id.
-        while bytes_left:
-            data = stream.read(min(bytes_left, _CHUNK_BYTES))
-            if not data:
-                raise LehrError(f"{file} is cut short: {bytes_left:,} bytes are missing.")
-            bytes_left -= len(data)
-            data = partial_id + data
-            whole_ids = len(data) // dtype.itemsize
-            partial_id = data[whole_ids * dtype.itemsize :]
-            yield np.frombuffer(data, dtype, whole_ids)
+    with file.open(seekable=False) as stream:  # One seek is one request, and needs no cache.
+        stream.seek(layout.offset + start * dtype.itemsize)
+        for position in range(start, stop, _CHUNK_IDS):
+            size = min(_CHUNK_IDS, stop - position) * dtype.itemsize
+            data = stream.read(size)
+            if len(data) < size:
+                raise LehrError(f"{file} is cut short: it should have {layout.tokens:,} tokens.")
+            yield np.frombuffer(data, dtype)
 
 
-def table_ids(file: File, field: str, limit: int | None) -> Iterator[NDArray[np.integer]]:
+def _table_ids(file: File, field: str, limit: int | None) -> Iterator[NDArray[np.integer]]:
     """Yield the ids in a Parquet or Arrow column, one row after another, up to `limit` ids."""
     import pyarrow as pa
 
@@ -143,27 +137,13 @@ def check_ids(ids: NDArray[np.integer], vocab_size: int | None, name: object, st
     if len(ids) and (ids.min() < 0 or int(ids.max()) >= bound):
         is_outside = (ids < 0) | (ids.astype(np.int64) >= bound)
         first = int(np.argmax(is_outside))
-        raise outside_vocabulary(name, start + first, int(ids[first]), vocab_size)
+        raise _outside_vocabulary(name, start + first, int(ids[first]), vocab_size)
 
 
-def outside_vocabulary(name: object, position: int, token: int, vocab_size: int | None) -> LehrError:
+def _outside_vocabulary(name: object, position: int, token: int, vocab_size: int | None) -> LehrError:
     """Return the error for an id that the tokenizer lacks."""
     cause = f"the tokenizer has only {vocab_size:,} entries" if vocab_size and token >= 0 else "no tokenizer has that"
     return LehrError(f"{name}: token {position:,} has id {token}, and {cause}. Check `dtype` and `tokenizer`.")
-
-
-# A source of ready-made tokens. Local files are copied into shards, and remote .bin files stay where they are.
-
-
-FORMAT = 1
-MOST_VALIDATION = 10_000_000
-"""How many held-out tokens are kept for scoring."""
-_PASSAGE_TOKENS = 1 << 14
-_TABLE_BYTES_PER_ID = 4  # A table's ids are stored as uint32.
-_BROKEN_CHARACTER = "\ufffd"  # What a part of a character's bytes decodes to.
-
-Entry = dict[str, Any]
-"""A shard in tokens.json. It has `name`, `dtype` and `tokens`, and a local `file` or a remote `url`."""
 
 
 class TokenSource:
@@ -188,18 +168,18 @@ class TokenSource:
         files = data_files(files, dropped)
         own = data_files(own, dropped)
         usable = [
-            file for file in files if is_table(file) or file.base_name.lower().endswith(".bin") or len(files) == 1
+            file for file in files if len(files) == 1 or file.base_name.lower().endswith((".bin", *_TABLES))
         ]
         dropped["not a token file"] += len(files) - len(usable)
-        training_files = [file for file in usable if not is_validation(file)]
-        named_as_validation = [file for file in usable if is_validation(file)]
+        training_files = [file for file in usable if not _is_validation(file)]
+        named_as_validation = [file for file in usable if _is_validation(file)]
         if own or not self.validation_room:
             dropped["unused validation file"] += len(named_as_validation)
 
         validation_files = own or named_as_validation
         for file in validation_files:
             if self.validation_room:
-                entry = self._copy(file, self._layout(file), 0, self.validation_room)
+                entry = self._copy(file, _layout_of(file, self.source.dtype), 0, self.validation_room)
                 self._hold_out(entry, 0)
         # With validation files, nothing comes off the training files.
         self._add_training_files(training_files, 0.0 if validation_files else self.source.validation, label)
@@ -213,10 +193,6 @@ class TokenSource:
             "validation": _counts(self.validation),
             "dropped": dict(+dropped),  # A Counter's unary plus leaves out the zeros.
         }
-
-    def _layout(self, file: File) -> Layout | None:
-        """Return a .bin file's layout. A table has none."""
-        return None if is_table(file) else layout_of(file, self.source.dtype)
 
     def _add_training_files(self, files: Sequence[File], validation: Any, label: str) -> None:
         """Add files until the source's `max_bytes` are used up."""
@@ -235,7 +211,7 @@ class TokenSource:
 
         `validation` is a share of every file, or as an int, a size in bytes that comes off the first file.
         """
-        layout = self._layout(file)
+        layout = _layout_of(file, self.source.dtype)
         bytes_per_id = np.dtype(layout.dtype).itemsize if layout else _TABLE_BYTES_PER_ID
         max_tokens = None if max_bytes is None else max_bytes // bytes_per_id
         if layout and file.remote:
@@ -278,7 +254,7 @@ class TokenSource:
                 stop = min(layout.tokens, start + (max_tokens or layout.tokens))
                 chunks = bin_ids(file, layout, start, stop)
             else:
-                chunks = table_ids(file, field, max_tokens)
+                chunks = _table_ids(file, field, max_tokens)
             return _write_shard(chunks, dtype, file, start, folder / "tokens.npy")
 
         piece = self.pieces.get(["tokens", self.ids[file.location], layout, field, start, max_tokens], build)
@@ -335,7 +311,7 @@ def adopt_tokens(source: Path, tokenizer: Tokenizer, folder: Path) -> dict[str, 
     for entry in (*train, *listing["validation"]):
         largest_id, position = entry.get("largest", (0, 0))  # A remote shard is checked when it is fetched.
         if largest_id >= tokenizer.size:
-            raise outside_vocabulary(entry["name"], position, largest_id, tokenizer.size)
+            raise _outside_vocabulary(entry["name"], position, largest_id, tokenizer.size)
     is_remote = ["url" in entry for entry in train]
     if any(is_remote) and not all(is_remote):
         raise LehrError("remote .bin files and Parquet files cannot share a source. Make two sources of them.")

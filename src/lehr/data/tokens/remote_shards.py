@@ -21,11 +21,12 @@ from lehr.data.io import remote
 from lehr.data.io.files import File
 from lehr.data.io.network import DOWNLOAD_ATTEMPTS, Outage, retrying
 from lehr.data.tokens.ready_made import Layout, bin_ids, check_ids
+from lehr.disk import flush
 from lehr.errors import LehrError
 from lehr.migrations.older_values import without_date
 
 
-class Rotation:
+class ShardCache:
     """A folder that caches remote shards. It holds at most `limit`, counting the one that is being fetched.
 
     The token stream reads through `shards()`, and calls `expect` to have the next ones fetched ahead of time.
@@ -111,24 +112,26 @@ class Rotation:
                 check_ids(ids, self.vocab_size, file, tokens_written)
                 target.write(ids.tobytes())
                 tokens_written += len(ids)
-            target.flush()
-            os.fsync(target.fileno())
+        flush(partial)
         partial.replace(self._path(number))
 
 
 class RemoteShard:
-    """One shard of a rotation. It is read, not mapped, since a map would keep a deleted file's space in use."""
+    """One shard of a ShardCache. It is read, not mapped, since a map would keep a deleted file's space in use."""
 
-    def __init__(self, rotation: Rotation, number: int) -> None:
-        self.rotation = rotation
+    def __init__(self, cache: ShardCache, number: int) -> None:
+        self.cache = cache
         self.number = number
-        self.dtype = np.dtype(rotation.entries[number]["dtype"]).newbyteorder("<")
+        self.dtype = np.dtype(cache.entries[number]["dtype"]).newbyteorder("<")
 
     def __len__(self) -> int:
-        return self.rotation.entries[self.number]["tokens"]
+        return self.cache.entries[self.number]["tokens"]
 
     def read(self, start: int, stop: int) -> NDArray[np.integer]:
         """Read the token ids in a range."""
-        with self.rotation.open(self.number) as file:
+        with self.cache.open(self.number) as file:
             file.seek(start * self.dtype.itemsize)
             return np.frombuffer(file.read((stop - start) * self.dtype.itemsize), self.dtype)
+
+
+Rotation = ShardCache

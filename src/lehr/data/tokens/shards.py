@@ -76,11 +76,8 @@ def _tokenise_part(part: "Part", encoder: BulkEncoder, pool: Executor, folder: P
             lengths = np.array([len(ids) + 1 for ids in documents], np.int64)
             document_lengths.append(lengths)
             tokens = np.full(lengths.sum(), encoder.tokenizer.boundary, dtype)
-            end = 0
-            for ids in documents:
-                start = end + 1  # One boundary token stays before the document.
-                end = start + len(ids)
-                tokens[start:end] = ids
+            for ids, end in zip(documents, np.cumsum(lengths).tolist(), strict=True):
+                tokens[end - len(ids) : end] = ids  # One boundary token stays before each document.
             yield tokens
 
     count = write_tokens(chunks(), dtype, folder / "tokens.npy")
@@ -161,8 +158,5 @@ class Shard:
 def open_shards(folder: Path, skipped: dict[str, list[int]] | None = None) -> list[Shard]:
     """Open the training shards in a folder. `skipped` lists documents by the number of their shard."""
     skipped = skipped or {}
-    shards = []
-    for number, entry in enumerate(read_listing(folder)["shards"]):
-        skipped_documents = skipped.get(str(number), ())
-        shards.append(Shard(folder / entry["file"], entry["tokens"], skipped_documents))
-    return shards
+    entries = enumerate(read_listing(folder)["shards"])
+    return [Shard(folder / entry["file"], entry["tokens"], skipped.get(str(number), ())) for number, entry in entries]

@@ -17,6 +17,7 @@ from lehr.errors import LehrError
 
 BLOCK = 1024
 """Positions that are worked out together. The sources' quotas are set for each such block."""
+_WINDOWS_AT_ONCE = 1024
 _GOLDEN_RATIO = (5**0.5 - 1) / 2  # Its multiples spread evenly around a circle, however many there are.
 
 
@@ -233,12 +234,6 @@ class Windows:
         if not self.shift:
             return 0
         return int(epoch * _GOLDEN_RATIO * self.context) % self.context
-
-
-# How often tokens, and pairs of tokens, occur in the text that a run trains on.
-
-
-_WINDOWS_AT_ONCE = 1024
 
 
 def _first_windows(sources: Mapping[str, Windows], mixture: Mixture, tokens: int) -> Iterator[NDArray[np.int64]]:
