@@ -21,8 +21,8 @@ from lehr.data.sft.pair_shapes import PairReader
 from lehr.errors import LehrError
 from lehr.evaluate.items import EvalSet
 from lehr.params.data import Reading
+from lehr.params.methods import Sft
 from lehr.params.results import Eval
-from lehr.params.tuning import Sft
 
 TEXTS = [f"Caf\u00e9 number {number}\nopens at dawn." for number in range(6)]
 JSON_LINES = "".join(json.dumps({"id": number, "text": text}) + "\n" for number, text in enumerate(TEXTS))

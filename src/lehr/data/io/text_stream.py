@@ -67,7 +67,7 @@ def unpacked(file: File) -> Iterator[tuple[Any, BinaryIO]]:
     """Open a file's bytes, decompressed. Also gives the stored bytes under them, whose position shows the progress."""
     with file.open(seekable=False) as stored:
         try:
-            stream = io.BufferedReader(stored, _BUFFER_BYTES)
+            stream: Any = io.BufferedReader(stored, _BUFFER_BYTES)  # type: ignore[type-var]
             head = stream.peek()
             if head.startswith(LFS_POINTER):
                 raise LehrError(f"{file} is a Git LFS pointer, not the data. Run `git lfs pull`.")

@@ -167,9 +167,7 @@ class TokenSource:
         """Take in the files, and return their counts. `own` are the files that the `validation` setting names."""
         files = data_files(files, dropped)
         own = data_files(own, dropped)
-        usable = [
-            file for file in files if len(files) == 1 or file.base_name.lower().endswith((".bin", *_TABLES))
-        ]
+        usable = [file for file in files if len(files) == 1 or file.base_name.lower().endswith((".bin", *_TABLES))]
         dropped["not a token file"] += len(files) - len(usable)
         training_files = [file for file in usable if not _is_validation(file)]
         named_as_validation = [file for file in usable if _is_validation(file)]

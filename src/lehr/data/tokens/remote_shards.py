@@ -5,7 +5,6 @@ deleted when, the stream is the same.
 """
 
 import fcntl
-import os
 import shutil
 import threading
 import weakref
@@ -134,4 +133,4 @@ class RemoteShard:
             return np.frombuffer(file.read((stop - start) * self.dtype.itemsize), self.dtype)
 
 
-Rotation = ShardCache
+Rotation = ShardCache  # MOVED
