@@ -39,7 +39,7 @@ def describe_examples(
         raise LehrError(f"the tokenizer is not built. Run `snakemake --cores all {target}`.")
     tokenizer = Tokenizer(folder)
     encoder = method.encoder_class()(settings, tokenizer, settings.max_length or model_info.context)
-    revision = spec.files[f"{spec.kind}.{name}.pairs"].get("revision")
+    revision = spec.files[f"{spec.kind}.{name}.{settings.pairs_key}"].get("revision")
     files = list_files(settings.pairs, project.home, revision)
 
     named: list[str] = []

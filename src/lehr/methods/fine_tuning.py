@@ -66,11 +66,12 @@ class FineTuning(Trainer):
         if isinstance(settings.validation, str):
             validation_files = files(context, f"{key}.validation", settings.validation)
         held_out = {file.location for file in validation_files}  # They may lie in the folder that `pairs` names.
-        listed = [file for file in files(context, f"{key}.pairs", settings.pairs) if file.location not in held_out]
+        pairs_key = f"{key}.{settings.pairs_key}"
+        listed = [file for file in files(context, pairs_key, settings.pairs) if file.location not in held_out]
         training, validation = encoder.sets(listed, validation_files)
         report = encoder.reader.report()
         if not training:
-            raise LehrError(f"params.yaml: {key}.pairs: no example is left. {' '.join(report)}")
+            raise LehrError(f"params.yaml: {pairs_key}: no example is left. {' '.join(report)}")
         self._require_most()
         if validation_files and not (validation or encoder.seen):
             raise LehrError(f"params.yaml: {key}.validation: no example is left. {' '.join(report)}")

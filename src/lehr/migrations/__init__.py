@@ -4,7 +4,7 @@
 - `specs` turns one stored spec into today's, and lists the defaults that it was made under.
 - `faults` and `misread_examples` tell which stored results are wrong, and so are built again.
 - `summaries` brings an older summary.json up to date as it is read, and `older_values` a pin or a row of a log.
-- `first_stamp.json` has the workflow files of the first release, which wrote no stamp for `lehr init --update`.
+- `workflow_files` knows the Snakefile, rules and dvc.yaml that earlier releases copied into projects.
 
 Format 1 is that of commits ccac724 and 13d81cb. tests/stored has a project of each.
 """

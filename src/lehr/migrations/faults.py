@@ -13,6 +13,7 @@ from lehr.disk import read_json
 from lehr.errors import LehrError
 from lehr.migrations.misread_examples import misread
 from lehr.params.data import Reading
+from lehr.params.methods import METHODS
 
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
@@ -39,7 +40,7 @@ class StoredWork:
         if self.kind == "pretrained":  # It lacks the files of its processor.
             has_processor = bool(self._json("config.json").keys() & {"vision_config", "audio_config"})
             return self.is_of_first_release and has_processor
-        if self.kind in ("sft", "dpo"):
+        if self.kind in METHODS:
             return (self.is_of_first_release and self._mistaught()) or self._misread_examples()
         return False
 

@@ -15,9 +15,9 @@ from lehr.disk import digest, read_json, write_json
 from lehr.errors import LehrError
 from lehr.migrations import specs
 from lehr.migrations.faults import StoredWork
+from lehr.params.methods import METHODS
 from lehr.params.root import Params
 from lehr.params.training import TrainingConfig
-from lehr.params.tuning import FINE_TUNES
 from lehr.pipeline.kinds import KINDS
 from lehr.pipeline.plan.data_specs import share_name
 from lehr.pipeline.plan.kept_defaults import ANY_WORK, work_key
@@ -106,7 +106,7 @@ def _upgraded(project: Project, file: Path, description: Values) -> Values:
     spec, defaults = _upgraded_spec(project, file, old, description)
     facts = upgraded.get("facts", upgraded)  # An unfinished stage has its facts in its record.
     examples_hash = facts.pop("corrected_examples", None)
-    if spec.kind in FINE_TUNES and spec.revision != old.revision:  # A wrong one's checkpoints must not be found.
+    if spec.kind in METHODS and spec.revision != old.revision:  # A wrong one's checkpoints must not be found.
         with suppress(LehrError):  # The names covered a URL's secret, which params.yaml may no longer have.
             old = Spec.from_essence(with_secrets(project, description["spec"]))
         facts["checkpoint_keys"] = specs.checkpoint_keys(old, spec, description["inputs"], examples_hash)
@@ -131,7 +131,7 @@ def _upgraded_spec(project: Project, file: Path, old: Spec, description: Values)
     work = StoredWork(old.kind, settings, file.parent, file.name == MANIFEST, is_of_first_release, project.home)
     if not work.is_wrong():
         return replace(old, settings=settings, revision=KINDS[old.kind].revision), defaults
-    if old.kind in FINE_TUNES:
+    if old.kind in METHODS:
         return replace(old, settings=specs.full_settings(old.kind, old.settings, specs.DROPPING)), specs.DROPPING
     if old.kind == "evaluate" and is_of_first_release:  # Both commits gave it revision 2, but they score otherwise.
         return replace(old, settings=settings, revision=1), defaults
@@ -182,7 +182,7 @@ def _upgrade_lock(project: Project, params: Params, lock: Lock) -> None:
     _name_shares_by_max_bytes(project, params, lock)
     # A model may be half trained on a mirror alone. If there is one, the whole project keeps its defaults.
     if any(entry.runtime.mirror for _, _, entry in params.models()):
-        kinds = {"runs": "pretrain", "phases": "pretrain", "sft": "sft", "dpo": "dpo"}
+        kinds = {"runs": "pretrain", "phases": "pretrain"}
         kept = {f"sources/{name}": specs.defaults_of("source", each.chosen()) for name, each in params.sources.items()}
         for name, tokenizer in params.tokenizers.items():
             kept[f"tokenizers/{name}"] = specs.defaults_of("tokenizer", tokenizer.chosen())

@@ -5,10 +5,10 @@ from typing import Any
 from lehr.params.base import merged
 from lehr.params.bookkeeping import without_bookkeeping
 from lehr.params.data import Reading, Source, TokenizerSettings
+from lehr.params.methods import METHODS
 from lehr.params.modalities import Media
 from lehr.params.results import Eval
 from lehr.params.training import TrainingConfig
-from lehr.params.tuning import FINE_TUNES
 from lehr.pipeline.plan import data_specs, media_specs
 from lehr.pipeline.spec import Spec
 from lehr.pipeline.training_path import TrainingPath
@@ -32,7 +32,7 @@ def defaults_of(kind: str, settings: Values) -> Values:
         return _TEXT_SOURCE
     if kind == "tokenizer" and settings.get("train_on"):
         return _TRAINED_TOKENIZER
-    if kind in FINE_TUNES:
+    if kind in METHODS:
         return _FINE_TUNE
     if kind != "pretrain" or settings.get("branch"):  # A cooldown takes all from its trunk.
         return {}
@@ -47,8 +47,8 @@ def full_settings(kind: str, settings: Values, defaults: Values) -> Values:
     if kind == "pretrain":  # These are resolved, and so in other terms than `defaults`.
         return TrainingConfig.model_validate(settings).full()
     values = merged(defaults, settings)
-    if kind in FINE_TUNES:
-        return FINE_TUNES[kind].model_validate(values).full()
+    if kind in METHODS:
+        return METHODS[kind].settings.model_validate(values).full()
     if kind == "source":
         return data_specs.own_settings(Source.model_validate(values).full())
     if kind == "tokenizer":

@@ -128,6 +128,11 @@ class FineTune(Reading):
         return min(planned_steps, max(1, round(stop)))
 
     @property
+    def pairs_key(self) -> str:
+        """What params.yaml calls `pairs`. A method whose examples are no pairs may give that field an alias."""
+        return type(self).model_fields["pairs"].alias or "pairs"
+
+    @property
     def lora(self) -> LoraSettings | None:
         """Its adapters, as a phase's `lora` block has them. The stage settles `adapt_embeddings: auto`."""
         if self.method != "lora":

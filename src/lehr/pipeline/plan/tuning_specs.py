@@ -101,7 +101,7 @@ def add_fine_tune(plan: Plan, name: str, entry: FineTune) -> ModelInfo:
     if entry.keep == "best" and not (entry.validation and (entry.eval_every or entry.snapshot_every)):
         raise problem(f"{key}.keep", "`best` needs scores from during training. Set `eval_every` and `validation` too.")
     files = {}
-    for setting, path in (("pairs", entry.pairs), ("validation", entry.validation)):
+    for setting, path in ((entry.pairs_key, entry.pairs), ("validation", entry.validation)):
         if isinstance(path, str):
             where = f"{key}.{setting}"
             files[where] = plan.lock.pin(where, path)
@@ -110,7 +110,7 @@ def add_fine_tune(plan: Plan, name: str, entry: FineTune) -> ModelInfo:
     settings = with_template_text(entry, key, plan.lock.project.root).full()
     needs = {"model": Need(f"models/{entry.origin}")}
     needs |= {role: Need(f"models/{getattr(entry, role)}") for role in method.other_models}
-    estimate = _estimate_of_fine_tune(plan, entry, parent, files[f"{key}.pairs"])
+    estimate = _estimate_of_fine_tune(plan, entry, parent, files[f"{key}.{entry.pairs_key}"])
     runtime = _runtime(plan, key, entry).for_model(parent.parameters)
     spec = Spec.new(f"models/{name}", method.name, settings, needs, files, runtime=runtime, estimate=estimate)
     plan.add(replace(spec, workload=workloads.of_fine_tune(plan, parent, entry)))
