@@ -201,7 +201,7 @@ def _tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
         yield name, value
         if value.is_leaf and value.grad is not None:
             yield f"{name}.grad", value.grad
-    elif isinstance(value, nn.Module | Rule):
+    elif isinstance(value, nn.Module | Rule | _Stack):
         yield from _tensors(name, vars(value))
     elif isinstance(value, list | tuple):
         yield from _tensors(name, dict(enumerate(value)))
