@@ -25,8 +25,8 @@ from common import header, parser, row
 from lehr.commands.init import init_project
 from lehr.data.corpus.parts import documents, parts
 from lehr.data.pieces import Pieces
-from lehr.data.tokenizer.tokenizer import Tokenizer, copy_tokenizer
-from lehr.data.tokens.shards import write_shards
+from lehr.data.tokens.tokenise import write_shards
+from lehr.data.tokens.tokenizer import Tokenizer, copy_tokenizer
 
 DATA_STAGES = ["plan", "sources/web", "gates/tokenizers/bpe", "tokenizers/bpe", "shards/bpe/web", "gates/models/tiny"]
 ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}

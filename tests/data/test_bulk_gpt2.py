@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 from helpers import stories
 
-from lehr.data.tokenizer.bulk_encode import BulkEncoder
-from lehr.data.tokenizer.tokenizer import Tokenizer
+from lehr.data.tokens.tokenise import BulkEncoder
+from lehr.data.tokens.tokenizer import Tokenizer
 
 
 @pytest.mark.hub

@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 from lehr.cli import app
 from lehr.data.io.files import File, list_files, without
 from lehr.data.records import read_records
-from lehr.data.sft.pair_shapes import PairReader
+from lehr.data.sft.shapes import ExampleReader
 from lehr.errors import LehrError
 from lehr.evaluate.items import EvalSet
 from lehr.params.data import Reading
@@ -67,7 +67,7 @@ def test_sources_pairs_evaluations_and_peek_take_columns(tmp_path):
         Corpus(tmp_path)
 
     pairs = Sft(origin="base", pairs="in", columns=["prompt", "completion", "", ""])
-    assert [pair.completion for pair, _ in PairReader(pairs).contents(files)] == ["grass", "sand"]
+    assert [sample.sides[0].texts()[1] for sample, _ in ExampleReader(pairs).contents(files)] == ["grass", "sand"]
 
     entry = Eval(
         task="choice", path="in", columns=columns, prompt="{text}", choices=["{one}", "{two}"], answer="{right}"

@@ -13,7 +13,7 @@ from lehr.cli.data_commands import repin
 from lehr.data.corpus import ingest
 from lehr.data.corpus.parts import documents
 from lehr.data.records import read_records
-from lehr.data.tokenizer.tokenizer import save_bytes_tokenizer
+from lehr.data.tokens.tokenizer import save_bytes_tokenizer
 from lehr.errors import LehrError
 from lehr.pipeline.engines import check
 

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from lehr.data.corpus import ingest
 from lehr.data.corpus.leaks import ngrams
 from lehr.data.corpus.parts import documents
-from lehr.data.tokenizer.bulk_encode import BulkEncoder
 from lehr.data.tokens.shards import open_shards
+from lehr.data.tokens.tokenise import BulkEncoder
 from lehr.errors import LehrError
 from lehr.params.load import check_params
 from lehr.pipeline.engines import plan_for_dvc

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 
 from lehr.data.corpus.parts import parts
 from lehr.data.pieces import Pieces
-from lehr.data.tokenizer import bulk_encode
-from lehr.data.tokenizer.bulk_encode import BulkEncoder
-from lehr.data.tokenizer.sample import sample
-from lehr.data.tokenizer.tokenizer import Tokenizer, byte_letters, byte_level, save_bytes_tokenizer, train_bpe
-from lehr.data.tokens.shards import open_shards, write_shards
+from lehr.data.tokens import tokenise
+from lehr.data.tokens.shards import open_shards
+from lehr.data.tokens.tokenise import BulkEncoder, write_shards
+from lehr.data.tokens.tokenizer import Tokenizer, byte_letters, byte_level, save_bytes_tokenizer, train_bpe
 from lehr.errors import LehrError
+from lehr.pipeline.stages.tokenizer import sample
 
 BITS = ["'s", "'S", "'ſ", "'LL", " ", "  ", "\n", "\r\n", "\t", "\xa0", "\x85", "\x1c", "\0", "7", "٣", "a", "aa", "é"]
 BITS += ["e\u0301", "हिन्दी", "مَرْحَبًا", "中文", "😀", "!", "?!", "the", " fox", "<|endoftext|>"]
@@ -67,7 +67,7 @@ def test_both_libraries_class_every_character_alike(tmp_path):
     backend.save(str(tmp_path / "tokenizer.json"))
     encoder = BulkEncoder(Tokenizer(tmp_path))
     codes = [*range(0xD800), *range(0xE000, 0x34000), *range(0xE0000, 0xE0200)]
-    texts = [f"a{c}!{c}1  {c}a" for c in map(chr, codes) if bulk_encode._kind(c) != bulk_encode._TOO_NEW]
+    texts = [f"a{c}!{c}1  {c}a" for c in map(chr, codes) if tokenise._kind(c) != tokenise._TOO_NEW]
     assert len(texts) > 50_000
     pairs = zip(texts, encoder.encode(texts), encoder.tokenizer.encode_all(texts), strict=True)
     assert [text for text, fast, slow in pairs if fast.tolist() != slow][:5] == []

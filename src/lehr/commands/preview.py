@@ -9,7 +9,7 @@ import torch
 
 from lehr.commands.unfinished import Unfinished, unfinished_work
 from lehr.console import say
-from lehr.data.tokenizer.tokenizer import Tokenizer
+from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.disk import link_tree
 from lehr.errors import LehrError
 from lehr.inference.speaker import Speaker, load, usable_device
@@ -20,7 +20,7 @@ from lehr.model.transformer import Transformer
 from lehr.params.load import load_params
 from lehr.params.model import Shape
 from lehr.pipeline.project import MANIFEST, Project
-from lehr.pipeline.stages.shared.train_stage import SAVE_REQUEST
+from lehr.pipeline.stages.shared.trainer import SAVE_REQUEST
 from lehr.pipeline.store.locks import is_held
 from lehr.registry.lookup import naming
 from lehr.train.checkpoint.on_disk import Checkpoint

@@ -4,11 +4,10 @@
 PDF, Word, EPUB and HTML files from `extraction`. Then:
 
 - `corpus` turns a source's records into documents, removes duplicates and holds out the validation set.
-- `tokenizer` trains or loads a tokenizer.
-- `tokens` writes the documents as shards of token ids, and streams shuffled windows of them.
+- `tokens` has the tokenizer, writes the documents as shards of token ids, and streams shuffled windows of them.
 - `sft` turns prompts and conversations into examples for fine-tuning.
 - `media` does the reading and encoding for images, audio and video.
 
-These share `pieces`, which caches the work on each file and runs it in parallel, and `hashing`. `model_files` tells
-what a pretrained model is from its files.
+These share `pieces`, which caches the work on each file and runs it in parallel, and `hashing`. `model_files` finds
+and describes pretrained models and ready-made tokenizers.
 """

@@ -1,17 +1,20 @@
-"""A pretrained model's files, on the Hub or in a folder: what they tell without loading it, and fetching them."""
+"""The files of pretrained models and ready-made tokenizers, on the Hub or in a folder, and what they tell."""
 
 import math
 import re
 import shutil
-from collections.abc import Collection, Iterator
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lehr.data.io.network import Outage, Refusal, hub_token, translated
-from lehr.data.tokenizer.tokenizer import TOKENIZER_FILES
-from lehr.disk import read_json
-from lehr.errors import LehrError
+from lehr.data.io.remote import HubPath
+from lehr.data.tokens.tokenizer import TOKENIZER_FILES, Tokenizer
+from lehr.disk import read_json, write_json
+from lehr.errors import LehrError, MissingFiles
 
 TRUST = "LEHR_TRUST_REMOTE_CODE"
 """Set to 1, it lets a model's own code run. A setting stored beside the model would let the model vouch for itself."""
@@ -22,6 +25,7 @@ they travel from a download through its fine-tunes in a subfolder, on which no l
 
 # chat_template.json is left out, as a processor would prefer it to the template that a fine-tune was trained with.
 NAMES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_HOW_TO_CONVERT = "`AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)` writes one from older formats."
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "context_length")
 _UNSTATED_CONTEXT = 8192  # For models without positions, such as Mamba.
 _INDEX = "model.safetensors.index.json"
@@ -186,3 +190,56 @@ def _hub_errors(repository: str, revision: str | None) -> Iterator[None]:
     except Refusal:
         message = "is neither a folder nor a Hub model that can be read from here. A private one needs HF_TOKEN."
         raise LehrError(f"'{repository}' {message}") from None
+
+
+def tokenizer_on_hub(origin: str) -> HubPath:
+    """Parse OWNER/NAME@REVISION/SUBFOLDER, of which the last two parts may be left out."""
+    folder = origin.removeprefix("hf://").removesuffix("/tokenizer.json").rstrip("/")
+    return HubPath.parse(f"hf://{folder}")
+
+
+def hub_tokenizer(place: HubPath, commit: str) -> dict[str, Path]:
+    """Download a Hub tokenizer into the Hub's cache, and return its files by their names."""
+    from huggingface_hub import HfApi, hf_hub_download
+
+    paths = {name: f"{place.inside}/{name}".lstrip("/") for name in TOKENIZER_FILES}
+    with translated(place.at(commit)):
+        info: Any = HfApi().repo_info(place.repository, repo_type=place.kind, revision=commit)
+        present = {file.rfilename for file in info.siblings or ()}
+        if paths["tokenizer.json"] not in present:
+            raise LehrError(f"{place.repository} has no {paths['tokenizer.json']}. {_HOW_TO_CONVERT}")
+        fetch = partial(hf_hub_download, place.repository, repo_type=place.kind, revision=commit)
+        return {name: Path(fetch(path)) for name, path in paths.items() if path in present}
+
+
+def local_tokenizer(path: Path) -> dict[str, Path]:
+    """Return a local tokenizer's files by their names. A file that is not named tokenizer.json stands alone."""
+    if path.is_file() and path.name != "tokenizer.json":
+        return {"tokenizer.json": path}
+    if not path.exists():
+        raise MissingFiles(f"{path} does not exist.")
+    folder = path.parent if path.is_file() else path
+    if not (folder / "tokenizer.json").is_file():
+        raise MissingFiles(f"{folder} has no tokenizer.json. {_HOW_TO_CONVERT}")
+    return {name: folder / name for name in TOKENIZER_FILES if (folder / name).is_file()}
+
+
+def install_tokenizer(files: Mapping[str, Path], eos_token: str | None, folder: Path) -> Tokenizer:
+    """Copy a tokenizer into a folder, and load it. A link would let DVC make the user's own files read-only."""
+    for name, path in files.items():
+        shutil.copyfile(path, folder / name)
+    if eos_token is not None:
+        config = read_json(files["tokenizer_config.json"]) if "tokenizer_config.json" in files else {}
+        write_json(folder / "tokenizer_config.json", config | {"eos_token": eos_token})
+    try:
+        return Tokenizer(folder)
+    except LehrError as error:
+        # The message should name the files that the user knows, not the copies.
+        original_folder = files["tokenizer.json"].parent
+        raise LehrError(str(error).replace(str(folder), str(original_folder))) from None
+
+
+def vocab_size_of(files: Mapping[str, Path], eos_token: str | None) -> int:
+    """Return a tokenizer's vocabulary size, which also shows that it loads."""
+    with tempfile.TemporaryDirectory() as folder:
+        return install_tokenizer(files, eos_token, Path(folder)).size

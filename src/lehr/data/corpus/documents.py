@@ -16,8 +16,7 @@ from lehr.data.io.text_stream import COMPRESSED, BadRow, NotText
 from lehr.data.records import HOW_TO_SKIP, Reader, Record, as_text
 from lehr.errors import LehrError
 from lehr.params.data import Source
-from lehr.registry.loading import blaming
-from lehr.registry.lookup import find
+from lehr.registry.lookup import blaming, find
 
 LONG = 1 << 20
 """A document of more characters is cut into passages, which bounds memory and lets a few huge files be split."""

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from lehr.data.corpus.documents import cut, tolerated_bytes
 from lehr.data.corpus.leaks import COPY_WORDS, Indices, Mask, Originals, Passages
 from lehr.data.corpus.parts import COPY_OF_HELD_OUT, DUPLICATE, INDEX, NEAR_DUPLICATE, TRAIN, VALIDATION, CachedPart
-from lehr.data.hashing import content_hash, held_out  # noqa: F401 MOVED
+from lehr.data.hashing import content_hash
 from lehr.data.pieces import in_parallel
 from lehr.errors import LehrError
 from lehr.params.data import Source

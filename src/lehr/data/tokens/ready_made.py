@@ -21,8 +21,8 @@ from lehr.data.io.network import retrying
 from lehr.data.io.table_rows import arrow_batches, spelling
 from lehr.data.io.text_stream import COMPRESSED, LFS_POINTER
 from lehr.data.pieces import Pieces
-from lehr.data.tokenizer.tokenizer import Tokenizer
 from lehr.data.tokens.shards import write_listing, write_tokens
+from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.disk import link, read_json, write_json
 from lehr.errors import LehrError
 from lehr.params.data import Source

@@ -22,7 +22,6 @@ from lehr.data.io.network import DOWNLOAD_ATTEMPTS, Outage, retrying
 from lehr.data.tokens.ready_made import Layout, bin_ids, check_ids
 from lehr.disk import flush
 from lehr.errors import LehrError
-from lehr.migrations.older_values import without_date
 
 
 class ShardCache:
@@ -102,7 +101,7 @@ class ShardCache:
         file = File(entry["name"], entry["url"], 0)
         layout = Layout(entry["dtype"], entry["offset"], entry["tokens"])
         version = retrying(DOWNLOAD_ATTEMPTS)(remote.current_version, file.location)
-        if entry["version"] not in (version, without_date(version)):
+        if entry["version"] not in (version, ""):  # A pin without a version cannot tell.
             raise LehrError(f"{file} has changed since it was pinned. Put it back, or run `lehr repin` to start anew.")
         partial = self.folder / "partial"
         tokens_written = 0

@@ -5,23 +5,15 @@ shards.json         the format, the type of the ids, the vocabulary's size, and 
 00000.starts.npy    the offsets at which its documents start
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lehr.console import Progress
-from lehr.data.pieces import Piece, Pieces, granted_cores, in_parallel, one_ahead
-from lehr.data.tokenizer.bulk_encode import BulkEncoder
-from lehr.data.tokenizer.tokenizer import Tokenizer
-from lehr.disk import file_digest, link, read_json, write_json
-
-if TYPE_CHECKING:
-    from lehr.data.corpus.parts import Part
+from lehr.disk import read_json, write_json
 
 FORMAT = 1
 
@@ -43,60 +35,6 @@ def write_tokens(chunks: Iterable[NDArray[np.integer]], dtype: np.dtype, path: P
         file.seek(0)
         np.lib.format.write_array_header_1_0(file, header | {"shape": (count,)})
     return count
-
-
-def tokenise(parts: Sequence["Part"], tokenizer: Tokenizer, pieces: Pieces, label: str) -> list[Piece]:
-    """Return a cached piece for each part, with its tokens and the offsets at which its documents start."""
-    encoder = BulkEncoder(tokenizer)
-    tokenizer_identity = [file_digest(tokenizer.folder / "tokenizer.json"), tokenizer.boundary]
-    progress = Progress(label, sum(part.bytes for part in parts))
-
-    def piece_for(part: "Part") -> Piece:
-        key = ["shard", tokenizer_identity, part.digest]
-        return pieces.get(key, lambda folder: _tokenise_part(part, encoder, encoding_pool, folder))
-
-    tokenised = []
-    bytes_done = 0
-    # The parts' own threads only read and write. They share this pool, so encoding keeps to the granted cores.
-    with ThreadPoolExecutor(granted_cores()) as encoding_pool:
-        for part, piece in zip(parts, in_parallel(piece_for, parts), strict=True):
-            tokenised.append(piece)
-            bytes_done += part.bytes
-            progress.update(bytes_done)
-    return tokenised
-
-
-def _tokenise_part(part: "Part", encoder: BulkEncoder, pool: Executor, folder: Path) -> dict[str, Any]:
-    """Write a part's tokens.npy and starts.npy, and return its count of tokens."""
-    dtype = dtype_for(encoder.tokenizer.size)
-    document_lengths = [np.zeros(1, np.int64)]  # After a 0, their running sum gives the documents' starts.
-
-    def chunks() -> Iterator[NDArray[np.integer]]:
-        for documents in one_ahead(pool, encoder.encode, part.batches()):
-            lengths = np.array([len(ids) + 1 for ids in documents], np.int64)
-            document_lengths.append(lengths)
-            tokens = np.full(lengths.sum(), encoder.tokenizer.boundary, dtype)
-            for ids, end in zip(documents, np.cumsum(lengths).tolist(), strict=True):
-                tokens[end - len(ids) : end] = ids  # One boundary token stays before each document.
-            yield tokens
-
-    count = write_tokens(chunks(), dtype, folder / "tokens.npy")
-    starts = np.cumsum(np.concatenate(document_lengths))[:-1]
-    np.save(folder / "starts.npy", starts.astype("<u4"))
-    return {"tokens": count}
-
-
-def write_shards(
-    parts: Sequence["Part"], tokenizer: Tokenizer, pieces: Pieces, folder: Path, label: str
-) -> dict[str, Any]:
-    """Write a shard for each part, and return their counts."""
-    shards = []
-    for number, piece in enumerate(tokenise(parts, tokenizer, pieces, label)):
-        link(piece.folder / "tokens.npy", folder / f"{number:05d}.npy")
-        link(piece.folder / "starts.npy", folder / f"{number:05d}.starts.npy")
-        shards.append({"file": f"{number:05d}.npy", "tokens": piece.facts["tokens"]})
-    facts = write_listing(shards, dtype_for(tokenizer.size).name, tokenizer.size, folder)
-    return facts | {"bytes": sum(part.bytes for part in parts)}
 
 
 def write_listing(shards: list[dict[str, Any]], dtype: str, vocab_size: int, folder: Path) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from lehr.data.io.files import is_remote, list_files, local_path, without
-from lehr.data.tokenizer import ready_made
+from lehr.data.model_files import hub_tokenizer, local_tokenizer, tokenizer_on_hub, vocab_size_of
 from lehr.disk import digest
 from lehr.errors import LehrError
 from lehr.params.data import Source, TokenizerSettings
@@ -151,16 +151,13 @@ def _pin_tokenizer(plan: Plan, key: str, tokenizer: TokenizerSettings) -> Pin:
     name = f"tokenizer {origin}"
 
     def in_folder() -> Pin:
-        files = ready_made.local_files(local_path(origin, lock.project.home))
-        listed = []
-        for file_name, path in files.items():
-            file = list_files(str(path), lock.project.home)[0]
-            listed.append(file._replace(name=file_name))
+        files = local_tokenizer(local_path(origin, lock.project.home))
+        listed = [list_files(str(path), lock.project.home)[0]._replace(name=each) for each, path in files.items()]
         pin = pin_files(lock.project, name, listed)
         # Finding the vocabulary's size means loading the tokenizer, so the old size stands while the files do.
         old_pin = lock.old.get(name, {})
         known_size = old_pin["vocab_size"] if old_pin.get("digest") == pin["digest"] else None
-        return pin | {"vocab_size": known_size or ready_made.vocab_size(files, tokenizer.eos_token)}
+        return pin | {"vocab_size": known_size or vocab_size_of(files, tokenizer.eos_token)}
 
     def on_hub() -> Pin:
         try:
@@ -169,8 +166,8 @@ def _pin_tokenizer(plan: Plan, key: str, tokenizer: TokenizerSettings) -> Pin:
             raise
         except LehrError as error:
             raise LehrError(f"'{origin}' is not a file or a folder here, and {error}") from None
-        files = ready_made.hub_files(place, commit)
-        return {"revision": commit, "vocab_size": ready_made.vocab_size(files, tokenizer.eos_token)}
+        files = hub_tokenizer(place, commit)
+        return {"revision": commit, "vocab_size": vocab_size_of(files, tokenizer.eos_token)}
 
     if is_remote(origin) and not origin.startswith("hf://"):
         raise problem(key, "should be a folder, a tokenizer.json or a Hub name. Download the tokenizer first.")
@@ -179,7 +176,7 @@ def _pin_tokenizer(plan: Plan, key: str, tokenizer: TokenizerSettings) -> Pin:
         spelled_as_path = origin.startswith((".", "/", "~", "package://", "file://")) or origin.endswith(".json")
         if spelled_as_path or name in lock.old or local_path(origin, lock.project.home).exists():
             return lock.local(key, name, in_folder)
-    place = ready_made.hub_path(origin)
+    place = tokenizer_on_hub(origin)
     location = place.at(place.revision or "main")
     return lock.remote(key, f"{location}/tokenizer.json", on_hub) or {}
 

@@ -14,9 +14,9 @@ def run(context: Context, job: int | None = None, jobs: int = 1) -> dict[str, An
     if context.settings.get("unused"):
         return {}
     from lehr.data.corpus.parts import parts
-    from lehr.data.tokenizer.tokenizer import Tokenizer
     from lehr.data.tokens.ready_made import adopt_tokens
-    from lehr.data.tokens.shards import tokenise, write_shards
+    from lehr.data.tokens.tokenise import tokenise, write_shards
+    from lehr.data.tokens.tokenizer import Tokenizer
     from lehr.pipeline.stages.shared.inputs import pieces
 
     tokenizer = Tokenizer(context.need("tokenizer").folder)

@@ -1,13 +1,24 @@
 """Train or fetch a tokenizer."""
 
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from lehr.data.corpus.documents import cut
+from lehr.data.corpus.parts import Part, parts
+from lehr.data.hashing import permutation
 from lehr.data.io.files import local_path
-from lehr.data.tokenizer import ready_made
-from lehr.data.tokenizer.tokenizer import Tokenizer, save_bytes_tokenizer, train_bpe
+from lehr.data.model_files import hub_tokenizer, install_tokenizer, local_tokenizer, tokenizer_on_hub
+from lehr.data.tokens.tokenizer import Tokenizer, save_bytes_tokenizer, train_bpe
 from lehr.errors import LehrError
 from lehr.params.data import TokenizerSettings
 from lehr.pipeline.context import Context
+
+_CHUNK_CHARACTERS = 4096  # Text is sampled in chunks, so that one long document cannot fill the sample.
+# BPE's trainer is quadratic in the length of a word, so longer words than this are cut.
+_LONGEST_WORD = 256
+_ENDLESS_WORD = re.compile(rf"(?<!\S)\S{{{_LONGEST_WORD},}}")
 
 
 def run(context: Context) -> dict[str, Any]:
@@ -17,11 +28,18 @@ def run(context: Context) -> dict[str, Any]:
     try:
         if settings.origin is not None:
             commit = context.spec.files[f"{key}.from"].get("revision")  # Only a tokenizer from the Hub has one.
-            _fetch(context, settings.origin, settings.eos_token, commit)
+            if commit:
+                files = hub_tokenizer(tokenizer_on_hub(settings.origin), commit)
+            else:
+                files = local_tokenizer(local_path(settings.origin, context.project.home))
+            install_tokenizer(files, settings.eos_token, context.out)
         elif settings.kind == "bytes":
             save_bytes_tokenizer(context.out, settings.specials())
         else:
-            _train(context, settings)
+            folders = {name: context.gated[name].folder for name in settings.train_on}
+            weights = settings.train_on if isinstance(settings.train_on, dict) else None
+            texts = sample(folders, weights, settings.sample_bytes)
+            train_bpe(texts, settings.asked_size(), context.out, settings.specials())
     except LehrError as error:
         raise LehrError(f"{key}: {error}") from None
     size = Tokenizer(context.out).size
@@ -31,18 +49,39 @@ def run(context: Context) -> dict[str, Any]:
     return {"vocab_size": size}
 
 
-def _fetch(context: Context, origin: str, eos_token: str | None, commit: str | None) -> None:
-    if commit:
-        files = ready_made.hub_files(ready_made.hub_path(origin), commit)
-    else:
-        files = ready_made.local_files(local_path(origin, context.project.home))
-    ready_made.install(files, eos_token, context.out)
+def sample(folders: Mapping[str, Path], weights: Mapping[str, float] | None, most: int) -> Iterator[str]:
+    """Yield at most `most` bytes of training text, spread evenly over each source.
+
+    Without weights, the sources count by their sizes. With them, a source that is short of its share is repeated.
+    """
+    parts_by_source = {name: parts(folder) for name, folder in sorted(folders.items())}
+    sizes = {name: sum(part.bytes for part in source_parts) for name, source_parts in parts_by_source.items()}
+    shares = weights or sizes
+    total_bytes = min(most, sum(sizes.values()))
+
+    for name, source_parts in parts_by_source.items():
+        quota = total_bytes * shares[name] / sum(shares.values())
+        for text in _sample_source(source_parts, quota):
+            if _ENDLESS_WORD.search(text):
+                yield from cut([text], _LONGEST_WORD)
+            else:
+                yield text
 
 
-def _train(context: Context, settings: TokenizerSettings) -> None:
-    from lehr.data.tokenizer.sample import sample
+def _sample_source(source_parts: Sequence[Part], quota: float) -> Iterator[str]:
+    """Yield about `quota` bytes of a source, in chunks at even intervals."""
+    chosen_parts: list[Part] = []
+    chosen_bytes = 0
+    for number in permutation(len(source_parts), "sample").tolist():
+        if chosen_bytes < 16 * quota or len(chosen_parts) < 32:  # No need to read all of a huge source.
+            chosen_parts.append(source_parts[number])
+            chosen_bytes += source_parts[number].bytes
 
-    folders = {name: context.gated[name].folder for name in settings.train_on}
-    weights = settings.train_on if isinstance(settings.train_on, dict) else None
-    texts = sample(folders, weights, settings.sample_bytes)
-    train_bpe(texts, settings.asked_size(), context.out, settings.specials())
+    # Every byte that is read earns `rate` bytes of credit, and a copy of a chunk costs the chunk's size.
+    rate = quota / chosen_bytes
+    credit = 0.5
+    for text in (text for part in chosen_parts for texts in part.batches() for text in texts):
+        for chunk in cut([text], _CHUNK_CHARACTERS):
+            size = len(chunk.encode())
+            copies, credit = divmod(credit + size * rate, size)
+            yield from [chunk] * int(copies)
