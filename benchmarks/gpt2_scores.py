@@ -16,8 +16,8 @@ from huggingface_hub import snapshot_download
 from lehr.data.io.files import list_files
 from lehr.data.tokenizer.tokenizer import Tokenizer
 from lehr.evaluate.items import EvalSet
+from lehr.evaluate.scorer import Scorer
 from lehr.evaluate.tasks import QUESTION_TASKS, text_score
-from lehr.evaluate.text import Scorer
 from lehr.model.load_model import load_model
 from lehr.params.results import Eval
 from lehr.train.parallel.ranks import Ranks

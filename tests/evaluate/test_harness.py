@@ -135,7 +135,7 @@ def test_it_scores_a_model_that_cannot_be_exported_and_again_only_when_it_must(s
     assert sandbox.read("evals/small/scores.json")["evals"]["one.few"]["items"] == 5
     trial = write_trial(sandbox.project)
     assert "evals/small" in make_plan(Project(trial, trial / ".work")).specs
-    monkeypatch.setattr("lehr.pipeline.plan.harness_specs.harness_version", lambda: "99")
+    monkeypatch.setattr("lehr.pipeline.plan.result_specs.harness_version", lambda: "99")
     assert not sandbox.standings()["evals/small"].published
 
 
@@ -154,7 +154,7 @@ def test_items_that_were_trained_on_are_left_out(sandbox):
 
 
 def test_a_wrong_name_stops_the_plan_and_a_broken_task_is_named(sandbox, monkeypatch):
-    monkeypatch.setattr("lehr.pipeline.plan.harness_specs.built_in_names", lambda: ["arc_easy", "piqa"])
+    monkeypatch.setattr("lehr.pipeline.plan.result_specs.built_in_names", lambda: ["arc_easy", "piqa"])
     with_tasks(sandbox).set(evals={"one": harness("arc-easy")})
     with pytest.raises(LehrError, match=r"evals.one.tasks: .* no task 'arc-easy'. Did you mean 'arc_easy'"):
         sandbox.standings()

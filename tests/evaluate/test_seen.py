@@ -13,7 +13,7 @@ from lehr.commands.cleanup import discard
 from lehr.data.corpus.leaks import HashSet, Words
 from lehr.data.corpus.parts import Part, documents
 from lehr.data.records import Record
-from lehr.evaluate.questions import question_of
+from lehr.evaluate.items import question_of
 from lehr.evaluate.seen import CutText, QuestionProbe, TextProbe
 from lehr.params.results import Eval
 

@@ -15,7 +15,7 @@ from ruamel.yaml import YAML
 from lehr.commands.cleanup import discard
 from lehr.data.sft.examples import Example
 from lehr.errors import LehrError
-from lehr.evaluate.text import Scorer
+from lehr.evaluate.scorer import Scorer
 from lehr.model.load_model import load_model
 from lehr.params.base import parse_count
 from lehr.train.loaders.pairs_feed import example_losses
@@ -120,8 +120,8 @@ def test_the_report_writes_what_dvc_lists_even_without_models(built, sandbox):
 
 
 def test_a_new_eval_leaves_the_other_scores_alone_until_they_are_discarded(copied, monkeypatch):
-    labels, measure = [], Scorer.measure
-    monkeypatch.setattr(Scorer, "measure", lambda self, *a, **k: labels.append(self.label) or measure(self, *a, **k))
+    labels, run = [], Scorer._on_all_ranks
+    monkeypatch.setattr(Scorer, "_on_all_ranks", lambda self, *work: labels.append(self.label) or run(self, *work))
     before = copied.read("evals/short/scores.json")["evals"]
     copied.set(evals={"upper": {"path": "data/upper.txt"}}).build("evals/short")
     assert labels == ["short on upper"]

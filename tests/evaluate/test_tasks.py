@@ -15,10 +15,9 @@ from tokenizers.processors import TemplateProcessing
 from lehr.data.io.files import list_files
 from lehr.data.tokenizer.tokenizer import Tokenizer, require_fit, train_bpe
 from lehr.errors import LehrError
-from lehr.evaluate.items import EvalSet, sample_of
-from lehr.evaluate.questions import Question, extracted
-from lehr.evaluate.tasks import Marks, choice_score, generation_score, last_word_score, text_score
-from lehr.evaluate.text import Scorer, score_text, windows
+from lehr.evaluate.items import EvalSet, Question, extracted, sample_of
+from lehr.evaluate.scorer import Scorer, score_text, windows
+from lehr.evaluate.tasks import Subsets, choice_score, generation_score, last_word_score, text_score
 from lehr.inference.generate import generate
 from lehr.model.load_model import load_model
 from lehr.model.transformer import Transformer
@@ -348,7 +347,7 @@ def test_a_limit_samples_every_file_evenly_and_each_group_gets_its_score(scorer,
     for field, labels in (("half", "01"), ("odd", "01"), ("file", ["first.jsonl", "second.jsonl"])):
         items = eval_set(tmp_path, path="all", limit=40, group_by=field, **CHOICE)
         questions = items.questions()
-        score = choice_score(scorer, items.entry, questions, Marks(groups=items.groups))
+        score = choice_score(scorer, items.entry, questions, Subsets(groups=items.groups))
         groups = score.figures["groups"]
         assert {label: group["items"] for label, group in groups.items()} == pytest.approx(
             dict.fromkeys(labels, 20), abs=2

@@ -14,7 +14,7 @@ import lehr
 from lehr.data.sft.chat import Chat
 from lehr.data.sft.chat_templates import PLAIN
 from lehr.errors import LehrError
-from lehr.export.hf_folder import write_adapter, write_model
+from lehr.export.hf import write_adapter, write_model
 from lehr.model.load_model import load_model
 from lehr.model.lora import Lora, add_adapters
 

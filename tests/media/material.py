@@ -6,7 +6,7 @@ import numpy as np
 from helpers import write_jsonl
 from PIL import Image
 
-from lehr.data.media.encode import video_file
+from lehr.data.media.convert import video_file
 from lehr.params.modalities import VideoSettings
 
 

@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from lehr.data.media.decode import Unusable, decode
-from lehr.data.media.encode import audio_file, video_file
-from lehr.data.media.media_codecs import FrameEncoder, Quantiser, scaled
+from lehr.data.media.codecs import FrameEncoder, Quantiser, scaled
+from lehr.data.media.convert import Unusable, audio_file, decode, video_file
 from lehr.params.modalities import AudioSettings, ImageSettings, VideoSettings
 
 IMAGE, AUDIO, VIDEO = ImageSettings(size=16, patch=4), AudioSettings(), VideoSettings(size=8, frames=5, seconds=2)

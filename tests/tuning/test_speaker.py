@@ -12,7 +12,7 @@ from lehr.data.sft.chat import Chat
 from lehr.data.sft.chat_templates import CHATML
 from lehr.errors import LehrError
 from lehr.inference import speaker
-from lehr.inference.generate import generate, pick
+from lehr.inference.generate import Sampler, generate
 
 
 @pytest.fixture
@@ -24,10 +24,10 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_top_p_keeps_the_fewest_tokens_that_reach_it():
-    logits, generator = torch.tensor([0.15, 0.5, 0.05, 0.3]).log(), torch.Generator().manual_seed(0)
-    draws = [pick(logits, 1.0, 0.7, generator) for _ in range(2000)]
+    logits, sample = torch.tensor([0.15, 0.5, 0.05, 0.3]).log(), Sampler(1.0, 0.7)
+    draws = [sample(logits) for _ in range(2000)]
     assert set(draws) == {1, 3} and draws.count(1) / 2000 == pytest.approx(0.5 / 0.8, abs=0.03)
-    assert pick(logits, 1.0, 1e-9, generator) == pick(logits, 1e-300, 1.0, generator) == 1
+    assert Sampler(1.0, 1e-9)(logits) == Sampler(1e-300)(logits) == 1
 
 
 @pytest.mark.parametrize("kind", ["lehr", "gpt2"])

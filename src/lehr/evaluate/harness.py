@@ -17,12 +17,11 @@ from lehr.analysis.intervals import Array, uncertainty
 from lehr.analysis.scores import Score
 from lehr.console import warn
 from lehr.data.corpus.leaks import Mask
-from lehr.data.tokenizer.tokenizer import lost_bytes
 from lehr.errors import LehrError, is_out_of_memory
 from lehr.evaluate.harness_files import OwnTasks, harness_version
-from lehr.evaluate.questions import Question, question_in
-from lehr.evaluate.tasks import Marks, score_of
-from lehr.evaluate.text import Scorer
+from lehr.evaluate.items import Question, question_in
+from lehr.evaluate.scorer import Scorer
+from lehr.evaluate.tasks import Subsets, score_of
 from lehr.params.results import Eval
 
 Sample = dict[str, Any]
@@ -69,25 +68,24 @@ class Harness:
         results = {name: _metrics(values) for name, values in output["results"].items()}
         by_task = [_under_first_filter(output["samples"][name]) for name in sorted(output["samples"])]
         questions = [_question(sample) for samples in by_task for sample in samples]
-        marks = Marks(find_seen(questions) if find_seen else None)
-        counted = marks.counted(len(questions))
+        subsets = Subsets(find_seen(questions) if find_seen else None)
+        counted = subsets.counted(len(questions))
         figures, items = _main_figures(by_task, results.get(task, {}), counted)
         if items is None:
             given = results.get(task, {}).items()
             reported = ", ".join(f"{key.removesuffix(',none')} {value:.4g}" for key, value in given)
             warn(f"{self.key}: {task} has no accuracy or bits per byte for the tables. The harness gives: {reported}.")
         texts = ["".join(_texts_of(sample["arguments"][0])) for samples in by_task for sample in samples]
-        lost = lost_bytes(scorer.tokenizer, texts, scorer.tokenizer.encode_all(texts))
         figures |= {
             "items": int(counted.sum()),
             "truncated": model.truncated,
             "context": scorer.context,
-            "lost_text": lost / max(1, sum(len(text.encode()) for text in texts)),
+            "lost_text": scorer.lost_share(texts),
             "harness": {"version": harness_version(), "shots": output["n-shot"], "results": results},
         }
         if items is None:
             return Score(figures)
-        return score_of("bpb" if "bytes" in figures else "accuracy", items, marks, figures)
+        return score_of("bpb" if "bytes" in figures else "accuracy", items, subsets, figures)
 
     @cached_property
     def _manager(self) -> Any:

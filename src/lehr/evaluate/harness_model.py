@@ -10,9 +10,8 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lehr.data.sft.chat import listed_stops
 from lehr.data.sft.span_tokenizer import SpanTokenizer
 from lehr.errors import LehrError
-from lehr.evaluate.generation import Ending, greedy_answers
-from lehr.evaluate.tasks import nats_and_misses, start_ids
-from lehr.evaluate.text import Scorer, by_sequence
+from lehr.evaluate.scorer import Scorer
+from lehr.inference.generate import Ending
 from lehr.params.results import Eval
 
 
@@ -24,7 +23,7 @@ class HarnessModel(TemplateLM):
         self.scorer = scorer
         self.chat = scorer.chat if entry.chat else None
         self.spans = SpanTokenizer(scorer.tokenizer)
-        self.start_ids = start_ids(scorer, entry)
+        self.start_ids = scorer.start_ids(entry.boundary)
         self.truncated = 0
         """The requests so far that did not fit the context, and so lost their start."""
 
@@ -64,17 +63,16 @@ class HarnessModel(TemplateLM):
         """Return each continuation's log-probability, and whether all of its tokens were the likeliest."""
         contexts = [context or [self.prefix_token_id] for _, context, _ in requests]
         sequences = [context + request[2] for context, request in zip(contexts, requests, strict=True)]
-        self.truncated += sum(len(ids) > self.scorer.context + 1 for ids in sequences)
-        rows, numbers = self.scorer.measure(sequences, [len(context) for context in contexts], measure=nats_and_misses)
-        nats, misses = (by_sequence(rows, column, len(sequences)) for column in numbers.T)
+        self.truncated += sum(map(self.scorer.is_overlong, sequences))
+        nats, misses = self.scorer.measure(sequences, [len(context) for context in contexts], misses=True)
         return list(zip((-nats).tolist(), (misses == 0).tolist(), strict=True))
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
         """Return each whole text's log-probability, from windows that do not overlap."""
         sequences = [[self.prefix_token_id, *self.tok_encode(request.args[0])] for request in requests]
         # The harness fills its last window with context from the one before.
-        rows, numbers = self.scorer.measure(sequences, [1] * len(sequences), fill_last=True)
-        return (-by_sequence(rows, numbers[:, 0], len(sequences))).tolist()
+        (nats,) = self.scorer.measure(sequences, [1] * len(sequences), fill_last=True)
+        return (-nats).tolist()
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
         """Return each prompt's greedy answer."""
@@ -88,7 +86,7 @@ class HarnessModel(TemplateLM):
         answers: dict[int, str] = {}
         for ending, indices in by_ending.items():
             prompts = [self.tok_encode(requests[index].args[0]) or [self.prefix_token_id] for index in indices]
-            texts, truncated = greedy_answers(self.scorer, prompts, ending)
+            texts, truncated = self.scorer.answers(prompts, ending)
             answers.update(zip(indices, texts, strict=True))
             self.truncated += truncated
         return [answers[index] for index in range(len(requests))]

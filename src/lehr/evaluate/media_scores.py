@@ -104,7 +104,7 @@ class HeldOut:
         return samples
 
     def _sample(self, task: str, rows: NDArray[Any], caption: str) -> dict[str, str]:
-        from lehr.data.media.encode import audio_file, image_file, video_file
+        from lehr.data.media.convert import audio_file, image_file, video_file
 
         model = self.model
         modalities = model.senses

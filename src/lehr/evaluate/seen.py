@@ -1,17 +1,18 @@
 """Which passages and questions of an evaluation a model has seen in training. This needs no torch.
 
-A `Probe` has the hashes to look for in the training text, and tells from those that were found which items were seen.
+A `Probe` has the sorted `hashes` to look for. Its `seen` is given those that were found in the training text and in
+fine-tuning examples, and the examples themselves, and tells which of its items were seen.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from lehr.data.corpus.documents import cut
 from lehr.data.corpus.leaks import Hashes, HashSet, Indices, Mask, Passages, Words, batched, distinct
-from lehr.evaluate.questions import Question
+from lehr.evaluate.items import Question
 
 _PASSAGE_CHARACTERS = 256
 _SHORTEST_PASSAGE = 48
@@ -22,16 +23,6 @@ _SHORT_QUESTION = 3
 """So many words identify a question without its answer, if it stands by itself or has a question mark."""
 _LONG_PROMPT = 8
 """So many words identify it wherever they stand."""
-
-
-class Probe(Protocol):
-    """The items of one score, as the search of the training text knows them."""
-
-    hashes: Hashes
-    """Sorted."""
-
-    def seen(self, in_text: HashSet, in_examples: HashSet, examples: Iterable[str]) -> Mask:
-        """Return which items were seen, given the hashes found in text and in fine-tuning examples, and the latter."""
 
 
 class CutText(NamedTuple):
@@ -134,6 +125,9 @@ class QuestionProbe:
                             seen[number] = True
                             by_rarest_word[word].remove(number)
         return seen
+
+
+Probe = TextProbe | QuestionProbe
 
 
 def _by_text(values: Hashes, texts: Indices, count: int) -> list[Hashes]:

@@ -3,14 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from itertools import chain, compress
+from itertools import accumulate, chain, compress, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
-from torch import Tensor
 
 from lehr.analysis.intervals import Array, uncertainty
 from lehr.analysis.scores import Score, enough_unseen
@@ -18,12 +15,10 @@ from lehr.data.corpus.leaks import batched
 from lehr.data.sft.chat import Chat, listed_stops
 from lehr.data.sft.messages import Message, exchange
 from lehr.data.tokenizer.tokenizer import Tokenizer, lost_bytes
-from lehr.evaluate.generation import Ending, greedy_answers
-from lehr.evaluate.questions import Question, extracted
+from lehr.evaluate.items import Question, extracted
+from lehr.evaluate.scorer import Scorer, text_figures
 from lehr.evaluate.seen import CutText
-from lehr.evaluate.text import Scorer, by_sequence, text_figures
-from lehr.model.kernels.matmul import product
-from lehr.model.language_model import Batch, LanguageModel
+from lehr.inference.generate import Ending
 from lehr.params.results import Eval
 
 _EXAMPLES_SHOWN = 3  # Generated answers that are kept to look at.
@@ -31,7 +26,7 @@ _EXAMPLES_SHOWN = 3  # Generated answers that are kept to look at.
 _OF_THE_MODEL = ("bpb", "nats_per_token", "perplexity", "bits_per_document", "accuracy_normalized", "stderr_normalized")
 
 
-class Marks(NamedTuple):
+class Subsets(NamedTuple):
     """What is known of a score's items before the model is run."""
 
     seen: NDArray[np.bool_] | None = None
@@ -44,12 +39,12 @@ class Marks(NamedTuple):
         return ~self.seen if self.seen is not None and enough_unseen(self.seen) else np.ones(count, bool)
 
 
-_UNMARKED = Marks()
+_WHOLE = Subsets()
 
 
-def score_of(measure: str, items: Array, marks: Marks, figures: dict[str, Any], documents: Any = None) -> Score:
+def score_of(measure: str, items: Array, subsets: Subsets, figures: dict[str, Any], documents: Any = None) -> Score:
     """Return a score whose main figure, `measure`, is the ratio of the unseen items' sums. `figures` are its others."""
-    seen = np.zeros(items.shape[1], bool) if marks.seen is None else marks.seen
+    seen = np.zeros(items.shape[1], bool) if subsets.seen is None else subsets.seen
 
     def main_figures(among: NDArray[np.bool_]) -> dict[str, Any]:
         if not enough_unseen(seen[among]):
@@ -62,25 +57,25 @@ def score_of(measure: str, items: Array, marks: Marks, figures: dict[str, Any], 
     figures = main | figures | main  # The main figures come first.
     if not enough_unseen(seen):
         figures |= {key: None for key in _OF_THE_MODEL if key in figures}
-    if marks.seen is not None:
+    if subsets.seen is not None:
         overlap = float(items[1, seen].sum() / items[1].sum())
         figures |= {"seen": int(seen.sum()), "unseen": int((~seen).sum()), "overlap": overlap}
-    if marks.groups is not None:
-        labels, group_of_item = np.unique(marks.groups, return_inverse=True)
+    if subsets.groups is not None:
+        labels, group_of_item = np.unique(subsets.groups, return_inverse=True)
         if documents is not None:
             group_of_item = group_of_item[documents]
         figures["groups"] = {}
         for number, label in enumerate(labels.tolist()):
             members = group_of_item == number
             figures["groups"][label] = main_figures(members) | {"items": int((members & ~seen).sum())}
-    return Score(figures, items, marks.seen, documents)
+    return Score(figures, items, subsets.seen, documents)
 
 
 def text_score(
     scorer: Scorer,
     texts: Sequence[str],
     stride: int | None = None,
-    marks: Marks = _UNMARKED,
+    subsets: Subsets = _WHOLE,
     training_counts: NDArray[np.int64] | None = None,
 ) -> Score:
     """Score bits per byte. Each text is scored apart, after the boundary token, and each of its own tokens once.
@@ -91,11 +86,12 @@ def text_score(
     cut = CutText.of(texts)
     documents, passage_of_token = _encoded(tokenizer, texts, cut)
     sequences = [[tokenizer.boundary, *ids] for ids in documents]
-    _, token_nats = scorer.measure(sequences, [1] * len(documents), stride, per_token=True)
-    passage_bits = np.bincount(passage_of_token, token_nats.ravel(), len(cut.passages)) / math.log(2)
+    stride = min(stride or scorer.context, scorer.context)
+    token_nats = scorer.token_nats(sequences, stride)
+    passage_bits = np.bincount(passage_of_token, token_nats, len(cut.passages)) / math.log(2)
     passage_bytes = np.array([len(passage.encode()) for passage in cut.passages], dtype=float)
 
-    counted = marks.counted(len(cut.passages))
+    counted = subsets.counted(len(cut.passages))
     size = int(passage_bytes[counted].sum())
     ids = np.fromiter(chain.from_iterable(documents), int)[counted[passage_of_token]]
     figures: dict[str, Any] = text_figures(float(passage_bits[counted].sum()) * math.log(2), size, len(ids))
@@ -110,11 +106,11 @@ def text_score(
         "documents": len(documents),
         "bits_per_document": figures["bpb"] * float(passage_bytes.sum()) / len(documents),
         "context": scorer.context,
-        "stride": min(stride or scorer.context, scorer.context),
+        "stride": stride,
     }
     if training_counts is not None:
         figures["counts_bpb"] = bpb_of_counts(training_counts + 0.5)  # Krichevsky and Trofimov's smoothing.
-    return score_of("bpb", np.stack([passage_bits, passage_bytes]), marks, figures, cut.documents)
+    return score_of("bpb", np.stack([passage_bits, passage_bytes]), subsets, figures, cut.documents)
 
 
 def _encoded(tokenizer: Tokenizer, texts: Sequence[str], cut: CutText) -> tuple[list[list[int]], NDArray[np.int64]]:
@@ -131,37 +127,30 @@ def _encoded(tokenizer: Tokenizer, texts: Sequence[str], cut: CutText) -> tuple[
     return documents, np.searchsorted(passage_ends, np.concatenate(token_ends))
 
 
-def choice_score(scorer: Scorer, entry: Eval, questions: Sequence[Question], marks: Marks = _UNMARKED) -> Score:
+def choice_score(scorer: Scorer, entry: Eval, questions: Sequence[Question], subsets: Subsets = _WHOLE) -> Score:
     """Score how often the right choice is the likeliest: by its whole loss, and by its loss per character."""
-    pairs = []
-    for question in questions:
-        pairs += question.alternatives(entry.separator)
+    pairs = [pair for question in questions for pair in question.alternatives(entry.separator)]
     if entry.chat and scorer.chat:
         sequences, firsts = _replies(scorer.chat, entry, questions)
     else:
         sequences, firsts = _continuations(scorer, entry, pairs)
-    rows, numbers = scorer.measure(sequences, firsts)
-    nats_of_pair = by_sequence(rows, numbers[:, 0], len(pairs))
+    (nats,) = scorer.measure(sequences, firsts)
 
     correct = []
     correct_normalized = []
     truncated = 0
-    start = 0
-    for question in questions:
-        stop = start + len(question.choices)
-        nats = nats_of_pair[start:stop]
+    starts = accumulate((len(question.choices) for question in questions), initial=0)
+    for question, (start, stop) in zip(questions, pairwise(starts), strict=True):
         characters = [len(question.continuation or choice) for choice in question.choices]
-        correct.append(_picks_a_right_choice(question, nats))
-        correct_normalized.append(_picks_a_right_choice(question, nats / characters))
-        if any(_is_overlong(ids, scorer) for ids in sequences[start:stop]):
-            truncated += 1
-        start = stop
+        correct.append(_picks_a_right_choice(question, nats[start:stop]))
+        correct_normalized.append(_picks_a_right_choice(question, nats[start:stop] / characters))
+        truncated += any(map(scorer.is_overlong, sequences[start:stop]))
 
-    normalized = _accuracy(correct_normalized, Marks(marks.seen)).figures
-    counted = compress(questions, marks.counted(len(questions)))
+    normalized = _accuracy(correct_normalized, Subsets(subsets.seen)).figures
+    counted = compress(questions, subsets.counted(len(questions)))
     return _accuracy(
         correct,
-        marks,
+        subsets,
         accuracy_normalized=normalized["accuracy"],
         stderr_normalized=normalized["stderr"],
         chance=float(np.mean([len(_right_choices(question)) / len(question.choices) for question in counted])),
@@ -189,47 +178,44 @@ def _picks_a_right_choice(question: Question, losses: NDArray[np.float64]) -> bo
     return all(losses[best] < loss for loss in wrong_losses)
 
 
-def last_word_score(scorer: Scorer, entry: Eval, questions: Sequence[Question], marks: Marks = _UNMARKED) -> Score:
+def last_word_score(scorer: Scorer, entry: Eval, questions: Sequence[Question], subsets: Subsets = _WHOLE) -> Score:
     """Score how often every token of the last word is the likeliest one, and the perplexity of the whole word."""
     pairs = [(question.prompt, question.answer) for question in questions]
     sequences, firsts = _continuations(scorer, entry, pairs)
-    rows, numbers = scorer.measure(sequences, firsts, measure=nats_and_misses)
-    counted = marks.counted(len(questions))
-    nats_per_word = by_sequence(rows, numbers[:, 0], len(questions))[counted].mean()
-    misses = by_sequence(rows, numbers[:, 1], len(questions))
+    nats, misses = scorer.measure(sequences, firsts, misses=True)
+    counted = subsets.counted(len(questions))
     return _accuracy(
         misses == 0,
-        marks,
-        perplexity=math.exp(min(nats_per_word, 700)),  # A float overflows a little above e**709.
+        subsets,
+        perplexity=math.exp(min(nats[counted].mean(), 700)),  # A float overflows a little above e**709.
         chance=_majority_baseline([{question.answer} for question in compress(questions, counted)]),
-        truncated=sum(_is_overlong(ids, scorer) for ids in sequences),
+        truncated=sum(map(scorer.is_overlong, sequences)),
         **_reading(scorer, entry, [prompt + word for prompt, word in pairs]),
     )
 
 
-def generation_score(scorer: Scorer, entry: Eval, questions: Sequence[Question], marks: Marks = _UNMARKED) -> Score:
+def generation_score(scorer: Scorer, entry: Eval, questions: Sequence[Question], subsets: Subsets = _WHOLE) -> Score:
     """Score how often the greedy answer is an exact match."""
     if entry.chat and scorer.chat:
         prompts = [scorer.chat.prompt(_turns(entry, question)) for question in questions]
         stop_ids = scorer.chat.stops()
     else:
-        encoded = scorer.tokenizer.encode_all([question.prompt for question in questions])
-        prompts = [_with_start(scorer, entry, ids) for ids in encoded]
+        prompts = _with_start(scorer, entry, scorer.tokenizer.encode_all([question.prompt for question in questions]))
         stop_ids = listed_stops(scorer.tokenizer)
-    generated, truncated = greedy_answers(scorer, prompts, Ending(entry.max_tokens, stop_ids, entry.stop))
+    generated, truncated = scorer.answers(prompts, Ending(entry.max_tokens, stop_ids, entry.stop))
 
     accepted = [
         {extracted(entry, answer) for answer in (question.answer, *question.other_answers)} for question in questions
     ]
     correct = [extracted(entry, text) in answers for text, answers in zip(generated, accepted, strict=True)]
-    counted = marks.counted(len(questions))
+    counted = subsets.counted(len(questions))
     examples = [
         {"prompt": question.prompt[-300:], "text": generated[index], "answer": extracted(entry, question.answer)}
         for index, question in list(compress(enumerate(questions), counted))[:_EXAMPLES_SHOWN]
     ]
     return _accuracy(
         correct,
-        marks,
+        subsets,
         chance=_majority_baseline(list(compress(accepted, counted))),
         truncated=truncated,
         **_reading(scorer, entry, [question.solved(entry.separator) for question in questions]),
@@ -249,18 +235,22 @@ def _continuations(scorer: Scorer, entry: Eval, pairs: list[tuple[str, str]]) ->
     tokenizer = scorer.tokenizer
     prompts_alone = tokenizer.encode_all([prompt.rstrip() for prompt, _ in pairs])
     both_together = tokenizer.encode_all([prompt + continuation for prompt, continuation in pairs])
-    sequences = []
-    firsts = []
+    continuations = []
     for (prompt, continuation), prompt_ids, joint_ids in zip(pairs, prompts_alone, both_together, strict=True):
         continuation_ids = joint_ids[len(prompt_ids) :]
         keeps_prompt_ids = joint_ids[: len(prompt_ids)] == prompt_ids
         if not keeps_prompt_ids or not continuation_ids:
             trailing_space = prompt[len(prompt.rstrip()) :]
             continuation_ids = tokenizer.encode(trailing_space + continuation)
-        context_ids = _with_start(scorer, entry, prompt_ids)
-        sequences.append(context_ids + continuation_ids)
-        firsts.append(len(context_ids))
-    return sequences, firsts
+        continuations.append(continuation_ids)
+    contexts = _with_start(scorer, entry, prompts_alone)
+    return [context + ids for context, ids in zip(contexts, continuations, strict=True)], list(map(len, contexts))
+
+
+def _with_start(scorer: Scorer, entry: Eval, prompts: list[list[int]]) -> list[list[int]]:
+    """Return prompts as the model reads them. With nothing else to predict from, that is the boundary token."""
+    start_ids = scorer.start_ids(entry.boundary)
+    return [start_ids + ids or [scorer.tokenizer.boundary] for ids in prompts]
 
 
 def _turns(entry: Eval, question: Question) -> list[Message]:
@@ -285,57 +275,17 @@ def _replies(chat: Chat, entry: Eval, questions: Sequence[Question]) -> tuple[li
     return sequences, firsts
 
 
-def start_ids(scorer: Scorer, entry: Eval) -> list[int]:
-    """Return what comes before every prompt: what `boundary` says, or else what the tokenizer itself puts there."""
-    if entry.boundary is None:
-        return scorer.start_ids
-    return [scorer.tokenizer.boundary] if entry.boundary else []
-
-
-def _with_start(scorer: Scorer, entry: Eval, ids: list[int]) -> list[int]:
-    """Return a prompt as the model reads it. With nothing else to predict from, that is the boundary token."""
-    return [*start_ids(scorer, entry), *ids] or [scorer.tokenizer.boundary]
-
-
 def _reading(scorer: Scorer, entry: Eval, texts: Sequence[str]) -> dict[str, Any]:
     """Return the figures that say how the model read a task. `texts` are its prompts with their answers."""
-    lost = lost_bytes(scorer.tokenizer, texts, scorer.tokenizer.encode_all(texts))
-    return {
-        "context": scorer.context,
-        "start_token": bool(start_ids(scorer, entry)),
-        "lost_text": lost / sum(len(text.encode()) for text in texts),
-    }
+    start_token = bool(scorer.start_ids(entry.boundary))
+    return {"context": scorer.context, "start_token": start_token, "lost_text": scorer.lost_share(texts)}
 
 
-def _is_overlong(ids: Sequence[int], scorer: Scorer) -> bool:
-    """Whether a sequence does not fit the context. Its last id is only a target, so it takes no room."""
-    return len(ids) > scorer.context + 1
-
-
-def nats_and_misses(model: LanguageModel, batch: Batch) -> Tensor:
-    """Return [rows, 2]: each row's summed loss, and how many of its targets were not the likeliest token."""
-    assert batch.labelled is not None
-    # Only the positions with a target get logits. `labelled` holds their indices in the flattened batch.
-    hidden = model.hidden(batch).flatten(0, 1)[batch.labelled]  # [targets, width]
-    logits = product(hidden.float(), model.head_weight().float())  # [targets, vocabulary]
-    if model.cap is not None:
-        logits = model.cap * torch.tanh(logits / model.cap)
-    targets = batch.targets.flatten()[batch.labelled]
-    nats = F.cross_entropy(logits, targets, reduction="none")
-    misses = (logits.argmax(1) != targets).float()
-    per_target = torch.stack([nats, misses], 1)  # [targets, 2]
-
-    rows, length = batch.targets.shape
-    row_of_target = batch.labelled.cpu() // length
-    totals = torch.zeros(rows, 2, dtype=torch.float64)
-    return totals.index_add_(0, row_of_target, per_target.cpu().double())
-
-
-def _accuracy(correct: Any, marks: Marks, **other_figures: Any) -> Score:
+def _accuracy(correct: Any, subsets: Subsets, **other_figures: Any) -> Score:
     """Return the score of some questions, given whether each was answered correctly."""
     hits = np.array(correct, dtype=float)
-    figures = {"items": int(marks.counted(len(hits)).sum()), **other_figures}
-    return score_of("accuracy", np.stack([hits, np.ones(len(hits))]), marks, figures)
+    figures = {"items": int(subsets.counted(len(hits)).sum()), **other_figures}
+    return score_of("accuracy", np.stack([hits, np.ones(len(hits))]), subsets, figures)
 
 
 def _majority_baseline(accepted: Sequence[set[Any]]) -> float:

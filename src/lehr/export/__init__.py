@@ -1,9 +1,8 @@
 """Models in the formats that other tools load.
 
-- `hf_names` maps the weights and the shape of lehr's transformer to the names of transformers. Read it first.
-- `hf_folder` writes a model for transformers, or a LoRA adapter for peft.
-- `gguf_file` and `gguf_tokenizer` write a model for llama.cpp, by way of the same names. `gguf_support` says which
-  models they can write, and `modelfile` adds what Ollama needs.
-- `card` writes the README.md that goes with either.
-- `push` uploads a finished export to the Hugging Face Hub.
+- hf.py puts a model into the names of transformers, and writes it, or its LoRA adapter for peft. Read it first.
+- gguf_file.py writes a model for llama.cpp, by way of the same names. gguf_support.py says which models it can write,
+  and modelfile.py adds what Ollama needs.
+- card.py writes the README.md that goes with either.
+- push.py uploads a finished export to the Hugging Face Hub.
 """

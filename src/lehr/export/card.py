@@ -15,6 +15,7 @@ from ruamel.yaml import YAML
 
 from lehr.analysis.checks import PARTLY_SEEN, check
 from lehr.console import duration, short
+from lehr.params.methods import METHODS
 from lehr.params.training import Cooldown, Training
 
 _MEASURES = {"bpb": "bits per byte", "perplexity": "perplexity", "accuracy": "accuracy"}
@@ -22,13 +23,7 @@ _MEASURES = {"bpb": "bits per byte", "perplexity": "perplexity", "accuracy": "ac
 _PRIVATE = ("pairs", "prompt", "completion", "chosen", "rejected", "system", "chat_template", "messages", "columns")
 _WORD = re.compile(r"[\w-]+")
 _PUBLISHED = re.compile(r"hf://datasets/[\w.-]+/[\w.-]+|package://\w+")
-_SECTION_TITLES = {
-    "runs": "Pretraining",
-    "cooldowns": "Cooldown",
-    "phases": "Further training",
-    "sft": "Fine-tuning",
-    "dpo": "Preference tuning",
-}
+_TITLES = {"runs": "Pretraining", "cooldowns": "Cooldown", "phases": "Further training"}
 
 
 @dataclass(frozen=True)
@@ -156,7 +151,8 @@ def _data_line(model: dict[str, Any], child: dict[str, Any] | None) -> str:
         return f"- Base: {base}. See its own card for its data."
     paths = ", ".join(dict.fromkeys(map(_public_name, model["data"].values())))
     tokens = f"{short(_tokens_passed_on(model, child))} tokens of " if "tokens" in model else ""
-    return f"- {_SECTION_TITLES[model['section']]} ({_code(model['name'])}): {tokens}{paths}."
+    title = _TITLES.get(model["section"]) or METHODS[model["section"]].title
+    return f"- {title} ({_code(model['name'])}): {tokens}{paths}."
 
 
 def _tokens_passed_on(model: dict[str, Any], child: dict[str, Any] | None) -> int:

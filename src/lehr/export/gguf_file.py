@@ -1,10 +1,12 @@
 """A model as one GGUF file, for llama.cpp and Ollama.
 
 llama.cpp's own converter is no package, and refuses a vocabulary that it has not seen. lehr's transformer takes the
-same path as a download, under the names that `hf_names` gives it.
+same path as a download, under the names that hf.py gives it.
 """
 
+import json
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,13 +15,11 @@ import gguf
 import torch
 from torch import Tensor
 
-from lehr.data.sft.chat import Chat
-from lehr.export import hf_names
-from lehr.export.gguf_support import ARCHITECTURES, check_support, rope_of
-from lehr.export.gguf_tokenizer import add_tokenizer
-from lehr.export.hf_folder import check_range
+from lehr.data.sft.chat import Chat, adds_bos
+from lehr.data.sft.chat_templates import PLAIN
+from lehr.export.gguf_support import ARCHITECTURES, SENTENCEPIECE, check_support, rope_of, splitting_of, steps_of
+from lehr.export.hf import check_range, hf_config, hf_weights
 from lehr.model.language_model import LanguageModel
-from lehr.model.transformer import Transformer
 
 _Type = gguf.GGMLQuantizationType
 _TENSOR_TYPES = {torch.float32: _Type.F32, torch.float16: _Type.F16, torch.bfloat16: _Type.BF16}
@@ -29,6 +29,8 @@ _FILE_TYPES = {
     torch.bfloat16: gguf.LlamaFileType.MOSTLY_BF16,
 }
 _PAIRS_NEIGHBOURS = ("llama", "smollm3")  # The architectures whose RoPE does so in llama.cpp.
+_UNUSED_MERGE = "\u2400 \u2401"  # llama.cpp insists on a merge. These two are not in the byte alphabet.
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 def write_gguf(
@@ -39,7 +41,7 @@ def write_gguf(
     Returns the matrices that `quantize` could not be applied to, as their rows are no whole number of its blocks.
     """
     check_range(model, dtype)
-    config = _config(model)
+    config = hf_config(model)
     check_support(config, None)
     writer = gguf.GGUFWriter(file, ARCHITECTURES[config["model_type"]])
     writer.add_name(name)
@@ -47,7 +49,7 @@ def write_gguf(
     if quantize:
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_hyperparameters(writer, model, config)
-    add_tokenizer(writer, chat, model.vocab_size)
+    _add_tokenizer(writer, chat, model.vocab_size)
     _add_rope_scaling(writer, config)
     unquantised = _add_weights(writer, model, dtype, quantize)
     writer.write_header_to_file()
@@ -68,16 +70,10 @@ def read_weights(model: LanguageModel, file: Path) -> None:
 
 def usable_context(model: LanguageModel) -> int:
     """Return the longest context in which llama.cpp agrees with lehr. It ignores these families' sliding windows."""
-    config = _config(model)
+    config = hf_config(model)
     has_window = config["model_type"] == "mistral" or "sliding_attention" in (config.get("layer_types") or ())
     window = config.get("sliding_window") if has_window else None
     return min(model.context, window or model.context)
-
-
-def _config(model: Any) -> dict[str, Any]:
-    if isinstance(model, Transformer):
-        return hf_names.config(model.shape, model.vocab_size)
-    return model.inner.config.to_dict()
 
 
 def _head_size(config: dict[str, Any]) -> int:
@@ -115,16 +111,12 @@ def _add_rope_scaling(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
         writer.add_tensor("rope_freqs.weight", (1 / (kept + (1 - kept) / rope["factor"])).numpy())
 
 
-def _tensors(model: Any) -> Iterator[tuple[str, Tensor, torch.Size]]:
+def _tensors(model: LanguageModel) -> Iterator[tuple[str, Tensor, torch.Size]]:
     """Yield each weight's name in the file, a view of it whose elements are in the file's order, and its shape."""
-    config = _config(model)
+    config = hf_config(model)
     architecture = ARCHITECTURES[config["model_type"]]
-    if isinstance(model, Transformer):
-        weights = hf_names.weights(model.shape, model.state_dict())
-    else:
-        weights = {name: weight.detach() for name, weight in model.inner.named_parameters()}  # A tied head comes once.
     name_map = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config["num_hidden_layers"])
-    for hf_name, weight in weights.items():
+    for hf_name, weight in hf_weights(model).items():
         view = weight
         if architecture in _PAIRS_NEIGHBOURS and hf_name.split(".")[-2] in ("q_proj", "k_proj"):
             # transformers pairs the channels that are half a head apart.
@@ -151,3 +143,73 @@ def _add_weights(writer: gguf.GGUFWriter, model: LanguageModel, dtype: torch.dty
         raw = weight.to(stored_dtype).contiguous().view(torch.uint8).numpy()
         writer.add_tensor(name, raw, raw_dtype=_TENSOR_TYPES[stored_dtype])
     return unquantised
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, chat: Chat, vocab_size: int) -> None:
+    """Add the vocabulary, the rules for splitting and merging, the special tokens and the template."""
+    tokenizer = chat.tokenizer
+    spec = json.loads(tokenizer.backend.to_str())
+    splitting = splitting_of(spec)
+    is_sentencepiece = splitting == SENTENCEPIECE
+    # These are llama.cpp's names for any SentencePiece BPE, and for any byte-level one.
+    writer.add_tokenizer_model("llama" if is_sentencepiece else "gpt2")
+    writer.add_tokenizer_pre("default" if is_sentencepiece else splitting)
+
+    # The embedding table may have more rows than the tokenizer has tokens. Those rows give None.
+    tokens = [tokenizer.backend.id_to_token(token_id) for token_id in range(vocab_size)]
+    writer.add_token_list([token or f"[PAD{token_id}]" for token_id, token in enumerate(tokens)])
+    writer.add_token_types(_token_types(tokens, spec, is_sentencepiece))
+    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in spec["model"]["merges"]]
+    if is_sentencepiece:
+        writer.add_token_scores(_scores(tokens, merges))
+        writer.add_add_space_prefix(_adds_a_space(spec))
+        if spec["model"]["unk_token"] in tokens:
+            writer.add_unk_token_id(tokens.index(spec["model"]["unk_token"]))
+    else:
+        writer.add_token_merges([" ".join(merge) for merge in merges] or [_UNUSED_MERGE])
+
+    writer.add_bos_token_id(tokenizer.boundary)
+    writer.add_eos_token_id(tokenizer.stop)
+    end_of_turn = chat.spans.special[chat.ends[0]] if chat.ends else None
+    if end_of_turn is not None:
+        writer.add_eot_token_id(end_of_turn)
+    further_stops = [token for token in chat.stops() if token not in (tokenizer.stop, end_of_turn)]
+    if further_stops:  # GGUF has a key for just one more. llama.cpp also knows the usual ones by their names.
+        writer.add_eom_token_id(further_stops[0])
+    writer.add_add_bos_token(adds_bos(tokenizer))
+    writer.add_chat_template(chat.source)
+
+
+def adds_spaces_to_chats(chat: Chat) -> bool:
+    """Whether llama.cpp will put a space after each special token of a chat, where this tokenizer puts none."""
+    spec = json.loads(chat.tokenizer.backend.to_str())
+    schemes = [step.get("prepend_scheme") for step in steps_of(spec, "pre_tokenizer")]
+    return chat.source != PLAIN and "first" in schemes
+
+
+def _token_types(tokens: list[str | None], spec: dict[str, Any], is_sentencepiece: bool) -> list[gguf.TokenType]:
+    is_special = {added["id"]: added["special"] for added in spec["added_tokens"]}
+    types = []
+    for token_id, token in enumerate(tokens):
+        if not token:
+            types.append(gguf.TokenType.UNUSED)
+        elif token_id in is_special:
+            types.append(gguf.TokenType.CONTROL if is_special[token_id] else gguf.TokenType.USER_DEFINED)
+        elif is_sentencepiece and _BYTE_TOKEN.fullmatch(token):
+            types.append(gguf.TokenType.BYTE)
+        else:
+            types.append(gguf.TokenType.NORMAL)
+    return types
+
+
+def _scores(tokens: list[str | None], merges: list[list[str]]) -> list[float]:
+    """SentencePiece has no list of merges. It first joins the pair whose result has the highest score."""
+    rank: dict[str | None, int] = {}
+    for number, (left, right) in enumerate(merges):
+        rank.setdefault(left + right, number)
+    return [-float(rank.get(token, len(merges))) for token in tokens]
+
+
+def _adds_a_space(spec: dict[str, Any]) -> bool:
+    steps = steps_of(spec, "normalizer") + steps_of(spec, "pre_tokenizer")
+    return any(step["type"] == "Prepend" or step.get("prepend_scheme", "never") != "never" for step in steps)

@@ -1,5 +1,5 @@
 """Generating with a trained model.
 
-Start with `speaker`: its `Speaker` is what `lehr.load` returns, and takes and gives text. It calls `generate`, the
-sampling loop over token ids, and `media_model` for the tasks on images, audio and video.
+Start with `speaker`: its `Speaker` is what `lehr.load` returns, and takes and gives text. It calls `generate`, which
+has every decoding loop for text, and `media_model` for the tasks on images, audio and video.
 """

@@ -1,18 +1,17 @@
 """A multimodal model together with its tokenizer and codecs: from stored rows to examples, and generation."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from lehr.data.media.media_codecs import load_codec, scaled
+from lehr.data.media.codecs import load_codec, scaled
 from lehr.data.tokenizer.tokenizer import Tokenizer
 from lehr.errors import LehrError
-from lehr.inference.generate import pick
+from lehr.inference.generate import Sampler
 from lehr.model.language_model import LanguageModel
 from lehr.model.multimodal.adapters import MODALITY, MediaBatch, MediaMarkers, Multimodal, collate
 
@@ -32,7 +31,7 @@ class MediaModel:
         self.tokenizer = tokenizer
         self.senses = model.senses
         audio_codes = self.senses.audio.codes if self.senses.audio else 0
-        self.marks = MediaMarkers(tokenizer.boundary, tokenizer.stop, audio_codes)
+        self.markers = MediaMarkers(tokenizer.boundary, tokenizer.stop, audio_codes)
         folders = {"audio": tokenizer.folder, "video": tokenizer.folder}
         folders.update(codecs or {})
         self.codecs: dict[str, Any] = {modality: load_codec(folder, modality) for modality, folder in folders.items()}
@@ -48,7 +47,7 @@ class MediaModel:
         predicts_media = task in ("speak", "film")
         convert = self.codecs[MODALITY[task]].encode if predicts_media else scaled
         converted = [(convert(rows), text) for rows, text in examples]
-        return collate(task, converted, self.marks, scale)
+        return collate(task, converted, self.markers, scale)
 
     @torch.no_grad()
     def describe(
@@ -58,18 +57,18 @@ class MediaModel:
         self.require(task)
         model = self.model
         cache = model.new_cache()
-        sample = _sampler(**sampling)
+        sample = Sampler(**sampling)
         prompt_length = len(rows) + len(start)
         room = model.context - prompt_length
         if room < 1:
             raise LehrError(f"This takes {prompt_length} positions, and the context is {model.context}.")
 
-        batch = self._on_device(self.batch(task, [(rows, start)]))
+        batch = self.batch(task, [(rows, start)]).to(model.head_weight().device)
         hidden = model.states(batch, cache)[-1]
         logits = hidden @ model.head_weight().T
         for _ in range(min(max_tokens, room)):
             token = sample(logits)
-            if token == self.marks.stop:
+            if token == self.markers.stop:
                 return
             yield token
             batch_logits, _ = model.decode(torch.tensor([[token]], device=logits.device), cache)
@@ -81,7 +80,7 @@ class MediaModel:
         self.require("speak")
         model = self.model
         cache = model.new_cache()
-        sample = _sampler(**sampling)
+        sample = Sampler(**sampling)
         adapter = model.adapter("speak")
         batch = self._prompt_batch("speak", [], text)
 
@@ -92,7 +91,7 @@ class MediaModel:
             if not codes:
                 logits = logits[:-1]  # The last code ends the speech, so it may not come first.
             code = sample(logits)
-            if code == self.marks.speech:
+            if code == self.markers.speech:
                 break
             codes.append(code)
             embedded = adapter(batch.inputs.new_tensor([[code]]), batch.features)
@@ -111,20 +110,8 @@ class MediaModel:
         return self.codecs["video"].decode(latents.cpu().numpy())
 
     def _prompt_batch(self, task: str, media: Any, text: str) -> MediaBatch:
-        batch = collate(task, [(media, self.tokenizer.encode(text))], self.marks)
+        batch = collate(task, [(media, self.tokenizer.encode(text))], self.markers)
         length = batch.inputs.shape[1]
         if length > self.model.context:
             raise LehrError(f"This takes {length} positions, and the context is {self.model.context}.")
-        return self._on_device(batch)
-
-    def _on_device(self, batch: MediaBatch) -> MediaBatch:
         return batch.to(self.model.head_weight().device)
-
-
-def _sampler(temperature: float = 0.0, top_p: float = 1.0, seed: int = 0) -> Callable[[Tensor], int]:
-    generator = torch.Generator().manual_seed(seed)
-
-    def sample(logits: Tensor) -> int:
-        return pick(logits.float().cpu(), temperature, top_p, generator)
-
-    return sample

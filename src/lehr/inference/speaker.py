@@ -75,7 +75,7 @@ class Speaker:
 
     def describe(self, file: str | Path, modality: str = "image", start: str = "", **sampling: Any) -> str:
         """Return the caption of an `image` or the transcript of some `audio`, going on from the text `start`."""
-        from lehr.data.media.decode import Unusable, decode
+        from lehr.data.media.convert import Unusable, decode
 
         task = {"image": "caption", "audio": "transcribe"}[modality]
         media = MediaModel(self.model, self.tokenizer)
@@ -88,7 +88,7 @@ class Speaker:
 
     def render(self, text: str, file: str | Path, **sampling: Any) -> None:
         """Write audio or video for a text. The file's suffix says which, and in what format."""
-        from lehr.data.media.encode import audio_file, modality_of, video_file
+        from lehr.data.media.convert import audio_file, modality_of, video_file
 
         text = _one_text("the text", text)
         media = MediaModel(self.model, self.tokenizer)

@@ -16,7 +16,7 @@ from lehr.console import Progress, warn
 from lehr.data.hashing import held_out
 from lehr.data.io.files import File
 from lehr.data.media import clips
-from lehr.data.media.decode import Unusable, decode
+from lehr.data.media.convert import Unusable, decode
 from lehr.data.media.layouts import MAX_FILE_BYTES, Item, Layouts
 from lehr.data.pieces import granted_cores
 from lehr.data.records import Reader
@@ -69,8 +69,7 @@ class Preparation:
         bytes_done = 0
         for item, result in _decode_all(layouts.items(files), self.settings):
             if isinstance(result, Unusable):
-                detail = str(result).removeprefix(f"{result.reason}: ")
-                self.drop(result.reason, f"{item.where}: {detail}")
+                self.drop(result.reason, f"{item.where}: {result.detail}")
             else:
                 self._keep(item, result, split or self._choose_split(item, result.content_hash))
             bytes_done += item.size

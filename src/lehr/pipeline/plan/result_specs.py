@@ -1,21 +1,25 @@
 """The stages that measure models and report on them."""
 
 from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 from lehr.data.io.files import is_remote, list_files
 from lehr.data.io.text_stream import BadRow
+from lehr.errors import LehrError, nearest
+from lehr.evaluate.harness_files import OwnTasks, built_in_names, harness_version
 from lehr.params.data import OVERLAP_WORDS
+from lehr.params.methods import METHODS
 from lehr.params.results import Eval
 from lehr.params.runtime import Runtime
 from lehr.params.training import Run
-from lehr.params.tuning import FINE_TUNES
 from lehr.pipeline.plan import data_specs, media_specs, workloads
 from lehr.pipeline.plan.draft import Plan, problem, require
-from lehr.pipeline.plan.harness_specs import pin_harness
 from lehr.pipeline.plan.scoring_runtime import Pins, can_follow_training, scoring_runtime
 from lehr.pipeline.project import REPORT
 from lehr.pipeline.spec import Need, Spec
+from lehr.url_secrets import masked_url
 
 _DOWNLOADED_CONTEXT = 2048  # Many claim 128,000 tokens, which a small machine cannot score in.
 _READ_IN_FULL = 5_000_000  # Bytes. The plan checks only the start of an evaluation's files if they are larger.
@@ -37,12 +41,49 @@ def _pin_eval(plan: Plan, name: str, entry: Eval) -> Pins:
     for model in entry.models or ():
         require(f"evals.{name}.models", model, "model", plan.models)
     if entry.task == "lm_eval":
-        return pin_harness(plan, name, entry)
+        return _pin_harness(plan, name, entry)
     paths = {f"evals.{name}.{key}": path for key, path in entry.paths().items()}
     pins = {key: plan.lock.pin(key, path) for key, path in paths.items()}
     all_here = not any(is_remote(path) or key in plan.lock.absent for key, path in paths.items())
     if all_here:
         _check_files(plan, name, entry, sum(pin["bytes"] for pin in pins.values()))
+    return pins
+
+
+def _pin_harness(plan: Plan, name: str, entry: Eval) -> Pins:
+    """Return what decides the scores beside the settings: the harness's version, and the user's own task files."""
+    key = f"evals.{name}"
+    try:
+        version = harness_version()
+    except LehrError as error:
+        raise problem(f"{key}.task", str(error)) from None
+    pins: Pins = {f"{key}.task": {"lm_eval": version, "bytes": 0}}
+    own_names: set[str] = set()
+    if entry.include_path is not None:
+        where = f"{key}.include_path"
+        pins[where] = plan.lock.pin(where, entry.include_path)
+        if where in plan.lock.absent:
+            raise problem(where, plan.lock.absent[where])
+        try:
+            own = OwnTasks(plan.lock.project.home / Path(entry.include_path).expanduser())
+        except LehrError as error:
+            raise problem(where, str(error)) from None
+        own_names = set(own.by_name)
+        for task, paths in own.data_files(entry.tasks).items():
+            for path in paths:
+                place = f"{where}, task {task}, {masked_url(path)}"
+                pins[place] = plan.lock.pin(place, path)
+
+    known_names = cache(built_in_names)
+
+    def look_up(task: str) -> dict[str, bool]:
+        if task not in known_names():
+            raise LehrError(f"the harness has no task '{task}'. {nearest(task, [*own_names, *known_names()])}")
+        return {"exists": True}
+
+    for task in entry.tasks:
+        if task not in own_names:  # The answer goes into sources.lock, so that only the first plan waits for it.
+            plan.lock.remote(f"{key}.tasks", f"lm_eval {version}: {task}", partial(look_up, task))
     return pins
 
 
@@ -93,7 +134,7 @@ def _lineage(plan: Plan, model: str) -> tuple[dict[str, Any], dict[str, Need]]:
     while spec is not None:
         if spec.kind == "pretrained":  # Nothing tells what a downloaded model has seen.
             unchecked.append(spec.id)
-        if spec.kind in FINE_TUNES:
+        if spec.kind in METHODS:
             fine_tunes.append(spec.name)
             needs[f"tuned:{spec.name}"] = Need(spec.id)
         if "gate" in spec.needs:
@@ -137,14 +178,7 @@ def _check_files(plan: Plan, name: str, entry: Eval, size: int) -> None:
 
     items = EvalSet(name, entry, lambda key: list_files(entry.paths()[key], plan.lock.project.home))
     try:
-        if size > _READ_IN_FULL:
-            if entry.task != "parallel":
-                items.check_start()
-        elif entry.task in ("text", "parallel"):
-            first_language = next(iter(entry.languages), None)
-            items.texts(first_language)
-        else:
-            items.questions()
+        items.check(only_start=size > _READ_IN_FULL)
     except BadRow as error:
         raise problem(f"evals.{name}", str(error)) from None
 

@@ -15,7 +15,7 @@ def run(context: Context) -> dict[str, Any]:
     import numpy as np
 
     from lehr.data.media.clips import Clips
-    from lehr.data.media.media_codecs import Codec, FrameEncoder, Quantiser, save_codec, scaled
+    from lehr.data.media.codecs import Codec, FrameEncoder, Quantiser, save_codec, scaled
 
     sources = [Clips(context.need(role).folder) for role in context.spec.needs]
     width = sources[0].sample(1).shape[1]

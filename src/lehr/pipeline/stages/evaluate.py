@@ -12,22 +12,20 @@ from numpy.typing import NDArray
 from lehr.analysis.scores import Score, Scores
 from lehr.console import warn
 from lehr.data.media.clips import Clips
-from lehr.data.tokenizer.tokenizer import Tokenizer
+from lehr.data.tokenizer.tokenizer import Tokenizer, require_embeddings
 from lehr.disk import digest, read_json
 from lehr.evaluate.harness import Harness
-from lehr.evaluate.items import EvalSet, sample_of
+from lehr.evaluate.items import EvalSet, Question, sample_of
 from lehr.evaluate.media_scores import HeldOut
-from lehr.evaluate.preference_score import SCORE_FILE
-from lehr.evaluate.questions import Question
+from lehr.evaluate.scorer import Scorer
 from lehr.evaluate.seen import Probe, QuestionProbe, TextProbe
-from lehr.evaluate.tasks import QUESTION_TASKS, Marks, text_score
-from lehr.evaluate.text import Scorer
+from lehr.evaluate.tasks import QUESTION_TASKS, Subsets, text_score
 from lehr.inference.generate import generate
 from lehr.inference.media_model import MediaModel
 from lehr.model.devices import varying_shapes
 from lehr.model.load_model import load_model
+from lehr.params.methods import METHODS
 from lehr.params.results import Eval
-from lehr.params.tuning import PREFERENCES
 from lehr.pipeline.context import Context
 from lehr.pipeline.stages.shared.inputs import files, validation_texts
 from lehr.pipeline.stages.shared.training_data import TrainingData
@@ -108,8 +106,10 @@ class _Evaluation:
                 jobs[f"{name}.{language}"] = ([decided_by, language], partial(self._eval_work, name, entry, language))
             if not entry.languages:
                 jobs[name] = (decided_by, partial(self._eval_work, name, entry, None))
-        if (context.need("model").folder / SCORE_FILE).exists():
-            jobs[PREFERENCES] = (SCORE_FILE, _unsearched(self._preference_score))
+        for method in METHODS.values():  # Some scores can be had only in training, which leaves them with the model.
+            file = context.need("model").folder / str(method.score_file)
+            if method.score and file.exists():
+                jobs[method.score] = (file.name, _unsearched(_stored_score, file))
         return jobs
 
     def _harness_jobs(self, name: str, entry: Eval) -> dict[str, _Job]:
@@ -143,15 +143,11 @@ class _Evaluation:
         """For an entry with `chat`, say whether the model has a template to be asked under."""
         return {"chat_template": self._scorer.chat is not None} if entry.chat else {}
 
-    def _preference_score(self) -> Score:
-        stored = read_json(self.context.need("model").folder / SCORE_FILE, 1)
-        return Score(stored["figures"], np.array(stored["items"]))
-
     def sample(self, prompt: str) -> dict[str, Any]:
         """Let the model continue a prompt, which it sees as the start of a document."""
         model, tokenizer = self._scorer.model, self._scorer.tokenizer
         start = [tokenizer.boundary, *tokenizer.encode(prompt)]
-        self._scorer.require_known([start])
+        require_embeddings(tokenizer, model.vocab_size, [start])
         try:
             ids = list(generate(model, start, self.settings["sample_tokens"], [tokenizer.stop], _TEMPERATURE))
         except RuntimeError as error:
@@ -187,7 +183,7 @@ class _Evaluation:
             return _Work(lambda seen: None)
 
         def score(seen: Seen) -> Score:
-            result = text_score(self._labelled_scorer(source), texts, None, Marks(seen), self._token_counts)
+            result = text_score(self._labelled_scorer(source), texts, None, Subsets(seen), self._token_counts)
             return _tagged(result, task="validation", sampled=sampled)
 
         return _Work(score, TextProbe(texts, self.training.length))
@@ -208,11 +204,11 @@ class _Evaluation:
             tags["empty_prompts"] = count
 
         def score(seen: Seen) -> Score:
-            marks = Marks(seen, data.groups)
+            subsets = Subsets(seen, data.groups)
             if asks:
-                result = QUESTION_TASKS[entry.task](scorer, entry, items, marks)
+                result = QUESTION_TASKS[entry.task](scorer, entry, items, subsets)
             else:
-                result = text_score(scorer, items, entry.stride, marks, self._token_counts)
+                result = text_score(scorer, items, entry.stride, subsets, self._token_counts)
             return _tagged(result, **tags, dropped=dict(data.dropped))
 
         return _Work(score, (QuestionProbe if asks else TextProbe)(items, self.training.length))
@@ -221,6 +217,11 @@ class _Evaluation:
 def _unsearched(score: Callable[..., Score | None], *arguments: Any) -> Callable[[], _Work]:
     """Return the work of a score whose items are not known beforehand, or are no text."""
     return lambda: _Work(lambda seen: score(*arguments))
+
+
+def _stored_score(file: Path) -> Score:
+    stored = read_json(file, 1)
+    return Score(stored["figures"], np.array(stored["items"]))
 
 
 def _tagged(score: Score, **figures: Any) -> Score:

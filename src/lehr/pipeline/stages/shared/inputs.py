@@ -14,6 +14,7 @@ from lehr.data.tokens.stream import Windows
 from lehr.disk import read_json
 from lehr.errors import LehrError
 from lehr.params.data import Reading, Source
+from lehr.params.methods import FineTune
 from lehr.params.training import TrainingConfig
 from lehr.pipeline.context import Context
 from lehr.pipeline.project import Project
@@ -40,14 +41,26 @@ def pinned_files(project: Project, spec: Spec, key: str, path: str, dropped: Cou
     return found
 
 
+def example_files(project: Project, spec: Spec, settings: FineTune) -> tuple[list[File], list[File]]:
+    """Return the files of a fine-tune's `pairs`, and those that `validation` names."""
+    return _split_files(project, spec, f"{spec.kind}.{spec.name}", "pairs", settings, None)
+
+
+def _split_files(
+    project: Project, spec: Spec, key: str, setting: str, entry: Source | FineTune, dropped: Counter[str] | None
+) -> tuple[list[File], list[File]]:
+    held_out = []
+    if isinstance(entry.validation, str):
+        held_out = pinned_files(project, spec, f"{key}.validation", entry.validation, dropped)
+    locations = {file.location for file in held_out}  # They may lie in the folder of the others.
+    listed = pinned_files(project, spec, f"{key}.{setting}", getattr(entry, setting), dropped)
+    return [file for file in listed if file.location not in locations], held_out
+
+
 def source_files(context: Context, source: Source, dropped: Counter[str]) -> tuple[list[File], list[File]]:
     """Return the files of the stage's source, without those that it excludes, and the files that `validation` names."""
     key = f"sources.{context.spec.name}"
-    validation_files = []
-    if isinstance(source.validation, str):
-        validation_files = files(context, f"{key}.validation", source.validation, dropped)
-    held_out = {file.location for file in validation_files}  # They may lie in the folder that `path` names.
-    listed = [file for file in files(context, f"{key}.path", source.path, dropped) if file.location not in held_out]
+    listed, validation_files = _split_files(context.project, context.spec, key, "path", source, dropped)
     kept = without(listed, source.exclude)
     if not kept:
         raise LehrError(f"params.yaml: {key}: `exclude` and `validation` leave none of its files to train on.")
@@ -92,13 +105,13 @@ def skipped_documents(gate: Artefact) -> dict[str, dict[str, list[int]]]:
     return read_json(file, 1)["sources"] if file.exists() else {}
 
 
-def training_windows(context: Context, course: TrainingConfig) -> dict[str, Windows]:
+def training_windows(context: Context, config: TrainingConfig) -> dict[str, Windows]:
     """Open the training windows of each text source of a mixture, without the documents that its gate leaves out."""
     skipped = skipped_documents(context.need("gate"))
-    order = (course.data_seed, course.shuffle_shards)
-    shift = course.shift_windows
+    order = (config.data_seed, config.shuffle_shards)
+    shift = config.shift_windows
     windows = {}
-    for name in course.mixture:
+    for name in config.mixture:
         if f"shards:{name}" not in context.gated:  # A source of media.
             continue
         folder = context.gated[f"shards:{name}"].folder
@@ -108,10 +121,10 @@ def training_windows(context: Context, course: TrainingConfig) -> dict[str, Wind
 
             cache = context.out.parent / "remote" / name
             shards = with_secrets(context.project, listing["shards"])
-            rotation = Rotation(shards, listing["vocab_size"], cache, course.shuffle_shards)
-            windows[name] = Windows(name, rotation.shards(), course.context, *order, rotation.expect, shift)
+            rotation = Rotation(shards, listing["vocab_size"], cache, config.shuffle_shards)
+            windows[name] = Windows(name, rotation.shards(), config.context, *order, rotation.expect, shift)
         else:
-            windows[name] = Windows(name, open_shards(folder, skipped.get(name)), course.context, *order, shift=shift)
+            windows[name] = Windows(name, open_shards(folder, skipped.get(name)), config.context, *order, shift=shift)
     return windows
 
 

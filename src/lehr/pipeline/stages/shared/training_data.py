@@ -87,13 +87,8 @@ class TrainingData:
         spec = Spec.from_essence(with_secrets(project, model.manifest["spec"]))
         method = METHODS[spec.kind]
         settings = method.settings.model_validate(spec.settings | {"bad_rows": "skip"})
-        key = f"{spec.kind}.{spec.name}"
         try:
-            files = inputs.pinned_files(project, spec, f"{key}.pairs", settings.pairs)
-            if isinstance(settings.validation, str):  # Those files may lie in the folder that `pairs` names.
-                held_out = inputs.pinned_files(project, spec, f"{key}.validation", settings.validation)
-                locations = {file.location for file in held_out}
-                files = [file for file in files if file.location not in locations]
+            files, _ = inputs.example_files(project, spec, settings)
         except LehrError:  # A clone may have the results without the raw files.
             self.unchecked.append(spec.id)
         else:

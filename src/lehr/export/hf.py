@@ -1,6 +1,10 @@
-"""Folders that transformers and peft load. Writing those of lehr's own models needs neither."""
+"""Folders that transformers and peft load.
+
+lehr's transformer becomes a Qwen3, or without QK-norm a Llama. Writing it needs neither library.
+"""
 
 import json
+import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -14,10 +18,85 @@ from lehr.data.sft.chat import TEMPLATE_FILE, Chat, generation_config
 from lehr.data.tokenizer.tokenizer import TOKENIZER_FILES
 from lehr.disk import read_json, remove, write_json, write_text
 from lehr.errors import LehrError
-from lehr.export import hf_names
 from lehr.model.language_model import LanguageModel
 from lehr.model.lora import Lora, adapters, expert_adapters, stores_transposed
+from lehr.model.norm import EPSILON
 from lehr.model.transformer import Transformer
+
+_OUTSIDE_BLOCKS = {"embed": "model.embed_tokens", "norm": "model.norm", "head": "lm_head"}
+_IN_A_BLOCK = {
+    "mixer_norm": "input_layernorm",
+    "mixer.q_norm": "self_attn.q_norm",
+    "mixer.k_norm": "self_attn.k_norm",
+    "mixer.out": "self_attn.o_proj",
+    "feed_forward_norm": "post_attention_layernorm",
+    "feed_forward.down": "mlp.down_proj",
+}
+
+
+def hf_config(model: Any) -> dict[str, Any]:
+    """Return the values of a model's config.json, as transformers spells them."""
+    if not isinstance(model, Transformer):
+        return model.inner.config.to_dict()
+    shape = model.shape
+    values = {
+        "architectures": ["Qwen3ForCausalLM" if shape.qk_norm else "LlamaForCausalLM"],
+        "model_type": "qwen3" if shape.qk_norm else "llama",
+        "vocab_size": model.vocab_size,
+        "hidden_size": shape.width,
+        "intermediate_size": shape.hidden,
+        "num_hidden_layers": shape.layers,
+        "num_attention_heads": shape.query_heads,
+        "num_key_value_heads": shape.key_heads,
+        "head_dim": shape.head_size,
+        "hidden_act": "silu",
+        "attention_bias": False,
+        "max_position_embeddings": shape.context,
+        "rms_norm_eps": EPSILON,
+        "rope_theta": shape.rope_base,  # Before transformers 5, this key is read in place of the next.
+        "rope_parameters": {"rope_type": "default", "rope_theta": shape.rope_base},
+        "tie_word_embeddings": shape.tied_embeddings,
+    }
+    if "W" in shape.mixers:
+        layer_types = ["sliding_attention" if letter == "W" else "full_attention" for letter in shape.mixers]
+        values |= {"use_sliding_window": True, "sliding_window": shape.window, "layer_types": layer_types}
+    return values
+
+
+def hf_weights(model: Any) -> dict[str, Tensor]:
+    """Return a model's weights, or views of them, under the names of transformers. A tied head comes once."""
+    if not isinstance(model, Transformer):
+        return {name: weight.detach() for name, weight in model.inner.named_parameters()}
+    return {
+        f"{module}.weight": piece
+        for name, tensor in model.state_dict().items()
+        for module, piece in _renamed(model, name.removesuffix(".weight"), tensor).items()
+    }
+
+
+def _renamed(model: Any, module: str, rows: Tensor) -> dict[str, Tensor]:
+    """Split a module's weight into the modules that transformers has in its place, and return them by name.
+
+    `rows` may be any tensor with a row for each of the module's outputs, such as a LoRA's up matrix.
+    """
+    if not isinstance(model, Transformer):
+        return {module.removeprefix("inner."): rows}
+    if module in _OUTSIDE_BLOCKS:
+        return {_OUTSIDE_BLOCKS[module]: rows}
+    in_block = re.fullmatch(r"blocks\.(\d+)\.(.+)", module)
+    layer, part = in_block.groups() if in_block else ("", "")
+    if part == "mixer.qkv":
+        key_width = model.shape.key_heads * model.shape.head_size
+        query, key, value = rows.split([model.shape.width, key_width, key_width])
+        pieces = {"self_attn.q_proj": query, "self_attn.k_proj": key, "self_attn.v_proj": value}
+    elif part == "feed_forward.gate_up":
+        gate, up = rows.chunk(2)
+        pieces = {"mlp.gate_proj": gate, "mlp.up_proj": up}
+    elif part in _IN_A_BLOCK:
+        pieces = {_IN_A_BLOCK[part]: rows}
+    else:
+        raise LehrError(f"the model's part '{module}' has no counterpart in a {hf_config(model)['model_type']}.")
+    return {f"model.layers.{layer}.{name}": piece for name, piece in pieces.items()}
 
 
 def write_model(model: LanguageModel, chat: Chat, folder: Path, dtype: torch.dtype) -> None:
@@ -31,14 +110,10 @@ def write_model(model: LanguageModel, chat: Chat, folder: Path, dtype: torch.dty
     stop_ids = chat.stops()
     token_ids = {"bos_token_id": tokenizer.boundary, "eos_token_id": stop_ids, "pad_token_id": tokenizer.stop}
     if isinstance(model, Transformer):
-        config = hf_names.config(model.shape, model.vocab_size)
-        config["dtype"] = _dtype_name(dtype)
-        config["torch_dtype"] = _dtype_name(dtype)  # Older versions of transformers read this key.
-        config |= token_ids
+        dtypes = dict.fromkeys(("dtype", "torch_dtype"), _dtype_name(dtype))  # The second is for older versions.
         # With a pad token, transformers would freeze that row of the embeddings in any later training.
-        config["pad_token_id"] = None
-        write_json(folder / "config.json", config)
-        _save(hf_names.weights(model.shape, model.state_dict()), folder / "model.safetensors", dtype)
+        write_json(folder / "config.json", hf_config(model) | dtypes | token_ids | {"pad_token_id": None})
+        _save(hf_weights(model), folder / "model.safetensors", dtype)
     else:
         model.to(dtype).save(folder)
         _unpack_processor(chat, folder)
@@ -55,7 +130,12 @@ def write_adapter(
     folder.mkdir(parents=True)
     # Adapted embeddings go in whole. As a pair of low rank, peft would merge a tied table's update twice.
     saved_whole = _embedding_modules(model) if lora.embeddings else {}
-    pairs = {name: pair for name, pair in _low_rank_pairs(model).items() if name not in saved_whole}
+    pairs = {
+        name: (down, up_rows)  # The parts of a fused projection share its `down`.
+        for module, (down, up) in adapters(model).items()
+        for name, up_rows in _renamed(model, module, up).items()
+        if name not in saved_whole
+    }
 
     tensors = {}
     for name, (down, up) in pairs.items():
@@ -100,19 +180,6 @@ def check_range(model: LanguageModel, dtype: torch.dtype) -> None:
         fits = parameter.detach().abs().max() <= torch.finfo(dtype).max  # A NaN does not fit either.
         if not fits:
             raise LehrError(f"{name} has values that {_dtype_name(dtype)} cannot hold. Export it as bf16 or fp32.")
-
-
-def _low_rank_pairs(model: LanguageModel) -> dict[str, tuple[Tensor, Tensor]]:
-    """Return each adapter's down and up matrices, by the name of its module in transformers."""
-    pairs = {}
-    for name, (down, up) in adapters(model).items():
-        if isinstance(model, Transformer):
-            # The parts of a fused projection share its `down`.
-            for part, up_rows in hf_names.renamed(model.shape, name, up).items():
-                pairs[part] = (down, up_rows)
-        else:
-            pairs[name.removeprefix("inner.")] = (down, up)
-    return pairs
 
 
 def _embedding_modules(model: Any) -> dict[str, Any]:

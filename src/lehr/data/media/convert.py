@@ -1,16 +1,19 @@
-"""From a file's bytes to its matrix, with Pillow and PyAV."""
+"""From the bytes of an image, a recording or a video to its matrix, and back, with Pillow and PyAV."""
 
 import io
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fractions import Fraction
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.signal import ShortTimeFFT, get_window
 
-from lehr.data.media.spectrum import log_mel
-from lehr.errors import missing_extra
+from lehr.errors import LehrError, missing_extra, nearest
 from lehr.params.modalities import AudioSettings, ImageSettings, VideoSettings
 
 try:
@@ -22,6 +25,12 @@ except ImportError:
 # Only containers of media are opened. FFmpeg's playlist formats would follow the paths and URLs inside a file.
 _CONTAINERS = "wav,w64,aiff,flac,mp3,ogg,aac,au,caf,nistsphere,asf,mov,matroska,avi,flv,mpeg,mpegts,gif"
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+# The container and the codec for each suffix.
+_AUDIO = {".wav": ("wav", "pcm_s16le"), ".flac": ("flac", "flac"), ".mp3": ("mp3", "mp3")}
+_VIDEO = {".mp4": ("mp4", "h264"), ".mkv": ("matroska", "h264"), ".webm": ("webm", "vp8")}
+SUFFIXES = {"audio": tuple(_AUDIO), "video": (*_VIDEO, ".gif", ".npy")}
+# The factors of ten in power that are kept, below a clip's loudest band: 60 dB. That range is mapped onto -2 to 2.
+_DECADES = 6
 
 
 class Unusable(Exception):
@@ -30,6 +39,7 @@ class Unusable(Exception):
     def __init__(self, reason: str, detail: str) -> None:
         super().__init__(f"{reason}: {detail}")
         self.reason = reason
+        self.detail = detail
 
 
 def decode(content: bytes, settings: ImageSettings | AudioSettings | VideoSettings) -> NDArray[Any]:
@@ -38,7 +48,7 @@ def decode(content: bytes, settings: ImageSettings | AudioSettings | VideoSettin
         if isinstance(settings, ImageSettings):
             return _image_patches(content, settings)
         if isinstance(settings, AudioSettings):
-            return log_mel(_audio_samples(content, settings), settings)
+            return _log_mel(_audio_samples(content, settings), settings)
         if settings.encoder == "pca":
             return _video_frames(content, settings)
         return _ready_made_latents(content, settings)
@@ -113,6 +123,37 @@ def _audio_samples(content: bytes, settings: AudioSettings) -> NDArray[np.float3
     raise Unusable("corrupt", "it holds no usable samples")
 
 
+@cache
+def _stft_and_mel_filters(sample_rate: int, mels: int) -> tuple[ShortTimeFFT, NDArray[np.float64]]:
+    """Return a short-time Fourier transform with a 25 ms window every 10 ms, and the filters, [mels, frequencies].
+
+    The filters are triangles at even intervals on the HTK mel scale.
+    """
+    window = get_window("hann", sample_rate // 40)
+    hop = sample_rate // 100
+    fft_size = 1 << len(window).bit_length()  # The next power of two above the window's length.
+    fourier = ShortTimeFFT(window, hop, sample_rate, mfft=fft_size)
+    highest_mel = np.log1p(sample_rate / 2 / 700)
+    corner_hertz = 700 * np.expm1(np.linspace(0, highest_mel, mels + 2))
+    filters = [np.interp(fourier.f, corner_hertz[band : band + 3], [0, 1, 0]) for band in range(mels)]
+    return fourier, np.stack(filters)
+
+
+def _log_mel(samples: NDArray[np.floating], settings: AudioSettings) -> NDArray[np.float16]:
+    """Return a clip's frames as [rows, stack × mels]. The result does not depend on how loud the clip is."""
+    fourier, filters = _stft_and_mel_filters(settings.sample_rate, settings.mels)
+    samples_per_row = fourier.hop * settings.stack
+    length = max(len(samples), fourier.m_num)  # At least one window.
+    rows = math.ceil(length / samples_per_row)
+    padded = np.pad(samples, (0, rows * samples_per_row - len(samples)))
+
+    spectrum = fourier.stft(padded, p0=0, p1=rows * settings.stack)  # [frequencies, frames]
+    power = filters @ np.abs(spectrum) ** 2  # [mels, frames]
+    relative_power = power / max(power.max(), 1e-12)
+    decades = np.log10(np.maximum(relative_power, 10.0**-_DECADES))
+    return (decades.T.reshape(rows, -1) * 4 / _DECADES + 2).astype(np.float16)
+
+
 def _video_frames(content: bytes, settings: VideoSettings) -> NDArray[np.uint8]:
     """Return [frames, size × size × 3], from the video's first `seconds`.
 
@@ -157,3 +198,91 @@ def _ready_made_latents(content: bytes, settings: VideoSettings) -> NDArray[np.f
         raise Unusable("corrupt", f"it is {list(latents.shape)}, not finite frames of {settings.latent} values")
     picks = np.linspace(0, len(latents) - 1, settings.frames).round().astype(int)
     return latents.reshape(len(latents), -1)[picks]
+
+
+def modality_of(suffix: str) -> str:
+    """Return the modality that a file with this suffix can hold."""
+    for modality, suffixes in SUFFIXES.items():
+        if suffix.lower() in suffixes:
+            return modality
+    known_suffixes = (*SUFFIXES["audio"], *SUFFIXES["video"])
+    raise LehrError(f"lehr cannot write '{suffix}' files. {nearest(suffix, known_suffixes)}")
+
+
+def audio_file(rows: NDArray[Any], settings: AudioSettings, suffix: str = ".wav") -> bytes:
+    """Return a sound file for rows of log-mel frames."""
+    samples = _sound(rows, settings)
+    frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
+    frame.sample_rate = settings.sample_rate
+    container, codec = _AUDIO[suffix.lower()]
+    supported_rates = av.Codec(codec, "w").audio_rates or [settings.sample_rate]  # MP3 has only a few.
+    nearest_rate = min(supported_rates, key=lambda rate: abs(rate - settings.sample_rate))
+    return _encode_file([frame], container, codec, nearest_rate, layout="mono")
+
+
+def _sound(rows: NDArray[np.floating], settings: AudioSettings, iterations: int = 32) -> NDArray[np.float32]:
+    """Return samples whose log-mel frames are near `rows`. The phase is found as by Griffin and Lim (1984)."""
+    fourier, filters = _stft_and_mel_filters(settings.sample_rate, settings.mels)
+    frames = rows.astype(np.float64).reshape(-1, settings.mels).T  # [mels, frames]
+    power = 10 ** ((frames - 2) * _DECADES / 4)
+    # Each band's power is spread over the frequencies under its filter.
+    filter_areas = filters.sum(1, keepdims=True).clip(1e-9)
+    magnitude = np.sqrt(filters.T @ (power / filter_areas))  # [frequencies, frames]
+
+    # scipy's transform also has frames that reach over the clip's two ends. Those stay silent.
+    frame_count = magnitude.shape[1]
+    length = max(frame_count * fourier.hop, fourier.m_num)
+    magnitude = np.pad(magnitude, ((0, 0), (-fourier.p_min, fourier.p_max(length) - frame_count)))
+
+    samples = np.random.default_rng(0).standard_normal(length)
+    for _ in range(iterations):
+        phase = np.angle(fourier.stft(samples))
+        samples = fourier.istft(magnitude * np.exp(1j * phase), k1=length)
+    peak = max(np.abs(samples).max(), 1e-9)
+    return (0.9 * samples / peak).astype(np.float32)
+
+
+def video_file(rows: NDArray[Any], settings: VideoSettings, suffix: str = ".gif") -> bytes:
+    """Return a video file for decoded frames, whose values run from -1 to 1. With `.npy`, it holds the array itself."""
+    buffer = io.BytesIO()
+    suffix = suffix.lower()
+    if suffix == ".npy":
+        np.save(buffer, rows)
+        return buffer.getvalue()
+    if settings.encoder == "none":
+        raise LehrError("This model predicts ready-made latents, which lehr cannot decode. Write them to a .npy file.")
+
+    pixels = ((rows + 1) * 127.5).round().clip(0, 255).astype(np.uint8)
+    pictures = [Image.fromarray(frame) for frame in pixels.reshape(-1, settings.size, settings.size, 3)]
+    frame_rate = Fraction(settings.frames / settings.seconds)
+    if suffix == ".gif":
+        milliseconds = int(1000 / frame_rate)
+        pictures[0].save(buffer, "GIF", save_all=True, append_images=pictures[1:], duration=milliseconds, loop=0)
+        return buffer.getvalue()
+
+    container, codec = _VIDEO[suffix]
+    side = settings.size + settings.size % 2  # The codecs need an even size.
+    frames = [av.VideoFrame.from_image(picture) for picture in pictures]
+    return _encode_file(frames, container, codec, frame_rate.limit_denominator(1000), width=side, height=side)
+
+
+def image_file(rows: NDArray[np.uint8], settings: ImageSettings) -> bytes:
+    """Return a small PNG of what the model saw, from the rows of an image's patches."""
+    patch = settings.patch
+    per_side = settings.size // patch
+    patches = rows.reshape(per_side, per_side, patch, patch, 3)  # [down, across, patch, patch, 3]
+    pixels = patches.swapaxes(1, 2).reshape(settings.size, settings.size, 3)
+    picture = Image.fromarray(pixels)
+    picture.thumbnail((96, 96))
+    buffer = io.BytesIO()
+    picture.save(buffer, "PNG")
+    return buffer.getvalue()
+
+
+def _encode_file(frames: list[Any], container: str, codec: str, rate: Any, **options: Any) -> bytes:
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", format=container) as file:
+        stream: Any = file.add_stream(codec, rate, **options)
+        for frame in (*frames, None):  # None flushes the encoder.
+            file.mux(stream.encode(frame))
+    return buffer.getvalue()
