@@ -14,7 +14,7 @@ import lehr
 from lehr.data.sft.chat import Chat
 from lehr.data.sft.chat_templates import PLAIN
 from lehr.errors import LehrError
-from lehr.export.hf import write_adapter, write_model
+from lehr.export.hf import hf_weights, write_adapter, write_model
 from lehr.model.load_model import load_model
 from lehr.model.lora import Lora, add_adapters
 
@@ -153,3 +153,26 @@ def test_neither_side_needs_the_other(sandbox):
     sandbox.run(sys.executable, "-c", ours, "models/tuned", "evals/tuned", "exports/out")
     theirs = "import transformers; print(transformers.pipeline('text-generation', 'results/exports/out/hf')('The'))"
     assert "generated_text" in sandbox.run(sys.executable, "-c", without.format(["lehr"]) + theirs)
+
+
+def test_a_lora_phase_and_its_cooldown_export_their_adapters_on_the_model_that_they_began_with(sandbox):
+    save_tokenizer(sandbox.root / "base")
+    tiny_native(context=16).save(sandbox.root / "base")
+    phase = {"from": "base", "method": "lora", "context": 32, "tokens": 1024, "snapshot_every": 512}
+    exports = {name: {"from": name, "formats": ["hf", "adapter"]} for name in ("read", "cooled")}
+    sandbox.set(
+        runs=None,
+        pretrained={"base": {"from": "base"}},
+        phases={"read": phase},
+        cooldowns={"cooled": {"from": "read", "tokens": 256}},
+        exports=exports | {"early": {"from": "read", "at": 512}},
+    ).build("exports/read", "exports/cooled", "exports/early")
+
+    def weights(export):
+        return load_file(sandbox.results / f"exports/{export}/hf/model.safetensors")
+
+    for name in exports:
+        torch.testing.assert_close(weights(name), hf_weights(load_model(sandbox.results / f"models/{name}")))
+        assert sandbox.read(f"exports/{name}/hf/config.json")["max_position_embeddings"] == 32
+        assert sandbox.read(f"exports/{name}/adapter/adapter_config.json")["r"] == 16
+    assert not all(map(torch.equal, weights("early").values(), weights("read").values()))

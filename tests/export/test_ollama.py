@@ -54,7 +54,7 @@ def test_ollama_writes_the_prompts_that_the_model_was_tuned_on(ollama, tmp_path,
     assert has_template
     for messages in (TURNS[:1], TURNS, [SYSTEM, *TURNS[:1]], [SYSTEM, *TURNS]):
         written = ollama.chat(name, messages, _debug_render_only=True)["_debug_info"]["rendered_template"]
-        assert written == chat.render(messages, ask=True)
+        assert written == chat.template.render(messages, ask=True)
 
 
 def test_a_template_that_does_not_translate_is_left_out_and_not_guessed(tmp_path):

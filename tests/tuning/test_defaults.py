@@ -11,9 +11,8 @@ from tuning_helpers import with_base
 from lehr.data.hashing import content_hash
 from lehr.data.io.files import list_files
 from lehr.data.sft.chat_templates import CHATML
-from lehr.data.sft.pair_shapes import Pair
-from lehr.data.sft.samples import held_out
-from lehr.data.sft.split import taught_texts
+from lehr.data.sft.messages import Conversation, exchange
+from lehr.data.sft.samples import Sample, held_out
 from lehr.errors import LehrError
 from lehr.migrations.misread_examples import misread
 from lehr.params.methods import METHODS, Sft
@@ -69,6 +68,10 @@ def turns(topic, numbers):
     return [turn for number in numbers for turn in (user(f"q{topic}.{number}"), reply(f"a{topic}.{number}"))]
 
 
+def pair(prompt, completion):
+    return Sample((Conversation(exchange(prompt, completion), form="pair"),), [prompt])
+
+
 SHARING = {
     "prefixes": [turns(topic, range(length)) for topic in range(40) for length in (1, 2, 3)],
     "windows": [turns(topic, (start, start + 1)) for topic in range(40) for start in range(3)],
@@ -85,25 +88,25 @@ def test_no_scored_reply_is_trained_on(rows, name):
     training, validation = rows.encoder().sets(files, [])
     assert (len(training), len(validation)) == (108, 12)
     assert not set(rows.replies(training)) & set(rows.replies(validation))
-    taught = [texts[-1] + "<|im_end|>" for texts in taught_texts(Sft(origin="base", pairs="rows"), files)]
+    taught = [texts[-1] + "<|im_end|>" for texts in rows.encoder().reader.training_texts(files)]
     assert taught == [rows.replies([example])[-1] for example in training]
 
 
 @pytest.mark.parametrize(("count", "share", "held"), [(139, 0.06, 8), (21, 0.15, 3), (20, 0.01, 3), (8, 0.1, 2)])
 def test_the_split_takes_the_share_and_enough_for_an_interval(count, share, held):
-    pairs = [Pair(f"q{number}", "a") for number in range(count)]
+    pairs = [pair(f"q{number}", "a") for number in range(count)]
     assert len(held_out(pairs, Sft(origin="base", pairs="rows", validation=share))) == held
 
 
 @given(st.sets(st.integers(), min_size=2), st.floats(0.001, 0.999), st.sampled_from(["groups", "hash"]))
 def test_the_split_fills_both_sides_and_keeps_copies_together(numbers, share, split):
-    pairs = [Pair(str(number), answer) for number in numbers for answer in "ab"]
+    pairs = [pair(str(number), answer) for number in numbers for answer in "ab"]
     held = held_out(pairs, Sft(origin="base", pairs="rows", validation=share, split=split))
     assert 0 < len(held) < len(pairs) and held == {index ^ 1 for index in held}
 
 
 def test_under_hash_each_prompt_alone_decides():
-    pairs = [Pair(f"q{number}", "a") for number in range(200)]
+    pairs = [pair(f"q{number}", "a") for number in range(200)]
     expected = {number for number in range(200) if content_hash(f"q{number}") < 0.1 * 2**64}
     assert held_out(pairs, Sft(origin="base", pairs="rows", split="hash")) == expected
 

@@ -151,6 +151,8 @@ def _data_line(model: dict[str, Any], child: dict[str, Any] | None) -> str:
         return f"- Base: {base}. See its own card for its data."
     paths = ", ".join(dict.fromkeys(map(_public_name, model["data"].values())))
     tokens = f"{short(_tokens_passed_on(model, child))} tokens of " if "tokens" in model else ""
+    if tokens and "epochs" in model["settings"]:  # The plan could only estimate them.
+        tokens = f"about {tokens}"
     title = _TITLES.get(model["section"]) or METHODS[model["section"]].title
     return f"- {title} ({_code(model['name'])}): {tokens}{paths}."
 

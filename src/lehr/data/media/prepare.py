@@ -5,7 +5,6 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from lehr.data.io.files import File
 from lehr.data.media import clips
 from lehr.data.media.convert import Unusable, decode
 from lehr.data.media.layouts import MAX_FILE_BYTES, Item, Layouts
-from lehr.data.pieces import granted_cores
+from lehr.data.pieces import granted_cores, in_parallel
 from lehr.data.records import Reader
 from lehr.disk import write_json
 from lehr.params.data import Source
@@ -83,10 +82,9 @@ class Preparation:
         self._drops_logged += 1
         with (self.folder / "dropped.jsonl").open("a", encoding="utf-8") as log:
             log.write(json.dumps({"reason": reason, "file": what}) + "\n")
-        if self._drops_logged < _MAX_WARNINGS:
-            warn(f"dropped, {reason}: {what}.")
-        elif self._drops_logged == _MAX_WARNINGS:
-            warn(f"dropped, {reason}: {what}. Any more are named in the source's dropped.jsonl.")
+        if self._drops_logged <= _MAX_WARNINGS:
+            rest = " Any more are named in the source's dropped.jsonl." if self._drops_logged == _MAX_WARNINGS else ""
+            warn(f"dropped, {reason}: {what}.{rest}")
 
     def finish(self) -> dict[str, Any]:
         """Write the last parts and the index, and return the counts. `bytes` are those of the captions."""
@@ -99,16 +97,9 @@ class Preparation:
             "parts": self.parts,
         }
         write_json(self.folder / clips.INDEX, index)
-        train = self.counts["train"]
-        validation = self.counts["validation"]
-        return {
-            "kind": self.source.kind,
-            "documents": train["documents"] + validation["documents"],
-            "bytes": train["bytes"] + validation["bytes"],
-            "train": dict(train),
-            "validation": dict(validation),
-            "dropped": dict(+self.dropped),  # A Counter's unary plus leaves out the zeros.
-        }
+        totals = {key: sum(counts[key] for counts in self.counts.values()) for key in ("documents", "bytes")}
+        dropped = dict(+self.dropped)  # A Counter's unary plus leaves out the zeros.
+        return {"kind": self.source.kind, **totals, **self.counts, "dropped": dropped}
 
     def _keep(self, item: Item, decoded: _Decoded, split: str) -> None:
         """Add an item to a split, unless it is a copy, or the other split has its file under any caption."""
@@ -174,11 +165,8 @@ def _short_hash(data: bytes) -> bytes:
 def _decode_all(items: Iterable[Item], settings: Any) -> Iterator[tuple[Item, _Decoded | Unusable]]:
     """Decode the items in order. Threads use all cores, since the decoders release the interpreter's lock."""
     remaining = iter(items)
-    with ThreadPoolExecutor(granted_cores()) as pool:
-        # `map` would take in all items at once, so it gets them in batches.
-        while batch := list(islice(remaining, 8 * granted_cores())):
-            results = pool.map(lambda item: _decode_item(item, settings), batch)
-            yield from zip(batch, results, strict=True)
+    while batch := list(islice(remaining, 8 * granted_cores())):  # All items at once might not fit in memory.
+        yield from zip(batch, in_parallel(lambda item: _decode_item(item, settings), batch), strict=True)
 
 
 def _decode_item(item: Item, settings: Any) -> _Decoded | Unusable:

@@ -25,14 +25,15 @@ def add_exports(plan: Plan) -> None:
     for name, entry in plan.params.exports.items():
         key = f"exports.{name}"
         require(f"{key}.from", entry.origin, "model", plan.models)
-        tuning = plan.params.fine_tunes().get(entry.origin)
-        lora = tuning is not None and tuning.method == "lora"
+        training = plan.params.fine_tunes().get(entry.origin) or plan.models[entry.origin].course
+        lora = training is not None and training.lora is not None
         _check_formats(plan, f"{key}.formats", entry, lora)
         # The card quotes the model's facts, and a snapshot's folder is known only from those.
         needs = {"model": Need(f"models/{entry.origin}", logs=True), "scores": Need(f"evals/{entry.origin}")}
         # A LoRA checkpoint holds only the adapters, so it needs the model that was tuned as well.
-        if tuning and lora and (entry.at is not None or "adapter" in entry.formats):
-            needs["base"] = Need(f"models/{tuning.origin}")
+        if lora and (entry.at is not None or "adapter" in entry.formats):
+            trained_from = plan.specs[f"models/{entry.origin}"].needs  # A cooldown's `model` has adapters itself.
+            needs["base"] = Need(trained_from.get("base", trained_from["model"]).stage)
         if entry.quantize:  # Its cost is measured on held-out text.
             for source in plan.params.sources:
                 if not media_specs.is_media(plan, source):
@@ -52,7 +53,7 @@ def _check_formats(plan: Plan, key: str, entry: Export, lora: bool) -> None:
         raise problem(key, f"{entry.origin} has adapters for images, audio or video, which no format can express.")
     for kind in entry.formats:
         if kind == "adapter" and not lora:
-            raise problem(key, f"{entry.origin} has no adapter, as it is not a fine-tune with `method: lora`.")
+            raise problem(key, f"{entry.origin} has no adapter, as it was not trained with `method: lora`.")
         if shape is not None and (obstacle := shape.export_obstacle(kind)):
             raise problem(key, f"{entry.origin} cannot be exported as {kind}: {obstacle}.")
         if shape is None and kind == "gguf":
@@ -111,7 +112,7 @@ def _step(plan: Plan, key: str, entry: Export) -> int | str | None:
     if tuning and not (tuning.snapshot_every and step % tuning.snapshot_every == 0):
         every = f"every {tuning.snapshot_every} steps" if tuning.snapshot_every else "only if it has `snapshot_every`"
         raise problem(key, f"{name} takes no snapshot at step {step}. It takes them {every}.")
-    if config:
+    if config and not config.length:  # Under `epochs`, only training tells how many steps there are.
         saved_steps = sorted({*config.marks.branches, config.curve.steps})
         may_be_saved = step in saved_steps or bool(config.marks.snapshots)
         if step > config.curve.steps or not may_be_saved:

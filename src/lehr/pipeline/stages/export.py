@@ -1,6 +1,5 @@
 """Write a model, or one of its snapshots, in the formats that other tools load."""
 
-import json
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
 from typing import Any
@@ -31,6 +30,7 @@ from lehr.pipeline.context import Context
 from lehr.pipeline.stages.shared.inputs import validation_texts
 from lehr.report.before_and_after import gguf_sentence
 from lehr.train.checkpoint.on_disk import LOG, Checkpoint
+from lehr.train.log import read_rows
 from lehr.train.parallel.ranks import Ranks
 from lehr.train.precision import DTYPES
 
@@ -53,16 +53,18 @@ def run(context: Context) -> dict[str, Any]:
     lineage = context.settings["lineage"]
     chat = Chat(tokenizer, own_template(tokenizer) or PLAIN)
     scores = read_json(context.need("scores").folder / "scores.json")["evals"]
-    log_row = _log_row(context, step)
+    log_row = None if step is None else _log_row(context, step)
     has_template = chat.source != PLAIN
     card = Card(context.spec.name, lineage, source.manifest, scores, log_row, entry.license, has_template)
     if "base" in context.spec.needs:  # The checkpoints hold adapters, which go on the model that was tuned.
         model = load_model(context.need("base").folder)
+        # A phase may have trained on longer sequences than that model did.
+        model.extend_context(source.manifest["spec"]["settings"].get("context", model.context))
         lora = Lora(**source.facts["lora"])
         add_adapters(model, lora)
         _restore(context, model, step or _step_of_model(source.facts))
         if "adapter" in entry.formats:
-            base = lineage[-2]  # The last is the fine-tune itself.
+            base = next(link for link in lineage if f"models/{link['name']}" == context.spec.needs["base"].stage)
             hub = {"name": base["origin"], "revision": base["revision"]} if base.get("revision") else {}
             write_adapter(model, lora, chat, out / "adapter", dtype, hub)
             write_text(out / "adapter" / "README.md", card.text("peft"))
@@ -176,13 +178,7 @@ def _restore(context: Context, model: LanguageModel, step: int) -> None:
     checkpoint.read({name: tensor for name, tensor in model.state_dict().items() if name in saved})
 
 
-def _log_row(context: Context, step: int | None) -> dict[str, Any] | None:
-    """Return the training log's row for a step, for the model card. The finished model needs none."""
-    if step is None:
-        return None
-    with (context.need("model").folder / LOG).open(encoding="utf-8") as lines:
-        for line in lines:
-            row = json.loads(line)
-            if row["step"] == step:
-                return row
-    return {"step": step}
+def _log_row(context: Context, step: int) -> dict[str, Any]:
+    """Return the training log's row for a step, for the model card."""
+    rows = read_rows(context.need("model").folder / LOG)
+    return next((row for row in rows if row["step"] == step), {"step": step})

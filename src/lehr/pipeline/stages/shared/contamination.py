@@ -25,6 +25,7 @@ from lehr.data.corpus.leaks import (
 from lehr.data.corpus.parts import Part, held_out_hashes, parts
 from lehr.data.corpus.split import IN_MEMORY_BYTES
 from lehr.data.pieces import Pieces, in_parallel
+from lehr.data.records import Reader
 from lehr.disk import digest
 from lehr.errors import LehrError
 from lehr.params.data import Reading
@@ -96,7 +97,7 @@ def _held_out_ngrams(context: Context) -> Iterator[Hashes]:
         # A bad row is for the evaluation to report.
         options = Reading.model_validate(entry["reading"] | {"bad_rows": "skip"})
         for key, path in entry["paths"].items():
-            for record in inputs.records(context, key, path, options):
+            for record in Reader(options).all(inputs.files(context, key, path)):
                 yield from _strings(record.fields)
 
     sets = [inputs.validation_texts(context, name) for name in context.settings["sources"]]

@@ -1,14 +1,15 @@
 """How training and evaluation stages reach their data."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from lehr.console import warn
+from lehr.data.corpus.parts import documents
 from lehr.data.io.files import File, is_remote, list_files, without
 from lehr.data.io.formats import is_archive
 from lehr.data.io.network import retrying
 from lehr.data.pieces import Pieces
-from lehr.data.records import Reader, Record, read_lines
+from lehr.data.records import read_lines
 from lehr.data.tokens.shards import open_shards, read_listing
 from lehr.data.tokens.stream import Windows
 from lehr.disk import read_json
@@ -72,26 +73,9 @@ def source_files(context: Context, source: Source, dropped: Counter[str]) -> tup
     return kept, validation_files
 
 
-def records(
-    context: Context,
-    key: str,
-    path: str,
-    options: Reading | None = None,
-    dropped: Counter[str] | None = None,
-    wanted: Sequence[str] = (),
-) -> Iterator[Record]:
-    """Read the records of the files pinned under `key`. `Reader` explains `dropped` and `wanted`."""
-    return Reader(options, dropped, wanted).all(files(context, key, path, dropped))
-
-
 def lines(context: Context, key: str, path: str, options: Reading | None = None) -> Iterator[str]:
     """Read the lines of the files pinned under `key`, blank ones included."""
     return read_lines(files(context, key, path), options)
-
-
-def gated(context: Context) -> dict[str, str]:
-    """Return the ids of the stages that this stage's gate recorded, by role."""
-    return {role: artefact.manifest["stage"] for role, artefact in context.gated.items()}
 
 
 def pieces(context: Context) -> Pieces:
@@ -130,8 +114,6 @@ def training_windows(context: Context, config: TrainingConfig) -> dict[str, Wind
 
 def validation_texts(context: Context, source: str) -> Iterator[str]:
     """Read a source's validation set. The stage needs `validation_needs(source)`, itself or through its gate."""
-    from lehr.data.corpus.parts import documents
-
     role = f"source:{source}"
     artefact = context.need(role) if role in context.spec.needs else context.gated[role]
     return documents(artefact.folder, "validation")

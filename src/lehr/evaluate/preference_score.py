@@ -1,3 +1,0 @@
-"""TEMPORARY: use `Method.score_file`."""
-
-SCORE_FILE = "preferences.json"
