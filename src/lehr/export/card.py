@@ -15,12 +15,12 @@ from ruamel.yaml import YAML
 
 from lehr.analysis.checks import PARTLY_SEEN, check
 from lehr.console import duration, short
-from lehr.params.methods import METHODS
+from lehr.params.methods import METHODS, FineTune
 from lehr.params.training import Cooldown, Training
 
 _MEASURES = {"bpb": "bits per byte", "perplexity": "perplexity", "accuracy": "accuracy"}
 # Settings that quote the data, or name its files or fields.
-_PRIVATE = ("pairs", "prompt", "completion", "chosen", "rejected", "system", "chat_template", "messages", "columns")
+_PRIVATE = {"pairs", "prompt", "system", "chat_template", "columns"}
 _WORD = re.compile(r"[\w-]+")
 _PUBLISHED = re.compile(r"hf://datasets/[\w.-]+/[\w.-]+|package://\w+")
 _TITLES = {"runs": "Pretraining", "cooldowns": "Cooldown", "phases": "Further training"}
@@ -170,6 +170,9 @@ def _tokens_passed_on(model: dict[str, Any], child: dict[str, Any] | None) -> in
 
 def _public_settings(model: dict[str, Any]) -> dict[str, Any]:
     settings = {key: value for key, value in model["settings"].items() if key not in _PRIVATE}
+    if model["section"] in METHODS:  # Any text among a method's own settings may be a template or a path too.
+        shared = {"from", "objective", *FineTune.model_fields}
+        settings = {key: value for key, value in settings.items() if key in shared or isinstance(value, int | float)}
     if "origin" in model:  # The card's data name it, if it is public.
         del settings["from"]
     if isinstance(settings.get("validation"), str):

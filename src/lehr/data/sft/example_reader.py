@@ -1,4 +1,6 @@
-# FORWARD lehr.data.sft.samples
 # ruff: noqa
 # fmt: off
-from lehr.data.sft.samples import SampleReader as ExampleReader  # MOVED
+# TEMPORARY: for callers that have not moved yet.
+from typing import Any, Generic, TypeVar
+T = TypeVar("T")
+class ExampleReader(Generic[T]): ...

@@ -43,25 +43,27 @@ def pinned_files(project: Project, spec: Spec, key: str, path: str, dropped: Cou
 
 
 def example_files(project: Project, spec: Spec, settings: FineTune) -> tuple[list[File], list[File]]:
-    """Return the files of a fine-tune's `pairs`, and those that `validation` names."""
-    return _split_files(project, spec, f"{spec.kind}.{spec.name}", "pairs", settings, None)
-
-
-def _split_files(
-    project: Project, spec: Spec, key: str, setting: str, entry: Source | FineTune, dropped: Counter[str] | None
-) -> tuple[list[File], list[File]]:
+    """Return the files of a fine-tune's examples, and those that `validation` names."""
+    key = f"{spec.kind}.{spec.name}"
     held_out = []
-    if isinstance(entry.validation, str):
-        held_out = pinned_files(project, spec, f"{key}.validation", entry.validation, dropped)
-    locations = {file.location for file in held_out}  # They may lie in the folder of the others.
-    listed = pinned_files(project, spec, f"{key}.{setting}", getattr(entry, setting), dropped)
-    return [file for file in listed if file.location not in locations], held_out
+    if isinstance(settings.validation, str):
+        held_out = pinned_files(project, spec, f"{key}.validation", settings.validation)
+    return _apart_from(pinned_files(project, spec, f"{key}.{settings.pairs_key}", settings.pairs), held_out), held_out
+
+
+def _apart_from(listed: list[File], held_out: list[File]) -> list[File]:
+    """Held-out files may lie in the folder that is trained on."""
+    locations = {file.location for file in held_out}
+    return [file for file in listed if file.location not in locations]
 
 
 def source_files(context: Context, source: Source, dropped: Counter[str]) -> tuple[list[File], list[File]]:
     """Return the files of the stage's source, without those that it excludes, and the files that `validation` names."""
     key = f"sources.{context.spec.name}"
-    listed, validation_files = _split_files(context.project, context.spec, key, "path", source, dropped)
+    validation_files = []
+    if isinstance(source.validation, str):
+        validation_files = files(context, f"{key}.validation", source.validation, dropped)
+    listed = _apart_from(files(context, f"{key}.path", source.path, dropped), validation_files)
     kept = without(listed, source.exclude)
     if not kept:
         raise LehrError(f"params.yaml: {key}: `exclude` and `validation` leave none of its files to train on.")
@@ -101,12 +103,12 @@ def training_windows(context: Context, config: TrainingConfig) -> dict[str, Wind
         folder = context.gated[f"shards:{name}"].folder
         listing = read_listing(folder)
         if "url" in listing["shards"][0]:
-            from lehr.data.tokens.remote_shards import Rotation
+            from lehr.data.tokens.remote_shards import ShardCache
 
             cache = context.out.parent / "remote" / name
             shards = with_secrets(context.project, listing["shards"])
-            rotation = Rotation(shards, listing["vocab_size"], cache, config.shuffle_shards)
-            windows[name] = Windows(name, rotation.shards(), config.context, *order, rotation.expect, shift)
+            shard_cache = ShardCache(shards, listing["vocab_size"], cache, config.shuffle_shards)
+            windows[name] = Windows(name, shard_cache.shards(), config.context, *order, shard_cache.expect, shift)
         else:
             windows[name] = Windows(name, open_shards(folder, skipped.get(name)), config.context, *order, shift=shift)
     return windows
