@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from helpers import stories, write_jsonl
 
-from lehr.data.corpus.corpus_files import documents
+from lehr.data.corpus.parts import documents
 from lehr.errors import LehrError
 from lehr.pipeline.plan.build import make_plan
 from lehr.pipeline.stage_status import stage_statuses

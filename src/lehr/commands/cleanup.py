@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lehr.console import say, short
-from lehr.data.io.pieces import unused_pieces
+from lehr.data.pieces import unused_pieces
 from lehr.disk import remove, write_json
 from lehr.errors import LehrError, nearest
 from lehr.pipeline.kinds import KINDS
