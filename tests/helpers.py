@@ -1,5 +1,6 @@
 """A tiny project to test in, and text to fill it with."""
 
+import atexit
 import contextlib
 import copy
 import functools
@@ -7,11 +8,13 @@ import hashlib
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
 import uuid
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from ruamel.yaml import YAML
@@ -23,7 +26,7 @@ from lehr.pipeline.engines import check, plan_for_dvc
 from lehr.pipeline.kinds import KINDS
 from lehr.pipeline.project import Project
 from lehr.pipeline.runner import run_stage
-from lehr.pipeline.store.code_hash import code_hashes
+from lehr.pipeline.store.hashes import code_hashes
 
 REPOSITORY = Path(__file__).parent.parent
 SOURCE = REPOSITORY / "src"
@@ -87,8 +90,20 @@ def write_jsonl(path, rows):
 def _scanned_code():
     """What a project remembers of lehr's source files. Reading them all takes a new project over a second."""
     with tempfile.TemporaryDirectory() as folder:
-        code_hashes(KINDS, Path(folder) / "code.json")
+        code_hashes([kind.module for kind in KINDS.values()], Path(folder) / "code.json")
         return (Path(folder) / "code.json").read_text()
+
+
+@functools.cache
+def _new_project():
+    """A project with its data. Copying it is quicker than `lehr init`, which runs git."""
+    folder = Path(tempfile.mkdtemp(prefix="lehr-project-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    init_project(folder)
+    write_jsonl(folder / "data/notes.jsonl", [{"text": text} for text in stories(200)])
+    pairs = [text.split(" the ", 1) for text in stories(80, seed=1, sentences=1)]
+    write_jsonl(folder / "data/pairs.jsonl", [{"prompt": f"{a} the", "completion": f" {b}"} for a, b in pairs])
+    return folder
 
 
 class Sandbox:
@@ -99,10 +114,7 @@ class Sandbox:
         self.project = Project(root, root / ".work")
         self.results = root / "results"
         if fill:
-            init_project(root)
-            write_jsonl(root / "data/notes.jsonl", [{"text": text} for text in stories(200)])
-            pairs = [text.split(" the ", 1) for text in stories(80, seed=1, sentences=1)]
-            write_jsonl(root / "data/pairs.jsonl", [{"prompt": f"{a} the", "completion": f" {b}"} for a, b in pairs])
+            shutil.copytree(_new_project(), root, dirs_exist_ok=True)
             self.set()
         if root.exists():
             write_text(self.project.work / "cache/code.json", _scanned_code())
@@ -113,14 +125,19 @@ class Sandbox:
         YAML().dump(json.loads(json.dumps(self.params)), self.root / "params.yaml")
         return self
 
+    def copy(self, root):
+        """The project as it is now, in another folder. Its results are still hard links into its store."""
+        subprocess.run(["cp", "-a", self.root, root], check=True)
+        return Sandbox(root, self.params, fill=False)
+
     def standings(self):
         return check(self.project)[1]
 
     def build(self, *targets):
         """Run the stale stages that the targets need, or all of them, and return those that did real work."""
-        with contextlib.chdir(self.root):
-            plan_for_dvc(self.project)
-            standings, before = self.standings(), self.builds()
+        # No DVC has read dvc.yaml here, and checking it would take a tenth of the time.
+        with contextlib.chdir(self.root), mock.patch("lehr.pipeline.engines.require_fit"):
+            standings, before = plan_for_dvc(self.project), self.builds()
             wanted = set(targets or standings)
             for stage in reversed(standings):
                 wanted |= {need.stage for need in standings[stage].spec.needs.values() if stage in wanted}

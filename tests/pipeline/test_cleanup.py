@@ -29,10 +29,10 @@ def stored_models(sandbox):
 
 
 @pytest.fixture
-def with_removed_run(sandbox):
-    sandbox.set(runs={"gone": {"seed": 3}}).build("models/small", "evals/gone")
-    del sandbox.params["runs"]["gone"]
-    return sandbox.set()
+def with_removed_run(trained):
+    trained.set(runs={"gone": {"seed": 3}}).build("models/small", "evals/gone")
+    del trained.params["runs"]["gone"]
+    return trained.set()
 
 
 def test_gc_frees_what_params_no_longer_lead_to(with_removed_run):
@@ -71,11 +71,10 @@ def test_in_a_terminal_gc_asks(with_removed_run):
         assert stored_models(with_removed_run) == left
 
 
-def test_gc_keeps_what_a_renamed_run_can_reuse(sandbox):
-    sandbox.build("models/small")
-    sandbox.params["runs"] = {"little": sandbox.params["runs"]["small"]}
-    collect_garbage(sandbox.set().project, unfinished=True, confirm=yes)
-    assert sandbox.standings()["models/little"].forecast.steps_left == 0
+def test_gc_keeps_what_a_renamed_run_can_reuse(trained):
+    trained.params["runs"] = {"little": trained.params["runs"]["small"]}
+    collect_garbage(trained.set().project, unfinished=True, confirm=yes)
+    assert trained.standings()["models/little"].forecast.steps_left == 0
 
 
 def test_gc_keeps_an_abandoned_half_trained_run_unless_told(half_trained):
@@ -104,66 +103,65 @@ def test_empty_records_block_nothing(half_trained):
     assert half_trained.build("models/small") == {"tokenizers/bpe", "models/small"}
 
 
-def test_a_file_beside_a_result_outlives_rebuilds_and_cleaning(sandbox):
-    sandbox.set(exports={"out": {"from": "small"}}).build("exports/out")
-    note = sandbox.results / "exports/out/hf/NOTES.txt"
+def test_a_file_beside_a_result_outlives_rebuilds_and_cleaning(trained):
+    trained.set(exports={"out": {"from": "small"}}).build("exports/out")
+    note = trained.results / "exports/out/hf/NOTES.txt"
     note.write_text("mine")
-    (sandbox.results / "exports/out/manifest.json").unlink()  # As Snakemake does before it runs a stage.
-    sandbox.set(exports={"out": {"formats": ["gguf"]}}).build("exports/out")
+    (trained.results / "exports/out/manifest.json").unlink()  # As Snakemake does before it runs a stage.
+    trained.set(exports={"out": {"formats": ["gguf"]}}).build("exports/out")
     assert [path.name for path in note.parent.iterdir()] == ["NOTES.txt"]
-    discard(sandbox.project, "exports/out")
-    sandbox.build("exports/out")
-    collect_garbage(sandbox.set(exports=None).project, confirm=yes)
-    assert [path.name for path in (sandbox.results / "exports/out").rglob("*")] == ["hf", "NOTES.txt"]
+    discard(trained.project, "exports/out")
+    trained.build("exports/out")
+    collect_garbage(trained.set(exports=None).project, confirm=yes)
+    assert [path.name for path in (trained.results / "exports/out").rglob("*")] == ["hf", "NOTES.txt"]
 
 
-def test_files_that_cannot_stay_are_saved_and_named(sandbox, capsys):
-    sandbox.set(exports={"out": {"from": "small"}}).build("exports/out")
-    folder = sandbox.results / "exports/out"
+def test_files_that_cannot_stay_are_saved_and_named(trained, capsys):
+    trained.set(exports={"out": {"from": "small"}}).build("exports/out")
+    folder = trained.results / "exports/out"
     (folder / "hf/tokenizer_config.json").write_text('{"edited": true}')
     (folder / "README.md").write_text("mine")
-    sandbox.set(exports={"out": {"formats": ["hf", "gguf"]}}).build("exports/out")
-    assert (sandbox.root / "kept/exports/out/hf/tokenizer_config.json").read_text() == '{"edited": true}'
-    assert (sandbox.root / "kept/exports/out/README.md").read_text() == "mine"
+    trained.set(exports={"out": {"formats": ["hf", "gguf"]}}).build("exports/out")
+    assert (trained.root / "kept/exports/out/hf/tokenizer_config.json").read_text() == '{"edited": true}'
+    assert (trained.root / "kept/exports/out/README.md").read_text() == "mine"
     assert "results/exports/out/README.md is saved as kept/exports/out/README.md" in capsys.readouterr().err
-    assert sandbox.standings()["models/small"].state == "cached"
+    assert trained.standings()["models/small"].state == "cached"
 
 
-def test_a_users_file_is_saved_when_a_rebuild_needs_its_name(sandbox):
-    sandbox.set(exports={"out": {"from": "small"}}).build("exports/out")
-    folder = sandbox.results / "exports/out"
+def test_a_users_file_is_saved_when_a_rebuild_needs_its_name(trained):
+    trained.set(exports={"out": {"from": "small"}}).build("exports/out")
+    folder = trained.results / "exports/out"
     (folder / "model.gguf").write_text("converted by hand")
-    sandbox.set(exports={"out": {"formats": ["hf", "gguf"]}})
-    plan_for_dvc(sandbox.project)
-    shutil.rmtree(sandbox.root / "kept")  # Snakemake's plan saves nothing, and Snakemake deletes the manifest.
+    trained.set(exports={"out": {"formats": ["hf", "gguf"]}})
+    plan_for_dvc(trained.project)
+    shutil.rmtree(trained.root / "kept")  # Snakemake's plan saves nothing, and Snakemake deletes the manifest.
     (folder / "manifest.json").unlink()
-    with contextlib.chdir(sandbox.root):
-        run_stage(sandbox.project, "exports/out")
-    assert files_under(sandbox.root / "kept") == ["exports/out/model.gguf"]
-    assert (sandbox.root / "kept/exports/out/model.gguf").read_text() == "converted by hand"
+    with contextlib.chdir(trained.root):
+        run_stage(trained.project, "exports/out")
+    assert files_under(trained.root / "kept") == ["exports/out/model.gguf"]
+    assert (trained.root / "kept/exports/out/model.gguf").read_text() == "converted by hand"
     assert (folder / "model.gguf").read_bytes().startswith(b"GGUF")
 
 
-def test_of_a_damaged_result_only_the_edited_file_is_saved(sandbox):
-    sandbox.build("models/small")
-    (sandbox.results / "models/small/config.json").write_text("{}")  # This writes through to the store.
-    plan_for_dvc(sandbox.project)
-    (sandbox.results / "models/small/manifest.json").unlink()
-    with contextlib.chdir(sandbox.root):
-        run_stage(sandbox.project, "models/small")
-    assert files_under(sandbox.root / "kept") == ["models/small/config.json"]
+def test_of_a_damaged_result_only_the_edited_file_is_saved(trained):
+    (trained.results / "models/small/config.json").write_text("{}")  # This writes through to the store.
+    plan_for_dvc(trained.project)
+    (trained.results / "models/small/manifest.json").unlink()
+    with contextlib.chdir(trained.root):
+        run_stage(trained.project, "models/small")
+    assert files_under(trained.root / "kept") == ["models/small/config.json"]
 
 
 @pytest.mark.parametrize("command", ["discard", "gc"])
-def test_an_edited_file_is_saved_before_its_result_is_deleted(sandbox, command):
-    sandbox.set(exports={"out": {"from": "small"}}).build("exports/out")
-    (sandbox.results / "exports/out/hf/README.md").write_text("my model card")
+def test_an_edited_file_is_saved_before_its_result_is_deleted(trained, command):
+    trained.set(exports={"out": {"from": "small"}}).build("exports/out")
+    (trained.results / "exports/out/hf/README.md").write_text("my model card")
     if command == "discard":
-        discard(sandbox.project, "exports/out")
+        discard(trained.project, "exports/out")
     else:
-        collect_garbage(sandbox.set(exports=None).project)
-    assert not (sandbox.results / "exports/out").exists()
-    assert (sandbox.root / "kept/exports/out/hf/README.md").read_text() == "my model card"
+        collect_garbage(trained.set(exports=None).project)
+    assert not (trained.results / "exports/out").exists()
+    assert (trained.root / "kept/exports/out/hf/README.md").read_text() == "my model card"
 
 
 def test_many_saved_files_take_few_lines(sandbox, capsys):

@@ -99,13 +99,12 @@ def test_bookkeeping_changes_no_weight_and_so_retrains_nothing(sandbox, tmp_path
     assert fresh.weights() == weights
 
 
-def test_snapshots_that_were_passed_are_named_and_discard_brings_them(sandbox, capsys):
-    sandbox.build("models/small")
-    sandbox.set(runs={"small": {"snapshot_every": 1024}}).build("models/small")
+def test_snapshots_that_were_passed_are_named_and_discard_brings_them(trained, capsys):
+    trained.set(runs={"small": {"snapshot_every": 1024}}).build("models/small")
     assert "lacks 4 snapshots and 5 scores" in capsys.readouterr().err
-    discard(sandbox.project, "small")
-    sandbox.build("models/small")
-    assert sandbox.facts("models/small")["snapshots"] == [8, 16, 24, 32, 40]
+    discard(trained.project, "small")
+    trained.build("models/small")
+    assert trained.facts("models/small")["snapshots"] == [8, 16, 24, 32, 40]
 
 
 def test_another_run_is_not_borrowed_from_at_the_price_of_scores(sandbox):
@@ -141,16 +140,15 @@ def test_the_plan_gives_the_first_step_and_the_work_left(sandbox):
     assert "had reached step 40, but tokens changed. So it starts from step 30, with 50 steps to train." in printed
 
 
-def test_a_project_that_only_has_a_fine_tune_left_has_work_left(sandbox):
-    sandbox.set(sft=FAMILY["sft"]).build("models/small")
-    guess = sandbox.standings()["models/tuned"].spec.estimate["flops"]
-    assert f"Left to train: about {guess:.2g} FLOPs." in sandbox.lehr("plan")
-    sandbox.build("models/tuned")
-    assert 0.5 < guess / sandbox.facts("models/tuned")["own_flops"] < 10  # The file's JSON counts as text.
+def test_a_project_that_only_has_a_fine_tune_left_has_work_left(trained):
+    trained.set(sft=FAMILY["sft"]).build("models/small")
+    guess = trained.standings()["models/tuned"].spec.estimate["flops"]
+    assert f"Left to train: about {guess:.2g} FLOPs." in trained.lehr("plan")
+    trained.build("models/tuned")
+    assert 0.5 < guess / trained.facts("models/tuned")["own_flops"] < 10  # The file's JSON counts as text.
 
 
-def test_reasons_are_in_the_keys_of_params_yaml(sandbox):
-    sandbox.build("models/small")
+def test_reasons_are_in_the_keys_of_params_yaml(trained):
     edits = {
         "eval_every": {"eval_every": 640},
         "snapshot_every": {"snapshot_every": 640},
@@ -165,34 +163,32 @@ def test_reasons_are_in_the_keys_of_params_yaml(sandbox):
         "model.width": {"model": {"width": 64}},
     }
     for key, edit in edits.items():
-        sandbox.params["runs"] = TINY["runs"]
-        assert small(sandbox.set(runs={"small": edit})).why == f"{key} changed"
+        trained.params["runs"] = TINY["runs"]
+        assert small(trained.set(runs={"small": edit})).why == f"{key} changed"
 
 
-def test_a_restart_is_announced_by_the_plan_and_by_the_stage(sandbox, capsys):
-    sandbox.build("models/small")
-    sandbox.set(tokenizers={"bpe": {"vocab_size": 300}})
-    assert small(sandbox).restart == (
+def test_a_restart_is_announced_by_the_plan_and_by_the_stage(trained, capsys):
+    trained.set(tokenizers={"bpe": {"vocab_size": 300}})
+    assert small(trained).restart == (
         "models/small had reached step 40, but in tokenizers/bpe, vocab_size changed. So it starts from step 0, with "
         "40 steps to train, unless tokenizers/bpe comes out as it was."
     )
     capsys.readouterr()
-    sandbox.build("models/small")
+    trained.build("models/small")
     assert "but tokenizers/bpe changed. So it starts from step 0, with 40 steps to train.\n" in capsys.readouterr().err
 
 
-def test_a_renamed_run_is_free_and_a_renamed_source_is_said_not_to_be(sandbox, steps):
-    sandbox.build("models/small")
+def test_a_renamed_run_is_free_and_a_renamed_source_is_said_not_to_be(trained, steps):
     steps.clear()
-    sandbox.params["runs"] = {"little": sandbox.params["runs"]["small"]}
-    status = sandbox.set().standings()["models/little"]
+    trained.params["runs"] = {"little": trained.params["runs"]["small"]}
+    status = trained.set().standings()["models/little"]
     assert (status.why, status.forecast.steps_left) == ("new, with checkpoints of models/small", 0)
-    sandbox.build("models/little")
+    trained.build("models/little")
     assert steps == {}
 
-    sandbox.params["sources"] = {"text": sandbox.params["sources"]["notes"]}
-    sandbox.params["defaults"]["mixture"] = {"text": 1}
-    restart = sandbox.set(tokenizers={"bpe": {"train_on": ["text"]}}).standings()["models/little"].restart
+    trained.params["sources"] = {"text": trained.params["sources"]["notes"]}
+    trained.params["defaults"]["mixture"] = {"text": 1}
+    restart = trained.set(tokenizers={"bpe": {"train_on": ["text"]}}).standings()["models/little"].restart
     assert "mixture has text in place of notes" in restart
     assert "a renamed source gives other weights). So it starts from step 0, with 40 steps to train." in restart
 
@@ -228,10 +224,10 @@ def test_the_store_is_gone_through_once_for_a_whole_sweep(sandbox, monkeypatch):
     assert len(keyed) == 2 * len(sweep)  # Once as it is stored, and once as it is planned.
 
 
-def test_an_export_names_its_model_card_as_the_reason(sandbox):
-    sandbox.set(exports={"out": {"from": "small"}}).build("exports/out")
-    sandbox.set(runs={"small": {"eval_every": 640}})
-    assert sandbox.standings()["exports/out"].why == "what its model card says changed"
+def test_an_export_names_its_model_card_as_the_reason(trained):
+    trained.set(exports={"out": {"from": "small"}}).build("exports/out")
+    trained.set(runs={"small": {"eval_every": 640}})
+    assert trained.standings()["exports/out"].why == "what its model card says changed"
 
 
 def random_edit(sandbox, pick):
@@ -315,12 +311,11 @@ def test_the_forecast_of_random_edits_is_what_then_happens(sandbox, steps, capsy
     assert certain >= 3
 
 
-def test_the_reason_is_against_the_projects_own_result_and_not_an_experiments(sandbox):
-    sandbox.build("models/small")
-    copy = Sandbox(sandbox.root / ".dvc/tmp/exps/copy", sandbox.params, fill=False)
-    shutil.copytree(sandbox.root / "workflow", copy.root / "workflow")
-    copy.project = Project(copy.root, sandbox.project.work)
+def test_the_reason_is_against_the_projects_own_result_and_not_an_experiments(trained):
+    copy = Sandbox(trained.root / ".dvc/tmp/exps/copy", trained.params, fill=False)
+    shutil.copytree(trained.root / "workflow", copy.root / "workflow")
+    copy.project = Project(copy.root, trained.project.work)
     copy.set(runs={"small": {"optimizer": {"lr": 0.01}}}).build("models/small")
-    assert small(sandbox.set(runs={"small": {"seed": 3}})).why == "seed changed"
-    (sandbox.results / "models/small/manifest.json").unlink()  # As Snakemake does before it runs the stage.
-    assert small(sandbox).why == "seed changed"
+    assert small(trained.set(runs={"small": {"seed": 3}})).why == "seed changed"
+    (trained.results / "models/small/manifest.json").unlink()  # As Snakemake does before it runs the stage.
+    assert small(trained).why == "seed changed"

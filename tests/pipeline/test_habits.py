@@ -11,6 +11,7 @@ from helpers import HANG_SECONDS, Sandbox
 from tuning_helpers import save_tokenizer, tiny_pretrained
 
 import lehr
+from lehr.commands.init import init_project
 from lehr.errors import LehrError
 from lehr.pipeline.kinds import RULES
 
@@ -70,7 +71,7 @@ def test_ctrl_c_ends_in_one_line(sandbox):
 
 def test_braces_in_the_path_are_named(sandbox, tmp_path):
     with pytest.raises(LehrError, match="neither Snakemake nor DVC"):
-        Sandbox(tmp_path / "new {a}")
+        init_project(tmp_path / "new {a}")
     moved = Sandbox(sandbox.root.rename(tmp_path / "moved {a}"), fill=False)
     assert "has { or } in it" in moved.snakemake(ok=False)
     assert "has { or } in it" in moved.dvc("repro", ok=False)

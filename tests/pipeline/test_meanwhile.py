@@ -59,22 +59,21 @@ def test_a_stage_that_starts_late_reads_what_its_gate_recorded(sandbox):
 
 
 @pytest.mark.parametrize("section", ["cooldowns", "phases"])
-def test_a_model_never_goes_on_with_the_shards_of_another_tokenizer(sandbox, section):
-    sandbox.set(**{section: {"later": {"from": "small", "tokens": 512}}}).build("models/small")
-    sandbox.set(tokenizers=OTHER_TOKENIZER)
-    sandbox.build(*[stage for stage in sandbox.standings() if stage.startswith("gates/models")])
-    with contextlib.chdir(sandbox.root), pytest.raises(LehrError, match=r"has been replaced.*Run the pipeline again"):
-        run_stage(sandbox.project, "models/later")
+def test_a_model_never_goes_on_with_the_shards_of_another_tokenizer(trained, section):
+    trained.set(**{section: {"later": {"from": "small", "tokens": 512}}}).build("models/small")
+    trained.set(tokenizers=OTHER_TOKENIZER)
+    trained.build(*[stage for stage in trained.standings() if stage.startswith("gates/models")])
+    with contextlib.chdir(trained.root), pytest.raises(LehrError, match=r"has been replaced.*Run the pipeline again"):
+        run_stage(trained.project, "models/later")
 
 
-def test_a_pulled_result_is_read_though_the_store_has_other_bits_for_its_fingerprint(sandbox):
-    sandbox.build("models/small")
-    manifest = sandbox.results / "models/small/manifest.json"
+def test_a_pulled_result_is_read_though_the_store_has_other_bits_for_its_fingerprint(trained):
+    manifest = trained.results / "models/small/manifest.json"
     pulled = json.loads(manifest.read_text()) | {"seconds": 1234.5}
     manifest.unlink()
     manifest.write_text(json.dumps(pulled))
-    sandbox.set(exports={"out": {"from": "small"}}).build("exports/out")
-    assert sandbox.standings()["exports/out"].state == "cached"
+    trained.set(exports={"out": {"from": "small"}}).build("exports/out")
+    assert trained.standings()["exports/out"].state == "cached"
 
 
 def test_a_file_that_is_edited_while_it_is_read_is_an_error(sandbox):

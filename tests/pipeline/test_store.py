@@ -12,8 +12,11 @@ from helpers import SOURCE, stories, write_jsonl
 from lehr.commands.cleanup import discard
 from lehr.errors import LehrError
 from lehr.pipeline import runner, stage_status
-from lehr.pipeline.store import code_hash
+from lehr.pipeline.kinds import KINDS
+from lehr.pipeline.store import hashes
 from lehr.pipeline.store.locks import try_lock
+
+PRETRAIN, SOURCE_STAGE = KINDS["pretrain"].module, KINDS["source"].module
 
 
 def models(stages):
@@ -25,50 +28,46 @@ def edit_code(monkeypatch):
     """Make the training code look edited, in a checkout or in an installed lehr."""
 
     def edit(checkout):
-        real = code_hash.code_hashes
-        monkeypatch.setattr(stage_status, "code_hashes", lambda *arguments: real(*arguments) | {"pretrain": "edited"})
+        real = hashes.code_hashes
+        monkeypatch.setattr(stage_status, "code_hashes", lambda *arguments: real(*arguments) | {PRETRAIN: "edited"})
         monkeypatch.setattr(stage_status, "in_checkout", lambda root: checkout)
 
     return edit
 
 
-def test_a_new_source_and_tokenizer_leave_other_runs_alone(sandbox):
-    sandbox.build("models/small")
-    write_jsonl(sandbox.root / "data/more.jsonl", [{"text": text} for text in stories(50, seed=5)])
-    sandbox.set(sources={"more": {"path": "data/more.jsonl"}}, tokenizers={"bytes": {"kind": "bytes"}})
-    assert sandbox.build("models/small", "shards/bytes/more") == {"shards/bytes/more"}
-    assert sandbox.read("shards/bytes/more/manifest.json")["files"] == {}
+def test_a_new_source_and_tokenizer_leave_other_runs_alone(trained):
+    write_jsonl(trained.root / "data/more.jsonl", [{"text": text} for text in stories(50, seed=5)])
+    trained.set(sources={"more": {"path": "data/more.jsonl"}}, tokenizers={"bytes": {"kind": "bytes"}})
+    assert trained.build("models/small", "shards/bytes/more") == {"shards/bytes/more"}
+    assert trained.read("shards/bytes/more/manifest.json")["files"] == {}
 
 
-def test_touching_a_file_changes_nothing_and_editing_it_does(sandbox):
-    sandbox.build("models/small")
-    (sandbox.root / "data/notes.jsonl").touch()
-    assert sandbox.build("models/small") == set()
-    write_jsonl(sandbox.root / "data/notes.jsonl", [{"text": text} for text in stories(200, seed=9)])
-    assert sandbox.standings()["sources/notes"].why == "the files of sources.notes.path changed"
-    assert models(sandbox.build("models/small")) == {"small"}
+def test_touching_a_file_changes_nothing_and_editing_it_does(trained):
+    (trained.root / "data/notes.jsonl").touch()
+    assert trained.build("models/small") == set()
+    write_jsonl(trained.root / "data/notes.jsonl", [{"text": text} for text in stories(200, seed=9)])
+    assert trained.standings()["sources/notes"].why == "the files of sources.notes.path changed"
+    assert models(trained.build("models/small")) == {"small"}
 
 
-def test_the_plan_says_which_setting_changed(sandbox):
-    sandbox.build("models/small")
-    sandbox.set(runs={"small": {"optimizer": {"lr": 0.01}}})
-    assert sandbox.standings()["models/small"].why == "optimizer.lr changed"
-    printed = sandbox.lehr("plan")
+def test_the_plan_says_which_setting_changed(trained):
+    trained.set(runs={"small": {"optimizer": {"lr": 0.01}}})
+    assert trained.standings()["models/small"].why == "optimizer.lr changed"
+    printed = trained.lehr("plan")
     assert "optimizer.lr changed" in printed
     assert "5,120" in printed
 
 
-def test_a_deleted_result_comes_back_from_the_store_and_a_damaged_one_is_rebuilt(sandbox):
-    sandbox.build("models/small")
-    original = sandbox.weights()
-    shutil.rmtree(sandbox.results)
-    assert sandbox.build("models/small") == set()
-    with (sandbox.results / "models/small/model.safetensors").open("r+b") as file:  # This damages the store's too.
+def test_a_deleted_result_comes_back_from_the_store_and_a_damaged_one_is_rebuilt(trained):
+    original = trained.weights()
+    shutil.rmtree(trained.results)
+    assert trained.build("models/small") == set()
+    with (trained.results / "models/small/model.safetensors").open("r+b") as file:  # This damages the store's too.
         file.seek(-4, 2)
         file.write(b"oops")
-    assert sandbox.standings()["models/small"].why == "files damaged"
-    sandbox.build("models/small")
-    assert sandbox.weights() == original
+    assert trained.standings()["models/small"].why == "files damaged"
+    trained.build("models/small")
+    assert trained.weights() == original
 
 
 def test_missing_raw_files_matter_only_to_a_stage_that_must_run(sandbox):
@@ -82,12 +81,11 @@ def test_missing_raw_files_matter_only_to_a_stage_that_must_run(sandbox):
 @pytest.mark.parametrize(
     ("checkout", "policy", "retrains"), [(True, "auto", True), (False, "auto", False), (True, "keep", False)]
 )
-def test_edited_code_reruns_only_where_that_is_the_policy(sandbox, edit_code, checkout, policy, retrains):
-    sandbox.build("models/small")
+def test_edited_code_reruns_only_where_that_is_the_policy(trained, edit_code, checkout, policy, retrains):
     edit_code(checkout)
-    sandbox.set(runtime={"on_code_change": policy})
-    assert sandbox.build("models/small") == ({"models/small"} if retrains else set())
-    assert sandbox.standings()["models/small"].other_code != retrains
+    trained.set(runtime={"on_code_change": policy})
+    assert trained.build("models/small") == ({"models/small"} if retrains else set())
+    assert trained.standings()["models/small"].other_code != retrains
 
 
 def test_a_half_trained_run_never_restarts_unasked(half_trained, edit_code):
@@ -101,28 +99,27 @@ def test_a_half_trained_run_never_restarts_unasked(half_trained, edit_code):
 
 def test_the_code_hash_follows_imports_and_ignores_comments(tmp_path, monkeypatch):
     package = shutil.copytree(SOURCE / "lehr", tmp_path / "lehr")
-    monkeypatch.setattr(code_hash, "PACKAGE", package)
+    monkeypatch.setattr(hashes, "PACKAGE", package)
 
-    def hashes():
-        return code_hash.code_hashes(["pretrain", "source"], tmp_path / "cache.json")
+    def code():
+        return hashes.code_hashes([PRETRAIN, SOURCE_STAGE], tmp_path / "cache.json")
 
-    before, muon = hashes(), package / "train/optim/muon.py"
+    before, muon = code(), package / "train/optim/muon.py"
     muon.write_text("# A remark.\n" + muon.read_text().replace('"""Muon', '"""The optimiser Muon') + "\n\n")
-    assert hashes() == before
+    assert code() == before
     muon.write_text(muon.read_text() + "LIMIT = 3\n")
-    assert [hashes()[kind] == before[kind] for kind in ("pretrain", "source")] == [False, True]
+    assert [code()[kind] == before[kind] for kind in (PRETRAIN, SOURCE_STAGE)] == [False, True]
 
 
-def test_discard_forces_a_real_rerun_under_dvc_too(sandbox, capsys):
-    sandbox.build("models/small")
-    spec_before = sandbox.project.spec_file("models/small").read_text()
-    assert discard(sandbox.project, "small") == "models/small"
+def test_discard_forces_a_real_rerun_under_dvc_too(trained, capsys):
+    spec_before = trained.project.spec_file("models/small").read_text()
+    assert discard(trained.project, "small") == "models/small"
     capsys.readouterr()
-    assert sandbox.build("models/small") == {"models/small"}
+    assert trained.build("models/small") == {"models/small"}
     assert "resuming" not in capsys.readouterr().err
-    assert sandbox.project.spec_file("models/small").read_text() != spec_before
+    assert trained.project.spec_file("models/small").read_text() != spec_before
     with pytest.raises(LehrError, match="Did you mean 'models/small'"):
-        discard(sandbox.project, "models/smal")
+        discard(trained.project, "models/smal")
 
 
 def test_a_rebuild_is_noticed_even_if_it_takes_exactly_as_long(sandbox, monkeypatch):

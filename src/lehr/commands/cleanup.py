@@ -17,7 +17,7 @@ from lehr.pipeline.spec import Artefact
 from lehr.pipeline.stage_status import StageStatus, stage_statuses
 from lehr.pipeline.store.contents import DISCARDS, Attempt, StoreContents, artefact_if_any, discard_counts
 from lehr.pipeline.store.entries import keep_edited_files
-from lehr.pipeline.store.locks import readers, store_lock, try_lock
+from lehr.pipeline.store.locks import is_held, readers, store_lock, try_lock
 from lehr.pipeline.store.publishing import unpublish
 
 
@@ -133,7 +133,7 @@ def _stale_entries(project: Project, statuses: dict[str, StageStatus], unfinishe
         if stage in statuses and statuses[stage].state != "cached":  # It may yet come out as one of these.
             continue
         for folder in folders:
-            attempts = [attempt for attempt in store.attempts(stage) if attempt.folder.parent == folder]
+            attempts = [attempt for attempt in store.attempts(stage) if attempt.entry == folder]
             half_trained = any(attempt.saved for attempt in attempts if attempt.artefact is None)
             if folder.name in wanted or (half_trained and not unfinished):
                 continue
@@ -162,7 +162,7 @@ def _is_trained(artefact: Artefact) -> bool:
 
 
 def _describe(attempt: Attempt) -> str:
-    details = [f"{attempt.folder.parent.name[:8]} in the store"]
+    details = [f"{attempt.entry.name[:8]} in the store"]
     if attempt.artefact and _is_trained(attempt.artefact):
         facts = attempt.artefact.facts
         details.append(f"trained on {short(facts['own_tokens'])} tokens, to step {facts['steps']:,}")
@@ -173,10 +173,7 @@ def _describe(attempt: Attempt) -> str:
 
 def _in_use(folder: Path, being_read: dict[str, str]) -> bool:
     """Whether a running stage builds or reads a folder of the store."""
-    lock = try_lock(folder / "lock")
-    if lock is not None:
-        lock.close()
-    return lock is None or folder.name in being_read
+    return is_held(folder / "lock") or folder.name in being_read
 
 
 def _bytes_freed_by_deleting(folders: Iterable[Path]) -> int:

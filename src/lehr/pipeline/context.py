@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from lehr.pipeline.project import Project
 from lehr.pipeline.spec import Artefact, Spec
-from lehr.pipeline.store.entries import Code, Entry, shelves
-from lehr.pipeline.store.held_inputs import behind_gate
+from lehr.pipeline.store.contents import StoreContents
+from lehr.pipeline.store.entries import Code, Entry, behind_gate
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # The smallest stages do without pydantic and torch.
     from lehr.params.runtime import Runtime
     from lehr.train.parallel.ranks import Ranks
 
@@ -21,14 +21,26 @@ class Context:
 
     project: Project
     spec: Spec
-    out: Path
-    """The folder to fill. It is empty, unless it holds checkpoints to resume from."""
     artefacts: dict[str, Artefact]
     """Those of its needs, by stage."""
-    code: Code
     launch: dict[str, Any]
     """The stage's file under .plan/launch/: how to run it, which is in no fingerprint."""
     joined: "Ranks | None" = None
+
+    @cached_property
+    def entry(self) -> Entry:
+        """Its folder in the store."""
+        return Entry(self.project, self.spec.id, self.spec.fingerprint(self.artefacts))
+
+    @cached_property
+    def out(self) -> Path:
+        """The folder to fill. It is empty, unless it holds checkpoints to resume from."""
+        return self.entry.partial
+
+    @property
+    def code(self) -> Code:
+        """The code that runs it."""
+        return Code(**self.launch["code"])
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -63,8 +75,11 @@ class Context:
 
     def record(self, **values: Any) -> None:
         """Note something about the unfinished work, for the plan to read."""
-        Entry(self.project, self.spec.id, self.out.parent.name).record(**values)
+        self.entry.record(**values)
 
-    def shelves(self) -> list[Path]:
-        """The other runs' folders of checkpoints."""
-        return shelves(self.project, self.code)
+    def stored_checkpoints(self) -> list[Path]:
+        """List every folder of checkpoints in the store that a run may borrow from."""
+        attempts = self.code.accepted(StoreContents(self.project).attempts_under("models/"))
+        return [attempt.checkpoints for attempt in attempts if attempt.checkpoints.is_dir()]
+
+    shelves = stored_checkpoints

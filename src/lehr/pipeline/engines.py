@@ -7,16 +7,16 @@ from typing import Any
 from lehr.console import say, warn
 from lehr.disk import files_under, remove, write_json, write_text
 from lehr.errors import LehrError
+from lehr.pipeline.changes import FIXED_FAULT
 from lehr.pipeline.dvc_file import require_fit
-from lehr.pipeline.edits.changes import FIXED_FAULT
-from lehr.pipeline.edits.restart import NO_FULL_CHECKPOINT
-from lehr.pipeline.kinds import RESULT_FOLDERS
+from lehr.pipeline.forecast import NO_FULL_CHECKPOINT
+from lehr.pipeline.kinds import KINDS, RESULT_FOLDERS
 from lehr.pipeline.launch import torchrun_arguments
 from lehr.pipeline.memory.limits import memory_warnings
 from lehr.pipeline.plan.build import Plan, make_plan
 from lehr.pipeline.plan.training_specs import repeats_in_plan
 from lehr.pipeline.project import MANIFEST, REPORT, VERSIONED_BY_GIT, Project, check_folder_name, in_checkout
-from lehr.pipeline.stage_secrets import hand_down_secrets
+from lehr.pipeline.spec import hand_down_secrets
 from lehr.pipeline.stage_status import StageStatus, stage_statuses
 from lehr.pipeline.store.contents import discard_counts
 from lehr.pipeline.store.entries import keep_edited_files
@@ -27,9 +27,9 @@ def check(project: Project, overrides: dict[str, Any] | None = None) -> tuple[Pl
     """Make the plan, find each stage's status and save sources.lock. Raises if a stage that must run lacks a file."""
     check_folder_name(project.root)
     plan = make_plan(project, overrides)
-    standings = stage_statuses(project, plan)
+    statuses = stage_statuses(project, plan)
     problems = []
-    for stage, status in standings.items():
+    for stage, status in statuses.items():
         if status.state == "cached":
             continue
         for key in status.spec.files:
@@ -41,8 +41,8 @@ def check(project: Project, overrides: dict[str, Any] | None = None) -> tuple[Pl
     if problems:
         raise LehrError("\n".join(problems))
     plan.lock.save()
-    _recount_repeats(plan, standings)
-    return plan, standings
+    _recount_repeats(plan, statuses)
+    return plan, statuses
 
 
 def _how_to_fetch(project: Project, stage: str) -> str:
@@ -66,51 +66,51 @@ def _dvc_lock(project: Project) -> str:
     return file.read_text(encoding="utf-8", errors="replace") if file.exists() else ""
 
 
-def _recount_repeats(plan: Plan, standings: dict[str, StageStatus]) -> None:
+def _recount_repeats(plan: Plan, statuses: dict[str, StageStatus]) -> None:
     """Replace the plan's guesses at how often a source is repeated, where its tokens have been counted."""
     counted = {}
-    for stage, status in standings.items():
+    for stage, status in statuses.items():
         if status.spec.kind == "shards" and status.artefact and "tokens" in status.artefact.facts:
             counted[stage] = status.artefact.facts["tokens"]
     guesses = repeats_in_plan(plan, counted={})
     plan.warnings = [message for message in plan.warnings if message not in guesses] + repeats_in_plan(plan, counted)
 
 
-def tell(plan: Plan, standings: dict[str, StageStatus]) -> None:
+def tell(plan: Plan, statuses: dict[str, StageStatus]) -> None:
     """Print the plan's warnings and notices."""
     for message in plan.warnings:
         warn(message)
     for key, cause in plan.lock.absent.items():
         warn(f"{key}: {cause} Using what was built from the files that sources.lock records.")
-    wrong = [stage for stage, status in standings.items() if status.why == FIXED_FAULT and stage != REPORT]
+    wrong = [stage for stage, status in statuses.items() if status.why == FIXED_FAULT and stage != REPORT]
     if wrong:
         say(
             f"An earlier lehr built these with a fault that is fixed (see CHANGELOG.md): {', '.join(wrong)}. They are "
             "built again, and later stages follow only if they come out different. The old results stay in the store."
         )
-    restarts = [status.restart for status in standings.values() if status.restart]
+    restarts = [status.restart for status in statuses.values() if status.restart]
     for message in restarts:
         warn(message)
     if any(NO_FULL_CHECKPOINT not in message for message in restarts):
         say("The earlier training stays in the store. To get it back, undo the edit and run the pipeline again.")
-    kept = [stage for stage, status in standings.items() if status.other_code]
+    kept = [stage for stage, status in statuses.items() if status.other_code]
     if kept:
         say(f"Keeping {len(kept)} results that other code built. To rebuild them, set runtime.on_code_change: rerun.")
 
 
-def tell_memory(standings: dict[str, StageStatus], on_cluster: bool) -> None:
+def tell_memory(statuses: dict[str, StageStatus], on_cluster: bool) -> None:
     """Warn of the stages that are still to run and will not fit in memory."""
-    to_run = [status.spec for status in standings.values() if status.state != "cached"]
+    to_run = [status.spec for status in statuses.values() if status.state != "cached"]
     for message in memory_warnings(to_run, on_cluster):
         warn(message)
 
 
-def write_plan(project: Project, plan: Plan, standings: dict[str, StageStatus]) -> None:
+def write_plan(project: Project, plan: Plan, statuses: dict[str, StageStatus]) -> None:
     """Write each stage's spec file and launch file."""
     if plan.lock.unresolved:
         raise LehrError("\n".join(f"params.yaml: {key}: {cause}" for key, cause in plan.lock.unresolved.items()))
     discards = discard_counts(project)
-    for stage, status in standings.items():
+    for stage, status in statuses.items():
         code = status.code
         # Neither is in the fingerprint. They are here so that DVC runs the stage when they change.
         triggers = {"code": None if code.policy == "keep" else code.hash, "discards": discards.get(stage, 0)}
@@ -121,7 +121,7 @@ def write_plan(project: Project, plan: Plan, standings: dict[str, StageStatus]) 
             keep_edited_files(project, stage)
     specs_folder = project.spec_file("any").parent
     for name in files_under(specs_folder):
-        if name.removesuffix(".json") not in standings:  # The stage is no longer in params.yaml.
+        if name.removesuffix(".json") not in statuses:  # The stage is no longer in params.yaml.
             remove(specs_folder / name)
     for name in RESULT_FOLDERS:  # DVC stages depend on these, and DVC refuses a dependency that does not exist.
         (project.results / name).mkdir(parents=True, exist_ok=True)
@@ -133,6 +133,8 @@ def _write_launch_files(project: Project, plan: Plan, stage: str, status: StageS
     runtime = spec.runtime or plan.params.runtime
     uses_torchrun = spec.runtime is not None
     launch: dict[str, Any] = {
+        "module": KINDS[spec.kind].module,
+        "trains": KINDS[spec.kind].trains,
         "runtime": runtime.chosen(),
         "torchrun": uses_torchrun,
         "code": vars(status.code),
@@ -148,14 +150,15 @@ def _write_launch_files(project: Project, plan: Plan, stage: str, status: StageS
         write_text(project.launch_file(stage).with_suffix(".args"), torchrun_arguments(runtime) + "\n")
 
 
-def plan_for_dvc(project: Project) -> None:
-    """Check the plan and write it out. This is the first stage of dvc.yaml."""
-    plan, standings = check(project)
+def plan_for_dvc(project: Project) -> dict[str, StageStatus]:
+    """Check the plan, write it out, and return each stage's status. This is the first stage of dvc.yaml."""
+    plan, statuses = check(project)
     require_fit(project, plan.params)
-    tell(plan, standings)
-    tell_memory(standings, on_cluster=False)
-    write_plan(project, plan, standings)
+    tell(plan, statuses)
+    tell_memory(statuses, on_cluster=False)
+    write_plan(project, plan, statuses)
     if in_checkout(project.root):  # Its .gitignore has all results, and an experiment leaves out what git ignores.
         write_text(project.results / ".gitignore", "".join(f"!/{name}\n" for name in VERSIONED_BY_GIT))
-    for stage in standings:
+    for stage in statuses:
         keep_aside(project, stage, added_files(project, stage), "DVC empties the folders that it writes")
+    return statuses

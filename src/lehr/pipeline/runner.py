@@ -1,5 +1,9 @@
-"""Running one stage: find its result in the store, or build it there, and publish it."""
+"""Running one stage: find its result in the store, or build it there, and publish it.
 
+Starting up is most of the time of a small stage, so this imports pydantic and torch only for the stages that use them.
+"""
+
+import gc
 import importlib
 import os
 import platform
@@ -7,6 +11,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,14 +21,11 @@ from lehr.console import say, warn
 from lehr.disk import read_json
 from lehr.errors import LehrError, is_out_of_memory
 from lehr.pipeline.context import Context
-from lehr.pipeline.kinds import KINDS
 from lehr.pipeline.project import MANIFEST, REPORT, Project
-from lehr.pipeline.spec import FORMAT, Artefact, Spec
-from lehr.pipeline.stage_secrets import with_secrets
-from lehr.pipeline.startup import lasting
+from lehr.pipeline.spec import FORMAT, Artefact, Spec, with_secrets
 from lehr.pipeline.store.contents import StoreContents, read_record
-from lehr.pipeline.store.entries import Code, Entry
-from lehr.pipeline.store.held_inputs import holding, mismatch
+from lehr.pipeline.store.entries import Entry, holding, mismatch
+from lehr.pipeline.store.publishing import publish
 
 if TYPE_CHECKING:
     from lehr.train.parallel.ranks import Ranks
@@ -32,6 +34,40 @@ _LIBRARIES = (
     *("torch", "numpy", "tokenizers", "pyarrow", "pandas", "scipy"),
     *("transformers", "peft", "gguf", "av", "lm_eval"),
 )
+_version_of = cache(metadata.version)
+
+
+def run_stage(project: Project, stage: str) -> None:
+    """Bring one stage's artefact up to date with its spec file. Under torchrun, every rank calls this."""
+    launch = _read_launch(project, stage)
+    with ExitStack() as held:
+        if launch["torchrun"] and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            context = _claim_together(project, stage, _join(launch, held), held)
+        else:
+            context = _claim_alone(project, stage, held)
+        if context is None:
+            return
+        manifest = _build(context)
+        if context.joined is None or context.joined.leader:
+            _publish(context, context.entry.commit(manifest))
+
+
+def publish_if_cached(project: Project, stage: str) -> bool:
+    """Publish a stage's result if the store has it, and say whether it had."""
+    context, entry = locate(project, stage)
+    with entry.locked():
+        return _published_from_store(context)
+
+
+def build_ahead(project: Project, stage: str) -> None:
+    """Build a stage of one process into the store, for its own job to publish. results/ is that job's to write."""
+    context, entry = locate(project, stage)
+    with entry.locked(), ExitStack() as held:
+        if entry.finished(context.code) is None:
+            _begin(context, held)
+            context.joined = _join(context.launch, held)
+            entry.commit(_build(context))
+            entry.record(ahead=True)
 
 
 def locate(project: Project, stage: str) -> tuple[Context, Entry]:
@@ -39,7 +75,92 @@ def locate(project: Project, stage: str) -> tuple[Context, Entry]:
     launch = _read_launch(project, stage)
     spec = Spec.from_essence(with_secrets(project, read_json(project.spec_file(stage))))
     artefacts = {need.stage: _published(project, need.stage) for need in spec.needs.values()}
-    return _context(project, spec, artefacts, launch)
+    context = Context(project, spec, artefacts, launch)
+    return context, context.entry
+
+
+def _read_launch(project: Project, stage: str) -> dict[str, Any]:
+    launch = read_json(project.launch_file(stage)) if project.launch_file(stage).exists() else {}
+    if "module" not in launch:
+        raise LehrError(f"{stage} has not been planned. Run it through `snakemake` or `dvc repro`.")
+    return launch
+
+
+def _published(project: Project, stage: str) -> Artefact:
+    if not (project.folder(stage) / MANIFEST).exists():
+        raise LehrError(f"{stage} is not built. Run `snakemake --cores all` or `dvc repro`, or fetch it: `dvc pull`.")
+    return Artefact.at(project.folder(stage))
+
+
+def _claim(project: Project, stage: str, held: ExitStack) -> Context | None:
+    """Lock a stage and its inputs, and make it ready for the work. Return None if the store had the result."""
+    context, entry = locate(project, stage)
+    held.enter_context(entry.locked())
+    if _published_from_store(context):
+        return None
+    _begin(context, held)
+    return context
+
+
+def _claim_alone(project: Project, stage: str, held: ExitStack) -> Context | None:
+    """A lone process asks the store before it pays for importing torch."""
+    context = _claim(project, stage, held)
+    if context and context.launch["torchrun"]:
+        context.joined = _join(context.launch, held)
+    elif context and "workload" in context.launch:  # Under torchrun, the launcher has made this check.
+        from lehr.pipeline.memory.limits import require_memory
+
+        require_memory(stage, context.launch)
+    return context
+
+
+def _claim_together(project: Project, stage: str, ranks: "Ranks", held: ExitStack) -> Context | None:
+    """One rank decides for all, since the plan or results/ could change between two ranks' looks at them."""
+
+    def claim_as_json() -> list[Any] | None:
+        context = _claim(project, stage, held)
+        if context is None:
+            return None
+        return [context.spec.essence(), context.launch, _folders(context.artefacts), _folders(context.gated)]
+
+    claim = ranks.lead(claim_as_json)
+    if claim is None:
+        return None
+    essence, launch, needs, gated = claim
+    context = Context(project, Spec.from_essence(with_secrets(project, essence)), _artefacts(needs), launch, ranks)
+    context.gated = _artefacts(gated)
+    return context
+
+
+def _folders(artefacts: dict[str, Artefact]) -> dict[str, str]:
+    return {key: str(artefact.folder) for key, artefact in artefacts.items()}
+
+
+def _artefacts(folders: dict[str, str]) -> dict[str, Artefact]:
+    return {key: Artefact.at(Path(folder)) for key, folder in folders.items()}
+
+
+def _join(launch: dict[str, Any], held: ExitStack) -> "Ranks":
+    """Join the other processes that torchrun has started."""
+    with lasting():
+        from lehr.params.runtime import Runtime
+        from lehr.train.parallel.ranks import join
+
+    runtime = Runtime.model_validate(launch["runtime"])
+    return held.enter_context(join(runtime.threads_each(), accelerator=runtime.accelerator))
+
+
+def _begin(context: Context, held: ExitStack) -> None:
+    """Hold a stage's inputs, warn if it will train steps again, and make its locked entry ready."""
+    held.enter_context(holding_inputs(context))
+    spec = context.spec
+    # A mirror has the same run's checkpoints, or the stage stops.
+    if context.launch["trains"] and not context.runtime.mirror:
+        from lehr.pipeline.forecast import restart_at_hand
+
+        if notice := restart_at_hand(StoreContents(context.project), spec, context.artefacts, context.code):
+            warn(notice)
+    context.entry.begin(context.code, spec, spec.inputs(context.artefacts))
 
 
 @contextmanager
@@ -57,148 +178,24 @@ def holding_inputs(context: Context) -> Iterator[None]:
         yield
 
 
-def publish_if_cached(project: Project, stage: str) -> bool:
-    """Publish a stage's result if the store has it, and say whether it had."""
-    context, entry = locate(project, stage)
-    with entry.locked():
-        return _published_from_store(entry, context.code)
-
-
-def run_stage(project: Project, stage: str) -> None:
-    """Bring one stage's artefact up to date with its spec file. Under torchrun, every rank calls this."""
-    launch = _read_launch(project, stage)
-    several_ranks = launch["torchrun"] and int(os.environ.get("WORLD_SIZE", 1)) > 1
-    with ExitStack() as held:
-        ranks = None
-        if several_ranks:
-            ranks = _join(launch, held)
-            claim = ranks.lead(lambda: _claim(project, stage, held))
-        else:  # A lone process asks the store before it pays for importing torch.
-            claim = _claim(project, stage, held)
-        if claim is None:
-            return
-        if launch["torchrun"] and ranks is None:
-            ranks = _join(launch, held)
-        if not launch["torchrun"] and "workload" in launch:  # Under torchrun, the launcher has made this check.
-            from lehr.pipeline.memory.limits import require_memory
-
-            require_memory(stage, launch)
-
-        needs = {need: Artefact.at(Path(folder)) for need, folder in claim["needs"].items()}
-        spec = Spec.from_essence(with_secrets(project, claim["spec"]))
-        context, entry = _context(project, spec, needs, launch)
-        context.gated = {role: Artefact.at(Path(folder)) for role, folder in claim["gated"].items()}
-        context.joined = ranks
-        manifest = _build(context, entry)
-        if ranks is None or ranks.leader:
-            built = entry.commit(manifest)
-            entry.publish(built)
-            _announce(built)
-
-
-def build_ahead(project: Project, stage: str) -> None:
-    """Build a stage of one process into the store, for its own job to publish. results/ is that job's to write."""
-    context, entry = locate(project, stage)
-    with ExitStack() as held:
-        held.enter_context(entry.locked())
-        if entry.finished(context.code) is not None:
-            return
-        _begin(context, entry, held)
-        context.joined = _join(context.launch, held)
-        entry.commit(_build(context, entry))
-        entry.record(ahead=True)
-
-
-def _claim(project: Project, stage: str, held: ExitStack) -> dict[str, Any] | None:
-    """Lock a stage and its inputs, and return what to build from. Return None if the store had the result.
-
-    One rank decides this for all, since the plan or results/ could change between two ranks' looks at them.
-    """
-    context, entry = locate(project, stage)
-    held.enter_context(entry.locked())
-    if _published_from_store(entry, context.code):
-        return None
-    _begin(context, entry, held)
-    return {
-        "spec": context.spec.essence(),
-        "needs": {need: str(artefact.folder) for need, artefact in context.artefacts.items()},
-        "gated": {role: str(artefact.folder) for role, artefact in context.gated.items()},
-    }
-
-
-def _begin(context: Context, entry: Entry, held: ExitStack) -> None:
-    """Hold a stage's inputs, and make its locked entry ready for the work."""
-    held.enter_context(holding_inputs(context))
-    if KINDS[context.spec.kind].trains:
-        _look_ahead(context)
-    entry.begin(context.code)
-    entry.describe(context.spec, context.spec.inputs(context.artefacts))
-
-
-def _look_ahead(context: Context) -> None:
-    """Warn if a model will train steps again."""
-    from lehr.pipeline.edits.restart import warn_of_restart
-    from lehr.pipeline.edits.resume import StoredTraining, forecast
-
-    store = StoreContents(context.project)
-    ahead = forecast(StoredTraining(store), context.spec, context.spec.inputs(context.artefacts), context.code)
-    warn_of_restart(context, store, ahead)
-
-
-def _read_launch(project: Project, stage: str) -> dict[str, Any]:
-    if not project.launch_file(stage).exists():
-        raise LehrError(f"{stage} has not been planned. Run it through `snakemake` or `dvc repro`.")
-    return read_json(project.launch_file(stage))
-
-
-def _context(
-    project: Project, spec: Spec, artefacts: dict[str, Artefact], launch: dict[str, Any]
-) -> tuple[Context, Entry]:
-    entry = Entry(project, spec.id, spec.fingerprint(artefacts))
-    return Context(project, spec, entry.partial, artefacts, Code(**launch["code"]), launch), entry
-
-
-def _join(launch: dict[str, Any], held: ExitStack) -> "Ranks":
-    """Join the other processes that torchrun has started."""
-    with lasting():
-        from lehr.params.runtime import Runtime
-        from lehr.train.parallel.ranks import join
-
-    runtime = Runtime.model_validate(launch["runtime"])
-    return held.enter_context(join(runtime.threads_each(), accelerator=runtime.accelerator))
-
-
-def _published_from_store(entry: Entry, code: Code) -> bool:
-    found = entry.finished(code)
-    if found is None:
-        return False
-    entry.publish(found)
-    if read_record(entry.folder).get("ahead"):  # To the user it is fresh, although another job has built it.
-        entry.record(ahead=False)
-    else:
-        say(f"{entry.stage}: cached")
-    _announce(found)
-    return True
-
-
-def _build(context: Context, entry: Entry) -> dict[str, Any]:
+def _build(context: Context) -> dict[str, Any]:
     """Do the stage's work, and return its manifest without the list of files."""
     spec = context.spec
     started = time.perf_counter()
-    parent = context.need("model") if "model" in spec.needs else None
-    if parent is not None and parent.status != "done":
-        facts = {"status": "skipped", "reason": f"{parent.manifest['stage']} {parent.status}"}
+    failed = _failed_model(context)
+    if failed is not None:
+        facts = {"status": "skipped", "reason": f"{failed.manifest['stage']} {failed.status}"}
     else:
         with lasting():
-            module = importlib.import_module(KINDS[spec.kind].module)
+            module = importlib.import_module(context.launch["module"])
         with _explaining_out_of_memory(spec.id), _naming_plugins(context):
             facts = module.run(context)
-    versions = {name: metadata.version(name) for name in _LIBRARIES if name in sys.modules}
+    versions = {name: _version_of(name) for name in _LIBRARIES if name in sys.modules}
     return {
         "format": FORMAT,
         "stage": spec.id,
         "status": facts.pop("status", "done"),
-        "fingerprint": entry.fingerprint,
+        "fingerprint": context.entry.fingerprint,
         "spec": spec.essence(),
         "inputs": spec.inputs(context.artefacts),
         "code": context.code.hash,
@@ -206,6 +203,12 @@ def _build(context: Context, entry: Entry) -> dict[str, Any]:
         "seconds": round(time.perf_counter() - started, 3),
         "facts": facts,
     }
+
+
+def _failed_model(context: Context) -> Artefact | None:
+    """Return a need that diverged or was skipped: the stage's `model`, or for training any other, such as a teacher."""
+    roles = [role for role in context.spec.needs if role == "model" or context.launch["trains"]]
+    return next((need for need in map(context.need, roles) if need.status != "done"), None)
 
 
 def _naming_plugins(context: Context) -> AbstractContextManager[None]:
@@ -228,15 +231,40 @@ def _explaining_out_of_memory(stage: str) -> Iterator[None]:
         raise LehrError(f"{stage} ran out of memory, of which `lehr plan` estimates its need: {cause}") from None
 
 
-def _published(project: Project, stage: str) -> Artefact:
-    if not (project.folder(stage) / MANIFEST).exists():
-        raise LehrError(f"{stage} is not built. Run `snakemake --cores all` or `dvc repro`, or fetch it: `dvc pull`.")
-    return Artefact.at(project.folder(stage))
+def _published_from_store(context: Context) -> bool:
+    entry = context.entry
+    found = entry.finished(context.code)
+    if found is None:
+        return False
+    if read_record(entry.folder).get("ahead"):  # To the user it is fresh, although another job has built it.
+        entry.record(ahead=False)
+    else:
+        say(f"{entry.stage}: cached")
+    _publish(context, found)
+    return True
 
 
-def _announce(artefact: Artefact) -> None:
-    """Say what the user must know of a result, also when it came from the store."""
+def _publish(context: Context, artefact: Artefact) -> None:
+    """Link a result into results/, and say what the user must know of it."""
+    publish(context.project, context.spec.id, artefact)
     if artefact.status != "done":
-        warn(f"{artefact.manifest['stage']} {artefact.status}: {artefact.facts['reason']}")
+        warn(f"{context.spec.id} {artefact.status}: {artefact.facts['reason']}")
     if message := artefact.facts.get("message"):
         say(message)
+
+
+@contextmanager
+def lasting() -> Iterator[None]:
+    """Turn the garbage collector off for a block that imports much, and hide what then exists from later collections.
+
+    Modules last as long as the process, so looking for garbage in them is wasted. Where torch is imported, this saves
+    about a second, half of it at exit.
+    """
+    modules = len(sys.modules)
+    gc.disable()
+    try:
+        yield
+    finally:
+        if len(sys.modules) > modules:
+            gc.freeze()
+        gc.enable()

@@ -1,5 +1,11 @@
-"""What a stage is to do, and the record of what it did."""
+"""What a stage is to do, and the record of what it did.
 
+A stored spec has the secrets of its URLs only as masks (see `lehr.url_secrets`). A stage puts them back as it reads its
+spec. It finds them in the environment that it got from Snakemake, whose `--config` is in no file, or in params.yaml.
+"""
+
+import json
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -8,15 +14,16 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from lehr.disk import digest, read_json
-from lehr.pipeline.kinds import KINDS
-from lehr.pipeline.project import MANIFEST
-from lehr.url_secrets import masked
+from lehr.errors import LehrError
+from lehr.pipeline.project import MANIFEST, Project
+from lehr.url_secrets import masked, masks_in, unmasked
 
 if TYPE_CHECKING:
     from lehr.params.runtime import Runtime
     from lehr.pipeline.memory.estimate import Workload
 
 FORMAT = 2
+_SECRETS = "LEHR_URL_SECRETS"
 # Timings, and the names of files that were left out, differ between two equal results.
 _LOGS = re.compile(r"train(-\d{6}-[0-9a-f]{12})?\.jsonl|checkpoint\.json|dropped\.jsonl")
 
@@ -64,6 +71,8 @@ class Spec:
     @classmethod
     def new(cls, id: str, kind: str, *fields: Any, **named_fields: Any) -> "Spec":
         """A spec at its kind's present revision. The other arguments are the fields from `settings` on."""
+        from lehr.pipeline.kinds import KINDS  # This imports pydantic, which the smallest stages do without.
+
         return cls(id, kind, KINDS[kind].revision, *fields, **named_fields)
 
     @property
@@ -137,3 +146,33 @@ class Artefact:
         read = {p.name: s for p, s in paths.items() if fnmatchcase(str(p.parent), need.folder)}
         read = {name: checksum for name, checksum in read.items() if not _LOGS.fullmatch(name)}
         return digest([self.status, read])
+
+
+def hand_down_secrets(settings: dict[str, Any]) -> None:
+    """Make the secrets in some settings known to the processes that this one starts."""
+    secrets = _handed_down()
+    masked(settings, secrets)
+    if secrets:
+        os.environ[_SECRETS] = json.dumps(secrets)
+
+
+def with_secrets(project: Project, stored: Any) -> Any:
+    """Return what was read from a spec file or a list of shards, with its URLs as the user wrote them."""
+    masks = masks_in(stored)
+    if not masks:
+        return stored
+    secrets = _handed_down()
+    if not masks <= secrets.keys():
+        from lehr.params.load import read_yaml  # This imports pydantic, which the smallest stages do without.
+
+        masked(read_yaml(project.root / "params.yaml"), secrets)
+    unknown = masks - secrets.keys()
+    if unknown:
+        raise LehrError(
+            f"params.yaml no longer has the URL whose secret part is masked as {min(unknown)}. Run the pipeline again."
+        )
+    return unmasked(stored, secrets)
+
+
+def _handed_down() -> dict[str, str]:
+    return json.loads(os.environ.get(_SECRETS, "{}"))

@@ -2,17 +2,15 @@
 
 from dataclasses import dataclass, field, replace
 
-from lehr.pipeline.edits.changes import input_change, own_change
-from lehr.pipeline.edits.outputs import Foresight
-from lehr.pipeline.edits.restart import NO_FULL_CHECKPOINT, latest_training, restart_notice
-from lehr.pipeline.edits.resume import Forecast
+from lehr.pipeline.changes import change_since
+from lehr.pipeline.forecast import NO_FULL_CHECKPOINT, Forecast, Forecaster, first_of, latest_training, restart_notice
 from lehr.pipeline.kinds import KINDS
 from lehr.pipeline.plan.build import Plan
 from lehr.pipeline.project import Project, in_checkout
 from lehr.pipeline.spec import Artefact, Spec
-from lehr.pipeline.store.code_hash import code_hashes
 from lehr.pipeline.store.contents import StoreContents, artefact_if_any
 from lehr.pipeline.store.entries import Code, Entry
+from lehr.pipeline.store.hashes import code_hashes
 from lehr.pipeline.store.locks import store_lock
 
 
@@ -45,13 +43,14 @@ class StageStatus:
 
 def stage_statuses(project: Project, plan: Plan) -> dict[str, StageStatus]:
     """Return each stage's status. Intact results that the store lacks are linked into it on the way."""
-    hashes = code_hashes((spec.kind for spec in plan.specs.values()), project.work / "cache" / "code.json")
+    modules = {stage: KINDS[spec.kind].module for stage, spec in plan.specs.items()}
+    hashes = code_hashes(modules.values(), project.work / "cache" / "code.json")
     automatic = "ask" if in_checkout(project.root) else "keep"
     statuses: dict[str, StageStatus] = {}
     cached: dict[str, Artefact] = {}
     for stage, spec in plan.specs.items():
         policy = (spec.runtime or plan.params.runtime).on_code_change
-        code = Code(hashes[spec.kind], automatic if policy == "auto" else policy)
+        code = Code(hashes[modules[stage]], automatic if policy == "auto" else policy)
         status = statuses[stage] = _look_up(project, spec, code, cached)
         if status.artefact:
             cached[stage] = status.artefact
@@ -60,11 +59,11 @@ def stage_statuses(project: Project, plan: Plan) -> dict[str, StageStatus]:
         if folder.is_dir() and f"models/{folder.name}" not in statuses:
             _adopt_published(project, f"models/{folder.name}")
     # The store is listed only now, when it has all that results/ had.
-    foresight = Foresight(StoreContents(project), dict(cached))
+    forecaster = Forecaster(StoreContents(project), dict(cached))
     causes: dict[str, str] = {}
     for stage, status in statuses.items():
         if status.state != "cached":
-            statuses[stage] = _explained(status, foresight, causes)
+            statuses[stage] = _explained(status, forecaster, causes)
     return statuses
 
 
@@ -89,7 +88,7 @@ def _adopt_published(project: Project, stage: str) -> Artefact | None:
     published = artefact_if_any(project.folder(stage))
     if published is None or published.manifest["stage"] != stage:  # The user may have copied another's folder.
         return None
-    entry = Entry(project, stage, published.manifest["fingerprint"])
+    entry = Entry.of(project, published)
     if entry.altered_files(published):
         return None
     with store_lock(project):
@@ -97,48 +96,44 @@ def _adopt_published(project: Project, stage: str) -> Artefact | None:
     return published
 
 
-def _explained(status: StageStatus, foresight: Foresight, causes: dict[str, str]) -> StageStatus:
+def _explained(status: StageStatus, forecaster: Forecaster, causes: dict[str, str]) -> StageStatus:
     """Add to the status of a stage that is not cached why it must run and, if it trains, from which step.
 
     `causes` gathers, by stage, the edit that makes each one run. A later stage quotes that of the one it waits for.
     """
-    spec, store = status.spec, foresight.store
+    spec, store = status.spec, forecaster.store
     trains = KINDS[spec.kind].trains
-    foresight.foresee(spec, status.code)
+    forecaster.foresee(spec, status.code)
     earlier = latest_training(store, spec.id) if trains else None
     published = artefact_if_any(store.project.folder(spec.id))
-    if earlier is not None and earlier.essence is not None:
-        change = own_change(earlier.essence, spec) or input_change(store, earlier.inputs, spec, foresight.content)
+    if earlier is not None and (earlier.essence is not None or published is None):
+        change = change_since(store, earlier.essence, earlier.inputs, spec, forecaster.content)
     elif published is not None:
-        before = published.manifest
-        change = own_change(before["spec"], spec) or input_change(store, before["inputs"], spec, foresight.content)
+        change = change_since(store, published.manifest["spec"], published.manifest["inputs"], spec, forecaster.content)
     else:
-        change = "new" if earlier is None else "its settings or its data changed"
+        change = "new"
 
     why = cause = change or status.why
     if status.state == "resumable":
         why = status.why
     elif not change and status.entry is None:
         needs = [need.stage for need in spec.needs.values()]
-        waiting = next(stage for stage in needs if stage in causes)
-        waiting = next((foresight.unknown[stage] for stage in needs if stage in foresight.unknown), waiting)
+        waiting = first_of(forecaster.unknown, needs) or next(stage for stage in needs if stage in causes)
         why = f"if {waiting} changes"
         cause = causes[waiting]
-    causes[spec.id] = cause if not change else _located(spec.id, cause)
+    if change == "new":
+        causes[spec.id] = f"{spec.id} is new"
+    else:
+        causes[spec.id] = f"in {spec.id}, {change}" if change else cause
 
     reuses = set()
     if trains:
-        forecast = foresight.training(spec, status.code, earlier)
-        reuses = {attempt.folder.parent.name for attempt in forecast.reused}
+        forecast = forecaster.training(spec, status.code, earlier)
+        reuses = {attempt.entry.name for attempt in forecast.reused}
         if why == "new" and forecast.reused and forecast.share_left < 1:
             why = f"new, with checkpoints of {forecast.reused[0].stage}"
         lost_by = NO_FULL_CHECKPOINT if status.state == "resumable" and not change else cause
-        status = replace(status, forecast=forecast, restart=restart_notice(spec.id, earlier, forecast, lost_by))
-    if spec.id in foresight.content:
-        reuses.add(foresight.content[spec.id].manifest["fingerprint"])
+        status = replace(status, forecast=forecast, restart=restart_notice(earlier, forecast, lost_by))
+    if spec.id in forecaster.content:
+        reuses.add(forecaster.content[spec.id].manifest["fingerprint"])
     return replace(status, why=why, reuses=reuses)
-
-
-def _located(stage: str, change: str) -> str:
-    """Word one stage's change for the messages about later ones."""
-    return f"{stage} is new" if change == "new" else f"in {stage}, {change}"

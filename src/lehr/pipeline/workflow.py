@@ -15,8 +15,7 @@ from lehr.pipeline.dvc_file import UPDATE_ADVICE
 from lehr.pipeline.engines import check, tell, tell_how_to_share, tell_memory, write_plan
 from lehr.pipeline.kinds import RULES
 from lehr.pipeline.project import MANIFEST, REPORT, TEMPLATE, Project
-from lehr.pipeline.runner import run_stage
-from lehr.pipeline.startup import lasting
+from lehr.pipeline.runner import lasting, run_stage
 from lehr.pipeline.store.contents import artefact_if_any
 from lehr.pipeline.store.locks import try_lock
 

@@ -35,6 +35,21 @@ class Attempt:
     """None while it is unfinished."""
 
     @property
+    def entry(self) -> Path:
+        """Its fingerprint's folder."""
+        return self.folder.parent
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        """What that folder's stage.json says."""
+        return read_record(self.entry)
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What its stage has reported or, while it is unfinished, recorded."""
+        return self.artefact.facts if self.artefact else self.record
+
+    @property
     def checkpoints(self) -> Path:
         """The folder that has its checkpoints, if it trains."""
         return self.folder / "checkpoints"
@@ -47,7 +62,7 @@ class Attempt:
     @property
     def last_step(self) -> int:
         """The step of its newest checkpoint, or 0."""
-        return int(self.saved[-1].name.split("-")[1]) if self.saved else 0
+        return step_of(self.saved[-1]) if self.saved else 0
 
     @property
     def last_used(self) -> float:
@@ -59,20 +74,12 @@ class Attempt:
     @property
     def planned_steps(self) -> int:
         """The steps that a fine-tune's examples come to, or 0 if that is not recorded."""
-        return self._recorded().get("planned_steps", 0)
+        return self.facts.get("planned_steps", 0)
 
     @property
     def checkpoint_keys(self) -> list[str]:
         """The `run_key`s that its checkpoints are named by, where a migration has noted that they are not today's."""
-        return self._recorded().get("checkpoint_keys", [])
-
-    @property
-    def is_experiment(self) -> bool:
-        """Whether a temporary copy of the project did the work, as for `dvc exp run --temp`."""
-        return read_record(self.folder.parent).get("experiment", False)
-
-    def _recorded(self) -> dict[str, Any]:
-        return self.artefact.facts if self.artefact else read_record(self.folder.parent)
+        return self.facts.get("checkpoint_keys", [])
 
 
 class StoreContents:
@@ -98,9 +105,18 @@ class StoreContents:
             self._attempts[stage] = [attempt for attempt in found if attempt is not None]
         return self._attempts[stage]
 
+    def results(self, stage: str) -> list[Artefact]:
+        """List a stage's finished results, under any settings."""
+        return [attempt.artefact for attempt in self.attempts(stage) if attempt.artefact]
+
     def attempts_under(self, prefix: str) -> list[Attempt]:
         """List the attempts of every stage whose id starts with a prefix, such as `models/`."""
         return [attempt for stage in self.folders if stage.startswith(prefix) for attempt in self.attempts(stage)]
+
+
+def step_of(checkpoint: Path) -> int:
+    """Return the step in the name of a checkpoint's folder."""
+    return int(checkpoint.name.split("-")[1])
 
 
 def read_record(folder: Path) -> dict[str, Any]:

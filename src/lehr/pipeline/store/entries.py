@@ -6,23 +6,28 @@ and either engine reuse what the other built.
     .work/FINGERPRINT/stage.json    which stage this is, with its spec, and which code the unfinished work is from
     .work/FINGERPRINT/partial/      unfinished work
     .work/FINGERPRINT/built-CODE/   a finished artefact, for each version of the code that built one
+
+A running stage reads its inputs from here too. results/ is no place to read from: a second engine, or an edit and a
+second command, can replace anything there.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lehr.console import say
-from lehr.disk import digest, file_digest, files_under, flush, remove, write_json
+from lehr.disk import digest, file_digest, files_under, flush, read_json, remove, write_json
 from lehr.errors import LehrError
 from lehr.pipeline.project import MANIFEST, Project
-from lehr.pipeline.spec import FORMAT, Artefact, Spec
-from lehr.pipeline.store.contents import RECORD, UNKNOWN, StoreContents, artefact_if_any, read_record
-from lehr.pipeline.store.file_hashes import remembered
-from lehr.pipeline.store.locks import try_lock, wait_for_lock
-from lehr.pipeline.store.publishing import keep_aside, link_artefact, publish, unpublish
+from lehr.pipeline.spec import FORMAT, Artefact, Need, Spec
+from lehr.pipeline.store.contents import RECORD, UNKNOWN, Attempt, StoreContents, artefact_if_any, read_record
+from lehr.pipeline.store.hashes import remembered
+from lehr.pipeline.store.locks import reading, store_lock, try_lock, wait_for_lock
+from lehr.pipeline.store.publishing import keep_aside, link_artefact, unpublish
+
+Artefacts = dict[str, Artefact]
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,10 @@ class Code:
         """Whether work by that code counts."""
         return self.policy == "keep" or built_by == self.hash
 
+    def accepted(self, attempts: Iterable[Attempt]) -> list[Attempt]:
+        """List the attempts that count."""
+        return [attempt for attempt in attempts if self.accepts(attempt.code)]
+
 
 class Entry:
     """One fingerprint's folder in the store. The runner builds a result in it, and the plan asks it what is there."""
@@ -47,6 +56,11 @@ class Entry:
         self.fingerprint = fingerprint
         self.folder = project.work / fingerprint
         self.partial = self.folder / "partial"
+
+    @classmethod
+    def of(cls, project: Project, artefact: Artefact) -> "Entry":
+        """The entry in which a result belongs."""
+        return cls(project, artefact.manifest["stage"], artefact.manifest["fingerprint"])
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -102,16 +116,14 @@ class Entry:
             )
         return False
 
-    def begin(self, code: Code) -> None:
+    def begin(self, code: Code, spec: Spec, inputs: dict[str, str]) -> None:
         """Make `partial` ready: as the last attempt left it if that is resumable, and else empty."""
         if not self.resumable(code):
             remove(self.partial)
         self.partial.mkdir(parents=True, exist_ok=True)
-        self.record(format=FORMAT, code=code.hash, experiment=self.project.root != self.project.home)
-
-    def describe(self, spec: Spec, inputs: Mapping[str, str]) -> None:
-        """Record what the unfinished work is of, so that a later plan can tell what has changed since."""
-        self.record(spec=spec.essence(), inputs=dict(inputs))
+        # From the spec and the inputs, a later plan tells what has changed since.
+        is_experiment = self.project.root != self.project.home
+        self.record(format=FORMAT, code=code.hash, experiment=is_experiment, spec=spec.essence(), inputs=inputs)
 
     def commit(self, manifest: dict[str, Any]) -> Artefact:
         """List the files of `partial` in a manifest, and make it a finished artefact in one step."""
@@ -149,10 +161,6 @@ class Entry:
             self.record(code=artefact.manifest["code"])
         return Artefact(target, artefact.manifest)
 
-    def publish(self, artefact: Artefact) -> None:
-        """Link a finished artefact into results/."""
-        publish(self.project, self.stage, artefact)
-
     def record(self, **values: Any) -> None:
         """Add to stage.json."""
         write_json(self.folder / RECORD, {"code": UNKNOWN} | read_record(self.folder) | {"stage": self.stage} | values)
@@ -169,13 +177,62 @@ def keep_edited_files(project: Project, stage: str) -> None:
     if not present:
         return
     # Git and DVC put other versions of lehr's own files here, as on a change of branch. Those are not edits.
-    listings = [each.artefact.manifest["files"] for each in StoreContents(project).attempts(stage) if each.artefact]
+    listings = [result.manifest["files"] for result in StoreContents(project).results(stage)]
     written_by_lehr = {listed["sha256"] for listing in listings for listed in listing.values()}
     edited = [name for name in present if file_digest(published.folder / name) not in written_by_lehr]
     keep_aside(project, stage, edited, "it has been changed, and lehr will remove it")
 
 
-def shelves(project: Project, code: Code) -> list[Path]:
-    """List every folder of checkpoints that a run may borrow from."""
-    attempts = StoreContents(project).attempts_under("models/")
-    return [attempt.checkpoints for attempt in attempts if code.accepts(attempt.code) and attempt.checkpoints.is_dir()]
+@contextmanager
+def holding(project: Project, spec: Spec, needs: Mapping[str, Artefact]) -> Iterator[tuple[Artefacts, Artefacts]]:
+    """Give the store's copies of a stage's needs, by stage, and of what its gate recorded, by role.
+
+    Nothing deletes them until the block ends.
+    """
+    with ExitStack() as held:
+        with store_lock(project):
+            stored = {stage: _stored_copy(project, stage, [artefact]) for stage, artefact in needs.items()}
+            gated = behind_gate(project, stored[spec.needs["gate"].stage]) if "gate" in spec.needs else {}
+            fingerprints = {artefact.manifest["fingerprint"] for artefact in (*stored.values(), *gated.values())}
+            held.enter_context(reading(project, spec.id, fingerprints))
+        yield stored, gated
+
+
+def behind_gate(project: Project, gate: Artefact) -> Artefacts:
+    """Find in the store the very results that a gate recorded, by role."""
+    contents = StoreContents(project)
+    found = {}
+    for role, recorded in read_json(gate.folder / "inputs.json").items():
+        need = Need(**gate.manifest["spec"]["needs"][role])
+        candidates = (each for each in _versions(contents, need.stage) if each.digest(need) == recorded["digest"])
+        found[role] = _stored_copy(project, need.stage, candidates)
+    return found
+
+
+def mismatch(needs: Mapping[str, Artefact]) -> str | None:
+    """Say which of a stage's needs was built on another version of one of the others, if any was."""
+    for stage, artefact in needs.items():
+        for role, values in artefact.manifest["spec"]["needs"].items():
+            need = Need(**values)
+            if need.stage in needs and needs[need.stage].digest(need) != artefact.manifest["inputs"][role]:
+                return f"{need.stage} has been replaced since {stage} was built on it"
+    return None
+
+
+def _versions(contents: StoreContents, stage: str) -> Iterator[Artefact]:
+    """Yield a stage's finished results. The published one is nearly always the one wanted, so it comes first."""
+    published = artefact_if_any(contents.project.folder(stage))
+    if published is not None:
+        yield published
+    yield from contents.results(stage)
+
+
+def _stored_copy(project: Project, stage: str, candidates: Iterable[Artefact]) -> Artefact:
+    """Return the store's copy of the first of some results that is intact."""
+    for artefact in candidates:
+        if stored := Entry.of(project, artefact).adopt(artefact):
+            return stored
+    raise LehrError(
+        f"{stage} is missing, damaged, or no longer what this stage was planned on. Run the pipeline again, which "
+        "rebuilds it, or fetch it with `dvc pull`."
+    )

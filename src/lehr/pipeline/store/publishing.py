@@ -65,7 +65,7 @@ def added_files(project: Project, stage: str) -> list[str]:
     if not present:
         return []
     # Snakemake deletes the manifest before it runs a stage. The store still has the result.
-    earlier = [attempt.artefact for attempt in StoreContents(project).attempts(stage) if attempt.artefact]
+    earlier = StoreContents(project).results(stage)
     return [name for name in present if not any(_has_file(artefact, name, folder / name) for artefact in earlier)]
 
 

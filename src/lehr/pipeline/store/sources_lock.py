@@ -13,7 +13,7 @@ from lehr.disk import digest, read_json, write_json
 from lehr.errors import LehrError, MissingFiles
 from lehr.migrations.older_values import without_date
 from lehr.pipeline.project import Project
-from lehr.pipeline.store.file_hashes import remembered
+from lehr.pipeline.store.hashes import remembered
 from lehr.url_secrets import masked_url
 
 FORMAT = 2
