@@ -1,7 +1,5 @@
 # FORWARD lehr.pipeline.spec
 # ruff: noqa
 # fmt: off
-from lehr.pipeline.spec import _VARIABLE  # MOVED
-from lehr.pipeline.spec import _handed_down  # MOVED
 from lehr.pipeline.spec import hand_down_secrets  # MOVED
 from lehr.pipeline.spec import with_secrets  # MOVED

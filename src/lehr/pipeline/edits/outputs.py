@@ -1,4 +1,4 @@
 # FORWARD lehr.pipeline.forecast
 # ruff: noqa
 # fmt: off
-from lehr.pipeline.forecast import Foresight  # MOVED
+from lehr.pipeline.forecast import Forecaster  # MOVED
