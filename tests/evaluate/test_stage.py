@@ -92,9 +92,8 @@ def test_each_held_out_example_has_the_loss_that_it_has_alone(built, packed):
         examples.append(Example(ids=ids, loss=loss, key=0, where=""))
         logits = model.logits(torch.tensor(ids[None, :-1]))[0].detach()
         nats = F.cross_entropy(logits, torch.tensor(ids[1:]), reduction="none").numpy()
-        alone.append((nats[loss[1:]].sum(), loss[1:].sum()))
-    found = example_losses(model, examples, Ranks(), packed)
-    assert np.array(sorted(found.T.tolist())) == pytest.approx(np.array(sorted(alone)), rel=1e-4)
+        alone.append(nats[loss[1:]].sum())
+    assert example_losses(model, examples, Ranks(), packed) == pytest.approx(dict(enumerate(alone)), rel=1e-4)
 
 
 def test_a_card_counts_a_trunk_only_up_to_where_its_cooldown_branches(copied):

@@ -167,6 +167,14 @@ def test_old_results_and_an_old_lock_that_come_back_are_upgraded_again(later):
     assert to_do(later) == left
 
 
+def test_a_plan_in_which_nothing_has_changed_reads_no_manifest_for_the_migration(later, monkeypatch):
+    for _ in range(2):  # The first moves the store's folders.
+        later.standings()
+    monkeypatch.setattr("lehr.migrations.projects._read", None)
+    (later.root / "sources.lock").unlink()
+    assert settings(later, "models/plain")["recipe"] is None
+
+
 def test_gc_spares_all_that_was_upgraded(later):
     left = to_do(later)
     collect_garbage(later.project, confirm=lambda models: True)

@@ -5,7 +5,6 @@ pair's margin is the chosen reply's reward less the rejected one's, and its loss
 """
 
 import hashlib
-import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -19,19 +18,18 @@ from torch import Tensor, nn
 
 from lehr.analysis.intervals import Array, Scored, difference, uncertainty
 from lehr.analysis.scores import Score
-from lehr.console import Progress, say
+from lehr.console import say
 from lehr.data.sft.examples import Example
 from lehr.data.sft.preferences import PreferencePair
 from lehr.disk import digest, read_json, write_json
-from lehr.errors import LehrError, is_out_of_memory
+from lehr.errors import LehrError
 from lehr.methods.fine_tuning import FineTuning
 from lehr.model.language_model import Batch, LanguageModel
 from lehr.model.loss import differentiable_losses, rows_at_once
 from lehr.params.methods import Dpo
 from lehr.pipeline.context import Context
 from lehr.train.job import Evaluator
-from lehr.train.loaders.pairs_feed import SCORED_AT_ONCE, EpochOrder, Row, collate, layouts, pack, sums_by_example
-from lehr.train.parallel.ranks import Ranks
+from lehr.train.loaders.pairs_feed import EpochOrder, collate, example_losses, pack
 
 _LR_SHARE = 0.1  # Of a supervised fine-tune's. The loss is of sums over replies, so a small change moves it far.
 _SIMILAR_LENGTH = 0.8  # Without packing, a pair joins a pass if it is at least this share of the longest there.
@@ -185,8 +183,7 @@ class Rewards(Evaluator):
     def _margins(self, model: LanguageModel, pairs: Sequence[PreferencePair]) -> Array:
         """Return by how much each held-out pair's chosen reply is rewarded above its rejected one."""
         reference = np.stack([self.held_out_reference[id(pair)] for pair in pairs])
-        now = log_probabilities(model, pairs, self.tuning.context.ranks, self.tuning.packed)
-        rewards = self.beta * (now - reference)
+        rewards = self.beta * (log_probabilities(model, pairs, self.tuning) - reference)
         return rewards[:, 0] - rewards[:, 1]
 
     def _reference(self, model: LanguageModel, pairs: Sequence[PreferencePair]) -> Array:
@@ -201,7 +198,7 @@ class Rewards(Evaluator):
         cached = ranks.lead(lambda: read_json(file) if file.exists() else None)
         if cached is not None:
             return np.array(cached)
-        reference = log_probabilities(model, pairs, ranks, tuning.packed, f"{context.spec.name}, its reference")
+        reference = log_probabilities(model, pairs, tuning, f"{context.spec.name}, its reference")
         unscored = np.flatnonzero(~np.isfinite(reference).all(1))
         if len(unscored):
             raise LehrError(
@@ -222,46 +219,13 @@ def _digest_of(examples: Sequence[Example]) -> str:
     return sha256.hexdigest()[:32]
 
 
-@torch.no_grad()
 def log_probabilities(
-    model: LanguageModel, pairs: Sequence[PreferencePair], ranks: Ranks, packed: int, label: str | None = None
+    model: LanguageModel, pairs: Sequence[PreferencePair], tuning: FineTuning, label: str | None = None
 ) -> Array:
-    """Return [pairs, 2]: the log-probability of each chosen and each rejected reply. Every rank calls this.
-
-    The batches do not depend on the number of ranks, so neither does the result. A reply that does not fit in memory
-    gets NaN. With a `label`, the progress is shown.
-    """
+    """Return [pairs, 2]: the log-probability of each chosen and each rejected reply, or NaN if it does not fit."""
     sequences = [side for pair in pairs for side in pair.sides]
-    place = {id(sequence): index for index, sequence in enumerate(sequences)}
-    max_tokens = SCORED_AT_ONCE[ranks.device.type]
-    batches_here = list(layouts(sequences, max_tokens, max_tokens, packed))[ranks.rank :: ranks.size]
-    progress = Progress(label or "", len(batches_here))
-    found: dict[int, float] = {}
-    for number, rows in enumerate(batches_here, 1):
-        places = (place[id(sequence)] for row in rows for sequence in row)
-        found.update(zip(places, _scored(model, rows, ranks.device), strict=True))
-        if label:
-            progress.update(number)
-
-    result = np.full(len(sequences), np.nan)
-    for from_one_rank in ranks.gather(found):
-        result[list(from_one_rank)] = list(from_one_rank.values())
-    return result.reshape(-1, 2)
-
-
-def _scored(model: LanguageModel, rows: list[Row], device: torch.device) -> list[float]:
-    """Return the log-probability of each reply in some rows. If they do not fit in memory, each half goes alone."""
-    batch = collate(rows)
-    try:
-        nats, _ = sums_by_example(batch, model(batch.to(device), per_token=True).cpu())
-        return (-nats).tolist()
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-    if len(rows) == 1:
-        return [math.nan] * len(rows[0])
-    half = len(rows) // 2
-    return _scored(model, rows[:half], device) + _scored(model, rows[half:], device)
+    losses = example_losses(model, sequences, tuning.context.ranks, tuning.packed, label)
+    return -np.array([losses.get(index, np.nan) for index in range(len(sequences))]).reshape(-1, 2)
 
 
 def _mean_loss(margins: Array) -> float:

@@ -207,7 +207,11 @@ class CompletionLoss(Evaluator):
         return losses if losses[1].sum() and np.isfinite(losses).all() else None
 
     def _losses(self, model: LanguageModel, examples: Sequence[Example]) -> Array:
-        return example_losses(model, examples, self.tuning.context.ranks, self.tuning.packed)
+        """Return [2, examples]: the summed loss of each one that fits in memory, and its tokens that carry loss."""
+        losses = example_losses(model, examples, self.tuning.context.ranks, self.tuning.packed)
+        if left_out := len(examples) - len(losses):
+            warn(f"{left_out:,} held-out examples do not fit in memory, and are left out of the score.")
+        return np.array([list(losses.values()), [examples[index].loss.sum() for index in losses]], dtype=float)
 
 
 def _mean(losses: Array | None) -> float | None:

@@ -25,6 +25,7 @@ from lehr.pipeline.project import MANIFEST, Project
 from lehr.pipeline.spec import FORMAT, Artefact, Spec
 from lehr.pipeline.stage_secrets import with_secrets
 from lehr.pipeline.store.contents import RECORD, StoreContents, artefact_if_any, read_record
+from lehr.pipeline.store.file_hashes import remembered
 from lehr.pipeline.store.locks import is_held, readers, store_lock
 from lehr.pipeline.store.sources_lock import Lock
 from lehr.url_secrets import masked_url
@@ -36,42 +37,56 @@ def upgrade(project: Project, params: Params, lock: Lock) -> None:
     """Upgrade what the project has stored, and note in `lock` the defaults under which it was built."""
     if lock.stored_format == 1:
         _upgrade_lock(project, params, lock)
-    descriptions = _descriptions(project)
-    if any(description.get("format", 1) < FORMAT for description in descriptions.values()):
+    notes = _notes(project)
+    if any(note["format"] < FORMAT for note in notes.values()):
         with store_lock(project):
-            descriptions = _upgrade_all(project)
-    for file, description in descriptions.items():
-        if "defaults" not in description:
-            continue
-        if description["defaults"]:
-            lock.defaults.setdefault(description["stage"], {}).update(description["defaults"])
+            _upgrade_all(project)
+        notes = _notes(project)
+    for file, note in notes.items():
+        if note.get("defaults"):
+            lock.defaults.setdefault(note["stage"], {}).update(note["defaults"])
         if file.is_relative_to(project.work):
-            _move(project, project.work / file.relative_to(project.work).parts[0], description["fingerprint"])
+            _move(project, project.work / file.relative_to(project.work).parts[0], note["fingerprint"])
 
 
-def _descriptions(project: Project) -> dict[Path, Values]:
-    """Return the manifest of each result, and the record of each unfinished stage, by their files."""
-    found = {}
-    for manifest in (*project.work.glob(f"*/built-*/{MANIFEST}"), *project.results.glob(f"**/{MANIFEST}")):
-        artefact = artefact_if_any(manifest.parent)
-        is_users_copy = artefact and manifest.is_relative_to(project.results) and not _is_in_place(project, artefact)
-        if artefact and not is_users_copy:
-            found[manifest] = artefact.manifest
-    for file in project.work.glob(f"*/{RECORD}"):
-        record = read_record(file.parent)
-        is_half_trained = "stage" in record and any(file.parent.glob("partial/checkpoints/step-*"))
-        if is_half_trained or "defaults" in record:  # The latter was half trained when it was upgraded.
-            found[file] = record
-    return found
+def _notes(project: Project) -> dict[Path, Values]:
+    """Return the head of each manifest and record that is old, or that was once. Unchanged files are not read again."""
+    in_store = [*project.work.glob(f"*/built-*/{MANIFEST}"), *project.work.glob(f"*/{RECORD}")]
+    published = [file for depth in ("", "*/*/", "*/*/*/") for file in project.results.glob(depth + MANIFEST)]
+    notes = {}
+    with remembered(project.work / "cache" / "formats.json", _note) as note_of:
+        for file in in_store + published:
+            with suppress(FileNotFoundError):  # Another command has just moved or replaced it.
+                if (note := note_of(file)) and _matters(project, file, note):
+                    notes[file] = note
+    return notes
 
 
-def _is_in_place(project: Project, artefact: Artefact) -> bool:
-    return project.folder(artefact.manifest["stage"]) == artefact.folder
+def _note(file: Path) -> Values | None:
+    description = {"format": 1} | _read(file)
+    if "stage" not in description or (description["format"] >= FORMAT and "defaults" not in description):
+        return None
+    return {key: description.get(key) for key in ("format", "stage", "fingerprint", "defaults")}
 
 
-def _upgrade_all(project: Project) -> dict[Path, Values]:
-    descriptions = _descriptions(project)  # Again, since another command may have upgraded them meanwhile.
-    old = {file: each for file, each in descriptions.items() if each.get("format", 1) < FORMAT}
+def _read(file: Path) -> Values:
+    """Return a manifest or a record. One that is torn, or another program's, is empty."""
+    if file.name == RECORD:
+        return read_record(file.parent)
+    artefact = artefact_if_any(file.parent)
+    return artefact.manifest if artefact else {}
+
+
+def _matters(project: Project, file: Path, note: Values) -> bool:
+    if file.name == RECORD:  # It must be of work that is half trained, or that was when it was upgraded.
+        return note["format"] >= FORMAT or any(file.parent.glob("partial/checkpoints/step-*"))
+    is_users_copy = file.is_relative_to(project.results) and project.folder(note["stage"]) != file.parent
+    return not is_users_copy
+
+
+def _upgrade_all(project: Project) -> None:
+    # They are listed again, since another command may have upgraded them meanwhile.
+    old = {file: _read(file) for file, note in _notes(project).items() if note["format"] < FORMAT}
     if any(file.is_relative_to(project.work) for file in old):
         _require_idle(project)
     new = {file: _upgraded(project, file, description) for file, description in old.items()}
@@ -83,7 +98,6 @@ def _upgrade_all(project: Project) -> dict[Path, Values]:
         before = file.stat()
         write_json(file, description)
         os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))  # It tells which result was used last.
-    return descriptions | new
 
 
 def _require_idle(project: Project) -> None:

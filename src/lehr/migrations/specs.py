@@ -11,7 +11,6 @@ from lehr.params.results import Eval
 from lehr.params.training import TrainingConfig
 from lehr.pipeline.plan import data_specs, media_specs
 from lehr.pipeline.spec import Spec
-from lehr.pipeline.training_path import TrainingPath
 from lehr.train.checkpoint.timeline import run_key
 
 Values = dict[str, Any]
@@ -77,5 +76,5 @@ def checkpoint_keys(old: Spec, new: Spec, inputs: dict[str, str], examples_hash:
     settings = {key: value for key, value in old.settings.items() if key in naming - {"stop_after", "keep"}}
     start = [old.revision, settings, list(old.files.values()), inputs["model"]]
     end = [examples_hash] if examples_hash else []
-    marks = TrainingPath(new, inputs).marks
+    marks = METHODS[new.kind].settings.model_validate(new.settings).marks
     return [run_key([*start, moments, *end], marks) for moments in ("fp32", "8bit")]

@@ -15,7 +15,7 @@ from lehr.params.base import Count, Fraction, KeyProblem, Name, Positive, Seed, 
 from lehr.params.data import Reading, Validation
 from lehr.params.plugin_use import Use
 from lehr.params.runtime import Runtime
-from lehr.params.training import Guards, LoraSettings
+from lehr.params.training import Guards, LoraSettings, Moments, StepMarks
 
 
 class FineTune(Reading):
@@ -61,11 +61,8 @@ class FineTune(Reading):
     """The projections that get adapters, such as `q_proj`. The default is all of the blocks' that can take one."""
     adapt_embeddings: bool | Literal["auto"] = "auto"
     """Adapt the embeddings and the head too. `auto` does when the model must learn a new token to end its replies."""
-    moments: Literal["auto", "fp32", "8bit"] = "auto"
-    """AdamW's moments in full tuning.
-
-    `auto` is `8bit` for a transformers model on a GPU without FSDP, and else `fp32`.
-    """
+    moments: Moments = "auto"
+    """AdamW's moments. `auto` is `8bit` in full tuning of a transformers model on a GPU without FSDP, else `fp32`."""
     lr: Positive | Literal["auto"] | None = "auto"
     """AdamW's peak rate. `null` is the model's usual one: for a transformers model 2e-4 with LoRA and 1e-5 in full, and
     for lehr's own 0.005 and 0.001, times (width / 128)^-0.5. `auto` is that, but at most 0.003."""
@@ -126,6 +123,13 @@ class FineTune(Reading):
         """Return the step at which `stop_after` ends a schedule of so many steps."""
         stop = length_of(self.stop_after or planned_steps, planned_steps)
         return min(planned_steps, max(1, round(stop)))
+
+    @property
+    def marks(self) -> StepMarks:
+        """The steps at which the loop saves or scores."""
+        intervals = {"checkpoints": self.checkpoint_every, "snapshots": self.snapshot_every, "evals": self.eval_every}
+        tables = {key: [(every, None)] for key, every in intervals.items() if every}  # One row each, with no end.
+        return StepMarks.model_validate(tables | {"keep_snapshots": self.keep_snapshots})
 
     @property
     def pairs_key(self) -> str:

@@ -46,20 +46,6 @@ class TrainingPath:
         return list(spec.needs) if spec.kind in METHODS else [role for role in ("gate", "base") if role in spec.needs]
 
     @property
-    def marks(self) -> StepMarks:
-        """The steps at which the loop saves or scores."""
-        settings = self._settings
-        if isinstance(settings, TrainingConfig):
-            return settings.marks
-        intervals = {
-            "checkpoints": settings.checkpoint_every,
-            "snapshots": settings.snapshot_every,
-            "evals": settings.eval_every,
-        }
-        tables = {key: [(every, None)] for key, every in intervals.items() if every}  # One row each, with no end.
-        return StepMarks.model_validate(tables | {"keep_snapshots": settings.keep_snapshots})
-
-    @property
     def key(self) -> str:
         """A hash of all that decides the weights, apart from the learning rates."""
         return digest(self._identity({}, moments=None))
@@ -81,17 +67,19 @@ class TrainingPath:
             versions.append(replace(self, spec=replace(self.spec, settings=settings)))
             if attempt.checkpoint_keys and self.key == TrainingPath.of(attempt).key:
                 migrated += attempt.checkpoint_keys
-        keys = [run_key(each.identity(moments), each.marks) for each in versions for moments in self._moments()]
+        keys = [
+            run_key(each.identity(moments), each.settings.marks) for each in versions for moments in self._moments()
+        ]
         return list(dict.fromkeys(keys + migrated))
 
     def schedule(self, planned_steps: int) -> tuple[LearningRateCurve, StepMarks]:
         """Return its learning rates and marks, given the steps that its stage counted, before any `stop_after`."""
-        settings = self._settings
+        settings = self.settings
         if isinstance(settings, TrainingConfig):
             counted = settings.with_steps(planned_steps or settings.curve.steps)
             return counted.curve, counted.marks
         curve = Schedule(name="cosine", warmup=settings.warmup, floor=settings.floor).curve(planned_steps, 1)
-        return curve.model_copy(update={"steps": settings.last_step(planned_steps)}), self.marks
+        return curve.model_copy(update={"steps": settings.last_step(planned_steps)}), settings.marks
 
     def timeline(self, earlier: Sequence[Attempt], planned_steps: int = 0) -> Timeline:
         """Return a timeline that covers the same checkpoints as the loop's will."""
@@ -110,7 +98,8 @@ class TrainingPath:
         return round(steps * self.spec.settings["length"]["epochs"] / epochs)
 
     @cached_property
-    def _settings(self) -> FineTune | TrainingConfig:
+    def settings(self) -> FineTune | TrainingConfig:
+        """The settings of its spec."""
         if self.spec.kind in METHODS:
             return METHODS[self.spec.kind].settings.model_validate(self.spec.settings)
         return TrainingConfig.model_validate(self.spec.settings)
@@ -122,23 +111,21 @@ class TrainingPath:
         `TrainingConfig`'s defaults are no user's defaults: they switch each technique off. Leaving them out lets a
         later release add a technique, and still find a run's checkpoints on a mirror, which no migration can reach.
         """
-        return (
-            self._settings.chosen() if isinstance(self._settings, TrainingConfig) else self.spec.essence()["settings"]
-        )
+        return self.settings.chosen() if isinstance(self.settings, TrainingConfig) else self.spec.essence()["settings"]
 
     def _moments(self) -> list[str | None]:
         """List the precisions that its moments may have had. What `auto` gives depends on the machine."""
-        if not isinstance(self._settings, FineTune):
+        if not isinstance(self.settings, FineTune):
             return [None]
-        return ["fp32", "8bit"] if self._settings.moments == "auto" else [self._settings.moments]
+        return ["fp32", "8bit"] if self.settings.moments == "auto" else [self.settings.moments]
 
     def _identity(self, scoring: dict[str, Any], moments: str | None) -> object:
         """The form of this value is frozen, since stored checkpoints are named by its hash."""
         spec = self.spec
         settings = learning_settings(self._named_by) | scoring
-        if isinstance(self._settings, FineTune):
+        if isinstance(self.settings, FineTune):
             others = [self.inputs[role] for role in METHODS[spec.kind].other_models]
             return [spec.revision, settings, list(spec.files.values()), self.inputs["model"], moments, *others]
         inputs = {role: self.inputs[role] for role in self.roles(spec)}
-        optimizer_reset_step = None if self._settings.keep_optimizer else self._settings.branch
+        optimizer_reset_step = None if self.settings.keep_optimizer else self.settings.branch
         return [spec.revision, settings, inputs, optimizer_reset_step]

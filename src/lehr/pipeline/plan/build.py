@@ -21,6 +21,7 @@ from lehr.pipeline.plan import (
 from lehr.pipeline.plan.draft import ModelInfo, Plan, problem, require
 from lehr.pipeline.plan.plugin_settings import with_plugin_records
 from lehr.pipeline.project import Project
+from lehr.pipeline.store.contents import StoreContents
 from lehr.pipeline.store.sources_lock import Lock
 
 
@@ -32,7 +33,7 @@ def make_plan(project: Project, overrides: dict[str, Any] | None = None) -> Plan
 def plan(params: Params, lock: Lock) -> Plan:
     """Give each stage its spec. This checks everything that can be checked before any work."""
     upgrade(lock.project, params, lock)
-    draft = Plan(with_plugin_records(params, lock.project), lock)
+    draft = Plan(with_plugin_records(params, lock.project), lock, StoreContents(lock.project))
     kept_defaults.add_sources(draft)
     kept_defaults.add_tokenizers(draft)
     _add_models(draft)

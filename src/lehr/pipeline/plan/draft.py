@@ -46,6 +46,8 @@ class Plan:
 
     params: Params
     lock: Lock
+    store: StoreContents
+    """It is listed once, and only if some stage's files are gone."""
     specs: dict[str, Spec] = field(default_factory=dict)
     models: dict[str, ModelInfo] = field(default_factory=dict)
     vocab_sizes: dict[str, int | None] = field(default_factory=dict)
@@ -67,7 +69,7 @@ class Plan:
 
     def _as_stored(self, spec: Spec) -> Spec:
         """Return the spec of an older revision's result, if there is one. Without its files, a stage cannot run."""
-        attempts = StoreContents(self.lock.project).attempts(spec.id)
+        attempts = self.store.attempts(spec.id)
         published = artefact_if_any(self.lock.project.folder(spec.id))
         results = [each for each in (published, *(attempt.artefact for attempt in attempts)) if each]
         stored = [Spec.from_essence(each.manifest["spec"]) for each in results]

@@ -68,27 +68,27 @@ def add_unused_codecs(plan: Plan) -> None:
             plan.add(Spec.new(f"codecs/{modality}", "codec", {"unused": True}))
 
 
-def with_senses(plan: Plan, key: str, entry: Training, outline: ModelInfo) -> ModelInfo:
+def with_senses(plan: Plan, key: str, entry: Training, info: ModelInfo) -> ModelInfo:
     """Return a model's description with its media adapters: its parent's, and those that its mixture calls for."""
     sources = plan.params.sources
     mixture = entry.mixture or sources
     # A name that is no source is passed over here, and reported with the other checks of the mixture.
     kinds = {sources[name].kind for name in mixture if name in sources and is_media(plan, name)}
     if not kinds:
-        return outline
-    if outline.shape is None:
+        return info
+    if info.shape is None:
         raise problem(f"{key}.mixture", "images, audio and video need one of lehr's own models, not a downloaded one.")
     media = plan.params.media
     for kind, positions in (("image", media.image.positions), ("video", media.video.frames)):
-        if kind in kinds and positions + 3 > outline.context:
-            message = f"each {kind} takes {positions} positions, which leaves a context of {outline.context} no room"
+        if kind in kinds and positions + 3 > info.context:
+            message = f"each {kind} takes {positions} positions, which leaves a context of {info.context} no room"
             raise problem(f"{key}.mixture", f"{message} for text. Raise the context, or shrink media.{kind}.")
-    before = outline.senses or Modalities()
+    before = info.senses or Modalities()
     after = before.model_copy(update={kind: getattr(media, kind) for kind in kinds})
-    parameters = outline.parameters
+    parameters = info.parameters
     if parameters:
-        parameters += after.parameters(outline.shape.width) - before.parameters(outline.shape.width)
-    return replace(outline, senses=after, parameters=parameters)
+        parameters += after.parameters(info.shape.width) - before.parameters(info.shape.width)
+    return replace(info, senses=after, parameters=parameters)
 
 
 def _add_codec(plan: Plan, modality: str) -> Need:

@@ -38,7 +38,6 @@ def add_run(plan: Plan, name: str, run: Run) -> ModelInfo:
     if run.recipe == "scaled":
         run, recipe = recipe_specs.scaled_run(key, run, info, _tokens_asked(plan, f"{key}.tokens", run, info))
     config = _training_config(plan, key, run, info, model=shape, counted_start=run.counted_start, recipe=recipe)
-    recipe_specs.note_recipe(plan, key, config, info)
     gate = data_specs.add_mixture(plan, name, tokenizer, list(config.mixture))
     return _add_training(plan, name, "pretrain", run, replace(info, course=config), {"gate": gate})
 
@@ -74,7 +73,6 @@ def add_phase(plan: Plan, name: str, phase: Phase) -> ModelInfo:
         phase = phase.model_copy(update={"tokens": recipe_specs.estimated_length(plan, phase, parent.tokenizer)})
     own = {"freeze": tuple(phase.freeze), "lora": lora, "moments": phase.moments, "length": length}
     config = _training_config(plan, key, phase, info, recipe=recipe, **own)
-    recipe_specs.note_recipe(plan, key, config, info)
     gate = data_specs.add_mixture(plan, name, parent.tokenizer, list(config.mixture))
     # `base` has the weights to start from. A cooldown of this phase keeps it, and has a checkpoint as its `model`.
     parent_need = Need(f"models/{phase.origin}")
@@ -176,8 +174,8 @@ def repeats_in_plan(plan: Plan, counted: Mapping[str, int]) -> list[str]:
     return warnings
 
 
-def _training_config(plan: Plan, key: str, entry: Training, info: ModelInfo, **extra: Any) -> TrainingConfig:
-    """Check a run or a phase, and turn its counts of tokens into steps. `extra` has the fields that only one has."""
+def _training_config(plan: Plan, key: str, entry: Training, info: ModelInfo, **own: Any) -> TrainingConfig:
+    """Check a run or a phase, and turn its counts of tokens into steps. `own` has its recipe, and what only one has."""
     sources, batch, context = plan.params.sources, entry.batch_tokens, info.context
     if not entry.mixture and len(sources) != 1:
         raise problem(f"{key}.mixture", f"is required. Give weights to some of the sources: {', '.join(sources)}")
@@ -187,19 +185,7 @@ def _training_config(plan: Plan, key: str, entry: Training, info: ModelInfo, **e
     if batch % context:
         message = f"{batch} is not a multiple of the context, {context}. Try {snap(batch, context) * context}."
         raise problem(f"{key}.batch_tokens", message)
-    if entry.objective and info.senses:
-        raise problem(f"{key}.objective", "is for models of text alone.")
-    for setting in ("sampled_softmax", "dropout", "embedding_dropout"):
-        if getattr(entry, setting) and (info.senses or info.shape is None):
-            raise problem(_key_as_written(plan, key, setting, entry), "is for lehr's own models of text alone.")
-    if entry.average_weights and info.shape and info.shape.weights == "ternary":
-        raise problem(_key_as_written(plan, key, "average_weights", entry), "is for float weights.")
-    if entry.keep == "best" and not (entry.eval_every or entry.snapshot_every):
-        raise problem(f"{key}.keep", "`best` needs scores from during training. Set `eval_every` too.")
-    if entry.optimizer.rule and info.shape and info.shape.weights == "ternary":
-        raise problem(f"{key}.optimizer.rule", "updates float matrices, and a ternary model has none.")
-    if entry.optimizer.embedding_decay and entry.optimizer.name != "muon":
-        raise problem(f"{key}.optimizer.embedding_decay", "is for Muon. Under AdamW, `weight_decay` reaches them all.")
+    _check_techniques(plan, key, entry, info)
     tokens = _tokens_asked(plan, f"{key}.tokens", entry, info)
     steps = snap(tokens, batch)
     _note_rounding(plan, f"{key}.tokens", tokens, steps, batch)
@@ -210,30 +196,40 @@ def _training_config(plan: Plan, key: str, entry: Training, info: ModelInfo, **e
     is_recorded = f"models/{key.partition('.')[2]}" in plan.lock.defaults  # Then nobody wrote this warm-up.
     if curve.warmup >= steps and not is_recorded:
         plan.warnings.append(f"{key}.schedule.warmup is not shorter than the run, so the rate never reaches its peak.")
-    marks = _step_marks(plan, key, entry, steps, curve.stable)
-    return TrainingConfig(
-        senses=info.senses,
-        short_context=_short_context(key, entry, info, steps),
-        context=context,
-        sequences=batch // context,
-        mixture=entry.mixture or dict.fromkeys(sources, 1.0),
-        optimizer=entry.optimizer,
-        curve=curve,
-        marks=marks,
-        guards=entry.guards,
-        seed=entry.seed,
-        data_seed=entry.seed if entry.data_seed is None else entry.data_seed,
-        shuffle_shards=entry.shuffle_shards,
-        eval_tokens=entry.eval_tokens,
-        objective=entry.objective,
-        sampled_softmax=entry.sampled_softmax,
-        dropout=entry.dropout,
-        embedding_dropout=entry.embedding_dropout,
-        shift_windows=entry.shift_windows,
-        average_weights=entry.average_weights,
-        keep=entry.keep,
-        **extra,
-    )
+    # Most settings go into the config as they are. Those that it has in other terms follow.
+    shared = {name: getattr(entry, name) for name in Training.model_fields.keys() & TrainingConfig.model_fields.keys()}
+    resolved = {
+        "senses": info.senses,
+        "short_context": _short_context(key, entry, info, steps),
+        "context": context,
+        "sequences": batch // context,
+        "mixture": entry.mixture or dict.fromkeys(sources, 1.0),
+        "curve": curve,
+        "marks": _step_marks(plan, key, entry, steps, curve.stable),
+        "data_seed": entry.seed if entry.data_seed is None else entry.data_seed,
+    }
+    config = TrainingConfig(**shared | resolved | own)
+    recipe_specs.note_recipe(plan, key, config, info)
+    return config
+
+
+def _check_techniques(plan: Plan, key: str, entry: Training, info: ModelInfo) -> None:
+    """Refuse the settings that this model, or the entry's other settings, do not allow."""
+    is_ternary = info.shape and info.shape.weights == "ternary"
+    for setting in ("objective", "short_context"):
+        if getattr(entry, setting) and info.senses:
+            raise problem(f"{key}.{setting}", "is for models of text alone.")
+    for setting in ("sampled_softmax", "dropout", "embedding_dropout"):
+        if getattr(entry, setting) and (info.senses or info.shape is None):
+            raise problem(_key_as_written(plan, key, setting, entry), "is for lehr's own models of text alone.")
+    if entry.average_weights and is_ternary:
+        raise problem(_key_as_written(plan, key, "average_weights", entry), "is for float weights.")
+    if entry.keep == "best" and not (entry.eval_every or entry.snapshot_every):
+        raise problem(f"{key}.keep", "`best` needs scores from during training. Set `eval_every` too.")
+    if entry.optimizer.rule and is_ternary:
+        raise problem(f"{key}.optimizer.rule", "updates float matrices, and a ternary model has none.")
+    if entry.optimizer.embedding_decay and entry.optimizer.name != "muon":
+        raise problem(f"{key}.optimizer.embedding_decay", "is for Muon. Under AdamW, `weight_decay` reaches them all.")
 
 
 def _tokens_asked(plan: Plan, key: str, entry: Training, info: ModelInfo) -> int:
@@ -275,14 +271,10 @@ def _short_context(key: str, entry: Training, info: ModelInfo, steps: int) -> tu
     short = entry.short_context
     if short is None:
         return None
-    if info.senses:
-        raise problem(f"{key}.short_context", "is for models of text alone.")
     if info.context % short.context:
         raise problem(f"{key}.short_context.context", f"must divide the context, {info.context}.")
-    if isinstance(short.until, float):  # A share of the run.
-        end_step = round(short.until * steps)
-    else:
-        end_step = round(short.until / entry.batch_tokens)
+    is_share = isinstance(short.until, float)
+    end_step = round(short.until * steps if is_share else short.until / entry.batch_tokens)
     if end_step >= steps:
         raise problem(
             f"{key}.short_context.until", "is not before the run's end, so the full context would go unlearnt."
@@ -299,11 +291,7 @@ def _in_steps(key: str, table: Table | None, batch: int) -> tuple[tuple[float, f
     ends = [row.until or float("inf") for row in table]
     if ends != sorted(set(ends)):
         raise problem(key, "each row's `until` must be above the one before, and only the last row may lack one.")
-    rows = []
-    for row in table:
-        until = row.until / batch if row.until else row.until
-        rows.append((row.every / batch, until))
-    return tuple(rows)
+    return tuple((row.every / batch, row.until and row.until / batch) for row in table)
 
 
 def _key_as_written(plan: Plan, key: str, setting: str, entry: Training) -> str:

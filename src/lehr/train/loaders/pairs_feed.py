@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lehr.console import warn
+from lehr.console import Progress
 from lehr.data.hashing import permutation
 from lehr.data.sft.examples import Example
 from lehr.errors import is_out_of_memory
@@ -27,7 +27,7 @@ _LONGEST_PACKED_ROW = 1024
 _ATTENTION_DOUBLES_COST_AT = 2048  # The length at which attention costs as much as the rest of the model.
 _PADDING_WORTH_A_PASS = 128  # Less padding than this, in tokens, is cheaper than one more forward pass.
 _CPU_STREAM_FLOATS = 1 << 24  # A block keeps some 30 floats for each one of its residual stream.
-SCORED_AT_ONCE = {"cpu": 4096, "cuda": 32_768, "mps": 8192}  # The tokens in a pass over the validation set.
+_SCORED_AT_ONCE = {"cpu": 4096, "cuda": 32_768, "mps": 8192}  # The tokens in a pass over the validation set.
 
 Row = Sequence[Example]
 """The examples that lie end to end in one row of a batch."""
@@ -60,10 +60,10 @@ def _positions(row: Row, width: int) -> np.ndarray:
 
 def passes(examples: Iterable[Example], rows: int, tokens: int, packed_width: int) -> Iterator[Batch]:
     """Yield batches of at most `rows` rows and `tokens` tokens. Examples up to `packed_width` long are packed."""
-    return map(collate, layouts(examples, rows, tokens, packed_width))
+    return map(collate, _layouts(examples, rows, tokens, packed_width))
 
 
-def layouts(examples: Iterable[Example], rows: int, tokens: int, packed_width: int) -> Iterator[list[Row]]:
+def _layouts(examples: Iterable[Example], rows: int, tokens: int, packed_width: int) -> Iterator[list[Row]]:
     """Yield the rows of each batch of `passes`."""
     longest_first = sorted(examples, key=_length, reverse=True)
     width = min(packed_width, tokens)
@@ -199,34 +199,43 @@ class PairsFeed(EpochOrder):
 
 
 @torch.no_grad()
-def example_losses(model: LanguageModel, examples: Sequence[Example], ranks: Ranks, packed: int = 0) -> np.ndarray:
-    """Return [2, examples]: each one's summed loss, and its tokens that carry loss.
+def example_losses(
+    model: LanguageModel, examples: Sequence[Example], ranks: Ranks, packed: int = 0, label: str | None = None
+) -> dict[int, float]:
+    """Return each example's summed loss by its index, in the order of batching. Every rank calls this.
 
-    They are in the order in which they were batched, which is the same in every call with the same examples.
+    The batches do not depend on the number of ranks, so neither does the result. An example that does not fit in memory
+    is left out. With a `label`, the progress is shown.
     """
-    max_tokens = SCORED_AT_ONCE[ranks.device.type]
-    sums = [np.zeros((2, 0))]
-    left_out = 0
-    for batch in passes(ranks.share(examples), rows=max_tokens, tokens=max_tokens, packed_width=packed):
-        try:
-            losses = model(batch.to(ranks.device), per_token=True).cpu()
-            sums.append(sums_by_example(batch, losses))
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            left_out += batch.inputs.numel()
-    left_out = sum(ranks.gather(left_out))  # Only the leading rank can warn.
-    if left_out:
-        warn(f"{left_out:,} held-out tokens do not fit in memory, and are left out of the score.")
-    return np.hstack(ranks.gather(np.hstack(sums)))
+    index_of = {id(example): index for index, example in enumerate(examples)}
+    max_tokens = _SCORED_AT_ONCE[ranks.device.type]
+    batches = list(_layouts(examples, max_tokens, max_tokens, packed))
+    batches_here = batches[ranks.rank :: ranks.size]
+    progress = Progress(label or "", len(batches_here))
+    found = {}
+    for number, rows in enumerate(batches_here, 1):
+        found |= {index_of[id(example)]: nats for example, nats in _scored(model, rows, ranks.device)}
+        if label:
+            progress.update(number)
+
+    for from_one_rank in ranks.gather(found):
+        found |= from_one_rank
+    order = (index_of[id(example)] for rows in batches for row in rows for example in row)
+    return {index: found[index] for index in order if index in found}
 
 
-def sums_by_example(batch: Batch, losses: torch.Tensor) -> np.ndarray:
-    """Return [2, examples], in the order of the batch's rows: each one's summed loss, and its tokens with loss."""
-    rows, width = batch.targets.shape
-    positions = np.tile(np.arange(width), rows) if batch.positions is None else batch.positions.flatten().numpy()
-    starts = np.flatnonzero(positions == 0)
-    carries_loss = batch.targets != IGNORE
-    per_token = torch.stack([losses.detach().double(), carries_loss.double()]).flatten(1).numpy()
-    sums = np.add.reduceat(per_token, starts, axis=1)
-    return sums[:, sums[1] > 0]  # A packed row's padding is numbered like an example.
+def _scored(model: LanguageModel, rows: list[Row], device: torch.device) -> list[tuple[Example, float]]:
+    """Return each example of some rows with its summed loss. If they do not fit in memory, each half goes alone."""
+    try:
+        losses = model(collate(rows).to(device), per_token=True).cpu().double().numpy()
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+    else:
+        scored: list[tuple[Example, float]] = []
+        for row, row_losses in zip(rows, losses, strict=True):
+            starts = np.cumsum([0, *map(_length, row[:-1])])
+            scored += zip(row, np.add.reduceat(row_losses[: _row_length(row)], starts).tolist(), strict=True)
+        return scored
+    half = len(rows) // 2  # This is outside of `except`, whose traceback holds the pass's tensors.
+    return _scored(model, rows[:half], device) + _scored(model, rows[half:], device) if half else []
