@@ -138,7 +138,7 @@ def long_model_worker(folder, kind):
     """A model of 4 layers and width 128 with random weights. Its tokenizer makes a token of each byte."""
     import torch
 
-    from lehr.data.tokenizer.tokenizer import save_bytes_tokenizer
+    from lehr.data.tokens.tokenizer import save_bytes_tokenizer
     from lehr.model.transformer import Transformer
     from lehr.params.model import Shape
 

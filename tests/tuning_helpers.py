@@ -3,7 +3,7 @@
 import torch
 from helpers import stories
 
-from lehr.data.tokenizer.tokenizer import Tokenizer, train_bpe
+from lehr.data.tokens.tokenizer import Tokenizer, train_bpe
 from lehr.model.lora import adapters
 from lehr.model.transformer import Transformer
 from lehr.params.model import Shape

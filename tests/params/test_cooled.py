@@ -2,7 +2,7 @@ import pytest
 
 from lehr.params.base import length_of
 from lehr.params.methods import Sft
-from lehr.params.schedule import Decay, Schedule
+from lehr.params.optimizer import Decay, Schedule
 
 
 @pytest.mark.parametrize("decay", [1.0, 1, "6400"])

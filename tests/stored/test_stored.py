@@ -11,8 +11,8 @@ from stored_projects import FIRST, LATER, copy_of
 
 import lehr
 from lehr.commands.settings_reference import blocks
-from lehr.data.tokenizer.tokenizer import Tokenizer
 from lehr.data.tokens.shards import open_shards
+from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.errors import LehrError
 from lehr.evaluate.text import score_text
 from lehr.params.load import load_params

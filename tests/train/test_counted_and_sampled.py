@@ -12,7 +12,7 @@ from helpers import Sandbox
 from lehr.data.tokens.stream import Mixture, Windows, count_bigrams, count_tokens
 from lehr.errors import LehrError
 from lehr.model.loss import sampled_loss
-from lehr.params.schedule import Schedule
+from lehr.params.optimizer import Schedule
 from lehr.params.training import SampledSoftmax
 from lehr.train.counted_start import BigramLogits, factorise
 from lehr.train.loaders.feed import MixtureFeed, SampledFeed

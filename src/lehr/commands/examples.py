@@ -9,7 +9,7 @@ from lehr.data.io.files import list_files
 from lehr.data.sft.examples import Encoder as BaseEncoder
 from lehr.data.sft.examples import Example, ExampleEncoder
 from lehr.data.sft.preferences import PreferenceEncoder, PreferencePair
-from lehr.data.tokenizer.tokenizer import Tokenizer
+from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.errors import LehrError, nearest
 from lehr.params.load import load_params
 from lehr.params.methods import METHODS, Dpo, FineTune, method_of

@@ -13,15 +13,14 @@ from lehr.analysis.scores import Score, finite
 from lehr.console import say, warn
 from lehr.data.sft.chat import listed_stops
 from lehr.data.sft.examples import Encoder, Example
-from lehr.data.tokenizer.tokenizer import Tokenizer, require_embeddings
+from lehr.data.tokens.tokenizer import Tokenizer, require_embeddings
 from lehr.disk import write_json
 from lehr.errors import LehrError
 from lehr.inference.generate import generate
 from lehr.model.language_model import LanguageModel
 from lehr.model.load_model import load_model
 from lehr.params.methods import FineTune, method_of
-from lehr.params.optimizer import OptimizerSettings
-from lehr.params.schedule import COOLED_SHARE
+from lehr.params.optimizer import COOLED_SHARE, OptimizerSettings
 from lehr.pipeline.context import Context
 from lehr.pipeline.stages.shared.inputs import files
 from lehr.pipeline.stages.shared.trainer import Trainer

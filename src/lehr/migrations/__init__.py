@@ -1,8 +1,7 @@
 """All that lehr knows of what earlier releases stored. The rest of the code knows today's format alone.
 
 - `projects` brings a project's store, results/ and sources.lock up to date, before each plan. Start there.
-- `specs` turns one stored spec into today's, and lists the defaults that it was made under.
-- `faults` and `misread_examples` tell which stored results are wrong, and so are built again.
+- `stages` turns one stored spec into today's, and with `misread_examples`, tells whether its result is wrong.
 - `summaries` brings an older summary.json up to date as it is read, and `older_values` a pin or a row of a log.
 - `workflow_files` knows the Snakefile, rules and dvc.yaml that earlier releases copied into projects.
 

@@ -13,8 +13,8 @@ from typing import Any
 
 from lehr.disk import digest, read_json, write_json
 from lehr.errors import LehrError
-from lehr.migrations import specs
-from lehr.migrations.faults import StoredWork
+from lehr.migrations import stages
+from lehr.migrations.stages import StoredWork
 from lehr.params.methods import METHODS
 from lehr.params.root import Params
 from lehr.params.training import TrainingConfig
@@ -114,7 +114,7 @@ def _upgraded(project: Project, file: Path, description: Values) -> Values:
         description = description | _from_last_plan(project, description["stage"], file.parent.name)
     upgraded = {key: value for key, value in description.items() if key != "corrections"} | {"format": FORMAT}
     if "spec" not in description:  # Its checkpoints stay where they are, and a run can still find them by their names.
-        return upgraded | {"fingerprint": file.parent.name, "defaults": {ANY_WORK: specs.defaults_of("pretrain", {})}}
+        return upgraded | {"fingerprint": file.parent.name, "defaults": {ANY_WORK: stages.defaults_of("pretrain", {})}}
 
     old = Spec.from_essence(description["spec"])
     spec, defaults = _upgraded_spec(project, file, old, description)
@@ -123,7 +123,7 @@ def _upgraded(project: Project, file: Path, description: Values) -> Values:
     if spec.kind in METHODS and spec.revision != old.revision:  # A wrong one's checkpoints must not be found.
         with suppress(LehrError):  # The names covered a URL's secret, which params.yaml may no longer have.
             old = Spec.from_essence(with_secrets(project, description["spec"]))
-        facts["checkpoint_keys"] = specs.checkpoint_keys(old, spec, description["inputs"], examples_hash)
+        facts["checkpoint_keys"] = stages.checkpoint_keys(old, spec, description["inputs"], examples_hash)
     if spec.kind == "pretrain" and facts.get("cooled") and "kept_step" not in facts:  # It went by the floor alone.
         facts["cooled"] = TrainingConfig.model_validate(spec.settings).curve.cooled
     if facts.get("lora"):
@@ -138,15 +138,15 @@ def _upgraded(project: Project, file: Path, description: Values) -> Values:
 
 def _upgraded_spec(project: Project, file: Path, old: Spec, description: Values) -> tuple[Spec, Values]:
     """Return a spec with every value, and the defaults that it keeps. Unless it is wrong, it has today's revision."""
-    defaults = specs.defaults_of(old.kind, old.settings)
-    settings = specs.full_settings(old.kind, old.settings, defaults)
+    defaults = stages.defaults_of(old.kind, old.settings)
+    settings = stages.full_settings(old.kind, old.settings, defaults)
     # Commit 13d81cb wrote `corrections`, which is 0 if it went on from the first release's checkpoints.
     is_of_first_release = not description.get("corrections")
     work = StoredWork(old.kind, settings, file.parent, file.name == MANIFEST, is_of_first_release, project.home)
     if not work.is_wrong():
         return replace(old, settings=settings, revision=KINDS[old.kind].revision), defaults
     if old.kind in METHODS:
-        return replace(old, settings=specs.full_settings(old.kind, old.settings, specs.DROPPING)), specs.DROPPING
+        return replace(old, settings=stages.full_settings(old.kind, old.settings, stages.DROPPING)), stages.DROPPING
     if old.kind == "evaluate" and is_of_first_release:  # Both commits gave it revision 2, but they score otherwise.
         return replace(old, settings=settings, revision=1), defaults
     return replace(old, settings=settings), defaults
@@ -197,11 +197,11 @@ def _upgrade_lock(project: Project, params: Params, lock: Lock) -> None:
     # A model may be half trained on a mirror alone. If there is one, the whole project keeps its defaults.
     if any(entry.runtime.mirror for _, _, entry in params.models()):
         kinds = {"runs": "pretrain", "phases": "pretrain"}
-        kept = {f"sources/{name}": specs.defaults_of("source", each.chosen()) for name, each in params.sources.items()}
+        kept = {f"sources/{name}": stages.defaults_of("source", each.chosen()) for name, each in params.sources.items()}
         for name, tokenizer in params.tokenizers.items():
-            kept[f"tokenizers/{name}"] = specs.defaults_of("tokenizer", tokenizer.chosen())
+            kept[f"tokenizers/{name}"] = stages.defaults_of("tokenizer", tokenizer.chosen())
         for section, name, _ in params.models():
-            kept[f"models/{name}"] = specs.defaults_of(kinds.get(section, section), {})
+            kept[f"models/{name}"] = stages.defaults_of(kinds.get(section, section), {})
         lock.defaults = {stage: {ANY_WORK: values} for stage, values in kept.items()}
 
 

@@ -1,4 +1,4 @@
-"""Settings of runs, cooldowns and phases."""
+"""Settings of runs, cooldowns and phases: as users write them, and as the plan resolves them for the stage."""
 
 import math
 from collections.abc import Mapping
@@ -10,11 +10,12 @@ from lehr.params.auto_recipe import AutoRecipe, tuning_rate
 from lehr.params.base import Budget, Count, Fraction, KeyProblem, Name, Positive, Seed, Settings, Span
 from lehr.params.modalities import Modalities
 from lehr.params.model import Shape
-from lehr.params.optimizer import OptimizerSettings
+from lehr.params.optimizer import DecayShape, LearningRateCurve, OptimizerSettings, Schedule, snap
 from lehr.params.plugin_use import Use
 from lehr.params.runtime import Runtime
-from lehr.params.scaled_recipe import DROPOUT_KEYS, OPTIMIZER_KEYS, PlannedRecipe
-from lehr.params.schedule import DecayShape, LearningRateCurve, Schedule, snap
+from lehr.params.scaled_recipe import DROPOUT_KEYS, HARMLESS_EPOCHS, OPTIMIZER_KEYS, PlannedRecipe
+
+MOST_EPOCHS_WITH_DROPOUT = 40
 
 
 class Guards(Settings):
@@ -320,3 +321,55 @@ class TrainingConfig(Settings):
         """Return each setting that a recipe may choose, by its name."""
         of_optimizer = {key: getattr(self.optimizer, key) for key in OPTIMIZER_KEYS}
         return {"batch_tokens": self.batch_tokens} | of_optimizer | {key: getattr(self, key) for key in DROPOUT_KEYS}
+
+
+def repeat_warnings(name: str, config: TrainingConfig, tokens_by_source: Mapping[str, float | None]) -> list[str]:
+    """Return a warning for each source of a model's mixture that has too few tokens, of those whose size is known."""
+    if config.dropout or config.recipe:
+        most_epochs, outcome = MOST_EPOCHS_WITH_DROPOUT, "more time gains nothing"
+    else:
+        most_epochs, outcome = HARMLESS_EPOCHS, "a model without dropout learns it by heart, and gets worse on new text"
+    return [
+        f"{name} will repeat {source} about {shown_epochs(epochs)} times. Beyond {most_epochs}, {outcome}."
+        for source, epochs in config.epochs(tokens_by_source).items()
+        if epochs > most_epochs
+    ]
+
+
+def shown_epochs(epochs: float) -> str:
+    """Write a number of epochs, as every message does."""
+    return f"{epochs:.2g}" if epochs < 10 else f"{epochs:.0f}"
+
+
+BOOKKEEPING = frozenset(
+    {
+        "branch_points",
+        "checkpoint_every",
+        "eval_every",
+        "eval_examples",
+        "eval_tokens",
+        "guards",
+        "keep_snapshots",
+        "max_dropped",
+        "replies",
+        "require_kernels",
+        "snapshot_every",
+        "marks",  # The spec of a run, a cooldown or a phase has five of the above under this key, in steps.
+    }
+)
+"""The one list of a model's settings that cannot change its weights, but only what is saved, scored or checked.
+
+After an edit to one, the stage runs again so that its folder holds what is now asked for. But it goes on from its
+checkpoints, and the stages that read its weights keep their fingerprints. Comparisons between models ignore these
+settings. `runtime` is not listed because it is in no spec.
+"""
+
+
+def without_bookkeeping(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings of a model that can change its weights."""
+    return {key: value for key, value in settings.items() if key not in BOOKKEEPING}
+
+
+def only_bookkeeping(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings of a model that cannot change its weights."""
+    return {key: value for key, value in settings.items() if key in BOOKKEEPING}

@@ -6,10 +6,9 @@ from functools import cached_property
 from typing import Any
 
 from lehr.disk import digest
-from lehr.params.bookkeeping import only_bookkeeping, without_bookkeeping
 from lehr.params.methods import METHODS, FineTune
-from lehr.params.schedule import LearningRateCurve, Schedule
-from lehr.params.training import StepMarks, TrainingConfig
+from lehr.params.optimizer import LearningRateCurve, Schedule
+from lehr.params.training import StepMarks, TrainingConfig, only_bookkeeping, without_bookkeeping
 from lehr.pipeline.spec import Spec
 from lehr.pipeline.store.contents import Attempt
 from lehr.train.checkpoint.timeline import Timeline, run_key

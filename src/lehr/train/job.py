@@ -9,9 +9,8 @@ from torch import Tensor
 
 from lehr.errors import LehrError
 from lehr.model.language_model import Batch, LanguageModel
-from lehr.params.optimizer import OptimizerSettings
+from lehr.params.optimizer import LearningRateCurve, OptimizerSettings
 from lehr.params.plugin_use import PluginUse
-from lehr.params.schedule import LearningRateCurve
 from lehr.params.training import Guards, StepMarks
 from lehr.registry.lookup import find
 from lehr.train.checkpoint.on_disk import Checkpoint, StateConverter

@@ -7,10 +7,9 @@ from typing import Literal, TypeVar
 from lehr.params import auto_recipe as auto
 from lehr.params import scaled_recipe as scaled
 from lehr.params.base import merged
-from lehr.params.bookkeeping import BOOKKEEPING
 from lehr.params.model import Shape
-from lehr.params.schedule import snap
-from lehr.params.training import Phase, Run, Training, TrainingConfig, epoch_tokens, tokens_in_epochs
+from lehr.params.optimizer import snap
+from lehr.params.training import BOOKKEEPING, Phase, Run, Training, TrainingConfig, epoch_tokens, tokens_in_epochs
 from lehr.pipeline.plan import data_specs, media_specs
 from lehr.pipeline.plan.draft import ModelInfo, Plan, problem
 

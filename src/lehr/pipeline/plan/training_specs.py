@@ -6,13 +6,21 @@ from typing import Any
 
 from lehr.params.auto_recipe import DOWNLOADED_CONTEXTS, AutoRecipe
 from lehr.params.modalities import MODALITIES
-from lehr.params.optimizer import OptimizerSettings
+from lehr.params.optimizer import Decay, OptimizerSettings, snap
 from lehr.params.scaled_recipe import PlannedRecipe
-from lehr.params.schedule import Decay, snap
-from lehr.params.training import Cooldown, Epochs, Phase, Run, StepMarks, Table, Training, TrainingConfig
+from lehr.params.training import (
+    Cooldown,
+    Epochs,
+    Phase,
+    Run,
+    StepMarks,
+    Table,
+    Training,
+    TrainingConfig,
+    repeat_warnings,
+)
 from lehr.pipeline.plan import data_specs, media_specs, recipe_specs, workloads
 from lehr.pipeline.plan.draft import ModelInfo, Plan, problem, require
-from lehr.pipeline.repeats import repeat_warnings
 from lehr.pipeline.spec import Need, Spec
 
 

@@ -12,9 +12,9 @@ import torch
 from lehr.console import say, warn
 from lehr.data.media.clips import Clips
 from lehr.data.media.media_codecs import codec_file
-from lehr.data.tokenizer.tokenizer import Tokenizer, require_embeddings, text_can_exceed
 from lehr.data.tokens.shards import Shard
 from lehr.data.tokens.stream import Mixture, Windows, count_bigrams, count_tokens
+from lehr.data.tokens.tokenizer import Tokenizer, require_embeddings, text_can_exceed
 from lehr.disk import link
 from lehr.errors import LehrError, nearest
 from lehr.evaluate.media_scores import HeldOut
@@ -23,10 +23,9 @@ from lehr.inference.media_model import MediaModel
 from lehr.model.language_model import LanguageModel
 from lehr.model.multimodal.adapters import Multimodal
 from lehr.model.transformer import Transformer
-from lehr.params.schedule import snap
-from lehr.params.training import TrainingConfig, tokens_in_epochs
+from lehr.params.optimizer import snap
+from lehr.params.training import TrainingConfig, repeat_warnings, tokens_in_epochs
 from lehr.pipeline.context import Context
-from lehr.pipeline.repeats import repeat_warnings
 from lehr.pipeline.stages.shared.inputs import training_windows, validation_texts
 from lehr.pipeline.stages.shared.trainer import Trainer
 from lehr.train import counted_start

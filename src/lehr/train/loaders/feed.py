@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lehr.data.tokens.stream import Mixture, Windows
 from lehr.model.language_model import Batch, LanguageModel
-from lehr.params.schedule import LearningRateCurve
+from lehr.params.optimizer import LearningRateCurve
 from lehr.params.training import SampledSoftmax
 
 COUNTED_TOKENS = 1_000_000

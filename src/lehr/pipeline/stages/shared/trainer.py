@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from lehr.data.tokenizer.tokenizer import Tokenizer, copy_tokenizer
+from lehr.data.tokens.tokenizer import Tokenizer, copy_tokenizer
 from lehr.disk import read_json, write_text
 from lehr.errors import LehrError
 from lehr.model.language_model import LanguageModel
