@@ -16,12 +16,12 @@ from common import header, parser, row
 from tokenizers import ByteLevelBPETokenizer
 
 from lehr.model.language_model import Batch
+from lehr.model.profiles import profile_of
 from lehr.model.transformer import Transformer
 from lehr.params.model import Shape
-from lehr.params.optimizer import OptimizerSettings
-from lehr.params.schedule import Schedule
-from lehr.train.cpu import tune_cpu
+from lehr.params.optimizer import OptimizerSettings, Schedule
 from lehr.train.optim.optimizers import build_optimizer
+from lehr.train.parallel.ranks import tune_cpu
 
 RATES = OptimizerSettings(lr=0.02, embedding_lr=0.2, head_lr=0.006, vector_lr=0.004, betas=(0.8, 0.95))
 
@@ -69,7 +69,7 @@ def ternary(options):
         shape = Shape(layers=2, width=128, context=64, weights=weights)
         settings = OptimizerSettings(**settings)
         model, optimizer = train(shape, 256, settings, Schedule(), ids[:cut], options.steps, 32, options.seed)
-        count = shape.parameters(256)
+        count = profile_of(shape, 256).parameters
         kept, extra = (8 * sum(t.nbytes for t in s.values()) / count for s in (model.state_dict(), optimizer.state()))
         score = bits(model, ids[cut - 1 :]) / (len(ids) - cut)
         row(name, f"{count:,}", f"{score:.3f}", f"{kept:.2f}", f"{kept + extra:.2f}")
@@ -78,7 +78,8 @@ def ternary(options):
 def matched(shape, **changes):
     """The shape with changes, and the feed-forward that brings its active parameters nearest to the original's."""
     candidates = (shape.model_copy(update=changes | {"feed_forward": size}) for size in range(2, 8 * shape.width, 2))
-    return min(candidates, key=lambda each: abs(each.active_parameters(1) - shape.active_parameters(1)))
+    active = profile_of(shape, 1).active_parameters
+    return min(candidates, key=lambda each: abs(profile_of(each, 1).active_parameters - active))
 
 
 def novels(options):
@@ -97,7 +98,8 @@ def novels(options):
     for name, shape in shapes.items():
         model, _ = train(shape, vocab_size, RATES, Schedule(), ids, options.steps, 8, options.seed)
         scores.append(bits(model, valid) / len(held_out.encode()))
-        counts = shape.parameters(vocab_size), shape.active_parameters(vocab_size), options.steps * 8 * shape.context
+        profile = profile_of(shape, vocab_size)
+        counts = profile.parameters, profile.active_parameters, options.steps * 8 * shape.context
         load = "{expert_load_min:.2f} to {expert_load_max:.2f}".format(**model.statistics()) if shape.routed else ""
         row(name, *(f"{count:,}" for count in counts), f"{scores[-1]:.3f}", f"{scores[-1] / scores[0] - 1:+.1%}", load)
 

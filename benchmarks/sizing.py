@@ -12,8 +12,8 @@ from pathlib import Path
 from common import build, header, parser, project, row
 
 from lehr import hardware
+from lehr.commands.machine_speed import Machine
 from lehr.commands.size import Sizer
-from lehr.commands.timing.machine_speed import Machine
 from lehr.disk import read_json
 from lehr.params.auto_recipe import SHAPES, shape_of
 
@@ -31,11 +31,11 @@ def base_params(data, megabytes):
 
 def candidates(sizer, seconds):
     """The chosen run's settings, and then those of its two neighbours, each with as many tokens as fit."""
-    chosen = sizer.choose(seconds)
-    place = SHAPES.index((chosen.shape.layers, chosen.shape.width))
-    runs = [sizer.settings(chosen.shape, chosen.tokens)]
+    chosen, tokens = sizer.choose(seconds)
+    place = SHAPES.index((chosen.layers, chosen.width))
+    runs = [sizer.settings(chosen, tokens)]
     for layers, width in (SHAPES[place - 1], SHAPES[place + 1]):
-        shape = shape_of(layers, width, chosen.shape.context)
+        shape = shape_of(layers, width, chosen.context)
         runs.append(sizer.settings(shape, sizer.affordable(shape, seconds)))
     return runs
 

@@ -7,7 +7,7 @@ import torch
 from lehr.model.kernels import stacks
 from lehr.model.language_model import Batch
 from lehr.model.ternary import trits
-from lehr.model.ternary.ternary_layers import Ternary
+from lehr.model.ternary.layers import Ternary
 from lehr.model.transformer import Transformer
 from lehr.params.model import Shape
 from lehr.params.optimizer import OptimizerSettings

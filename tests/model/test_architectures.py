@@ -23,7 +23,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from lehr.model.language_model import Batch
 from lehr.model.load_model import load_model
-from lehr.model.ternary.ternary_layers import Ternary
+from lehr.model.profiles import profile_of
+from lehr.model.ternary.layers import Ternary
 from lehr.model.transformer import Transformer
 from lehr.params.model import Shape
 
@@ -88,6 +89,7 @@ def test_the_parameter_count_is_that_of_the_built_model(shape):
     }
     inner = sum(size for name, size in sizes.items() if not name.startswith(("embed", "head")))
     assert (model.sizes()["parameters"], model.sizes()["non_embedding_parameters"]) == (sum(sizes.values()), inner)
+    assert profile_of(model.shape, VOCABULARY) == model.profile  # The plan asks a model on the meta device.
 
 
 @pytest.mark.parametrize("name", ["attention", "llama", "linear", "no-mixer", "experts", "bottleneck", "ternary"])
@@ -101,8 +103,8 @@ def test_the_flop_count_is_what_torch_counts(name):
 
 @pytest.mark.parametrize("pattern", ["SSSL", "W"])
 def test_sub_quadratic_flops_a_token_do_not_grow_with_the_context(pattern):
-    short, long = (Shape(pattern=pattern, context=context).flops_per_token(256) for context in (1024, 16_384))
-    assert short == long < Shape(context=1024).flops_per_token(256)
+    short, long = map(profile_of(Shape(pattern=pattern), 256).flops_per_token, (1024, 16_384))
+    assert short == long < profile_of(Shape(), 256).flops_per_token(1024)
 
 
 @every_shape

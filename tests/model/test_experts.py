@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from lehr.model.language_model import Batch
 from lehr.model.moe import BIAS_UNIT
+from lehr.model.profiles import profile_of
 from lehr.params.model import Shape
 
 
@@ -45,7 +46,8 @@ def test_active_parameters_are_those_that_one_token_uses():
     idle = sum(each.numel() for name, each in model.named_parameters() if "experts" in name and not each.grad.any())
     assert model.sizes()["active_parameters"] == model.sizes()["parameters"] - idle
     routers = 4 * 128 * 8
-    assert Shape(experts=8).active_parameters(VOCABULARY) == Shape().parameters(VOCABULARY) + routers
+    dense, routed = (profile_of(Shape(experts=experts), VOCABULARY) for experts in (0, 8))
+    assert routed.active_parameters == dense.parameters + routers
 
 
 def test_the_flops_taken_are_those_of_a_shape_with_so_many_passes():

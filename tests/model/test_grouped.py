@@ -14,7 +14,7 @@ from lehr.model.kernels.grouped import BlockGroups, JaggedGroups
 from lehr.model.lora import Lora, add_adapters
 from lehr.model.moe import Experts
 from lehr.model.probe import Probed
-from lehr.model.ternary.ternary_layers import refresh_copies
+from lehr.model.ternary.layers import refresh_copies
 
 CPU = torch.device("cpu")
 SHAPE = {"layers": 1, "experts": 4, "expert_passes": 4, "expert_width": 16}

@@ -41,7 +41,7 @@ def test_every_model_is_trained_and_scored(built):
     assert all(model["evals"]["notes"]["nats_per_token"] < math.log(320) for model in models.values())
     facts = built.facts("models/small")
     assert facts["active_parameters"] < facts["parameters"]
-    assert facts["own_flops"] == 2560 * small.shape.flops_per_token(small.vocab_size)
+    assert facts["own_flops"] == 2560 * small.sizes()["flops_per_token"]
     assert all({"expert_load_max", "expert_passes", "codebook_used"} <= set(row) for row in built.rows("small"))
 
 

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from lehr.errors import LehrError
 from lehr.model.load_model import load_model
 from lehr.model.ternary import trits
-from lehr.model.ternary.ternary_layers import TernaryLinear, choose_backend
+from lehr.model.ternary.layers import TernaryLinear, choose_backend
 from lehr.model.transformer import Transformer
 from lehr.params.model import Shape
 

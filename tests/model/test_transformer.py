@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from lehr.model import loss
 from lehr.model.kernels import fused, matmul
-from lehr.model.norm import RMSNorm
+from lehr.model.layers import RMSNorm
 
 NAMES = {
     "embed": "embed_tokens",

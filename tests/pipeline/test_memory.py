@@ -11,25 +11,29 @@ import torch
 from fake_gpus import four_gpus
 from helpers import Sandbox
 from safetensors.numpy import save_file
+from safetensors.torch import load_file
+from tuning_helpers import tiny_pretrained, with_base
 
 from lehr import hardware
 from lehr import launch as launcher
 from lehr.commands.init import presets
 from lehr.commands.show_plan import show_plan
-from lehr.data.io.model_files import count_parameters
+from lehr.data.model_files import count_parameters
 from lehr.errors import LehrError
+from lehr.model.hf import Pretrained
 from lehr.model.language_model import Batch
 from lehr.model.lora import Lora, add_adapters
+from lehr.model.profiles import profile_of
 from lehr.model.transformer import Transformer
 from lehr.params.load import load_params
 from lehr.params.model import Shape
 from lehr.params.optimizer import OptimizerSettings
 from lehr.params.runtime import Runtime
 from lehr.pipeline.launch import Launches
-from lehr.pipeline.memory.estimate import FP32, Layout, Workload, _activations, estimate
-from lehr.pipeline.memory.limits import memory_of, memory_warnings
+from lehr.pipeline.memory_limits import memory_of, memory_warnings
 from lehr.pipeline.plan.build import make_plan, plan
 from lehr.pipeline.store.sources_lock import Lock
+from lehr.pipeline.workload import Layout, Workload, estimate, saved_bytes
 from lehr.train.optim.optimizers import build_optimizer
 
 GB = 10**9
@@ -47,8 +51,7 @@ def laptop(monkeypatch):
 
 
 def training(shape, **details):
-    sizes = {"vocab_size": VOCABULARY, "parameters": shape.parameters(VOCABULARY), "length": shape.context}
-    return Workload(task="train", shape=shape, **sizes, **details)
+    return Workload(task="train", model=profile_of(shape, VOCABULARY), length=shape.context, **details)
 
 
 def warnings_of(sandbox, on_cluster=False):
@@ -79,28 +82,77 @@ def test_weights_gradients_and_state_are_those_of_the_real_model(settings, optim
     assert 0.95 * real <= least <= real
 
 
+def saved_by_a_token(model, half):
+    """The bytes that autograd keeps for one more token. The difference between two batches leaves the weights out."""
+
+    def saved(rows):
+        tensors, ids = [], torch.arange(rows * 128).view(rows, -1)
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensors.append(tensor), lambda _: None)
+        with hooks, torch.autocast("cpu", torch.bfloat16, enabled=half):
+            model.hidden(Batch(ids, ids))
+        return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}.values())
+
+    return (saved(2) - saved(1)) / 128
+
+
 @pytest.mark.parametrize("half", [False, True])
 @pytest.mark.parametrize("settings", [{"pattern": letter} for letter in "AWSLN"] + [{"experts": 4}])
 def test_activations_are_about_what_autograd_saves(settings, half):
-    shape = Shape(layers=2, width=128, context=128, window=64, **settings)
-    model = Transformer(shape, VOCABULARY)
+    model = Transformer(Shape(layers=2, width=128, context=128, window=64, **settings), VOCABULARY)
+    assert saved_bytes(model.profile, half) == pytest.approx(saved_by_a_token(model, half), rel=0.2)
 
-    def saved_bytes(rows):
-        saved, ids = [], torch.arange(rows * shape.context).view(rows, -1)
-        hooks = torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor), lambda _: None)
-        with hooks, torch.autocast("cpu", torch.bfloat16, enabled=half):
-            model(Batch(ids, ids))
-        return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in saved}.values())
 
-    a_token = (saved_bytes(2) - saved_bytes(1)) / shape.context  # The difference leaves the weights out.
-    assert _activations(training(shape), Runtime(), half, FP32) == pytest.approx(a_token, rel=0.25)
+@pytest.mark.parametrize(("kind", "half"), [("llama", False), ("llama", True), ("mixtral", False)])
+def test_a_downloads_activations_are_about_what_autograd_saves(kind, half):
+    model = Pretrained(tiny_pretrained(kind, hidden_size=128, intermediate_size=384))
+    assert saved_bytes(model.profile, half) == pytest.approx(saved_by_a_token(model, half), rel=0.25)
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("precision", "a_weight"), [("fp16", 2), ("bf16", 2), ("fp32", 4)])
+def test_lora_holds_frozen_weights_once_and_as_planned(sandbox, monkeypatch, stored, precision, a_weight):
+    with_base(sandbox, "llama", limit=4, batch_examples=4, validation=0, rank=1, targets=["q_proj"], max_length=64)
+    base = tiny_pretrained("llama").to(stored)
+    base.save_pretrained(sandbox.root / "base")
+    sandbox.set(runtime={"precision": precision}, sft={"tuned": {"adapt_embeddings": False, "max_dropped": 1}})
+    held, forward = {}, Pretrained.forward
+
+    def watched(model, *arguments, **options):
+        """Notes each frozen weight, and each copy of one that waits for the backward pass."""
+        frozen = [weight for weight in model.parameters() if not weight.requires_grad]
+
+        def note(tensor):
+            if any(
+                tensor.shape == weight.T.shape and torch.equal(tensor, weight.T.to(tensor.dtype)) for weight in matrices
+            ):
+                held[tensor.data_ptr()] = tensor
+            return tensor
+
+        matrices = [weight for weight in frozen if weight.ndim == 2]
+        held.clear()
+        held.update({weight.data_ptr(): weight for weight in frozen})
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            loss = forward(model, *arguments, **options)
+        peaks.append(sum(tensor.nbytes for tensor in held.values()))
+        return loss
+
+    peaks = []
+    monkeypatch.setattr(Pretrained, "forward", watched)
+    sandbox.build("models/tuned")
+    assert max(peaks) == a_weight * base.num_parameters()
+    planned = memory_of(make_plan(sandbox.project).specs["models/tuned"], on_cluster=False).host.least
+    assert planned == pytest.approx(max(peaks), rel=0.1)
+
+    tuned = load_file(sandbox.results / "models/tuned/model.safetensors")
+    changed = {name for name, weight in tuned.items() if not torch.equal(weight, base.state_dict()[name].float())}
+    assert changed == {name for name in tuned if "q_proj" in name}
 
 
 def test_fsdp_divides_a_gpus_memory_and_multiplies_the_hosts():
     work = training(Shape(**LARGE))
     ddp, fsdp = (estimate(work, Runtime(parallelism=kind, nodes=2), Layout(True, 4)) for kind in ("ddp", "fsdp"))
-    assert (ddp.gpu.least, fsdp.gpu.least) == (16 * work.parameters, 16 * work.parameters / 8)
-    assert (ddp.host.least, fsdp.host.least) == (4 * work.parameters, 4 * 4 * work.parameters)
+    assert (ddp.gpu.least, fsdp.gpu.least) == (16 * work.model.parameters, 16 * work.model.parameters / 8)
+    assert (ddp.host.least, fsdp.host.least) == (4 * work.model.parameters, 4 * 4 * work.model.parameters)
 
 
 def test_a_vast_model_plans_with_a_warning_and_is_refused_before_it_starts(sandbox, laptop, monkeypatch, capsys):

@@ -11,9 +11,8 @@ from media.material import write_media
 from tuning_helpers import save_tokenizer, tiny_pretrained
 
 from lehr.commands.init import presets
-from lehr.commands.shrink import shrunk
-from lehr.commands.smoke import write_trial
-from lehr.data.tokenizer.text_tokenizer import Tokenizer, train_bpe
+from lehr.commands.smoke import shrunk, write_trial
+from lehr.data.tokens.tokenizer import Tokenizer, train_bpe
 from lehr.params.load import check_params, read_yaml
 from lehr.pipeline.plan.build import make_plan, plan
 from lehr.pipeline.store.sources_lock import Lock

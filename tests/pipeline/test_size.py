@@ -3,31 +3,33 @@
 import contextlib
 import re
 from dataclasses import astuple
+from functools import partial
 
 import pytest
 import torch
 from helpers import stories, write_jsonl
 from torch.utils.flop_counter import FlopCounterMode
 
-from lehr.commands import sizing
+from lehr.commands import machine_speed
+from lehr.commands.machine_speed import Operations, passes, updates
 from lehr.commands.params_edit import set_values
-from lehr.commands.size import parse_duration, size
-from lehr.commands.timing import machine_speed, work
-from lehr.commands.timing.stage_time import stage_seconds
-from lehr.commands.timing.tuning_size import estimate_examples
+from lehr.commands.size import best_shape, parse_duration, size
+from lehr.commands.stage_time import estimate_examples, stage_seconds
 from lehr.errors import LehrError
 from lehr.model.language_model import Batch
+from lehr.model.profiles import non_embedding_parameters, profile_of
 from lehr.model.transformer import Transformer
 from lehr.params.load import read_yaml
+from lehr.params.methods import Sft
 from lehr.params.model import Shape
 from lehr.params.optimizer import OptimizerSettings
 from lehr.params.runtime import Runtime
-from lehr.params.tuning import Sft
 from lehr.pipeline.engines import check
 from lehr.pipeline.plan.build import make_plan
+from lehr.pipeline.workload import Workload
 from lehr.train.optim.optimizers import build_optimizer
 
-LAPTOP = machine_speed.Speed(costs=(5e-4, 1e-8, 1e-11, 3e-11, 2e-9, 3e-9), start_up=3, busy=False)
+LAPTOP = machine_speed.Speed(costs=(5e-4, 4e-9, 1e-11, 3e-11, 2e-9, 3e-9), start_up=3, busy=False)
 
 
 @pytest.fixture
@@ -55,13 +57,14 @@ def test_the_counted_products_are_those_that_torch_counts(each_library):
         optimizer.step(1.0, torch.zeros(()))
     by_operator = counter.get_flop_counts()["Global"]
     counted = sum(by_operator.get(operator, 0) for operator in (torch.ops.aten.mm, torch.ops.aten.bmm, *of_onednn))
-    expected = work.passes(shape, 128, 32, 300, 1) + work.updates(shape, 0, settings, 1)
-    assert expected.products == pytest.approx(counted, rel=0.01)
+    work = Workload(task="train", model=model.profile, optimizer="muon")
+    expected = passes(work, 128, 32, 300, 1) + updates(work, 1, settings.orthogonal_steps)
+    assert expected.products == counted
 
 
 def test_the_real_measurement_gives_a_cost_for_each_kind_of_work():
     speed = machine_speed.Machine().speed(Runtime(threads=1))
-    assert len(speed.costs) == len(astuple(work.Work())) and min(speed.costs) >= 0 < max(speed.costs)
+    assert len(speed.costs) == len(astuple(Operations())) and min(speed.costs) >= 0 < max(speed.costs)
 
 
 def test_a_speed_is_remembered_for_each_number_of_threads(laptop):
@@ -99,12 +102,12 @@ def test_what_is_no_time_is_refused(text):
 
 
 def test_more_time_never_gives_a_smaller_model_and_ends_near_chinchilla():
-    choices = [
-        sizing.choose(1024, 1e15, lambda shape, flops=10**power: flops // shape.flops_per_token(32_768))
-        for power in range(12, 21)
-    ]
-    sizes = [choice.shape.non_embedding_parameters() for choice in choices]
-    assert sizes == sorted(sizes) and 12 < choices[-1].tokens / sizes[-1] < 30
+    def affordable(flops, shape):
+        return flops // profile_of(shape, 32_768).flops_per_token(1024)
+
+    choices = [best_shape(1024, 1e15, partial(affordable, 10**power)) for power in range(12, 21)]
+    sizes = [non_embedding_parameters(shape) for shape, _ in choices]
+    assert sizes == sorted(sizes) and 12 < choices[-1][1] / sizes[-1] < 30
 
 
 def test_size_writes_a_run_that_fits_the_time_and_trains(sandbox, laptop):

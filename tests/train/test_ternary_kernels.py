@@ -9,8 +9,8 @@ from model_helpers import as_on_a_gpu, backward, optimizer_of, scrambled, some_i
 from torch.testing import assert_close
 
 from lehr.model.ternary import trits
-from lehr.model.ternary.ternary_layers import Ternary, TernaryLinear
-from lehr.train.optim.ternary_rule import count_votes
+from lehr.model.ternary.layers import Ternary, TernaryLinear
+from lehr.train.optim.ternary import count_votes
 
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="needs the triton extra")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

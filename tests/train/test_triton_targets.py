@@ -15,9 +15,9 @@ from unittest import mock
 import pytest
 import torch
 
-from lehr.model.ternary.ternary_layers import OLDEST_FOR_TRITON, TernaryLinear
+from lehr.model.ternary.layers import OLDEST_FOR_TRITON, TernaryLinear
 from lehr.params.optimizer import OptimizerSettings
-from lehr.train.optim.ternary_rule import TernaryRule
+from lehr.train.optim.ternary import TernaryRule
 
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="needs the triton extra")
 TARGETS = (75, 80, 90)

@@ -7,12 +7,11 @@ import torch
 from tuning_helpers import shake_adapters, tiny_model, tiny_native
 
 from lehr.errors import LehrError
-from lehr.model.kernels.eight_bit import import_bitsandbytes
 from lehr.model.language_model import Batch
 from lehr.model.load_model import load_model
-from lehr.model.lora import Lora, adapters, add_adapters, merge_adapters
+from lehr.model.lora import Lora, adapters, add_adapters, import_bitsandbytes, merge_adapters
 from lehr.model.ternary import trits
-from lehr.model.ternary.ternary_layers import Ternary
+from lehr.model.ternary.layers import Ternary
 from lehr.params.optimizer import OptimizerSettings
 from lehr.train.optim.fine_tuning import adapter_optimizer, eight_bit_optimizer, require_mamba_kernels
 from lehr.train.optim.optimizers import build_optimizer

@@ -2,17 +2,14 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from lehr.console import printable
 from lehr.data.io.files import list_files
-from lehr.data.sft.examples import Encoder as BaseEncoder
-from lehr.data.sft.examples import Example, ExampleEncoder
-from lehr.data.sft.preferences import PreferenceEncoder, PreferencePair
+from lehr.data.sft.examples import Example
 from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.errors import LehrError, nearest
 from lehr.params.load import load_params
-from lehr.params.methods import METHODS, Dpo, FineTune, method_of
+from lehr.params.methods import METHODS, method_of
 from lehr.pipeline.plan.build import make_plan
 from lehr.pipeline.project import Project
 
@@ -61,20 +58,6 @@ def describe_examples(
     longest = max(lengths, default=0)
     yield f"{number:,} examples, {sum(lengths):,} tokens, {labelled:,} with loss. The longest has {longest:,}."
     yield from encoder.reader.report()
-
-
-def encoder_for(settings: FineTune, tokenizer: Tokenizer, limit: int) -> BaseEncoder[Any]:
-    """Return the encoder that a fine-tune's stage will use."""
-    if isinstance(settings, Dpo):
-        return PreferenceEncoder(settings, tokenizer, limit)
-    return ExampleEncoder(settings, tokenizer, limit)
-
-
-def sequences_of(item: Example | PreferencePair) -> dict[str, Example]:
-    """Return an example, or the two sides of a pair, each by the words that follow its place in a heading."""
-    if isinstance(item, PreferencePair):
-        return {", chosen": item.chosen, ", rejected": item.rejected}
-    return {"": item}
 
 
 def _token_table(example: Example, tokenizer: Tokenizer) -> str:

@@ -9,17 +9,17 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from lehr import hardware
-from lehr.commands.timing.machine_speed import Machine
-from lehr.commands.timing.stage_time import stage_seconds
+from lehr.commands.machine_speed import Machine
+from lehr.commands.stage_time import stage_seconds
 from lehr.console import rough_duration, short, warn
 from lehr.errors import LehrError
-from lehr.params.tuning import FINE_TUNES
+from lehr.params.methods import METHODS
+from lehr.pipeline.dvc_file import dvc_problems
 from lehr.pipeline.engines import check, tell, tell_how_to_share, tell_memory
-from lehr.pipeline.memory.limits import gigabytes, memory_of
+from lehr.pipeline.memory_limits import gigabytes, memory_of
 from lehr.pipeline.plan.draft import Plan
 from lehr.pipeline.project import REPORT, Project
 from lehr.pipeline.stage_status import StageStatus
-from lehr.pipeline.workflow_files import empty_sections, missing_dvc_stages, missing_rules
 
 _COLOURS = {"cached": "green", "resumable": "yellow", "to run": "cyan"}
 _SIZES = {"parameters": "parameters", "tokens": "tokens", "steps": "steps", "flops": "FLOPs", "bytes": "bytes"}
@@ -46,7 +46,7 @@ def show_plan(project: Project, measure: bool = False) -> None:
     tell_memory(statuses, on_cluster)
     if statuses[REPORT].published:
         tell_how_to_share(project)
-    for message in (*missing_rules(project, plan), *missing_dvc_stages(project, plan), *empty_sections(project)):
+    for message in dvc_problems(project, plan.params):
         warn(message)
     for key, cause in plan.lock.unresolved.items():
         warn(f"{key}: {cause}")
@@ -88,7 +88,7 @@ def _work_left(statuses: dict[str, StageStatus]) -> str:
     unknown = ", ".join(status.spec.id for status in training if "flops" not in status.spec.estimate)
     if not flops:
         return f"Left to train: {unknown}, of a size that is not known yet."
-    about = "about " if any(status.spec.kind in FINE_TUNES for status in training) else ""
+    about = "about " if any(status.spec.kind in METHODS for status in training) else ""
     return f"Left to train: {about}{flops:.2g} FLOPs{f', and {unknown}' if unknown else ''}."
 
 
@@ -168,7 +168,7 @@ def _sizes_left(status: StageStatus) -> dict[str, float]:
 
 
 def _size_cell(sizes: Mapping[str, float], key: str, status: StageStatus) -> str:
-    is_unbuilt_fine_tune = status.spec.kind in FINE_TUNES and status.artefact is None
+    is_unbuilt_fine_tune = status.spec.kind in METHODS and status.artefact is None
     is_guess = is_unbuilt_fine_tune and key in ("tokens", "flops") and sizes[key] > 0
     if key == "flops":
         return f"{'~' if is_guess else ''}{sizes[key]:.2g}"

@@ -6,35 +6,27 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lehr.commands import sizing
+from lehr.commands.machine_speed import Machine, passes, updates
 from lehr.commands.params_edit import flow, set_values
-from lehr.commands.timing import work
-from lehr.commands.timing.machine_speed import Machine
-from lehr.commands.timing.stage_time import stage_seconds
+from lehr.commands.stage_time import sampled_columns, stage_seconds
 from lehr.console import rough_duration, short
 from lehr.errors import LehrError, nearest
+from lehr.model.profiles import non_embedding_parameters, profile_of
 from lehr.params import auto_recipe as auto
+from lehr.params import scaled_recipe as scaled
 from lehr.params.base import merged
+from lehr.params.methods import FineTune
 from lehr.params.model import Shape
-from lehr.params.training import Cooldown, Phase, Run, Training, TrainingConfig, epoch_tokens
-from lehr.params.tuning import Dpo, FineTune, Sft
+from lehr.params.training import MOST_EPOCHS_WITH_DROPOUT, Run, Training, TrainingConfig, epoch_tokens, shown_epochs
 from lehr.pipeline.engines import check, write_plan
-from lehr.pipeline.plan import training_specs, tuning_specs
-from lehr.pipeline.plan.build import make_plan
+from lehr.pipeline.plan.build import add_model, make_plan
 from lehr.pipeline.plan.draft import Plan
 from lehr.pipeline.project import Project
-from lehr.pipeline.repeats import shown_epochs
 from lehr.pipeline.runner import run_stage
 from lehr.pipeline.spec import Artefact, Spec
 from lehr.pipeline.store.locks import is_held
+from lehr.pipeline.workload import Workload
 
-_ADDERS: dict[type, Callable[..., object]] = {
-    Run: training_specs.add_run,
-    Cooldown: training_specs.add_cooldown,
-    Phase: training_specs.add_phase,
-    Sft: tuning_specs.add_sft,
-    Dpo: tuning_specs.add_dpo,
-}
 _UNITS = {
     1: "s sec secs second seconds",
     60: "m min mins minute minutes",
@@ -44,11 +36,12 @@ _UNITS = {
 _SECONDS = {name: seconds for seconds, names in _UNITS.items() for name in names.split()}
 _SPAN = re.compile(r"(\d+(?:\.\d+)?)\s*([a-z]+)[\s,]*")
 _SHORTEST_RUN = 20_000  # Tokens.
+_MOST_EPOCHS = 0.8 * MOST_EPOCHS_WITH_DROPOUT  # Of a run.
 _FEWEST_STEPS = 8  # Of a phase or a cooldown.
 _FEWEST_EPOCHS = 0.001  # Of a fine-tune.
 _LITTLE_TEXT = 2_500_000  # Tokens, or about 10 MB.
 _DOWNLOAD = "HuggingFaceTB/SmolLM2-135M"
-_DOWNLOADED_SHAPE = Shape(layers=30, width=576, heads=9, kv_heads=3, feed_forward=1536)
+_DOWNLOADED_SHAPE = Shape(layers=30, width=576, heads=9, kv_heads=3, feed_forward=1536, tied_embeddings=True)
 _DOWNLOADED_VOCABULARY = 49_152
 
 
@@ -59,6 +52,51 @@ def parse_duration(text: str) -> float:
     if not parts or _SPAN.sub("", spans) or not all(unit in _SECONDS for _, unit in parts):
         raise LehrError(f"--time: '{text}' is not a time such as 90s, 10min or 1h30m.")
     return sum(count * _SECONDS[unit] for count, unit in parts)
+
+
+def best_shape(context: int, text_tokens: float, affordable: Callable[[Shape], int]) -> tuple[Shape, int] | None:
+    """Pick the shape and the tokens that come nearest to the best ratio, by the rules of `recipe: auto`.
+
+    `affordable` gives the tokens that fit in the time. Returns None if the time is too short for any shape.
+    """
+    choices = {}
+    for layers, width in auto.SHAPES:
+        shape = auto.shape_of(layers, width, context)
+        tokens = min(affordable(shape), round(_MOST_EPOCHS * text_tokens))
+        if tokens == 0:
+            break
+        imbalance = auto.imbalance(non_embedding_parameters(shape), tokens, text_tokens)
+        choices[abs(imbalance)] = shape, tokens
+        if imbalance < 0:  # Every later shape has fewer tokens for each parameter still.
+            break
+    return choices[min(choices)] if choices else None
+
+
+def _run_settings(shape: Shape, tokens: int, text_tokens: float, vocab_size: int) -> auto.Values:
+    """Return a run's settings for a shape and a length, as params.yaml has them. Each is a plain value.
+
+    Unlike the plan, this knows how long the run is. So it can fit the regularisation to that, and start short.
+    """
+    batch = scaled.batch_tokens(tokens, shape.context)
+    steps = max(1, round(tokens / batch))
+    tokens = steps * batch
+    epochs = tokens / text_tokens
+    lr = scaled.rounded(scaled.learning_rate(tokens, batch))
+    size = (tokens, batch, lr, profile_of(shape, vocab_size).parameters, epochs)
+    first_context = 32 if tokens < 2_000_000 else 64
+    fits_context = shape.context > first_context and shape.context % first_context == 0
+    starts_short = fits_context and tokens <= auto.SHORT_RUN and steps >= 10
+    values = {
+        "model": {"layers": shape.layers, "width": shape.width, "heads": shape.heads, "feed_forward": shape.hidden},
+        "tokens": tokens,
+        "batch_tokens": batch,
+        "optimizer": {"name": "muon", "lr": lr} | scaled.regularisation(scaled.DECAY_KEYS, *size),
+        **scaled.regularisation(scaled.DROPOUT_KEYS, *size),
+        "shift_windows": epochs > 1,
+        "average_weights": auto.averaging(epochs),
+        "short_context": {"context": first_context, "until": 0.8} if starts_short else None,
+    }
+    return auto.nested(values | auto.shortcuts(tokens) | auto.scoring(tokens, batch))
 
 
 @dataclass(frozen=True)
@@ -76,7 +114,7 @@ class Sizer:
     def of(cls, project: Project, name: str, machine: Machine) -> "Sizer":
         """Read and tokenise an entry's text. Those are stages of the pipeline, which then finds them done."""
         plan, statuses = check(project)
-        sections = {model: section for section, model, entry in plan.params.models() if type(entry) in _ADDERS}
+        sections = {model: section for section, model, entry in plan.params.models() if section != "pretrained"}
         if name not in sections:
             raise LehrError(f"params.yaml has no entry '{name}' that trains. {nearest(name, sections)}")
         info = plan.models[name]
@@ -130,7 +168,7 @@ class Sizer:
             # Branch points and the schedule's spans are for another length. If they do not fit, the last check says so.
             trial |= {"branch_points": [], "schedule": {}}
         scratch = replace(self.plan, specs=dict(self.plan.specs), warnings=[], notes=[])
-        _ADDERS[type(self.entry)](scratch, self.name, type(self.entry).model_validate(trial))
+        add_model(scratch, self.name, type(self.entry).model_validate(trial))
         return scratch, scratch.specs[f"models/{self.name}"]
 
     def seconds(self, values: auto.Values) -> float:
@@ -159,12 +197,12 @@ class Sizer:
         run = self.entry
         vocab_size = self.plan.vocab_sizes[self.plan.models[self.name].tokenizer]
         assert vocab_size is not None
-        values = sizing.run_settings(shape, round(tokens), self.text_tokens, vocab_size)
+        values = _run_settings(shape, round(tokens), self.text_tokens, vocab_size)
         if run.model.tied_embeddings or run.model.codebook:
             values["counted_start"] = False
         if run.model.kv_heads:
             values["model"]["kv_heads"] = None
-        if run.objective or work.sampled_columns(vocab_size, values["batch_tokens"], negatives=512) == vocab_size:
+        if run.objective or sampled_columns(vocab_size, values["batch_tokens"], negatives=512) == vocab_size:
             values["sampled_softmax"] = None
         if run.recipe:  # It would fill in whatever is left out.
             return values
@@ -175,10 +213,10 @@ class Sizer:
         """Return the most tokens that a run of some shape can train on in some time, or 0 if that is too few."""
         return round(self.longest(lambda tokens: self.settings(shape, tokens), _SHORTEST_RUN, 10**13, seconds))
 
-    def choose(self, seconds: float) -> sizing.Choice:
+    def choose(self, seconds: float) -> tuple[Shape, int]:
         """Return a run's best shape and length for some time."""
         context = self.course.context
-        choice = sizing.choose(context, self.text_tokens, lambda shape: self.affordable(shape, seconds))
+        choice = best_shape(context, self.text_tokens, lambda shape: self.affordable(shape, seconds))
         if choice is None:
             raise self.too_short(self.settings(auto.shape_of(*auto.SHAPES[0], context), _SHORTEST_RUN))
         return choice
@@ -224,8 +262,8 @@ def size(project: Project, name: str, time: str, dry_run: bool, afresh: bool) ->
 
 def _new_model(sizer: Sizer, seconds: float) -> tuple[auto.Values, bool]:
     """Return a run's settings, and whether it has more time than it can use."""
-    choice = sizer.choose(seconds)
-    return sizer.settings(choice.shape, choice.tokens), choice.tokens > auto.USEFUL_EPOCHS * sizer.text_tokens
+    shape, tokens = sizer.choose(seconds)
+    return sizer.settings(shape, tokens), tokens > auto.USEFUL_EPOCHS * sizer.text_tokens
 
 
 def _length(sizer: Sizer, seconds: float) -> tuple[auto.Values, bool]:
@@ -242,7 +280,7 @@ def _length(sizer: Sizer, seconds: float) -> tuple[auto.Values, bool]:
         low, high = _FEWEST_STEPS, max(_FEWEST_STEPS, min(most_epochs * sizer.text_tokens, 10**13) / batch)
 
         def settings(length: float) -> auto.Values:
-            return {"tokens": int(length) * batch}
+            return {"tokens": int(length) * batch} | ({"epochs": None} if getattr(entry, "epochs", None) else {})
 
     length = sizer.longest(settings, low, high, seconds)
     if not length:
@@ -255,8 +293,8 @@ def _going_on_from_a_download(sizer: Sizer) -> list[str]:
     tokens = auto.phase_tokens(sizer.text_tokens, is_download=True)
     context = auto.context_for(sizer.text_tokens, *auto.DOWNLOADED_CONTEXTS)
     steps = tokens / auto.batch_tokens(tokens, context)
-    training = work.passes(_DOWNLOADED_SHAPE, tokens, context, _DOWNLOADED_VOCABULARY, count=steps)
-    training += work.Work(updates=steps * _DOWNLOADED_SHAPE.parameters(_DOWNLOADED_VOCABULARY))
+    work = Workload(task="train", model=profile_of(_DOWNLOADED_SHAPE, _DOWNLOADED_VOCABULARY))
+    training = passes(work, tokens, context, _DOWNLOADED_VOCABULARY, count=steps) + updates(work, steps)
     seconds = sizer.machine.speed(sizer.entry.runtime.for_model(None)).seconds(training)
     return [
         f"From {short(sizer.text_tokens)} tokens, a new model learns words and style, and not how to make sense. A "

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lehr.model.layers import LayerFactory
+from lehr.model.measure import Cost
 from lehr.model.probe import Tally
 from lehr.params.model import CODE_SIZE, Shape
 
@@ -57,6 +58,7 @@ class Bottleneck(nn.Module):
         self.up = factory.projection(inner_width, shape.width)
         self.codebook = factory.table(shape.codebook, CODE_SIZE)
         self.tally = Tally(shape.codebook)
+        self.cost = Cost(flops=2 * inner_width * shape.codebook)  # The search, which has no backward pass.
 
     def forward(self, stream: Tensor) -> Tensor:
         """Rebuild the residual stream, [rows, length, width], from its codes alone."""

@@ -11,6 +11,7 @@ import shutil
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,26 +19,28 @@ import torch.nn.functional as F
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from lehr.data.io.model_files import TRUST, context_of, needs_own_code
-from lehr.data.io.processor_files import SUBFOLDER, copy_processor
+from lehr.data.model_files import SUBFOLDER, TRUST, context_of, copy_processor, needs_own_code
 from lehr.errors import LehrError, missing_extra
 from lehr.model.kernels.matmul import linear
 from lehr.model.language_model import Batch, LanguageModel
-from lehr.model.lora import Lora, inject_with_peft
+from lehr.model.lora import Lora, import_bitsandbytes, stack_names, stores_transposed
 from lehr.model.loss import differentiable_losses
+from lehr.model.measure import measure
+from lehr.model.mixers.attention import can_share_keys
+from lehr.params.model import USUAL_LENGTH, Profile
 
 try:
     import transformers
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+    from transformers.pytorch_utils import Conv1D
 except ImportError:
     raise missing_extra("hf", "A model from the Hub or from transformers") from None
 
-from lehr.model.kernels.hf_kernels import use_fast_products, use_fused_attention
 
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # By the model, and by transformers' version.
 _GENERATION_CONFIG = "generation_config.json"
 _BIAS_COLUMNS = 8  # A head's bias is padded with zeros to this width, as fast matrix products want multiples of 8.
 _CAPPED_ROWS = 256  # Rows of soft-capped logits that exist at once.
-_USUAL_LENGTH = 2048  # FLOPs are counted at this length at most: few passes fill a context of 128,000.
 
 
 class _ReachedHead(Exception):
@@ -48,14 +51,8 @@ def _stop_at_head(module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
     raise _ReachedHead(arguments[0])
 
 
-def _parameter_count(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())
-
-
 class Pretrained(LanguageModel):
     """A transformers model. `folder` is where it came from."""
-
-    prefers_8bit_moments = True  # These models are large, and AdamW's moments in fp32 take twice their size.
 
     def __init__(self, inner: Any, folder: Path | None = None) -> None:
         super().__init__()
@@ -68,9 +65,10 @@ class Pretrained(LanguageModel):
         self.accepted = set(inspect.signature(inner.forward).parameters)
         """The names of the arguments that its forward pass takes."""
         self.scale, self.cap = self._after_head()
-        self.counts = self._count()
-        use_fast_products(inner)
-        use_fused_attention()
+        self.profile = measure_pretrained(inner)
+        self.training_length = min(self.context, USUAL_LENGTH)
+        _use_fast_products(inner)
+        transformers.AttentionInterface.register("sdpa", _attention)
 
     @property
     def head(self) -> nn.Linear:
@@ -141,7 +139,7 @@ class Pretrained(LanguageModel):
             return False
         # FSDP leaves the model on the host, where the CUDA kernels of other mixers cannot be tried.
         beside_a_gpu = self.head.weight.device.type == "cpu" and torch.cuda.is_available()
-        if beside_a_gpu and self._attention_layers() < len(self.layers()):
+        if beside_a_gpu and _attention_layers(self.inner) < len(self.layers()):
             return False
         was_training = self.inner.training
         self.inner.eval()
@@ -170,15 +168,35 @@ class Pretrained(LanguageModel):
 
     def layers(self) -> Sequence[nn.Module]:
         """Return the blocks."""
-        return list(self._blocks())
+        return list(_blocks(self.inner))
 
     def token_tables(self) -> list[Any]:
         """Return the embeddings and the head."""
         return [self.inner.get_input_embeddings(), self.head]
 
-    def adapt_projections(self, names: list[str], lora: Lora) -> None:
-        """Give the named projections peft's adapters."""
-        inject_with_peft(self, names, lora)
+    def inject_adapters(self, names: list[str], lora: Lora) -> None:
+        """Give the named projections peft's adapters, so that peft can load what is exported."""
+        import_bitsandbytes()  # peft imports it too, and must not be the first to.
+        try:
+            from peft import LoraConfig, inject_adapter_in_model
+        except ImportError:
+            raise missing_extra("hf", "LoRA on a transformers model") from None
+
+        stacks = set(stack_names(self))
+        modules = [name.removeprefix("inner.") for name in names if name not in stacks]
+        config = LoraConfig(
+            r=lora.rank,
+            lora_alpha=lora.alpha,  # type: ignore[arg-type]
+            target_modules=modules,
+            target_parameters=[name.removeprefix("inner.") for name in names if name in stacks],
+            fan_in_fan_out=stores_transposed(self),
+        )
+        inject_adapter_in_model(config, self.inner)
+        # An expert's update is added to its weights, so it can have no dropout, and peft refuses a config with both.
+        if lora.dropout:
+            for name in modules:
+                self.inner.get_submodule(name).lora_dropout["default"] = nn.Dropout(lora.dropout)
+        _use_fast_products(self.inner)
 
     def fine_tuning_lr(self, lora: bool) -> float:
         """Return the usual learning rate for a published model."""
@@ -187,10 +205,6 @@ class Pretrained(LanguageModel):
     def role(self, name: str, parameter: Tensor) -> str:
         """Say which learning rate a parameter gets. With a bias, `head_weight` is not the parameter itself."""
         return "head" if parameter is self.head.weight else super().role(name, parameter)
-
-    def sizes(self) -> dict[str, int]:
-        """Return the parameter and FLOP counts, without any adapters."""
-        return dict(self.counts)
 
     def save(self, folder: Path) -> None:
         """Write what transformers reads, with the weights in one file."""
@@ -237,7 +251,7 @@ class Pretrained(LanguageModel):
     def _logits_without_blocks(self) -> Tensor:
         """Run a pass that skips the blocks. The model is still on the CPU, where a CUDA kernel would fail."""
         ids = torch.ones(1, 2, dtype=torch.long)
-        blocks = self._blocks()
+        blocks = _blocks(self.inner)
         kept = list(blocks)
         del blocks[:]
         try:
@@ -248,35 +262,50 @@ class Pretrained(LanguageModel):
             blocks.extend(kept)
         return self.inner(input_ids=ids, use_cache=False).logits
 
-    def _blocks(self) -> nn.ModuleList:
-        """Find the blocks: the list of modules with the most parameters.
 
-        A vision tower's may have more, so the search starts in the module that holds the token embeddings.
-        """
-        embeddings = self.inner.get_input_embeddings()
-        holders = [module for module in self.inner.modules() if embeddings in module.children()]
-        for root in (*holders, self.inner):
-            lists = [module for module in root.modules() if isinstance(module, nn.ModuleList)]
-            if lists:
-                return max(lists, key=_parameter_count)
-        return nn.ModuleList()
+def _blocks(inner: Any) -> nn.ModuleList:
+    """Find the blocks: the list of modules with the most parameters.
 
-    def _attention_layers(self) -> int:
-        """Count the blocks with softmax attention. A config that lists no kinds of layer has no others."""
-        kinds = getattr(self.inner.config.get_text_config(), "layer_types", None)
-        if not kinds:
-            return len(self.layers())
-        return sum("attention" in kind and "linear" not in kind for kind in kinds)
+    A vision tower's may have more, so the search starts in the module that holds the token embeddings.
+    """
+    embeddings = inner.get_input_embeddings()
+    holders = [module for module in inner.modules() if embeddings in module.children()]
+    for root in (*holders, inner):
+        lists = [module for module in root.modules() if isinstance(module, nn.ModuleList)]
+        if lists:
+            return max(lists, key=lambda blocks: sum(parameter.numel() for parameter in blocks.parameters()))
+    return nn.ModuleList()
 
-    def _count(self) -> dict[str, int]:
-        tables = {module.weight for module in self.inner.modules() if isinstance(module, nn.Embedding)}
-        tables.add(self.head.weight)  # A tied head is in the set already.
-        total = _parameter_count(self.inner)
-        non_embedding = total - sum(table.numel() for table in tables)
-        flops = 6 * (non_embedding + self.head.weight.numel())
-        if hasattr(self.inner.config.get_text_config(), "num_attention_heads"):  # As in PaLM's appendix B.
-            flops += 12 * self._attention_layers() * self.head.in_features * min(self.context, _USUAL_LENGTH)
-        return {"parameters": total, "non_embedding_parameters": non_embedding, "flops_per_token": flops}
+
+def _attention_layers(inner: Any) -> int:
+    """Count the blocks with softmax attention. A config that lists no kinds of layer has no others."""
+    kinds = getattr(inner.config.get_text_config(), "layer_types", None)
+    if not kinds:
+        return len(_blocks(inner))
+    return sum("attention" in kind and "linear" not in kind for kind in kinds)
+
+
+def measure_pretrained(inner: Any) -> Profile:
+    """Return the profile of a transformers model, which may be on the meta device."""
+    config, head = inner.config.get_text_config(), inner.get_output_embeddings().weight
+    embeddings = {module.weight for module in inner.modules() if isinstance(module, nn.Embedding)}
+    routers = (getattr(module, "top_k", None) for module in inner.modules())
+    top_k = getattr(config, "num_experts_per_tok", None) or next(filter(None, routers), 1)
+    profile = measure(inner, list(_blocks(inner)), embeddings, head, top_k)
+
+    flops_per_position = 0
+    if hasattr(config, "num_attention_heads"):  # As in PaLM's appendix B.
+        head_size = getattr(config, "v_head_dim", None) or getattr(config, "head_dim", None)
+        channels = config.num_attention_heads * head_size if head_size else profile.width
+        flops_per_position = 12 * channels * _attention_layers(inner)
+    return profile.model_copy(update={"attention": ((flops_per_position, None),), "transformers": True})
+
+
+def from_config(config: Path) -> Any:
+    """Build the model that a config.json describes, with new weights. None of its own code is run."""
+    transformers.logging.set_verbosity_error()
+    parsed = transformers.AutoConfig.from_pretrained(config, trust_remote_code=False, local_files_only=True)
+    return transformers.AutoModelForCausalLM.from_config(parsed, trust_remote_code=False)
 
 
 def load_pretrained(folder: Path, config: dict[str, Any], dtype: torch.dtype) -> Pretrained:
@@ -304,3 +333,44 @@ def load_pretrained(folder: Path, config: dict[str, Any], dtype: torch.dtype) ->
     if missing:
         raise LehrError(f"the weights in {folder} lack {missing[0]} ({len(missing)} tensors in all).")
     return Pretrained(inner, folder).eval()
+
+
+# The rest steers a model to the quickest of torch's kernels. Its names and weights stay as they are.
+
+
+class _CpuLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        if input.device.type != "cpu":
+            return super().forward(input)
+        outputs = linear(input, self.weight)
+        return outputs if self.bias is None else outputs + self.bias
+
+
+class _CpuConv1D(Conv1D):
+    """GPT-2's projection, which despite its name is a linear layer with a transposed weight."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.device.type != "cpu":
+            return super().forward(x)
+        return linear(x, self.weight.T) + self.bias
+
+
+def _use_fast_products(model: nn.Module) -> None:
+    """Send a model's projections through `lehr.model.kernels.matmul` on a CPU."""
+    faster_classes: dict[type, type] = {nn.Linear: _CpuLinear, Conv1D: _CpuConv1D}
+    for module in model.modules():
+        if type(module) in faster_classes:
+            module.__class__ = faster_classes[type(module)]
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, *rest: Any, **options: Any
+) -> Any:
+    """Keep grouped-query models off the math kernel, which transformers sends them to on a T4 and in fp32."""
+    groups = query.shape[1] // key.shape[1]
+    if groups > 1 and query.device.type == "cuda" and not can_share_keys(query, attention_mask):
+        key = key.repeat_interleave(groups, 1)
+        value = value.repeat_interleave(groups, 1)
+        # transformers reads the number of groups from the module, and would repeat the heads once more.
+        module = SimpleNamespace(is_causal=getattr(module, "is_causal", True))
+    return sdpa_attention_forward(module, query, key, value, attention_mask, *rest, **options)

@@ -4,16 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from lehr.model.loss import IGNORE, Softmax, sampled_loss, softmax_gradient, summed_loss, token_losses
 from lehr.model.probe import Probed
-
-if TYPE_CHECKING:
-    from lehr.model.lora import Lora
+from lehr.params.model import Profile
 
 
 @dataclass(frozen=True)
@@ -75,14 +73,16 @@ class LanguageModel(nn.Module, ABC):
 
     context: int
     vocab_size: int
+    profile: Profile
+    """Its sizes, without any LoRA adapters."""
+    training_length: int
+    """The length of the sequences that its FLOPs are counted for."""
     isolates: bool = False
     """Whether it honours `Batch.positions`, so that packed examples cannot see each other."""
     softmax: Softmax = staticmethod(softmax_gradient)
     """The loss's inner kernel, which training may swap for a compiled one."""
     cap: float | None = None
     """The soft cap on its logits, as Gemma 2 has one."""
-    prefers_8bit_moments: bool = False
-    """What `moments: auto` means for a full fine-tune of it on a GPU."""
 
     @abstractmethod
     def hidden(self, batch: Batch) -> Tensor:
@@ -101,13 +101,6 @@ class LanguageModel(nn.Module, ABC):
         """Return the repeated blocks, which are the units of compiling, sharding and activation checkpointing."""
 
     @abstractmethod
-    def sizes(self) -> dict[str, Any]:
-        """Return `parameters`, `non_embedding_parameters` and `flops_per_token`.
-
-        A model with experts may add `active_parameters`, and a ternary one `bits_per_weight`.
-        """
-
-    @abstractmethod
     def save(self, folder: Path) -> None:
         """Write the weights and the config, as `load_model` reads them."""
 
@@ -115,14 +108,9 @@ class LanguageModel(nn.Module, ABC):
         """Return the modules whose `weight` has a row for each token: the embeddings, and the head."""
         return [module for module in self.modules() if isinstance(module, nn.Embedding)]
 
-    def adapt_projections(self, names: list[str], lora: "Lora") -> None:
-        """Give the named projections low-rank adapters. `lora.add_adapters` chooses them, and does the rest."""
-        from lehr.model.lora import wrap_projections
-
-        wrap_projections(self, names, lora)
-
     def extend_context(self, context: int) -> None:
-        """Take sequences of this length from now on. A model that cannot record that stays as it is."""
+        """Train on sequences of this length from now on."""
+        self.training_length = context
 
     def fine_tuning_lr(self, lora: bool) -> float:
         """Return the default learning rate of a fine-tune, which is lower for a wider model."""
@@ -165,6 +153,18 @@ class LanguageModel(nn.Module, ABC):
     def statistics(self) -> dict[str, Tensor]:
         """Return scalars about the last step, for the log. Every step has the same keys."""
         return {}
+
+    def sizes(self) -> dict[str, Any]:
+        """Return the parameter and FLOP counts that a stage reports."""
+        profile = self.profile
+        sizes = {
+            "parameters": profile.parameters,
+            "non_embedding_parameters": profile.non_embedding_parameters,
+            "flops_per_token": profile.flops_per_token(self.training_length),
+        }
+        if profile.active_parameters < profile.parameters or profile.expert_pass_flops:
+            sizes["active_parameters"] = profile.active_parameters
+        return sizes
 
     def flops_taken(self, statistics: Mapping[str, Any]) -> float:
         """Return the FLOPs per token that a step with these `statistics` took. `sizes` gives the upper limit."""

@@ -1,13 +1,15 @@
-"""The one place that decides how a layer stores its weights."""
+"""The plain layers of lehr's own model, and the one place that decides how a layer stores its weights."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lehr.model.kernels.fused import rms_norm
 from lehr.model.kernels.matmul import Linear
-from lehr.model.norm import EPSILON, RMSNorm
-from lehr.model.ternary.ternary_layers import Ternary, TernaryEmbedding, TernaryLinear
+from lehr.model.ternary.layers import Ternary, TernaryEmbedding, TernaryLinear
 from lehr.params.model import Shape
+
+EPSILON = 1e-6
 
 
 class Table(nn.Module):
@@ -16,6 +18,19 @@ class Table(nn.Module):
     def __init__(self, values: Tensor) -> None:
         super().__init__()
         self.weight = nn.Parameter(values)
+
+
+class RMSNorm(nn.Module):
+    """Scales the last dimension to unit root mean square, then by a learnt gain (Zhang and Sennrich 2019)."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(size))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """Normalise in fp32 at least, and return the input's precision. FSDP gathers the gain in half precision."""
+        dtype = torch.promote_types(self.weight.dtype, torch.float32)
+        return rms_norm(inputs.to(dtype), self.weight.to(dtype), EPSILON).to(inputs.dtype)
 
 
 class PlainNorm(nn.Module):

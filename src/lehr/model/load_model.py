@@ -1,19 +1,22 @@
-"""Loading a model's folder."""
+"""Building a model of either kind: from its folder, or without weights, to be measured."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
+from torch.overrides import TorchFunctionMode
 
 from lehr.contention import share_cores
 from lehr.disk import read_json
 from lehr.errors import LehrError, check_format
 from lehr.model.language_model import LanguageModel
-from lehr.model.multimodal.adapters import Multimodal
+from lehr.model.lora import Lora, add_adapters, merge_adapters
+from lehr.model.media import Multimodal
 from lehr.model.transformer import FORMAT, Transformer
 from lehr.params.modalities import Modalities
-from lehr.params.model import Shape
+from lehr.params.model import Profile, Shape
 from lehr.registry.lookup import MissingPlugin
 
 
@@ -30,11 +33,9 @@ def load_model(folder: Path, dtype: torch.dtype = torch.float32) -> LanguageMode
         return load_pretrained(folder, config, dtype)
     check_format(config.get("format"), FORMAT, folder / "config.json")
     shape, vocab_size = Shape.model_validate(config["model"]), config["vocab_size"]
+    modalities = Modalities.model_validate(config["senses"]) if "senses" in config else None
     try:
-        if "senses" in config:
-            model: Transformer = Multimodal(shape, vocab_size, Modalities.model_validate(config["senses"]))
-        else:
-            model = Transformer(shape, vocab_size)
+        model = _new_model(shape, vocab_size, modalities)
     except MissingPlugin:
         layers = " and ".join(use.name for use in (shape.mixer, shape.mlp) if use is not None)
         raise LehrError(
@@ -47,3 +48,52 @@ def load_model(folder: Path, dtype: torch.dtype = torch.float32) -> LanguageMode
     except (OSError, RuntimeError, SafetensorError) as error:
         raise LehrError(f"{folder / 'model.safetensors'} does not fit its config.json: {error}") from None
     return model.eval()
+
+
+def merged(model: LanguageModel, lora: Lora, origin: Path) -> LanguageModel:
+    """Return a trained model on the CPU in fp32, with its adapters folded in. It takes the place of `model`.
+
+    Half precision would round small updates away, and may have rounded the frozen weights. So those are read again
+    from `origin`, the folder that they came from.
+    """
+    if model.head_weight().dtype != torch.float32:
+        trained = {name: weight.data for name, weight in model.named_parameters() if weight.requires_grad}
+        model.to("meta")  # This frees the frozen weights, whoever still refers to the model.
+        length = model.training_length
+        model = load_model(origin)
+        model.extend_context(length)
+        add_adapters(model, lora)
+        for name, weight in trained.items():
+            model.get_parameter(name).data.copy_(weight)
+    merge_adapters(model.cpu())
+    return model
+
+
+def _new_model(shape: Shape, vocab_size: int, modalities: Modalities | None) -> Transformer:
+    return Multimodal(shape, vocab_size, modalities) if modalities else Transformer(shape, vocab_size)
+
+
+def own_profile(shape: Shape, vocab_size: int, modalities: Modalities | None) -> Profile:
+    """Measure one of lehr's own models on the meta device."""
+    with torch.device("meta"), _WithoutInitialising():
+        return _new_model(shape, vocab_size, modalities).profile
+
+
+def pretrained_profile(config: Path) -> Profile | None:
+    """Measure a transformers model on the meta device. Return None if transformers alone cannot build it there."""
+    from lehr.model.hf import from_config, measure_pretrained
+
+    try:
+        with torch.device("meta"):
+            return measure_pretrained(from_config(config))
+    except Exception:  # Each architecture fails in its own way. The stage that loads the model says what is wrong.
+        return None
+
+
+class _WithoutInitialising(TorchFunctionMode):
+    """Skips `torch.nn.init`. On the meta device, drawing random numbers imports the compiler, which takes seconds."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__module__", None) == "torch.nn.init":
+            return args[0] if args else kwargs["tensor"]
+        return function(*args, **kwargs or {})

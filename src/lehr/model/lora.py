@@ -1,5 +1,7 @@
 """Low-rank adapters (Hu et al. 2021): peft's on a transformers model, and a wrapper on lehr's own projections."""
 
+import logging
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from lehr.errors import LehrError, missing_extra, nearest
-from lehr.model.kernels.eight_bit import import_bitsandbytes
+from lehr.errors import LehrError, nearest
 from lehr.model.kernels.matmul import Linear, Projection
 from lehr.model.language_model import LanguageModel
+from lehr.model.measure import expert_stacks
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,11 @@ def add_adapters(model: LanguageModel, lora: Lora) -> None:
     device = model.head_weight().device
     names = _targets(model, lora)
     model.requires_grad_(False)
-    model.adapt_projections(names, lora)
+    if hasattr(model, "inject_adapters"):  # A transformers model takes peft's.
+        model.inject_adapters(names, lora)  # type: ignore[operator]
+    else:
+        for name in names:
+            model.set_submodule(name, Adapted(model.get_submodule(name), lora))  # type: ignore[arg-type]
     if lora.embeddings:
         shared: dict[Tensor, AdaptedTable] = {}
         for table in model.token_tables():
@@ -144,13 +150,9 @@ def _projections(model: LanguageModel) -> Iterator[str]:
             yield name
 
 
-def _expert_stacks(model: LanguageModel) -> Iterator[str]:
-    """Yield the names of the 3-D parameters in which transformers keeps one matrix of each of a layer's experts."""
-    for module_name, module in model.named_modules():
-        if "Expert" in type(module).__name__:
-            for name, parameter in module.named_parameters(module_name, recurse=False):
-                if parameter.ndim == 3:
-                    yield name
+def stack_names(model: nn.Module) -> list[str]:
+    """List the parameters in which transformers keeps one matrix of each of a layer's experts."""
+    return [f"{prefix}.{name}" for prefix, module in model.named_modules() for name, _ in expert_stacks(module)]
 
 
 def _targets(model: LanguageModel, lora: Lora) -> list[str]:
@@ -159,7 +161,7 @@ def _targets(model: LanguageModel, lora: Lora) -> list[str]:
     mamba_prefixes = tuple(f"{name}." for name, module in model.named_modules() if is_mamba(module))
     names = [name for name in _projections(model) if not name.startswith(mamba_prefixes) or name.endswith(".in_proj")]
     if lora.experts:
-        names += _expert_stacks(model)
+        names += stack_names(model)
     if not lora.targets:
         # Routers are left alone unless asked for, as a change there moves tokens between experts all at once.
         return [name for name in names if not {"router", "gate"} & set(name.split("."))]
@@ -180,38 +182,6 @@ def _is_named(name: str, target: str) -> bool:
     return name.removesuffix(".weight").endswith(f".{target}")
 
 
-def wrap_projections(model: LanguageModel, names: list[str], lora: Lora) -> None:
-    """Put an `Adapted` in the place of each named projection."""
-    for name in names:
-        model.set_submodule(name, Adapted(model.get_submodule(name), lora))  # type: ignore[arg-type]
-
-
-def inject_with_peft(model: Any, names: list[str], lora: Lora) -> None:
-    """Give a transformers model peft's adapters, so that peft can load what is exported."""
-    import_bitsandbytes()  # peft imports it too, and must not be the first to.
-    try:
-        from peft import LoraConfig, inject_adapter_in_model
-    except ImportError:
-        raise missing_extra("hf", "LoRA on a transformers model") from None
-    from lehr.model.kernels.hf_kernels import use_fast_products
-
-    stacks = set(_expert_stacks(model))
-    modules = [name.removeprefix("inner.") for name in names if name not in stacks]
-    config = LoraConfig(
-        r=lora.rank,
-        lora_alpha=lora.alpha,  # type: ignore[arg-type]
-        target_modules=modules,
-        target_parameters=[name.removeprefix("inner.") for name in names if name in stacks],
-        fan_in_fan_out=stores_transposed(model),
-    )
-    inject_adapter_in_model(config, model.inner)
-    # An expert's update is added to its weights, so it can have no dropout, and peft refuses a config with both.
-    if lora.dropout:
-        for name in modules:
-            model.inner.get_submodule(name).lora_dropout["default"] = nn.Dropout(lora.dropout)
-    use_fast_products(model.inner)
-
-
 def stores_transposed(model: LanguageModel) -> bool:
     """Whether a model's projections are stored as [inputs, outputs]."""
     return any(_is_transposed_linear(module) for module in model.modules())
@@ -220,3 +190,26 @@ def stores_transposed(model: LanguageModel) -> bool:
 def _is_transposed_linear(module: nn.Module) -> bool:
     """Recognise GPT-2's Conv1D by its attribute for the number of outputs, as transformers may not be installed."""
     return hasattr(module, "nf")
+
+
+def import_bitsandbytes() -> Any:
+    """Return `bitsandbytes.functional`, or None if it is not installed. Nothing is fetched from the Hub.
+
+    On some CPUs, importing it fetches a kernel through the `kernels` package, and runs that. It does without when that
+    package fails to import. So the import is made to fail for a moment, and the warning about it is silenced.
+    """
+    modules: dict[str, Any] = sys.modules
+    kernels_package = modules.get("kernels")
+    logger = logging.getLogger("bitsandbytes.backends.cpu.ops")
+    modules["kernels"] = None
+    logger.disabled = True
+    try:
+        from bitsandbytes import functional
+    except ImportError:
+        return None
+    finally:
+        logger.disabled = False
+        del modules["kernels"]
+        if kernels_package is not None:
+            modules["kernels"] = kernels_package
+    return functional

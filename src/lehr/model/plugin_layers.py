@@ -7,10 +7,11 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from lehr.errors import LehrError
+from lehr.model.measure import Cost
 from lehr.model.mixers.attention import Positions, State
 from lehr.params.model import Shape
 from lehr.params.plugin_use import PluginRecord, PluginUse
-from lehr.registry.loading import Plugin, blaming
+from lehr.registry.lookup import Plugin, blaming
 
 _TRIAL_LENGTH = 12
 
@@ -26,6 +27,7 @@ class PluginLayer(nn.Module):
             raise LehrError(f"{plugin} must be a subclass of torch.nn.Module.")
         arguments = inspect.signature(self.layer.forward).parameters
         self.takes_positions, self.takes_state = "positions" in arguments, "state" in arguments
+        self.cost = Cost(flops=int(getattr(self.layer, "mixing_flops", 0)))
 
     def forward(self, inputs: Tensor, positions: Positions | None = None, state: State | None = None) -> Tensor:
         """[rows, length, width] to the same. During generation, a mixer is given the new tokens and its `state`."""
@@ -45,6 +47,16 @@ class PluginLayer(nn.Module):
         return self.layer(inputs, **extras)
 
 
+class RecordedLayer(nn.Module):
+    """Stands in for a plug-in on the meta device, with the sizes that `examine` found. So no user's code runs there."""
+
+    def __init__(self, record: PluginRecord, shape: Shape) -> None:
+        super().__init__()
+        rows, rest = divmod(record.parameters, shape.width)
+        self.weights = nn.ParameterList([torch.empty(rows, shape.width), torch.empty(rest)])
+        self.cost = Cost(flops=record.flops_per_token - 6 * record.parameters, fp32_activations=4 * shape.width)
+
+
 def _from_the_start(shape: Shape, inputs: Tensor) -> Positions:
     return Positions.of(shape, torch.arange(inputs.shape[1], device=inputs.device)[None], packed=False)
 
@@ -60,9 +72,7 @@ def examine(plugin: Plugin, use: PluginUse, shape: Shape) -> PluginRecord:
                 parameter.add_(torch.randn_like(parameter), alpha=shape.width**-0.5)
             _check_outputs(plugin, layer, shape)
         parameters = sum(parameter.numel() for parameter in layer.parameters())
-        # 6 FLOPs for each weight, as for lehr's own layers. Only the author knows what else it computes.
-        flops = 6 * parameters + int(getattr(layer.layer, "mixing_flops", 0))
-    return PluginRecord(code=plugin.code, parameters=parameters, flops_per_token=flops)
+    return PluginRecord(code=plugin.code, parameters=parameters, flops_per_token=6 * parameters + layer.cost.flops)
 
 
 def _check_outputs(plugin: Plugin, layer: PluginLayer, shape: Shape) -> None:

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +20,15 @@ from lehr.model.kernels.matmul import Linear
 from lehr.model.kernels.stacks import is_plain
 from lehr.model.language_model import Batch, LanguageModel
 from lehr.model.layers import LayerFactory, Table
+from lehr.model.measure import measure, weights_of
 from lehr.model.mixers.attention import Attention, Positions, State
 from lehr.model.mixers.gla import GatedLinearAttention
 from lehr.model.mixers.spectral import Spectral
 from lehr.model.moe import Experts, FeedForward, expert_statistics
-from lehr.model.plugin_layers import PluginLayer
-from lehr.model.ternary.ternary_layers import Ternary, TernaryEmbedding, refresh_copies, stored_bits
-from lehr.params.model import Shape
-from lehr.params.plugin_use import PluginUse
+from lehr.model.plugin_layers import PluginLayer, RecordedLayer
+from lehr.model.ternary.layers import Ternary, TernaryEmbedding, TernaryLinear, refresh_copies
+from lehr.params.model import Profile, Shape
+from lehr.params.plugin_use import PluginRecord, PluginUse
 from lehr.registry.lookup import find
 
 FORMAT = 1
@@ -38,12 +40,18 @@ _MIXERS: dict[str, Callable[[Shape], nn.Module]] = {
     "L": GatedLinearAttention,
     "X": lambda shape: _plugin_layer("mixer", shape.mixer, shape),
 }
-"""How to build the mixer of each letter in `model.pattern`. `params.model` has their names and sizes."""
+"""How to build the mixer of each letter in `model.pattern`. `params.model` has their names."""
 _KEEP_PACKED_EXAMPLES_APART = set("AWN")
+
+
+def _is_only_measured() -> bool:
+    return torch.get_default_device().type == "meta"
 
 
 def _plugin_layer(kind: str, use: PluginUse | None, shape: Shape) -> nn.Module:
     assert use is not None
+    if _is_only_measured():
+        return RecordedLayer(use.plugin or PluginRecord(code=""), shape)
     return PluginLayer(find(kind, use), use, shape)
 
 
@@ -99,9 +107,7 @@ class Transformer(LanguageModel):
         super().__init__()
         self.shape = shape
         self.vocab_size = vocab_size
-        self.context = shape.context
-        self.most_flops = shape.flops_per_token(vocab_size)
-        """The FLOPs per token if every token takes every pass through the experts."""
+        self.context = self.training_length = shape.context
         self.isolates = set(shape.mixers) <= _KEEP_PACKED_EXAMPLES_APART
         self.parts = LayerFactory(shape)
         self.dropout = self.embedding_dropout = 0.0
@@ -111,7 +117,10 @@ class Transformer(LanguageModel):
         width = shape.width
         tied = shape.tied_embeddings
         self.embed = self.parts.embedding(vocab_size, width)
-        self.blocks = nn.ModuleList(Block(shape, letter) for letter in shape.mixers)
+        new_block: Callable[[str], Block] = partial(Block, shape)
+        if _is_only_measured():  # One block of each kind then stands for all, so that depth costs no time.
+            new_block = cache(new_block)
+        self.blocks = nn.ModuleList(map(new_block, shape.mixers))
         self.bottleneck = Bottleneck(shape) if shape.codebook else None
         self.norm = self.parts.norm(width)
         self.head: Linear | Ternary | None = None
@@ -123,6 +132,15 @@ class Transformer(LanguageModel):
             self.embed = TernaryEmbedding(vocab_size, width, shape.group, 0.02)
         else:
             self.head = Ternary(vocab_size, width, shape.group, 0.5 * width**-0.5, zero=True)
+        self.profile = self._measure()
+
+    def _measure(self, *adapters: nn.Module) -> Profile:
+        """Return the model's profile. `adapters` are those for media, which count as its embeddings do."""
+        (head,) = weights_of(self.head or self.embed)
+        top_k = self.shape.chosen_experts if self.shape.routed else 0
+        profile = measure(self, self.layers(), weights_of(self.embed, *adapters), head, top_k)
+        group = self.shape.group if self.parts.ternary else None
+        return profile.model_copy(update={"ternary_group": group, "media": bool(adapters)})
 
     def head_weight(self) -> Tensor:
         """Return the head's matrix, or the embedding table when they are tied."""
@@ -212,6 +230,7 @@ class Transformer(LanguageModel):
 
     def extend_context(self, context: int) -> None:
         """Take longer sequences. Rotary positions have no table, so any length works with the same weights."""
+        super().extend_context(context)
         if context > self.context:
             self.shape = self.shape.model_copy(update={"context": context})
             self.context = context
@@ -236,25 +255,15 @@ class Transformer(LanguageModel):
 
     def flops_taken(self, statistics: Mapping[str, Any]) -> float:
         """Leave out the expert passes that tokens did not take. Those of frozen experts are not known, so all count."""
-        passes = statistics.get("expert_passes")
-        if not passes:
-            return self.most_flops
-        passes_not_taken = self.shape.expert_passes - passes
-        return self.most_flops - passes_not_taken * self.shape.flops_per_expert_pass()
+        passes_not_taken = self.profile.expert_passes - (statistics.get("expert_passes") or self.profile.expert_passes)
+        return self.profile.flops_per_token(self.training_length) - passes_not_taken * self.profile.expert_pass_flops
 
     def sizes(self) -> dict[str, Any]:
-        """Return the parameter and FLOP counts."""
-        shape = self.shape
-        parameters = shape.parameters(self.vocab_size)
-        sizes: dict[str, Any] = {
-            "parameters": parameters,
-            "non_embedding_parameters": shape.non_embedding_parameters(),
-            "flops_per_token": self.most_flops,
-        }
-        if shape.routed:
-            sizes["active_parameters"] = shape.active_parameters(self.vocab_size)
+        """Return the counts and, for a ternary model, the bits that its file takes for each weight."""
+        sizes = super().sizes()
         if self.parts.ternary:
-            sizes["bits_per_weight"] = round(stored_bits(self) / parameters, 3)
+            stored_bits = 8 * sum(tensor.nbytes for tensor in self.state_dict().values())
+            sizes["bits_per_weight"] = round(stored_bits / self.profile.parameters, 3)
         return sizes
 
     def save(self, folder: Path) -> None:
@@ -267,3 +276,16 @@ class Transformer(LanguageModel):
         write_json(folder / "config.json", config)
         weights = {name: value.cpu().contiguous() for name, value in self.state_dict().items()}
         save_file(weights, folder / "model.safetensors")
+
+
+@torch.no_grad()
+def as_floats(model: Transformer) -> Transformer:
+    """Return the float model that equals a dense ternary one, for other tools to load. Its norms' gains stay 1."""
+    plain = Transformer(model.shape.model_copy(update={"weights": "float"}), model.vocab_size)
+    for name, layer in model.named_modules():
+        if isinstance(layer, Ternary):
+            weight = layer.dense(torch.float32)
+            if isinstance(layer, TernaryLinear) and layer.adapter_up is not None and layer.adapter_down is not None:
+                weight = weight + layer.adapter_up @ layer.adapter_down
+            plain.get_parameter(f"{name}.weight").copy_(weight)
+    return plain.eval()

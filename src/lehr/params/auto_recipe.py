@@ -7,6 +7,7 @@ were set by.
 """
 
 import math
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -44,11 +45,13 @@ _SCORES_IN_A_RUN = 8
 _EARLY_STEPS = (4, 16, 64, 256)
 
 
-def run_tokens(text_tokens: float, written_shape: Shape | None = None) -> int:
-    """Return the usual length of a new model's training. A large shape of the user's own gets what it needs."""
+def run_tokens(text_tokens: float, written_size: int = 0) -> int:
+    """Return the usual length of a new model's training. A large shape of the user's own gets what it needs.
+
+    `written_size` is the non-embedding parameters of such a shape.
+    """
     tokens = min(math.sqrt(text_tokens * _ONE_EPOCH_TEXT), LONGEST_RUN)
-    if written_shape:
-        tokens = max(tokens, _CHINCHILLA * written_shape.non_embedding_parameters())
+    tokens = max(tokens, _CHINCHILLA * written_size)
     return _round_count(min(tokens, RUN_EPOCHS * text_tokens))
 
 
@@ -87,18 +90,18 @@ def worth_in_fresh_tokens(tokens: float, text_tokens: float) -> float:
     return text_tokens * (1 + _REPEATS_WORTH * (1 - math.exp(-repeats / _REPEATS_WORTH)))
 
 
-def imbalance(shape: Shape, tokens: int, text_tokens: float) -> float:
+def imbalance(non_embedding_parameters: int, tokens: int, text_tokens: float) -> float:
     """Return the logarithm of a run's tokens per non-embedding parameter, over the best such ratio.
 
     The best ratio is 6 at a million tokens, and rises to Chinchilla's 20 at billions.
     """
     fresh_tokens = worth_in_fresh_tokens(tokens, text_tokens)
     best_ratio = min(_CHINCHILLA, 6 * (fresh_tokens / 1e6) ** 0.15)
-    return math.log(fresh_tokens / shape.non_embedding_parameters() / best_ratio)
+    return math.log(fresh_tokens / non_embedding_parameters / best_ratio)
 
 
-def completed_shape(written: Shape, text_tokens: float, context: int) -> Shape:
-    """Return a `model` block with the sizes that the user left out."""
+def completed_shape(written: Shape, text_tokens: float, context: int, size_of: Callable[[Shape], int]) -> Shape:
+    """Return a `model` block with the sizes that the user left out. `size_of` counts non-embedding parameters."""
     values = written.model_dump(exclude_unset=True)
     if "width" in values:  # Its heads and its feed-forward then have their plain defaults.
         layers, _ = min(SHAPES, key=lambda size: abs(size[1] - written.width))
@@ -108,7 +111,7 @@ def completed_shape(written: Shape, text_tokens: float, context: int) -> Shape:
         ladder = [shape_of(layers, width, context) for layers, width in SHAPES]
         # Where the text and not the time is the limit, a regularised model gains from being a little larger.
         headroom = math.log(1.25) if tokens > USEFUL_EPOCHS * text_tokens else 0
-        best = min(ladder, key=lambda shape: abs(imbalance(shape, tokens, text_tokens) + headroom))
+        best = min(ladder, key=lambda shape: abs(imbalance(size_of(shape), tokens, text_tokens) + headroom))
         heads = written.heads or _multiple_of(written.kv_heads or 1, best.query_heads)
         # Rotary positions turn a head's channels in pairs, and ternary weights share their scales in whole groups.
         width = _multiple_of(math.lcm(2 * heads, written.group if written.weights == "ternary" else 1), best.width)

@@ -1,12 +1,11 @@
-"""The shape of a model, and its size, worked out without building it."""
+"""The shape of a model, as params.yaml gives it, and the profile that says how large any model is."""
 
 import math
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from lehr.params.base import Count, KeyProblem, Positive, Settings
-from lehr.params.exportable import export_obstacle
 from lehr.params.plugin_use import PluginRecord, Use
 
 MIXERS = {
@@ -21,7 +20,18 @@ DECAY_RANK = 16
 """The rank of the map from a token to its decays in gated linear attention, as in Yang et al. 2023."""
 CODE_SIZE = 8
 """Channels of a codebook entry. Short, normalised codes keep the whole codebook in use (Yu et al. 2021)."""
+USUAL_LENGTH = 2048
+"""The most tokens that estimates expect in a sequence of unknown length. Few fill a context of 128,000."""
 _PLUGIN_KEYS = ("mixer", "mlp")
+
+# What other tools can load. These are allow-lists, so a new layer is refused until it is known to export.
+_EXPORTED_MIXERS = "AW"
+# Qwen3 and Llama can express these at any value, or the value matters only together with a setting that is refused.
+_EXPORTED_SETTINGS = {
+    *("layers", "width", "heads", "kv_heads", "feed_forward", "context", "rope_base", "qk_norm", "tied_embeddings"),
+    *("pattern", "window", "modes", "chunk", "active_experts", "expert_width", "expert_passes", "codes", "group"),
+    "weights",  # Ternary weights are exported as the floats that they equal.
+}
 
 
 class Shape(Settings):
@@ -181,15 +191,27 @@ class Shape(Settings):
     @property
     def mixers(self) -> str:
         """The letter of each layer."""
-        return "".join(map(self.mixer_of, range(self.layers)))
-
-    def mixer_of(self, layer: int) -> str:
-        """Return the letter of a layer, counted from 0."""
-        return self.pattern[layer % len(self.pattern)]
+        return "".join(self.pattern[layer % len(self.pattern)] for layer in range(self.layers))
 
     def export_obstacle(self, format: str) -> str | None:
         """Say why `hf`, `gguf` or `adapter` cannot express this shape. Return None if it can."""
-        return export_obstacle(self, format)
+        target = "GGUF" if format == "gguf" else "transformers"
+        unexported = set(self.mixers) - set(_EXPORTED_MIXERS)
+        foreign = [f"{letter} ({name})" for letter, name in MIXERS.items() if letter in unexported]
+        if foreign:
+            return f"model.pattern has {' and '.join(foreign)} layers, which no architecture of {target} matches"
+        if "W" in self.mixers and format == "gguf":
+            return "model.pattern has W layers, and GGUF's qwen3 and llama have no sliding window"
+        if "W" in self.mixers and not self.qk_norm:
+            return "model.pattern has W layers, and without model.qk_norm this is a Llama, which has no sliding window"
+        if self.routed:
+            return f"model.experts is {self.experts}, and no architecture of {target} routes as lehr does"
+        if self.codebook:
+            return f"model.codebook adds a bottleneck, which no architecture of {target} has"
+        for key in self.chosen():
+            if key not in (*_EXPORTED_SETTINGS, "experts"):
+                return f"model.{key} is set, and no architecture of {target} has such a layer"
+        return None
 
     def non_embedding_parameters(self) -> int:
         """Count the parameters outside the embedding table and the output head."""
@@ -284,3 +306,54 @@ class Shape(Settings):
             if letter == "L":
                 gains += self.head_size  # On each head's output.
         return gains
+
+
+class Matrices(NamedTuple):
+    """The matrices of one shape in a model's blocks."""
+
+    rows: int
+    columns: int
+    stored: int
+    used: int
+    """How many of them a token goes through, which is fewer where they are experts."""
+
+
+class Profile(Settings):
+    """A model's sizes, which `lehr.model.measure` reads off the model itself. It is not written by users."""
+
+    parameters: int
+    non_embedding_parameters: int
+    """Those outside the embedding tables, the head and the adapters for media."""
+    active_parameters: int
+    """All but those of the experts that a token's pass leaves out."""
+    layers: int
+    width: int
+    vocab_size: int
+    flops: int
+    """The training FLOPs per token that neither the head nor attention takes, with every pass through the experts."""
+    attention: tuple[tuple[int, int | None], ...] = ()
+    """For each kind of attention, the FLOPs for one position that a token attends to, and the most such positions."""
+    expert_passes: int = 1
+    expert_pass_flops: int = 0
+    """The part of `flops` for one of those passes."""
+    matrices: tuple[Matrices, ...] = ()
+    fp32_activations: int = 0
+    """The values that a token saves for the backward pass in fp32, beside `activations`."""
+    ternary_group: int | None = None
+    """The weights that share a scale, if they are ternary."""
+    transformers: bool = False
+    media: bool = False
+    """Whether it has adapters for images, audio or video."""
+
+    @property
+    def activations(self) -> int:
+        """The values that a token saves for the backward pass: the inputs and outputs of the blocks' matrices."""
+        return sum(each.used * (each.rows + each.columns) for each in self.matrices)
+
+    def attention_flops(self, length: int) -> int:
+        """Count the training FLOPs per token of attention, in sequences of this length."""
+        return sum(flops * min(length, reach or length) for flops, reach in self.attention)
+
+    def flops_per_token(self, length: int) -> int:
+        """Count the training FLOPs per token, in sequences of this length."""
+        return self.flops + 6 * self.vocab_size * self.width + self.attention_flops(length)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from lehr import hardware
 from lehr.params.runtime import Runtime
-from lehr.pipeline.memory.limits import memory_of
+from lehr.pipeline.memory_limits import memory_of
 
 if TYPE_CHECKING:
     from lehr.pipeline.plan.build import Plan

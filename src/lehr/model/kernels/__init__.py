@@ -1,10 +1,9 @@
-"""Faster forms of plain operations, and the places where lehr works around torch or another library.
+"""Faster forms of plain operations, and the places where lehr works around torch.
 
 Nothing here decides what a model computes, so a reader of the model can skip this package. Otherwise start with
 `matmul`, whose `Linear` is every float projection.
 
 - For a CPU: `matmul` picks the library for matrix products, and `fused` has RMSNorm, SwiGLU and RoPE.
 - For a GPU: `stacks` turns many small operations into one, and `grouped` multiplies by all experts at once.
-- Around other libraries: `eager` keeps a function from torch.compile, `torch_private` holds torch's private names,
-  `hf_kernels` speeds up transformers' models, and `eight_bit` imports bitsandbytes.
+- `torch_private` holds torch's private names, and keeps a function from torch.compile.
 """

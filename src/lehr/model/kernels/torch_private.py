@@ -1,7 +1,7 @@
-"""Every private name of torch that lehr uses. Any release of torch may change them, so they stand in one place.
+"""Every private name of torch that lehr uses, and its way around the compiler. Any release of torch may change them.
 
-Each is here because it has no public equal: torch's optimisers use the fused and multi-tensor kernels too, but offer
-no way to skip a step on the device without importing the compiler.
+Each name is here because it has no public equal: torch's optimisers use the fused and multi-tensor kernels too, but
+offer no way to skip a step on the device without importing the compiler.
 """
 
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lehr.errors import LehrError
 
@@ -56,3 +57,10 @@ _compiler_counters = _private("torch._dynamo.utils:counters.get")
 def graphs_built() -> int:
     """Return the number of graphs that torch.compile has built in this process."""
     return _compiler_counters("stats", {}).get("unique_graphs", 0)
+
+
+def eagerly(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """Call a function outside any compiled graph. The usual decorator would import the compiler into every run."""
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(function)(*arguments)
+    return function(*arguments)

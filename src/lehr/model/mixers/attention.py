@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lehr.model.kernels.fused import rotate
 from lehr.model.layers import LayerFactory
+from lehr.model.measure import Cost
 from lehr.params.model import Shape
 
 State = dict[str, Tensor]
@@ -118,6 +119,7 @@ class Attention(nn.Module):
         super().__init__()
         factory = LayerFactory(shape)
         self.window = window
+        self.cost = Cost(flops_per_position=12 * shape.width, reach=window)  # As in PaLM's appendix B.
         self.heads = [shape.query_heads, shape.key_heads, shape.key_heads]
         self.qkv = factory.projection(shape.width, sum(self.heads) * shape.head_size)
         self.out = factory.projection(shape.width, shape.width, zero=True)

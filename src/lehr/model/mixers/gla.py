@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lehr.model.layers import LayerFactory
+from lehr.model.measure import Cost
 from lehr.model.mixers.attention import Positions, State
 from lehr.params.model import DECAY_RANK, Shape
 
@@ -107,6 +108,12 @@ class GatedLinearAttention(nn.Module):
         self.decay = factory.projection(DECAY_RANK, width // 2)
         self.norm = factory.norm(shape.head_size)
         self.out = factory.projection(width, width, zero=True)
+        self.cost = Cost(
+            flops=6 * width * shape.head_size,  # Writing and reading the memory.
+            flops_per_position=15 * width // 2,  # Half of a chunk's scores, by keys of half the size, and their values.
+            reach=shape.chunk,
+            fp32_activations=14 * width,  # `_within_chunks` keeps its queries and keys at each size of block.
+        )
 
     def forward(self, inputs: Tensor, places: Positions, state: State | None = None) -> Tensor:
         """Mix [rows, length, width] along the length. In generation, `state` holds the memory."""

@@ -1,11 +1,14 @@
 """The spectral layer: a gated, causal convolution (an FIR filter) on each channel, by FFT."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lehr.model.kernels.eager import eagerly
+from lehr.model.kernels.torch_private import eagerly
 from lehr.model.layers import LayerFactory
+from lehr.model.measure import Cost
 from lehr.model.mixers.attention import Positions, State
 from lehr.params.model import Shape
 
@@ -60,6 +63,9 @@ class Spectral(nn.Module):
         self.value_gate = factory.projection(shape.width, 2 * shape.width)
         self.filter = factory.table(shape.width, shape.modes)
         self.out = factory.projection(shape.width, shape.width, zero=True)
+        # Two real FFTs of 2.5 n log2(n) and a complex product, on segments of which three quarters are new.
+        flops_per_channel = 4 * (5 * math.log2(4 * shape.modes) + 3)
+        self.cost = Cost(flops=round(shape.width * flops_per_channel), fp32_activations=4 * shape.width)
 
     def taps(self) -> Tensor:
         """Return the filter, [channels, taps]: the learnt weights under a fixed envelope.

@@ -6,7 +6,7 @@ from typing import Any
 
 from lehr.errors import LehrError, nearest
 from lehr.params.modalities import Modalities
-from lehr.params.model import Shape
+from lehr.params.model import USUAL_LENGTH, Profile, Shape
 from lehr.params.root import Params
 from lehr.params.training import TrainingConfig
 from lehr.pipeline.spec import Need, Spec
@@ -23,14 +23,14 @@ class ModelInfo:
     context: int
     shape: Shape | None = None
     """None for a downloaded model and its descendants."""
+    profile: Profile | None = None
+    """Its sizes, if they are known. They serve estimates, and may differ with what a machine has downloaded."""
     parameters: int | None = None
-    flops_per_token: int | None = None
+    """The count that settings such as `tokens: 20x` go by. It follows from params.yaml and sources.lock alone."""
     senses: Modalities | None = None
     """The modalities that it has adapters for, or None for a model of text alone."""
     course: TrainingConfig | None = None
     """How a run, a phase or a cooldown is trained. A cooldown's is derived from its trunk's."""
-    counted_parameters: int | None = None
-    """For a transformers model in a folder, whose size sources.lock lacks. No result may depend on it."""
     parent_context: int = 0
     """For a phase, the `max_context` of the model that it starts from."""
 
@@ -38,6 +38,14 @@ class ModelInfo:
     def max_context(self) -> int:
         """The longest sequence that the model takes. A phase may train on shorter ones, and `context` is then that."""
         return max(self.context, self.parent_context)
+
+    @property
+    def flops_per_token(self) -> int | None:
+        """The training FLOPs per token, at the length that its stage counts them for."""
+        if self.profile is None:
+            return None
+        usual = self.max_context if self.shape else min(self.max_context, USUAL_LENGTH)
+        return self.profile.flops_per_token(self.context if self.course else usual)
 
 
 @dataclass

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from lehr.errors import missing_extra
+from lehr.model.profiles import profile_of
 from lehr.params.base import Settings
 from lehr.params.data import Source
 from lehr.params.modalities import MODALITIES, Modalities
@@ -85,10 +86,11 @@ def with_senses(plan: Plan, key: str, entry: Training, info: ModelInfo) -> Model
             raise problem(f"{key}.mixture", f"{message} for text. Raise the context, or shrink media.{kind}.")
     before = info.senses or Modalities()
     after = before.model_copy(update={kind: getattr(media, kind) for kind in kinds})
-    parameters = info.parameters
-    if parameters:
-        parameters += after.parameters(info.shape.width) - before.parameters(info.shape.width)
-    return replace(info, senses=after, parameters=parameters)
+    if info.profile is None or info.parameters is None:
+        return replace(info, senses=after)
+    profile = profile_of(info.shape, info.profile.vocab_size, after)
+    added = profile.parameters - info.profile.parameters
+    return replace(info, senses=after, profile=profile, parameters=info.parameters + added)
 
 
 def _add_codec(plan: Plan, modality: str) -> Need:

@@ -11,8 +11,7 @@ from lehr.params.plugin_use import PluginRecord, PluginUse
 from lehr.params.root import Params
 from lehr.pipeline.plan.draft import problem
 from lehr.pipeline.project import Project
-from lehr.registry.loading import Plugin, blaming
-from lehr.registry.lookup import find, named_files, naming
+from lehr.registry.lookup import Plugin, blaming, find, named_files, naming
 
 # The kind of plug-in that each setting takes.
 _KINDS = {

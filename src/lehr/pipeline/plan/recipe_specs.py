@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
+from lehr.model.profiles import non_embedding_parameters
 from lehr.params import auto_recipe as auto
 from lehr.params import scaled_recipe as scaled
 from lehr.params.base import merged
@@ -67,7 +68,7 @@ def auto_run(plan: Plan, run: Run, tokenizer: str) -> tuple[Run, auto.AutoRecipe
     text = _Text.of(plan, run, tokenizer)
     shape = _shape(run, text)
     is_sized = bool({"layers", "width"} & run.model.model_fields_set)
-    tokens = auto.run_tokens(text.tokens, shape if is_sized else None)
+    tokens = auto.run_tokens(text.tokens, non_embedding_parameters(shape) if is_sized else 0)
     chosen = _pace(run, text, tokens, shape.context) | auto.shortcuts(tokens)
     chosen["model.rope_base"] = _SHORT_ROPE_BASE if shape.context <= Shape().context else shape.rope_base
     chosen["average_weights"] = auto.averaging(tokens / text.tokens)
@@ -97,7 +98,7 @@ def _shape(run: Run, text: _Text) -> Shape:
         return run.model
     longest = Shape().context
     context = longest if text.has_media else _context(run, text, _SHORTEST_CONTEXT, longest)
-    return auto.completed_shape(run.model, text.tokens, context)
+    return auto.completed_shape(run.model, text.tokens, context, non_embedding_parameters)
 
 
 def auto_phase(plan: Plan, phase: Phase, parent: ModelInfo) -> tuple[Phase, auto.AutoRecipe]:
@@ -188,11 +189,10 @@ def scaled_run(key: str, run: Run, info: ModelInfo, tokens: int) -> tuple[Run, s
 
 def note_recipe(plan: Plan, key: str, config: TrainingConfig, info: ModelInfo) -> None:
     """Tell the user what a recipe comes to. The text's size is only estimated here, and so is what goes by it."""
-    parameters = info.parameters or info.counted_parameters
-    if config.recipe is None or parameters is None:
+    if config.recipe is None or info.profile is None:
         return
     estimates = _estimates(plan, info.tokenizer, config.mixture)
-    settled = config.settled(parameters, estimates, config.curve.steps)
+    settled = config.settled(info.profile.parameters, estimates, config.curve.steps)
     optimizer = settled.optimizer
     parts = [f"{config.model.layers}×{config.model.width}"] if config.model else []
     parts += [f"a context of {config.context:,}", f"{config.curve.steps:,} steps of {config.batch_tokens:,} tokens"]

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from lehr.model.profiles import profile_of
 from lehr.params.auto_recipe import DOWNLOADED_CONTEXTS, AutoRecipe
 from lehr.params.modalities import MODALITIES
 from lehr.params.optimizer import Decay, OptimizerSettings, snap
@@ -38,7 +39,8 @@ def add_run(plan: Plan, name: str, run: Run) -> ModelInfo:
     info = ModelInfo(tokenizer, shape.context, shape)
     vocab_size = plan.vocab_sizes[tokenizer]
     if vocab_size:
-        info = replace(info, parameters=shape.parameters(vocab_size), flops_per_token=shape.flops_per_token(vocab_size))
+        profile = profile_of(shape, vocab_size)
+        info = replace(info, profile=profile, parameters=profile.parameters)
     info = media_specs.with_senses(plan, key, run, info)
     if run.counted_start and (shape.tied_embeddings or shape.weights == "ternary" or shape.codebook or info.senses):
         message = "is for a model of text alone, with float weights, a head of its own and no codebook."
@@ -160,11 +162,11 @@ def _add_training(
     steps = config.curve.steps - config.branch  # A cooldown's curve includes the steps that its trunk took.
     tokens = steps * config.batch_tokens
     estimate: dict[str, float] = {"steps": steps, "tokens": tokens}
-    if info.parameters and info.flops_per_token:
-        estimate |= {"parameters": info.parameters, "flops": info.flops_per_token * tokens}
+    if info.profile and info.flops_per_token:
+        estimate |= {"parameters": info.profile.parameters, "flops": info.flops_per_token * tokens}
     runtime = entry.runtime.for_model(info.parameters)
     spec = Spec.new(f"models/{name}", "pretrain", config.full(), needs, rule=rule, runtime=runtime, estimate=estimate)
-    plan.add(replace(spec, workload=workloads.of_course(plan, info, config)))
+    plan.add(replace(spec, workload=workloads.of_training(plan, info, config)))
     return info
 
 

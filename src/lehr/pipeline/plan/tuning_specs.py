@@ -9,6 +9,7 @@ from lehr.data.io.files import is_remote, list_files
 from lehr.data.model_files import count_parameters, describe_folder, describe_hub
 from lehr.disk import digest
 from lehr.errors import LehrError, MissingFiles, missing_extra
+from lehr.model.profiles import profile_of, profile_of_download
 from lehr.params.methods import FineTune, method_of
 from lehr.params.modalities import Modalities
 from lehr.params.model import Shape
@@ -34,37 +35,40 @@ def add_pretrained(plan: Plan, name: str, entry: Pretrained) -> ModelInfo:
     # `owner/name` may be a folder or a Hub name. What was once pinned as a folder stays one while it is absent.
     if folder.exists() or origin.startswith((".", "/", "~")) or f"model:{origin}" in lock.old:
         pin = _pin_folder(plan, key, entry, folder)
-        counted = count_parameters(folder, pin["names"])
+        config_file, counted = folder / "config.json", count_parameters(folder, pin["names"])
     else:
         origin, _, revision = origin.partition("@")
         revision = entry.revision or revision or "main"
         pin = lock.remote(key, f"hf://models/{origin}@{revision}", lambda: describe_hub(origin, revision)) or {}
-        counted = None
-    parameters: int | None
+        config_file, counted = _cached_config(origin, pin), pin.get("parameters")
+    tokenizer, vocab_size = f"{name}.model", pin.get("vocab_size") or 0
     if "shape" in pin:  # One of lehr's own models.
-        own_shape = Shape.model_validate(pin["shape"])
-        parameters = own_shape.parameters(pin["vocab_size"])
-        context = own_shape.context
+        shape = Shape.model_validate(pin["shape"])
+        modalities = Modalities.model_validate(pin["senses"]) if pin.get("senses") else None
+        profile, of_text = profile_of(shape, vocab_size, modalities), profile_of(shape, vocab_size)
+        info = ModelInfo(tokenizer, shape.context, shape, profile, of_text.parameters, senses=modalities)
+    elif find_spec("transformers") is None:
+        raise problem(key, str(missing_extra("hf", "A model from the Hub or from transformers")))
     else:
-        if find_spec("transformers") is None:
-            raise problem(key, str(missing_extra("hf", "A model from the Hub or from transformers")))
-        own_shape = None
-        parameters = pin.get("parameters")
-        context = pin.get("context", _UNPINNED_CONTEXT)
-    info = ModelInfo(
-        tokenizer=f"{name}.model",
-        context=context,
-        shape=own_shape,
-        parameters=parameters,
-        flops_per_token=parameters and 6 * parameters,  # The usual 6N for a forward and a backward pass.
-        senses=Modalities.model_validate(pin["senses"]) if pin.get("senses") else None,
-        counted_parameters=counted,
-    )
-    plan.vocab_sizes[info.tokenizer] = pin.get("vocab_size")
-    estimate: dict[str, float] = {"parameters": parameters} if parameters else {}
+        info = ModelInfo(
+            tokenizer,
+            pin.get("context", _UNPINNED_CONTEXT),
+            profile=profile_of_download(config_file, counted, vocab_size),
+            parameters=pin.get("parameters"),
+        )
+    plan.vocab_sizes[tokenizer] = vocab_size or None
+    estimate: dict[str, float] = {"parameters": info.profile.parameters} if info.profile else {}
     spec = Spec.new(f"models/{name}", "pretrained", {"from": origin}, files={key: pin}, estimate=estimate)
-    plan.add(replace(spec, workload=workloads.of_download(plan, info)))
+    plan.add(replace(spec, workload=workloads.of(info, "load")))
     return info
+
+
+def _cached_config(repository: str, pin: dict[str, Any]) -> Path:
+    """Find a Hub model's config.json where pinning or downloading it left it. A pinned plan asks no server."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    snapshots = Path(HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "snapshots")
+    return snapshots / pin.get("revision", "") / "config.json"
 
 
 def _pin_folder(plan: Plan, key: str, entry: Pretrained, folder: Path) -> dict[str, Any]:
@@ -113,7 +117,7 @@ def add_fine_tune(plan: Plan, name: str, entry: FineTune) -> ModelInfo:
     estimate = _estimate_of_fine_tune(plan, entry, parent, files[f"{key}.{entry.pairs_key}"])
     runtime = _runtime(plan, key, entry).for_model(parent.parameters)
     spec = Spec.new(f"models/{name}", method.name, settings, needs, files, runtime=runtime, estimate=estimate)
-    plan.add(replace(spec, workload=workloads.of_fine_tune(plan, parent, entry)))
+    plan.add(replace(spec, workload=workloads.of_training(plan, parent, entry)))
     return replace(parent, course=None)  # The parent's training settings and checkpoints are not the fine-tune's.
 
 
@@ -132,11 +136,10 @@ def _estimate_of_fine_tune(plan: Plan, entry: FineTune, parent: ModelInfo, pairs
     elif entry.stop_after:
         tokens = min(tokens, entry.stop_after * entry.batch_examples * longest)
     estimate: dict[str, float] = {"tokens": round(tokens)} if tokens else {}
-    parameters = parent.parameters or parent.counted_parameters
-    if parameters:
-        estimate["parameters"] = parameters
-    if parameters and tokens:
-        estimate["flops"] = (parent.flops_per_token or 6 * parameters) * tokens
+    if parent.profile:
+        estimate["parameters"] = parent.profile.parameters
+    if flops := (replace(parent, course=None).flops_per_token or 0) * tokens:
+        estimate["flops"] = flops
     return estimate
 
 

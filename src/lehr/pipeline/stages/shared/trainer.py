@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 from lehr.data.tokens.tokenizer import Tokenizer, copy_tokenizer
-from lehr.disk import read_json, write_text
+from lehr.disk import write_text
 from lehr.errors import LehrError
 from lehr.model.language_model import LanguageModel
-from lehr.model.load_model import load_model
-from lehr.model.lora import Lora, add_adapters, merge_adapters
+from lehr.model.load_model import load_model, merged
+from lehr.model.lora import Lora, add_adapters
 from lehr.model.transformer import Transformer
 from lehr.params.methods import FineTune
 from lehr.params.optimizer import OptimizerSettings
@@ -25,6 +25,7 @@ from lehr.params.training import LoraSettings, TrainingConfig
 from lehr.pipeline.context import Context
 from lehr.pipeline.store.contents import StoreContents
 from lehr.pipeline.training_path import TrainingPath
+from lehr.pipeline.workload import moments_precision, weight_precision
 from lehr.train.checkpoint.checkpointer import RunFolders
 from lehr.train.checkpoint.on_disk import LOG
 from lehr.train.job import Job
@@ -33,7 +34,7 @@ from lehr.train.log import read_rows
 from lehr.train.loop import train
 from lehr.train.optim.fine_tuning import adapter_optimizer, eight_bit_optimizer
 from lehr.train.optim.moments import convert_moments
-from lehr.train.precision import choose_precision
+from lehr.train.precision import DTYPES, choose_precision
 
 SAVE_REQUEST = "save-request"
 """The file beside a running stage's `partial` by which `lehr generate` asks it for a checkpoint."""
@@ -57,14 +58,10 @@ class Trainer:
         self.model = self._initial_model()
 
     def _initial_model(self) -> LanguageModel:
-        """Weights that train are fp32, as bf16 would round their updates away. Frozen ones may be bf16."""
         if isinstance(self.settings, TrainingConfig) and self.settings.model:
             return Transformer(self.settings.model, self.tokenizer.size)
-        config = read_json(self.origin / "config.json")
-        stored_in_bf16 = (config.get("dtype") or config.get("torch_dtype")) == "bfloat16"
-        fsdp = self.context.runtime.parallelism == "fsdp"
-        stays_in_bf16 = self.settings.lora and self.precision == "bf16" and stored_in_bf16 and not fsdp
-        return load_model(self.origin, torch.bfloat16 if stays_in_bf16 else torch.float32)
+        precision = weight_precision(self.settings.lora is not None, self.precision, self.context.runtime)
+        return load_model(self.origin, DTYPES[precision])
 
     def add_lora(self, settings: LoraSettings) -> None:
         """Freeze the model, and give it adapters. Its checkpoints then hold only those."""
@@ -83,11 +80,9 @@ class Trainer:
 
     def moments(self) -> str:
         """Return the precision of AdamW's moments, with `auto` resolved."""
-        if self.settings.moments != "auto":
-            return self.settings.moments
-        worth_it = self.model.prefers_8bit_moments and not self.settings.lora
-        supported = self.context.ranks.device.type == "cuda" and self.context.runtime.parallelism != "fsdp"
-        return "8bit" if worth_it and supported else "fp32"
+        settings, on_gpus = self.settings, self.context.ranks.device.type == "cuda"
+        lora = settings.lora is not None
+        return moments_precision(settings.moments, self.model.profile, lora, on_gpus, self.context.runtime)
 
     def train(
         self, feed: Feed, optimizer: OptimizerSettings, steps: int, chat_template: str | None = None, **fields: Any
@@ -157,7 +152,7 @@ class Trainer:
     def save(self) -> None:
         """Write the model, with any adapters merged in, and its tokenizer. Only the leading rank calls this."""
         if self.lora:
-            merge_adapters(self.model.cpu().float())  # In fp32, or bf16 would round small updates away.
+            self.model = merged(self.model, self.lora, self.origin)
         self.model.save(self.context.out)
         copy_tokenizer(self.origin, self.context.out)
 

@@ -1,4 +1,7 @@
-"""This machine's speed, measured once and then remembered in the user's cache folder."""
+"""The kinds of operation that training consists of, and what each takes on this machine.
+
+`speed_probe` measures that once, and the user's cache folder remembers it.
+"""
 
 import json
 import os
@@ -10,19 +13,72 @@ from dataclasses import asdict, astuple, dataclass
 from functools import cache
 from importlib import metadata
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import psutil
 
 import lehr
 from lehr import hardware
-from lehr.commands.timing.work import Work
 from lehr.console import say
-from lehr.disk import cache_folder, digest, read_json, write_json
+from lehr.disk import cache_folder, digest, file_digest, read_json, write_json
 from lehr.errors import LehrError
 from lehr.params.runtime import Runtime
+from lehr.pipeline.workload import Workload
 
 _BUSY_CORES = 0.5  # Other programs that take this much make a measurement too slow to keep.
+_LORA_PRODUCTS = 2 / 3  # Frozen weights get no gradient.
+# A transformers model has more passes over its activations than lehr's own, and so has an adapter.
+_TRANSFORMERS_ACTIVATIONS = 1.0
+_LORA_ACTIVATIONS = 1.5
+
+
+@dataclass(frozen=True)
+class Operations:
+    """Counts of operations. The time of some training is the sum of each count times its cost on a machine."""
+
+    calls: float = 0
+    """Passes through a block, and steps of the optimiser, which each cost some time in Python whatever their size."""
+    activations: float = 0
+    """Numbers that go through norms, rotations and gates."""
+    products: float = 0
+    """FLOPs in matrix products."""
+    attention: float = 0
+    """FLOPs in attending to other positions."""
+    logits: float = 0
+    updates: float = 0
+    """Parameters times steps."""
+
+    def __add__(self, other: Self) -> "Operations":
+        return Operations(*np.add(astuple(self), astuple(other)))
+
+    def __mul__(self, factor: float) -> "Operations":
+        return Operations(*np.multiply(astuple(self), factor))
+
+
+def passes(work: Workload, tokens: float, length: int, logits: float, count: float) -> Operations:
+    """Count `count` forward and backward passes, over so many tokens in all. Each token gets so many `logits`."""
+    model = work.model
+    calls = count * (model.layers + 1)
+    activations = tokens * (model.activations + model.fp32_activations + 4 * model.width)
+    products = tokens * (model.flops + 6 * logits * model.width)
+    if model.transformers:
+        activations *= _TRANSFORMERS_ACTIVATIONS
+    if work.lora_rank:
+        calls *= 2
+        activations *= _LORA_ACTIVATIONS
+        products *= _LORA_PRODUCTS
+    return Operations(calls, activations, products, tokens * model.attention_flops(length), tokens * logits)
+
+
+def updates(work: Workload, steps: float, orthogonal_steps: int = 0) -> Operations:
+    """Count the optimiser's steps."""
+    products = 0
+    for each in work.model.matrices if work.optimizer == "muon" else ():
+        # Each of Muon's iterations has two products of the matrix, and one of two squares of its shorter side.
+        shorter, longer = sorted((each.rows, each.columns))
+        products += orthogonal_steps * each.stored * 2 * shorter**2 * (2 * longer + shorter)
+    return Operations(calls=1, products=products, updates=work.trained_parameters) * steps
 
 
 @dataclass(frozen=True)
@@ -30,15 +86,15 @@ class Speed:
     """How fast one process trains here."""
 
     costs: tuple[float, ...]
-    """The seconds of one operation of each kind in `Work`."""
+    """The seconds of one operation of each kind in `Operations`."""
     start_up: float
     """The seconds that a process takes to import torch."""
     busy: bool
     """Whether other programs were running during the measurement."""
 
-    def seconds(self, work: Work) -> float:
-        """Return the time that some work takes."""
-        return float(np.dot(self.costs, astuple(work)))
+    def seconds(self, operations: Operations) -> float:
+        """Return the time that some operations take."""
+        return float(np.dot(self.costs, astuple(operations)))
 
 
 class Machine:
@@ -64,7 +120,8 @@ class Machine:
         gpus = runtime.gpus()[:1]
         # A cluster's machines share a home folder, and so this cache.
         machine = [platform.node(), _processor(), hardware.cores(), gpus, metadata.version("torch"), lehr.__version__]
-        file = cache_folder() / f"speed-{digest([machine, probed])}.json"
+        units = file_digest(__file__)  # The costs hold only for these ways of counting.
+        file = cache_folder() / f"speed-{digest([machine, probed, units])}.json"
         if not self.afresh:
             with suppress(LehrError, TypeError):  # There is none, or it is torn.
                 speed = Speed(**read_json(file))
@@ -79,7 +136,7 @@ class Machine:
 def _measure(probed: str, environment: dict[str, str]) -> Speed:
     say("Measuring this machine's speed, which takes some seconds and is remembered.")
     busy = _is_busy()
-    command = [sys.executable, "-m", "lehr.commands.timing.speed_probe", probed]
+    command = [sys.executable, "-m", "lehr.commands.speed_probe", probed]
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=False)
     if done.returncode:
         cause = done.stderr.strip().rpartition("\n")[2] or f"it ended with status {done.returncode}"

@@ -11,13 +11,13 @@ import psutil
 from numpy.typing import NDArray
 from scipy.optimize import nnls
 
-from lehr.commands.timing import work
+from lehr.commands.machine_speed import Operations, passes, updates
 from lehr.data.tokens.stream import Mixture, Windows
 from lehr.model.transformer import Transformer
 from lehr.params.model import Shape
-from lehr.params.optimizer import OptimizerSettings
+from lehr.params.optimizer import LearningRateCurve, OptimizerSettings
 from lehr.params.runtime import Runtime
-from lehr.params.schedule import LearningRateCurve
+from lehr.pipeline.workload import Workload
 from lehr.train.job import Job
 from lehr.train.loaders.feed import MixtureFeed
 from lehr.train.parallel.ranks import Ranks, join
@@ -42,6 +42,8 @@ _OPTIMIZER = OptimizerSettings()
 
 
 class _RandomTokens:
+    """Stands in for a shard."""
+
     def __init__(self, vocab_size: int) -> None:
         self.ids = np.random.default_rng(0).integers(vocab_size, size=1 << 16)
 
@@ -52,17 +54,19 @@ class _RandomTokens:
         return self.ids[start:stop]
 
 
-def _prepared(sizes: tuple[int, ...], runtime: Runtime, ranks: Ranks) -> tuple[Stepper, work.Work]:
-    """Return a small model that is ready to train, and the work of its step."""
+def _prepared(sizes: tuple[int, ...], runtime: Runtime, ranks: Ranks) -> tuple[Stepper, Operations]:
+    """Return a small model that is ready to train, and the operations of its step."""
     layers, width, context, sequences, vocab_size = sizes
     shape = Shape(layers=layers, width=width, heads=width // 32, context=context)
     windows = Windows("random", [_RandomTokens(vocab_size)], context, 0, None)
     feed = MixtureFeed({"random": windows}, Mixture({"random": 1}, 0), sequences, context)
     curve = LearningRateCurve(steps=_ROUNDS + 1, warmup=1)
-    stepper = Stepper(Job("probe", Transformer(shape, vocab_size), feed, _OPTIMIZER, curve, None), runtime, ranks)
+    model = Transformer(shape, vocab_size)
+    stepper = Stepper(Job("probe", model, feed, _OPTIMIZER, curve, None), runtime, ranks)
     stepper.prepare(0, 0)
-    passes = work.passes(shape, sequences * context, context, vocab_size, count=1)
-    return stepper, passes + work.updates(shape, shape.parameters(vocab_size), _OPTIMIZER, steps=1)
+    work = Workload(task="train", model=model.profile, optimizer=_OPTIMIZER.name)
+    one_pass = passes(work, sequences * context, context, vocab_size, count=1)
+    return stepper, one_pass + updates(work, 1, _OPTIMIZER.orthogonal_steps)
 
 
 def _step_seconds(stepper: Stepper, step: int) -> float:
@@ -72,7 +76,7 @@ def _step_seconds(stepper: Stepper, step: int) -> float:
 
 
 def measure(runtime: Runtime) -> dict[str, object]:
-    """Return the seconds of each kind of operation in `Work`, and those that it takes to start a process."""
+    """Return the seconds of each kind of operation in `Operations`, and those that it takes to start a process."""
     start_up = time.time() - psutil.Process().create_time()
     with join(runtime.threads_each(), accelerator=runtime.accelerator) as ranks:
         factors = _ON_A_GPU if ranks.device.type != "cpu" else (1,) * len(_ON_A_GPU)
@@ -81,7 +85,7 @@ def measure(runtime: Runtime) -> dict[str, object]:
         rounds = [[_step_seconds(stepper, step) for stepper, _ in probes] for step in range(_ROUNDS + 1)]
     seconds = np.array([median(column) for column in zip(*rounds[1:], strict=True)])
     # Dividing each row by its seconds makes the errors relative, and the columns are scaled for the solver's sake.
-    counts = np.array([astuple(step_work) for _, step_work in probes]) / seconds[:, None]
+    counts = np.array([astuple(operations) for _, operations in probes]) / seconds[:, None]
     scales = counts.max(axis=0)
     costs, _ = nnls(counts / scales, np.ones(len(probes)))
     return {"costs": (costs / scales).tolist(), "start_up": start_up}
