@@ -53,7 +53,7 @@ def show(results, metrics):
     print("| scored on | tokens | measured | predicted | error | next size down | its error |")
     print("| --- | ---: | ---: | ---: | ---: | ---: | ---: |")
     for metric in metrics:
-        for point in Fit(read_points(results, loss=metric).points).holdout["points"]:
+        for point in Fit(read_points(results, loss=metric).points).describe().holdout.points:
             measured, predicted, naive = point["loss"], point["predicted"], point["next_size_down"]
             print(
                 f"| {metric} | {point['tokens']:,.0f} | {measured:.4f} | {predicted:.4f} "

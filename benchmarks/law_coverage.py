@@ -23,7 +23,7 @@ NOISES = ((0, 0.005), (0.004, 0.004), (0.006, 0.002))  # Shared and own, as stan
 
 
 def holds(interval, score):
-    return interval["low"] <= score <= interval["high"]
+    return interval.low <= score <= interval.high
 
 
 def coverage(truth, sizes, budgets, shared, own, studies):
@@ -34,12 +34,12 @@ def coverage(truth, sizes, budgets, shared, own, studies):
         noise = random.normal(0, shared, (len(sizes), 1)) + random.normal(0, own, (len(sizes), len(budgets)))
         losses = truth.loss(sizes[:, None], budgets) * np.exp(noise)
         fit = Fit([Point(sizes[size], budgets[budget], loss) for (size, budget), loss in np.ndenumerate(losses)])
-        advice = fit.optimal(10 * fit.flops.max())
-        run = advice["parameters"]["value"], advice["tokens"]["value"]
-        interval = fit.predict(*run)["loss"]
+        advice = fit.optimal(10 * fit.largest_flops)
+        run = advice.parameters.value, advice.tokens.value
+        interval = fit.predict(*run).loss
         measured = truth.loss(*run) * np.exp(random.normal(0, np.hypot(shared, own)))
-        best = truth.loss(*truth.optimal(advice["flops"] / 6))
-        held.append([holds(interval, measured), holds(advice["loss"], best)])
+        best = truth.loss(*truth.optimal(advice.flops / 6))
+        held.append([holds(interval, measured), holds(advice.loss, best)])
     return np.mean(held, 0)
 
 

@@ -3,8 +3,6 @@
 import json
 import math
 import zlib
-from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -15,7 +13,7 @@ from lehr.params.training import TrainingConfig
 from lehr.pipeline.plan.build import plan
 from lehr.pipeline.project import Project
 from lehr.pipeline.store.sources_lock import Lock
-from lehr.report.summary import summarise
+from lehr.report.summarise import Stage, summarise
 
 BYTES_A_TOKEN = {"bpe": 3.0, "bytes": 1.0}
 
@@ -50,12 +48,6 @@ def study(widths=(32, 64, 128, 256), budgets=(1, 2, 4), **sections):
     }
 
 
-@dataclass
-class Made:
-    folder: Path
-    manifest: dict
-
-
 def simulate(
     root,
     values,
@@ -78,8 +70,8 @@ def simulate(
     for stage, spec in whole.specs.items():
         folder, status, facts = root / "results" / stage, "done", {}
         folder.mkdir(parents=True, exist_ok=True)
-        parent = stages[spec.needs["model"].stage].manifest if "model" in spec.needs else None
-        if parent and parent["status"] != "done":
+        parent = stages[spec.needs["model"].stage] if "model" in spec.needs else None
+        if parent and parent.status != "done":
             status, facts = "skipped", {"reason": "its parent diverged"}
         elif spec.kind == "source":
             split = {"train": {"documents": 90, "bytes": 9000}, "validation": {"documents": 10, "bytes": 1000}}
@@ -92,11 +84,11 @@ def simulate(
             status = "diverged" if spec.name in diverged else "done"
             facts = _train(folder, spec, whole.models[spec.name], status, parent) | more_facts(spec.name)
         elif spec.kind == "evaluate":
-            evals = {name: _score(spec.name, parent["facts"], name) for name in params.sources} | extra(spec.name)
+            evals = {name: _score(spec.name, parent.facts, name) for name in params.sources} | extra(spec.name)
             Scores(evals, [{"prompt": "The", "text": sample}]).write(folder)
-        stages[stage] = Made(folder, {"spec": spec.essence(), "status": status, "facts": facts})
+        stages[stage] = Stage(folder, spec.essence(), status, facts)
     for name in scored_earlier:
-        stages[f"evals/{name}"].manifest["spec"]["revision"] -= 1
+        stages[f"evals/{name}"].spec["revision"] -= 1
     return summarise(stages, {name: section for section, name, _ in params.models()}, params.report)
 
 
@@ -104,7 +96,7 @@ def _train(folder, spec, outline, status, parent):
     facts = {"parameters": outline.parameters, "flops_per_token": outline.flops_per_token, "train_seconds": 1.5}
     facts["non_embedding_parameters"] = outline.shape.non_embedding_parameters()
     if spec.kind == "sft":
-        facts |= {"own_tokens": 500, "cooled": True, "seen": parent["facts"]["seen"] / 2}
+        facts |= {"own_tokens": 500, "cooled": True, "seen": parent.facts["seen"] / 2}
         facts["completion_loss"] = {"before": 5.0, "after": 2.0}
     else:
         course = TrainingConfig.model_validate(spec.settings)

@@ -5,7 +5,7 @@ import pytest
 from helpers import REPOSITORY, TINY
 
 import lehr
-from lehr.data.corpus.corpus_files import documents
+from lehr.data.corpus.parts import documents
 
 
 def test_the_documented_api_is_the_one_that_imports():

@@ -26,7 +26,7 @@ def visit(browser, tmp_path):
     """Opens a page. The test fails if that page logs an error, breaks a section or asks for anything."""
     tabs, faults = [], []
 
-    def opened(summaries=None, width=1280, **options):
+    def opened(summaries=None, width=1280, fragment="", **options):
         file, tab = tmp_path / "page.html", browser.new_page(viewport={"width": width, "height": 800}, **options)
         tab.set_default_timeout(1000 * HANG_SECONDS)
         if summaries:
@@ -37,7 +37,7 @@ def visit(browser, tmp_path):
             "request",
             lambda request: request.url.startswith((file.as_uri(), "data:", "blob:")) or faults.append(request.url),
         )
-        tab.goto(file.as_uri())
+        tab.goto(file.as_uri() + fragment)
         tabs.append(tab)
         return settled(tab)
 

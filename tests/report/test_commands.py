@@ -8,7 +8,7 @@ from results_helpers import simulate, study, true_loss
 from ruamel.yaml import YAML
 from typer.testing import CliRunner
 
-from lehr.analysis.shape_family import ShapeFamily
+from lehr.analysis.laws import ShapeFamily
 from lehr.cli import app
 from lehr.commands.params_edit import add_entries
 from lehr.errors import LehrError
@@ -16,8 +16,8 @@ from lehr.params.model import Shape
 from lehr.pipeline.plan.build import make_plan
 from lehr.pipeline.project import Project
 from lehr.report.points import read_points
-from lehr.report.summary import write_summary
-from lehr.report.tables import scaling_csv
+from lehr.report.summary_file import write_summary
+from lehr.report.tables import table_files
 
 PARAMS = """# My study.
 sources: {en: {path: notes.txt}, de: {path: notes.txt}}
@@ -49,7 +49,7 @@ def finished(tmp_path_factory):
     root, values = tmp_path_factory.mktemp("finished"), study(runs={"hot": {"schedule": {"decay": 0}}})
     summary = simulate(root, values)
     write_summary(root / "results/summary.json", summary)
-    (root / "results/scaling.csv").write_text(scaling_csv(summary))
+    (root / "results/scaling.csv").write_text(table_files(summary)["scaling.csv"])
     values["runs"] |= {"next": {"model": {"width": 512}, "tokens": "2.56M"}, "odd": {"optimizer": {"name": "adamw"}}}
     YAML().dump(values, root / "params.yaml")
     return root
@@ -133,8 +133,8 @@ def test_an_added_run_cools_down_even_if_the_ladders_trunks_leave_that_to_their_
     ],
 )
 def test_an_advised_shape_can_be_built_and_keeps_the_ladders_proportions(ladder):
-    family = ShapeFamily([Shape(**shape) for shape in ladder], 512, with_embeddings=True)
-    largest = family.shapes[-1]
+    family = ShapeFamily({str(shape): Shape(**shape) for shape in ladder}, 512, with_embeddings=True)
+    largest = Shape(**ladder[-1])
     for times in (0.001, 1, 2.5, 10, 100):
         shape = Shape.model_validate(family.shape_for(times * family.size(largest)).full())
         assert shape.hidden / shape.width == largest.hidden / largest.width

@@ -8,10 +8,8 @@ from helpers import REPOSITORY
 from results_helpers import lossy, simulate, study, varied
 
 from lehr.errors import LehrError
-from lehr.report.dashboard import page, write_dashboard
-from lehr.report.named_summaries import read_named
-from lehr.report.private_text import revealed
-from lehr.report.summary import read_summary
+from lehr.report.dashboard import page, read_named
+from lehr.report.summary_file import load_summary, revealed
 
 NASTY = "</script><img src=x onerror=\"document.title='run'\"><!-- {{script}} \u2028 & é"
 PIXEL = "data:image/gif;base64,R0lGODlhAQABAAAAACH5BAEKAAEALAAAAAABAAEAAAICTAEAOw=="
@@ -40,9 +38,9 @@ def test_a_fine_tune_stands_beside_its_parent_and_its_replies_stay_text(visit, s
 
 def test_every_control_works_and_its_choice_outlives_the_others(visit, summary):
     summary = copy.deepcopy(summary)
-    for model in summary["models"].values():
-        if model["curve"]:
-            model["curve"]["validation"] = {"notes": [[64_000, 2.0], [128_000, 2.0]], "more": [[64_000, 2.6871]]}
+    for model in summary.models.values():
+        if model.curve:
+            model.curve.validation = {"notes": [[64_000, 2.0], [128_000, 2.0]], "more": [[64_000, 2.6871]]}
     tab = visit({"one": summary})
     answer = tab.inner_text("#answer")
     assert 'The best tokenizer is "bpe"' in answer and "wild diverged" in answer
@@ -77,23 +75,20 @@ def test_every_control_works_and_its_choice_outlives_the_others(visit, summary):
     tab.locator("#lineage dt", has_text="optimizer.lr").first.wait_for()
 
 
-def test_users_text_stays_text_and_only_inline_media_is_shown(visit, summary):
+def test_on_a_dark_phone_users_text_stays_text_and_only_inline_media_is_shown(visit, summary):
     summary = revealed(summary)
-    summary["models"]["w256"]["samples"] += [
+    summary.models["w256"].samples += [
         {"prompt": PIXEL, "text": "a dot"},
         {"prompt": "", "text": "file:///a.png"},
     ]
-    summary["models"]["constructor"] = summary["models"]["w32"]
-    summary["sweeps"][0]["series"][0]["levels"][0]["label"] = NASTY
-    tab = visit({NASTY: summary, "__proto__": summary})
+    summary.models["constructor"] = summary.models["w32"]
+    summary.sweeps[0].series[0].levels[0].label = NASTY
+    tab = visit({NASTY: summary, "__proto__": summary}, 360, color_scheme="dark")
     assert "</script><img" in tab.text_content("[data-name=sweep-tokenizer] svg")
     assert f"The{NASTY}" in tab.locator(".sample").all_text_contents()
     assert [image.get_attribute("src") for image in tab.locator("img").all()] == [PIXEL]
     assert tab.title() == "Results · lehr"
 
-
-def test_it_fits_a_phone_in_the_dark(visit, summary):
-    tab = visit({"one": summary}, 360, color_scheme="dark")
     assert tab.evaluate("document.documentElement.scrollWidth") <= 360
     shade = "Number(getComputedStyle(document.body).backgroundColor.match(/\\d+/)[0])"
     assert tab.evaluate(shade) < 50
@@ -115,18 +110,24 @@ def test_empty_failed_and_small_studies_say_what_they_lack(visit, tmp_path):
         assert "What to train next" not in tab.inner_text("main")
 
 
-@pytest.mark.parametrize("release", ["format-1", "format-1-13d81cb"])
-def test_a_summary_of_an_earlier_release_is_drawn_whole(visit, release):
-    summary = read_summary(REPOSITORY / "tests/stored" / release / "results")
-    tab = visit({"old": summary, "again": summary})
+def test_summaries_of_earlier_releases_are_drawn_whole(visit):
+    old = {
+        name: load_summary(REPOSITORY / "tests/stored" / name / "results") for name in ("format-1", "format-1-13d81cb")
+    }
+    tab = visit(old | {"again": old["format-1"]})
     assert tab.inner_text("h1") == "These experiments have the same best score"
-    assert tab.locator("#models tbody tr").count() == len(summary["models"])
-    assert tab.locator("#training .chart svg").count() >= 2
-    assert "tuned against" in tab.inner_text("#tuning")
+    for name, summary in old.items():
+        if name != tab.get_by_label("Experiment", exact=True).input_value():
+            choose(tab, "Experiment", name)
+        assert tab.locator("#models tbody tr").count() == len(summary.models)
+        assert tab.locator("#training .chart svg").count() >= 2
+        assert "tuned against" in tab.inner_text("#tuning")
 
 
 def test_a_summary_that_was_edited_by_hand_shows_what_it_still_can(browser, summary, tmp_path):
-    (tmp_path / "page.html").write_text(page({"edited": summary | {"laws": [{}]}}), encoding="utf-8")
+    edited = copy.deepcopy(summary)
+    edited.laws[0].models.append("gone")
+    (tmp_path / "page.html").write_text(page({"edited": edited}), encoding="utf-8")
     tab = browser.new_page()
     tab.goto((tmp_path / "page.html").as_uri())
     assert "cannot be shown" in tab.inner_text(".broken") and "w256" in tab.inner_text("#models")
@@ -137,7 +138,7 @@ def test_a_summary_that_was_edited_by_hand_shows_what_it_still_can(browser, summ
 def test_two_hundred_runs_make_a_small_page(visit, tmp_path):
     summary = simulate(tmp_path / "many", study(range(32, 832, 16)))
     tab = visit({"many": summary})
-    assert len(summary["models"]) == 200
+    assert len(summary.models) == 200
     assert (tmp_path / "page.html").stat().st_size < 2_000_000
     assert tab.evaluate("document.querySelectorAll('*').length") < 6000
 
@@ -148,13 +149,13 @@ def test_two_hundred_runs_make_a_small_page(visit, tmp_path):
         ("{", "not valid JSON"),
         ("{}", "no format number"),
         ('{"format": 9}', "Upgrade"),
-        ('{"format": 1}', "no `models`"),
+        ('{"format": 1}', "`models`"),
     ],
 )
 def test_a_file_that_is_no_summary_is_refused(tmp_path, text, message):
     (tmp_path / "summary.json").write_text(text)
     with pytest.raises(LehrError, match=message):
-        write_dashboard([tmp_path], tmp_path / "page.html")
+        read_named([tmp_path])
 
 
 def test_a_score_that_cannot_be_ranked_is_flagged_and_comes_last(visit, tmp_path):

@@ -16,8 +16,8 @@ from helpers import REPOSITORY, Sandbox
 from lehr.commands.sweep import sweep
 from lehr.errors import LehrError
 from lehr.params.load import read_yaml
-from lehr.report.named_summaries import read_named
-from lehr.report.summary import read_summary
+from lehr.report.dashboard import read_named
+from lehr.report.summary_file import load_summary
 
 RATES = (0.0002, 0.002, 0.02)
 PREFIX = "a-long-name-that-all-share"
@@ -25,7 +25,7 @@ PREFIX = "a-long-name-that-all-share"
 
 @pytest.fixture(scope="module")
 def ladder():
-    return {"results": read_summary(REPOSITORY / "docs/default-study")}
+    return {"results": load_summary(REPOSITORY / "docs/default-study")}
 
 
 @pytest.fixture(scope="module")
@@ -50,11 +50,23 @@ def experiments(tmp_path_factory):
         return read_named([Path("HEAD"), Path("workspace")])
 
 
-def test_a_ladder_by_mouse(visit, ladder):
+def test_a_ladder_by_mouse_by_keyboard_and_on_paper(visit, ladder):
     tab = visit(ladder, permissions=["clipboard-read", "clipboard-write"])
-    points = ladder["results"]["laws"][0]["fit"]["holdout"]["points"]
+    points = ladder["results"].laws[0].fit.holdout.points
     assert tab.inner_text("h1").startswith("The smaller models predict the largest to within")
     assert f"{points[-1]['predicted']:.4f}\t{points[-1]['loss']:.4f}" in tab.inner_text("#answer")
+    tab_to(tab, chart(tab, "prediction"))
+    read = []
+    for key in ("ArrowRight", "ArrowRight", "ArrowDown", "End", "Escape"):
+        tab.keyboard.press(key)
+        read.append(tip(tab, "prediction").split("\n")[0])
+    assert read == ["tiny-512k", "tiny", "small-1M", "small", ""]
+
+    tab_to(tab, tab.get_by_label("Compute budget"))
+    tab.keyboard.press("End")
+    assert "With 100 times the compute" in tab.inner_text("#answer")
+    assert "compute=100" in tab.url
+
     dots(tab, "prediction").first.hover(force=True)
     assert tip(tab, "prediction").startswith("tiny-512k\nbits per byte: ")
 
@@ -76,24 +88,9 @@ def test_a_ladder_by_mouse(visit, ladder):
     assert tab.evaluate("[...document.querySelectorAll('table')].every((t) => t.getBoundingClientRect().right <= 720)")
 
 
-def test_a_ladder_by_keyboard(visit, ladder):
-    tab = visit(ladder)
-    tab_to(tab, chart(tab, "prediction"))
-    read = []
-    for key in ("ArrowRight", "ArrowRight", "ArrowDown", "End", "Escape"):
-        tab.keyboard.press(key)
-        read.append(tip(tab, "prediction").split("\n")[0])
-    assert read == ["tiny-512k", "tiny", "small-1M", "small", ""]
-
-    tab_to(tab, tab.get_by_label("Compute budget"))
-    tab.keyboard.press("End")
-    for _ in range(2):
-        assert "With 100 times the compute" in tab.inner_text("#answer")
-        tab.reload()
-
-
 def test_a_ladder_on_a_phone(visit, ladder):
-    tab = visit(ladder, **PHONE)
+    tab = visit(ladder, fragment="#compute=100", **PHONE)
+    assert "With 100 times the compute" in tab.inner_text("#answer")
     assert overflow(tab) == 0
     for name in ("prediction", "scaling"):
         dots(tab, name).first.tap(force=True)
@@ -102,12 +99,12 @@ def test_a_ladder_on_a_phone(visit, ladder):
 
 
 def means_by_rate(summary):
-    models = summary["models"].values()
-    return [fmean(each["bpb"] for each in models if each["settings"]["optimizer.lr"] == rate) for rate in RATES]
+    models = summary.models.values()
+    return [fmean(each.bpb for each in models if each.settings["optimizer.lr"] == rate) for rate in RATES]
 
 
-def test_a_sweep_by_mouse(visit, swept):
-    summary = swept.read("summary.json")
+def test_a_sweep_by_mouse_and_by_keyboard(visit, swept):
+    summary = load_summary(swept.results)
     means = means_by_rate(summary)
     tab = visit({"results": summary})
     headline = tab.inner_text("h1")
@@ -121,9 +118,7 @@ def test_a_sweep_by_mouse(visit, swept):
     table = pd.read_csv(io.BytesIO(saved(tab, tab.get_by_role("button", name="Save CSV").first)))
     assert (list(table["value"]), list(table["mean"])) == (list(RATES), pytest.approx(means))
 
-
-def test_a_sweep_by_keyboard(visit, swept):
-    tab = visit({"results": swept.read("summary.json")})
+    tab.locator("h1").click()
     tab_to(tab, chart(tab, "sweep-optimizer-lr"))
     tab.keyboard.press("ArrowRight")
     assert tip(tab, "sweep-optimizer-lr").startswith(f"{PREFIX}-lr0p0002\n")
@@ -131,19 +126,22 @@ def test_a_sweep_by_keyboard(visit, swept):
     tab.keyboard.press("Enter")
     assert tab.locator("#answer tbody th").all_inner_texts() == ["0.02", "0.002", "0.0002"]
 
+    for name in tab.locator("figure").evaluate_all("(all) => all.map((each) => each.dataset.name)"):
+        assert (swept.results / f"figures/{name}.pdf").read_bytes().startswith(b"%PDF")
+
 
 def test_a_sweeps_names_are_whole_on_a_phone(visit, swept):
-    summary = swept.read("summary.json")
+    summary = load_summary(swept.results)
     tab = visit({"results": summary}, **PHONE)
     assert overflow(tab) == 0
     assert tab.locator("#models tbody th").evaluate_all("(cells) => cells.every((c) => c.scrollWidth <= c.clientWidth)")
     assert set(chart(tab, "pretraining-loss").locator(".role-legend-label text").all_text_contents()) == set(
-        summary["models"]
+        summary.models
     )
 
 
-def test_experiments_by_mouse(visit, experiments):
-    before, after = (summary["models"]["small"]["bpb"] for summary in experiments.values())
+def test_experiments_by_mouse_and_by_keyboard(visit, experiments):
+    before, after = (summary.models["small"].bpb for summary in experiments.values())
     tab = visit(experiments)
     lead = re.fullmatch(
         r"workspace wins, ahead of HEAD by (\S+) \(95% interval: (\S+) to (\S+)\)", tab.inner_text("h1")
@@ -159,14 +157,9 @@ def test_experiments_by_mouse(visit, experiments):
     assert settled(tab).url == link and f"{before:.4f}" in tab.inner_text("#models")
     assert set(tab.locator(".whose").all_inner_texts()) == {"Experiment: HEAD"}
 
-
-def test_experiments_by_keyboard(visit, experiments):
-    tab = visit(experiments)
-    menu = tab.get_by_label("Experiment", exact=True)
-    tab_to(tab, menu)
-    for key, label in (("ArrowUp", "HEAD"), ("ArrowDown", "workspace")):
-        tab.keyboard.press(key)
-        assert tab.locator(".whose").first.inner_text() == f"Experiment: {label}"
+    tab_to(tab, tab.get_by_label("Experiment", exact=True))
+    tab.keyboard.press("ArrowDown")
+    assert tab.locator(".whose").first.inner_text() == "Experiment: workspace"
     tab_to(settled(tab), chart(tab, "experiments"))
     tab.keyboard.press("ArrowRight")
     assert tip(tab, "experiments").startswith("workspace: small")
@@ -179,15 +172,8 @@ def test_experiments_on_a_phone(visit, experiments):
     assert re.match(r"HEAD: small\nscore: .*\nchange: \+", tip(tab, "experiments"))
 
 
-def test_the_figures_are_the_pages_and_follow_the_study_without_losing_a_users_file(visit, swept):
+def test_the_figures_follow_the_study_without_losing_a_users_file(swept):
     figures = swept.results / "figures"
-    on_page = (
-        visit({"results": swept.read("summary.json")})
-        .locator("figure")
-        .evaluate_all("(all) => all.map((each) => each.dataset.name)")
-    )
-    for name in on_page:
-        assert (figures / f"{name}.pdf").read_bytes().startswith(b"%PDF")
     assert {"0.0002", "0.002", "0.02"} < set(ElementTree.parse(figures / "sweep-optimizer-lr.svg").getroot().itertext())
 
     other = Sandbox(

@@ -12,11 +12,11 @@ from scipy import stats
 
 from lehr.analysis.intervals import Scored, difference, pooled
 from lehr.analysis.scores import Score
-from lehr.report.charts.curve_charts import curve_charts
-from lehr.report.closing import closing_text
-from lehr.report.experiments import experiments_answer
-from lehr.report.paper_tables import table_files
-from lehr.report.study_answers import answers_of
+from lehr.report.answers import answers_of, closing_text
+from lehr.report.charts import curve_charts
+from lehr.report.rankings import experiments_answer
+from lehr.report.summary_file import load_summary
+from lehr.report.tables import table_files
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +52,7 @@ def test_a_ladder_ends_in_a_few_lines_and_advises_no_more_text_than_there_is(tmp
     summary = simulate(tmp_path, study(), text_bytes=3 * 400_000)
     text = closing_text(summary)
     assert len(text.splitlines()) < 15 and "The text is too short for a longer run" in text
-    assert max(each["run"]["tokens"] for each in summary["laws"][0]["frontier"] if "run" in each) == 4 * 400_000
+    assert max(each.run.tokens for each in summary.laws[0].frontier if each.run) == 4 * 400_000
 
 
 def test_a_mixture_study_names_mixtures_and_neither_seeds_nor_laws(tmp_path):
@@ -89,16 +89,16 @@ def test_fine_tunes_are_judged_by_their_held_out_loss_and_not_by_prose(sandbox):
         return {"from": "small", "pairs": "data/pairs.jsonl", "lr": rate, "epochs": 3, "replies": 0}
 
     sandbox.set(sft={"tuned": tuning(1e-5)}).build()
-    before = sandbox.read("summary.json")
+    before = load_summary(sandbox.results)
     sandbox.set(sft={"tuned": tuning(0.01)}).build()
-    after = sandbox.read("summary.json")
+    after = load_summary(sandbox.results)
     assert answers_of(after)[0].headline.startswith("tuned improves on small")
-    assert before["models"]["tuned"]["against_parent"]["outcome"] == "unclear"
-    assert after["models"]["tuned"]["bpb"] > before["models"]["tuned"]["bpb"]
+    assert before.models["tuned"].against_parent.outcome == "unclear"
+    assert after.models["tuned"].bpb > before.models["tuned"].bpb
     assert experiments_answer({"before": before, "after": after}).headline.startswith("after wins")
 
     sandbox.set(sft={"slow": tuning(1e-5), "other": tuning(0.01) | {"validation": 0.3}}).build()
-    sweeps = {sweep["factor"]: sweep["score"] for sweep in sandbox.read("summary.json")["sweeps"]}
+    sweeps = {sweep.factor: sweep.score for sweep in load_summary(sandbox.results).sweeps}
     assert sweeps == {"sft.lr": "held-out loss"}
 
 
@@ -110,7 +110,7 @@ def test_experiments_are_judged_where_they_differ_and_only_on_the_same_text(tmp_
         return simulate(tmp_path / name, values, extra=lambda model: scores(model) if model == "big" else scores(name))
 
     summaries = {name: experiment(name) for name in ("a", "bb", "other")}
-    summaries["other"]["models"]["tried"]["blocks"]["notes"][1][0] += 1
+    summaries["other"].models["tried"].blocks["notes"][1][0] += 1
     answer = experiments_answer(summaries)
     assert re.match(r"bb wins, ahead of a by 0\.(09|10)", answer.headline)
     assert "other is not ranked: it was scored on other text." in answer.lines
@@ -161,22 +161,26 @@ def test_blocks_give_about_the_interval_that_the_documents_give():
 def test_the_tables_have_means_over_seeds_differences_and_tasks(summary):
     files = table_files(summary)
     means, differences, tasks = (
-        pd.read_csv(io.StringIO(files[f"{name}.csv"])) for name in ("means", "differences", "tasks")
+        pd.read_csv(io.StringIO(files[f"tables/{name}.csv"])) for name in ("means", "differences", "tasks")
     )
-    scores = [summary["models"][f"bpe{seed}"]["bpb"] for seed in (1, 2, 3)]
+    scores = [summary.models[f"bpe{seed}"].bpb for seed in (1, 2, 3)]
     (row,) = means.query("model == 'bpe1 and 2 more' and score == 'notes'").itertuples()
     assert (row.seeds, row.value) == (3, pytest.approx(fmean(scores)))
     assert (row.low, row.high) == pytest.approx(tuple(stats.ttest_1samp(scores, 0).confidence_interval()))
-    assert list(differences.query("factor == 'tokenizer' and score == 'notes'")["verdict"]) == ["worse"]
-    assert tasks.set_index("model").loc["w32", "evals.quiz"] == summary["models"]["w32"]["evals"]["quiz"]["accuracy"]
+    assert list(differences.query("factor == 'tokenizer' and score == 'notes'").verdict) == ["worse"]
+    assert tasks.set_index("model").loc["w32", "evals.quiz"] == summary.models["w32"].evals["quiz"]["accuracy"]
     for name, table in (("means", means), ("differences", differences), ("tasks", tasks)):
-        assert files[f"{name}.tex"].count("\\\\\n") == files[f"{name}.md"].count(" |\n") - 1 == len(table) + 1
-        assert not re.search(r"(?<!\\)[%_]", files[f"{name}.tex"].split("\n", 1)[1])
+        assert (
+            files[f"tables/{name}.tex"].count("\\\\\n")
+            == files[f"tables/{name}.md"].count(" |\n") - 1
+            == len(table) + 1
+        )
+        assert not re.search(r"(?<!\\)[%_]", files[f"tables/{name}.tex"].split("\n", 1)[1])
 
 
 def test_a_cooldown_forks_where_it_branches(summary):
     loss, *_ = curve_charts(summary)["pretraining, tokenizer bpe"]
     curves = {row["name"]: row for row in loss.spec["data"]["values"]}
-    fork = summary["models"]["w32-2"]["branch_tokens"]
+    fork = summary.models["w32-2"].branch_tokens
     assert curves["w32-2"]["x"][0] == fork
     assert curves["w32-2"]["y"][0] == pytest.approx(np.interp(fork, curves["w32"]["x"], curves["w32"]["y"]), rel=1e-4)

@@ -1,6 +1,5 @@
 """The one verdict: what may win, on which items, and what a model gained on its parent and lost."""
 
-import copy
 import io
 import json
 
@@ -11,14 +10,11 @@ from helpers import REPOSITORY
 from results_helpers import simulate, study
 
 from lehr.analysis.scores import Score
-from lehr.migrations.summaries import migrated
-from lehr.report.closing import closing_text
-from lehr.report.experiments import experiments_answer
-from lehr.report.paper_tables import table_files
-from lehr.report.private_text import revealed
-from lehr.report.study_answers import answers_of
-from lehr.report.summary import FORMAT, read_summary, write_summary
-from lehr.report.tables import metrics
+from lehr.analysis.summary import FORMAT
+from lehr.report.answers import answers_of, closing_text
+from lehr.report.rankings import experiments_answer
+from lehr.report.summary_file import load_summary, revealed, write_summary
+from lehr.report.tables import metrics, table_files
 
 TWO_RATES = {"a": {"optimizer": {"lr": 0.01}}, "b": {"optimizer": {"lr": 0.02}}}
 
@@ -40,14 +36,14 @@ def questions(right, count=60):
 
 
 def table(summary, name):
-    return pd.read_csv(io.StringIO(table_files(summary)[f"{name}.csv"]))
+    return pd.read_csv(io.StringIO(table_files(summary)[f"tables/{name}.csv"]))
 
 
 def verdicts(summary):
     """Return the verdicts on runs a and b from the study's ranking, which the sweep must repeat."""
-    found = {place["models"][0]: place["verdict"] for place in summary["ranking"]}
-    for sweep in summary["sweeps"]:
-        assert {level["models"][0]: level["verdict"] for level in sweep["series"][0]["levels"]} == found
+    found = {place.models[0]: place.verdict for place in summary.ranking}
+    for sweep in summary.sweeps:
+        assert {level.models[0]: level.verdict for level in sweep.series[0].levels} == found
     return found
 
 
@@ -70,7 +66,7 @@ def test_seeds_alone_give_one_passage_no_interval(tmp_path):
     summary = simulate(
         tmp_path, study((), runs=runs), extra=lambda name: {"notes": text(name, 2 + (name < "b") / 2, 1)}
     )
-    assert (summary["best"]["lead"]["low"], summary["best"]["lead"]["verdict"]) == (None, "untested")
+    assert (summary.best.lead.low, summary.best.lead.verdict) == (None, "untested")
 
 
 def test_a_model_that_is_worse_than_token_counts_never_wins(tmp_path):
@@ -79,10 +75,10 @@ def test_a_model_that_is_worse_than_token_counts_never_wins(tmp_path):
         tmp_path / "one", lambda name: text(name, {"a": 2.5, "b": 2.4}[name], counts=3 - 0.7 * (name == "b"))
     )
     assert verdicts(summary) == {"a": "best", "b": "worse than token counts"}
-    assert (summary["best"]["model"], summary["best"]["unranked"]) == ("a", ["b"])
+    assert (summary.best.model, summary.best.unranked) == ("a", ["b"])
 
     both = two_runs(tmp_path / "both", lambda name: text(name, 3.5))
-    assert both["best"] is None and all(model["not_ranked"] for model in both["models"].values())
+    assert both.best is None and all(model.not_ranked for model in both.models.values())
     assert "best" not in answers_of(both)[0].headline
     answer = experiments_answer({"both": both, "one": summary})
     assert [row["verdict"] for row in answer.table.records] == ["best", "worse than token counts"]
@@ -98,7 +94,7 @@ def test_a_winner_is_ahead_of_unsound_models_only_if_it_is_ahead_of_them_all(tmp
 
     summary = simulate(tmp_path, study((), runs=runs), extra=scores)
     (answer,) = [each for each in answers_of(summary) if each.kind == "best"]
-    assert (summary["best"]["model"], summary["best"]["runner_up"]) == ("a", runner_up)
+    assert (summary.best.model, summary.best.runner_up) == ("a", runner_up)
     assert ("ahead of c" in answer.headline, "ahead" in answer.headline) == (bool(runner_up),) * 2
     # They stand in the ranking's table, and each has a figure of its own.
     assert "not ranked" not in closing_text(summary).lower() and "same goes" not in closing_text(summary)
@@ -114,15 +110,15 @@ def test_experiments_that_saw_different_items_are_told_from_those_on_other_text(
 def test_an_only_model_that_is_worse_than_token_counts_is_headlined_with_both_figures(tmp_path):
     summary = simulate(tmp_path, study((), runs={"lone": {}}), extra=lambda name: {"notes": text(name, 3.5, noise=0)})
     headline, *rest = closing_text(summary).splitlines()
-    assert summary["best"] is None and all(part in headline for part in ("lone", "3.50", "3.00"))
+    assert summary.best is None and all(part in headline for part in ("lone", "3.50", "3.00"))
     assert "3.00" not in "".join(rest)
 
 
 def test_a_source_that_no_model_learnt_does_not_bar_them_all(tmp_path):
     values = study((), runs=TWO_RATES, sources={name: {"path": "notes.txt"} for name in ("notes", "greek")})
     summary = simulate(tmp_path, values, extra=lambda name: {"notes": text(name, 2), "greek": text(name, 9)})
-    assert [(flag["scores"], flag["ranked"]) for flag in summary["models"]["a"]["flags"]] == [(["greek"], "yes")]
-    assert summary["best"] is not None
+    assert [(flag.scores, flag.ranked) for flag in summary.models["a"].flags] == [(["greek"], "yes")]
+    assert summary.best is not None
 
 
 def test_models_are_ranked_on_the_items_that_none_of_them_saw(tmp_path):
@@ -135,11 +131,11 @@ def test_models_are_ranked_on_the_items_that_none_of_them_saw(tmp_path):
         return text(name, np.where(is_hard, 0.1, 2.2), seen=is_hard)
 
     summary = two_runs(tmp_path, score_of)
-    assert summary["models"]["b"]["bpb"] < summary["models"]["a"]["bpb"]
+    assert summary.models["b"].bpb < summary.models["a"].bpb
     assert verdicts(summary) == {"a": "best", "b": "worse"}
-    assert [place["mean"] for place in summary["ranking"]] == pytest.approx([2.0, 2.2], abs=0.01)
-    lead = summary["best"]["lead"]
-    assert (lead["value"], lead["unseen"], lead["seen"]) == (pytest.approx(-0.2, abs=0.01), 20, 20)
+    assert [place.mean for place in summary.ranking] == pytest.approx([2.0, 2.2], abs=0.01)
+    lead = summary.best.lead
+    assert (lead.value, lead.unseen, lead.seen) == (pytest.approx(-0.2, abs=0.01), 20, 20)
     assert "20 of the 40 passages" in closing_text(summary)
     assert [figures.get("flags") for figures in metrics(summary).values()] == [None, "partly seen"]
 
@@ -150,9 +146,7 @@ def test_models_are_ranked_on_the_items_that_none_of_them_saw(tmp_path):
         extra=lambda name: {"notes": score_of(name), "quiz": questions(30)},
     )
     rows = [line.split() for line in closing_text(summary).splitlines() if "50.0%" in line]
-    assert [(row[0], row[3]) for row in rows] == [
-        (each["models"][0], f"{each['mean']:.4f}") for each in summary["ranking"]
-    ]
+    assert [(row[0], row[3]) for row in rows] == [(each.models[0], f"{each.mean:.4f}") for each in summary.ranking]
 
 
 @pytest.mark.parametrize("seen_by_a", [np.zeros(40, bool), np.arange(40) < 15])
@@ -161,7 +155,7 @@ def test_a_score_with_too_few_unseen_items_is_not_ranked(tmp_path, seen_by_a):
     seen = {"a": seen_by_a, "b": ~seen_by_a}
     summary = two_runs(tmp_path, lambda name: text(name, {"a": 2.5, "b": 0.2}[name], seen=seen[name]))
     assert verdicts(summary) == {"a": "best", "b": "not ranked"}
-    assert summary["comparisons"][0]["differences"] == {} and summary["models"]["b"]["not_ranked"]
+    assert summary.comparisons[0].differences == {} and summary.models["b"].not_ranked
 
 
 def test_runs_in_two_precisions_are_no_replicates_and_the_table_has_the_means_that_were_ranked(tmp_path):
@@ -172,10 +166,10 @@ def test_runs_in_two_precisions_are_no_replicates_and_the_table_has_the_means_th
         extra=lambda name: {"notes": text(name, 2 + int(name[-1]) ** 3 / 50)},
         more_facts=lambda name: {"runtime": {"precision": "bf16" if name == "run2" else "fp32"}},
     )
-    assert summary["replicates"] == [["run0", "run1"]]
-    ranking, scores = table(summary, "ranking"), [model["bpb"] for model in summary["models"].values()]
+    assert summary.replicates == [["run0", "run1"]]
+    ranking, scores = table(summary, "ranking"), [model.bpb for model in summary.models.values()]
     assert list(ranking["mean"]) == pytest.approx([np.mean(scores[:2]), scores[2]])
-    assert ranking["difference"][1] == pytest.approx(-summary["best"]["lead"]["value"])
+    assert ranking["difference"][1] == pytest.approx(-summary.best.lead.value)
     assert ranking["changes"][1] == "runtime.precision bf16, not fp32"
 
 
@@ -211,10 +205,10 @@ def tuned(root, prose=1.73, loss=(5.0, 2.0), right=None, **facts):
 )
 def test_a_headline_weighs_what_was_learnt_and_lost(tmp_path, case, outcome, gained, forgot):
     summary = tuned(tmp_path, **case)
-    against, headline = summary["models"]["tuned"]["against_parent"], answers_of(summary)[0].headline
-    assert (against["outcome"], against["gained"], against["forgot"]) == (outcome, gained, forgot)
+    against, headline = summary.models["tuned"].against_parent, answers_of(summary)[0].headline
+    assert (against.outcome, against.gained, against.forgot) == (outcome, gained, forgot)
     assert ("improves" in headline) == (outcome == "improves")
-    assert ("untested" in headline) == (not {"learnt", "answers"}.isdisjoint(against["not_measured"]))
+    assert ("untested" in headline) == (not {"learnt", "answers"}.isdisjoint(against.not_measured))
     assert all(name in headline for name in gained + forgot)
 
 
@@ -227,8 +221,8 @@ def test_a_damaged_fine_tune_does_not_win_on_its_own_examples(tmp_path):
         extra=lambda name: {"notes": text(name, prose[name])},
         more_facts=lambda name: {"completion_loss": {"before": 5, "after": losses[name]}} if name in sft else {},
     )
-    (series,) = summary["sweeps"][0]["series"]
-    assert [level["verdict"] for level in series["levels"]] == ["best", "forgot"]
+    (series,) = summary.sweeps[0].series
+    assert [level.verdict for level in series.levels] == ["best", "forgot"]
 
 
 def test_a_phase_is_set_against_its_parent(tmp_path):
@@ -240,13 +234,13 @@ def test_a_phase_is_set_against_its_parent(tmp_path):
         study((), runs={"base": {}}, sources=sources, phases=phases),
         extra=lambda model: {name: text(model, bpb) for name, bpb in scores[model].items()},
     )
-    phase = summary["models"]["more"]
-    assert [phase["against_parent"][key] for key in ("outcome", "gained", "forgot")] == [
+    phase = summary.models["more"]
+    assert [getattr(phase.against_parent, key) for key in ("outcome", "gained", "forgot")] == [
         "trade-off",
         ["manual"],
         ["notes"],
     ]
-    assert [(flag["label"], flag["scores"]) for flag in phase["flags"]] == [("forgot", ["notes"])]
+    assert [(flag.label, flag.scores) for flag in phase.flags] == [("forgot", ["notes"])]
     assert "0.86 to 2.34" in closing_text(summary).splitlines()[0]
 
 
@@ -267,7 +261,7 @@ def test_scores_by_group_have_a_table_and_their_labels_stay_out_of_git(tmp_path)
     groups = {"islands": {"accuracy": 0.25, "items": 40}, "agreement": {"accuracy": 0.75, "items": 20}}
     quiz = Score(questions(25).figures | {"groups": groups})
     summary = simulate(tmp_path, study((), runs={"a": {}}), extra=lambda _: {"quiz": quiz})
-    assert revealed(summary)["models"]["a"]["evals"]["quiz"]["groups"] == groups
+    assert revealed(summary).models["a"].evals["quiz"]["groups"] == groups
     write_summary(tmp_path / "summary.json", summary)
     assert "islands" not in (tmp_path / "summary.json").read_text()
     assert table(summary, "groups")[["group", "value"]].values.tolist() == [["islands", 0.25], ["agreement", 0.75]]
@@ -276,27 +270,26 @@ def test_scores_by_group_have_a_table_and_their_labels_stay_out_of_git(tmp_path)
 def test_a_score_of_an_earlier_revision_is_not_ranked_with_todays(tmp_path):
     summary = two_runs(tmp_path, lambda name: text(name, {"a": 2.5, "b": 2.0}[name]), scored_earlier=["b"])
     assert verdicts(summary) == {"a": "best", "b": "not ranked"}
-    assert summary["comparisons"][0]["differences"] == {} and summary["models"]["b"]["law"] is None
+    assert summary.comparisons[0].differences == {} and summary.models["b"].law is None
 
     older = two_runs(tmp_path / "older", lambda name: text(name, 1.0), scored_earlier=["a", "b"])
     newer = two_runs(tmp_path / "newer", lambda name: text(name, 2.0))
-    assert older["best"] and experiments_answer({"HEAD": older, "workspace": newer}).table is None
+    assert older.best and experiments_answer({"HEAD": older, "workspace": newer}).table is None
 
 
 def test_summaries_of_format_1_get_todays_keys_and_keep_their_scores(tmp_path):
-    today = tuned(tmp_path)
     summaries = {}
     for release in ("format-1", "format-1-13d81cb"):
         folder = REPOSITORY / "tests/stored" / release / "results"
         stored = json.loads((folder / "summary.json").read_text())
-        untouched = copy.deepcopy(stored)
-        summary = summaries[release] = migrated(stored)
-        assert stored == untouched and summary == read_summary(folder) == migrated(summary)
-        assert (summary["format"], summary.keys()) == (FORMAT, today.keys() - {"private"})
-        assert summary["best"]["model"] == stored["best"]["model"]
-        for name, model in summary["models"].items():
-            assert (model.keys(), model["bpb"]) == (today["models"]["base"].keys(), stored["models"][name]["bpb"])
-        assert summary["models"]["tuned"]["against_parent"].keys() == today["models"]["tuned"]["against_parent"].keys()
+        summary = summaries[release] = load_summary(folder)
+        write_summary(tmp_path / "summary.json", summary)
+        assert summary.format == FORMAT and load_summary(tmp_path).model_dump() == summary.model_dump()
+        assert summary.best.model == stored["best"]["model"] == summary.ranking[0].models[0]
+        assert all(model.bpb == stored["models"][name]["bpb"] for name, model in summary.models.items())
+        assert summary.models["tuned"].against_parent.scores["notes"].second == pytest.approx(
+            summary.models["tuned"].bpb
+        )
         assert closing_text(summary) and table_files(summary)
         assert len(experiments_answer({"one": summary, "other": summary}).table.records) == 2
     answer = experiments_answer(summaries)

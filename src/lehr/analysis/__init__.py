@@ -1,11 +1,11 @@
-"""Scaling laws, comparisons and intervals. Nothing here imports torch.
+"""What a study's scores mean: intervals, rankings, comparisons and scaling laws. Nothing here imports torch.
 
-- scores.py stores what an evaluation measured. Read it first.
-- intervals.py gives a score its standard error, and the difference between two groups of models its interval.
-- checks.py flags the scores that cannot be ranked.
+- summary.py has the types of summary.json, which hold all that this package decides. Read it first.
+- scores.py stores what an evaluation measured, intervals.py gives scores and their differences intervals, and
+  checks.py flags the scores that would mislead.
 - verdict.py compares and ranks models. Nothing else does.
-- recipe.py says how a model was made, and compare.py uses that to find the models that answer one question.
-  sweeps.py joins the comparisons along one setting, and parents.py weighs a model against the one it started from.
-- scaling_law.py has the scaling law and its optimiser, and ladder.py the runs that it is fitted to. scaling_fit.py adds
-  intervals from resampling.py, and a verdict from law_checks.py. shape_family.py turns a size into a shape.
+- recipe.py says how a model was made, and comparisons.py uses that to find the models that answer one question.
+  parents.py weighs a model against the one that it started from.
+- laws.py finds the models that share a scaling law, and the run that it advises. scaling_fit.py gives a law its
+  intervals and its verdict, from the optimiser in scaling_law.py and the runs in ladder.py.
 """

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from lehr.analysis.intervals import is_rounding
 from lehr.analysis.scores import measure_of
-from lehr.train.overfitting import REMEDY, Upturn
+from lehr.train.log import REMEDY, Upturn
 
 # Bits per byte are compared to about a thousandth, and each byte that a tokenizer loses is one that costs no bits.
 MOST_LOST_TEXT = 0.001
@@ -19,6 +19,7 @@ BELOW_COUNTS = "worse than token counts"
 NOT_COOLED = "not cooled"
 PARTLY_SEEN = "partly seen"
 UNCHECKED = "unchecked"
+FORGOT = "forgot"
 
 Ranked = Literal["never", "among_alike", "last", "yes"]
 Figures = Mapping[str, dict[str, Any]]
@@ -37,8 +38,14 @@ class Flag:
     """The names of the scores that have it."""
     reason: str
     """What is wrong, as a clause about the model that starts with `it` or `its`."""
-    remedy: str
-    """What the user can do, as a sentence. It may be empty."""
+    remedy: str = ""
+    """What the user can do, as a sentence."""
+
+    def explained(self, model: str) -> str:
+        """Say what is wrong with a model's score, and what to do about it."""
+        pronoun, _, rest = self.reason.partition(" ")
+        subject = f"{model}'s" if pronoun == "its" else model
+        return f"{subject} {rest}. {self.remedy}".rstrip()
 
 
 def check(
@@ -49,17 +56,15 @@ def check(
     `cooled` is None for a downloaded model, which counts as finished. `upturn` is for one that is past its best step.
     `own_texts` names the scores on which it must beat token counts. The default is all.
     """
-    voiding = [*_loses_text(scores), *_trained_on(scores)]
-    standing = {name: figures for name, figures in scores.items() if not flags_on(voiding, [name])}
-    return [
-        *voiding,
-        *_not_cooled(scores, cooled),
-        *_below_counts(standing, own_texts or standing),
-        *_overfitted(scores, upturn),
-        *_partly_seen(standing),
-        *_unchecked(standing),
-        *_no_interval(standing),
-    ]
+    flags = [*_loses_text(scores), *(flag for flag in _trained_on(scores) if flag.ranked == "never")]
+    valid = {name: figures for name, figures in scores.items() if not flags_on(flags, [name])}
+    if cooled is False and scores:
+        remedy = "That alone makes it look worse. Let its learning rate decay, or branch a cooldown from it."
+        flags.append(Flag(NOT_COOLED, "among_alike", list(scores), "it has not cooled down", remedy))
+    flags += _below_counts(valid, own_texts or valid)
+    if upturn is not None and scores:
+        flags.append(Flag("OVERFITTED", "yes", list(scores), str(upturn), REMEDY))
+    return [*flags, *_trained_on(valid), *_unchecked(valid), *_no_interval(valid)]
 
 
 def older_scoring(scores: Collection[str]) -> Flag:
@@ -84,16 +89,15 @@ def _loses_text(scores: Figures) -> Iterator[Flag]:
 
 def _trained_on(scores: Figures) -> Iterator[Flag]:
     for name, figures in scores.items():
-        if figures.get("seen") and measure_of(figures) is None:
-            reason = f"it trained on {_seen_items(name, figures)}, which leaves too few for a score"
+        if not figures.get("seen"):
+            continue
+        noun = "passages" if "bpb" in figures else "items"
+        seen = f"it trained on {figures['seen']:,} of the {figures['seen'] + figures['unseen']:,} {noun} of {name}"
+        if measure_of(figures) is None:
+            reason = f"{seen}, which leaves too few for a score"
             yield Flag("trained on", "never", [name], reason, "Score it on other text than it trains on.")
-
-
-def _partly_seen(scores: Figures) -> Iterator[Flag]:
-    for name, figures in scores.items():
-        if figures.get("seen"):
-            reason = f"it trained on {_seen_items(name, figures)}, so only the other {figures['unseen']:,} count"
-            yield Flag(PARTLY_SEEN, "yes", [name], reason, "")
+        else:
+            yield Flag(PARTLY_SEEN, "yes", [name], f"{seen}, so only the other {figures['unseen']:,} count")
 
 
 def _unchecked(scores: Figures) -> Iterator[Flag]:
@@ -101,12 +105,7 @@ def _unchecked(scores: Figures) -> Iterator[Flag]:
     if names:
         stages = ", ".join(dict.fromkeys(stage for name in names for stage in scores[name]["unchecked"]))
         reason = f"it may have seen some of {', '.join(names)}, since the text behind {stages} cannot be searched"
-        yield Flag(UNCHECKED, "yes", names, reason, "")
-
-
-def _seen_items(name: str, figures: Mapping[str, Any]) -> str:
-    noun = "passages" if "bpb" in figures else "items"
-    return f"{figures['seen']:,} of the {figures['seen'] + figures['unseen']:,} {noun} of {name}"
+        yield Flag(UNCHECKED, "yes", names, reason)
 
 
 def _below_counts(scores: Figures, own_texts: Collection[str]) -> Iterator[Flag]:
@@ -121,18 +120,7 @@ def _below_counts(scores: Figures, own_texts: Collection[str]) -> Iterator[Flag]
                 f"{figures['counts_bpb']:.2f} of merely counting tokens"
             )
             ranked: Ranked = "last" if is_unsound and name in own_texts else "yes"
-            yield Flag(BELOW_COUNTS, ranked, [name], reason, "")
-
-
-def _not_cooled(scores: Figures, cooled: bool | None) -> Iterator[Flag]:
-    if cooled is False and scores:
-        remedy = "That alone makes it look worse. Let its learning rate decay, or branch a cooldown from it."
-        yield Flag(NOT_COOLED, "among_alike", list(scores), "it has not cooled down", remedy)
-
-
-def _overfitted(scores: Figures, upturn: Upturn | None) -> Iterator[Flag]:
-    if upturn is not None and scores:
-        yield Flag("OVERFITTED", "yes", list(scores), str(upturn), REMEDY)
+            yield Flag(BELOW_COUNTS, ranked, [name], reason)
 
 
 def _no_interval(scores: Figures) -> Iterator[Flag]:
@@ -157,15 +145,3 @@ def obstacle(flags: Sequence[Flag], rivals_flags: Sequence[Flag], names: Collect
     obstacles = flags_on(flags, names, "never")
     obstacles += [flag for flag in flags_on(flags, names, "among_alike") if flag.label not in shared_labels]
     return obstacles[0] if obstacles else None
-
-
-def flags_of(model: Mapping[str, Any]) -> list[Flag]:
-    """Return the flags of a model's entry in summary.json."""
-    return [Flag(**flag) for flag in model["flags"]]
-
-
-def explained(model: str, flag: Flag) -> str:
-    """Say what is wrong with a model's score, and what to do about it."""
-    pronoun, _, rest = flag.reason.partition(" ")
-    subject = f"{model}'s" if pronoun == "its" else model
-    return f"{subject} {rest}. {flag.remedy}".rstrip()

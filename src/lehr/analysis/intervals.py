@@ -4,7 +4,7 @@ Every score is a ratio of sums over items: bits over bytes for passages, right a
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,13 +68,6 @@ def uncertainty(values: Array, sizes: Array, documents: NDArray[Any] | None = No
     return {"stderr": error, "low": low, "high": high}
 
 
-def mean_interval(sets: Sequence[Array]) -> tuple[float | None, float | None]:
-    """Return the 95% interval of the mean score over some sets, each of which is [seeds, 2, items]."""
-    zero_against = [Scored(np.zeros_like(items[:, 0]), items[:, 0], items[0, 1]) for items in sets]
-    found = difference(zero_against, paired=True)
-    return found.low, found.high
-
-
 def pooled(items: Array) -> list[list[float]]:
     """Sum [2, items] into blocks of neighbours: few enough for JSON, and still enough for a paired interval."""
     count = items.shape[1]
@@ -126,9 +119,9 @@ class Difference:
     """The second group's mean score less the first's, with a 95% interval if anything was seen to vary."""
 
     value: float
-    low: float | None
-    high: float | None
-    over: list[str]
+    low: float | None = None
+    high: float | None = None
+    over: list[str] = field(default_factory=list)
     """What the interval covers: `documents`, `seeds` or both."""
 
 
@@ -151,7 +144,7 @@ def difference(sets: Sequence[Scored], paired: bool) -> Difference:
     has_several_items = [len(scored.sizes) > 1 for scored in sets]
     if any(has_several_items) and not all(has_several_items):
         # One item shows no spread. To count its set's as zero would let less evidence give a narrower interval.
-        return Difference(value, None, None, [])
+        return Difference(value)
 
     of_accuracies = all(_has_questions(scored) for scored in sets)
     if of_accuracies:
@@ -165,7 +158,7 @@ def difference(sets: Sequence[Scored], paired: bool) -> Difference:
     known = [source for name in over for source in sources[name]]
     error = float(np.sqrt(sum(source.variance for source in known)))
     if is_rounding(error, first_by_seed.mean()):  # An interval of no width would claim certainty.
-        return Difference(value, None, None, [])
+        return Difference(value)
 
     centre = float(second_by_seed.mean() - first_by_seed.mean())
     margin = _critical_value(known) * error
@@ -173,6 +166,13 @@ def difference(sets: Sequence[Scored], paired: bool) -> Difference:
     if of_accuracies:
         low, high = max(-1.0, low), min(1.0, high)
     return Difference(value, low, high, over)
+
+
+def mean_interval(sets: Sequence[Array]) -> tuple[float | None, float | None]:
+    """Return the 95% interval of the mean score over some sets, each of which is [seeds, 2, items]."""
+    from_zero = [Scored(np.zeros_like(items[:, 0]), items[:, 0], items[0, 1]) for items in sets]
+    found = difference(from_zero, paired=True)
+    return found.low, found.high
 
 
 def _scores_by_seed(sets: Sequence[Scored]) -> tuple[Array, Array]:

@@ -10,10 +10,9 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from lehr.params.bookkeeping import BOOKKEEPING
-from lehr.params.schedule import LearningRateCurve
-from lehr.params.training import TrainingConfig
-from lehr.params.tuning import FINE_TUNES
+from lehr.params.methods import METHODS
+from lehr.params.optimizer import LearningRateCurve
+from lehr.params.training import BOOKKEEPING, TrainingConfig
 
 SIZE = {f"model.{key}" for key in ("layers", "width", "heads", "kv_heads", "feed_forward", "expert_width", "codes")}
 LENGTHS = {"schedule.warmup", "schedule.decay", "short_context.until"}
@@ -31,6 +30,7 @@ class _Factor(NamedTuple):
 
 _FACTORS = (
     _Factor("size", {"model.layers", "model.width"}, tuple(SIZE)),
+    _Factor("lora", {"lora.rank"}, ("lora.", "optimizer.")),
     _Factor("optimizer", {"optimizer.name"}, ("optimizer.",)),
     _Factor("optimizer.rule", {"optimizer.rule"}, ("optimizer.rule",)),
     _Factor("model.mixer", {"model.mixer"}, ("model.mixer", "model.pattern")),
@@ -39,9 +39,14 @@ _FACTORS = (
     _Factor("schedule", {"schedule.shape"}, ("schedule.",)),
     _Factor("method", {"method"}, ("method", "lr", "rank", "alpha")),
 )
+# The sections of params.yaml that have a TrainingConfig, with their models' kind. Any other section's name is its kind.
+_ON_A_MIXTURE = {"runs": "run", "cooldowns": "cooldown", "phases": "phase"}
 _PLUGINS = ("optimizer.rule", "model.mixer", "model.mlp", "objective")
 # The fields of a TrainingConfig that a step holds in another form.
-_RESTATED = {"curve", "short_context", "mixture", "sequences", "context", "seed", "data_seed", "branch", "recipe"}
+_RESTATED = {
+    *("curve", "length", "short_context", "mixture", "sequences", "context"),
+    *("seed", "data_seed", "branch", "recipe"),
+}
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ class Step:
     """One stretch of training, or a download. A cooldown and its trunk are one step."""
 
     kind: str
-    """`pretraining`, `phase`, `sft`, `dpo` or `pretrained`."""
+    """`pretraining`, `phase`, `pretrained`, or the method of a fine-tune."""
     settings: dict[str, Any]
     """By dotted key, without the seeds."""
     seeds: tuple[Any, ...] = ()
@@ -60,37 +65,94 @@ Differences = dict[str, tuple[Any, Any]]
 """For each factor in which two recipes differ, its value in the first and in the second."""
 
 
-def course_step(course: TrainingConfig, tokenizer: str) -> Step:
+class Lineage:
+    """The family tree of a study's models, read from their stages' specs.
+
+    A model's parent is the one whose weights it starts from. Its base is the finished model that it builds on. They
+    differ only for a cooldown, which leaves its parent partway and so takes that parent's place.
+    """
+
+    def __init__(self, specs: Mapping[str, Mapping[str, Any]], sections: Mapping[str, str]) -> None:
+        """`specs` has each stage's spec as a manifest records it, and `sections` each model's section."""
+        self._specs = specs
+        self.kinds = {name: _ON_A_MIXTURE.get(section, section) for name, section in sections.items()}
+        self.configs = self.courses = {
+            name: TrainingConfig.model_validate(specs[f"models/{name}"]["settings"])
+            for name, section in sections.items()
+            if section in _ON_A_MIXTURE
+        }
+
+    def parent(self, name: str) -> str | None:
+        """Return the model that a model starts from. For a cooldown, that is its trunk."""
+        need = self._specs[f"models/{name}"]["needs"].get("model")
+        return need["stage"].removeprefix("models/") if need else None
+
+    def ancestry(self, name: str) -> list[str]:
+        """Return a model's parents, oldest first, and then the model itself."""
+        parent = self.parent(name)
+        return [*self.ancestry(parent), name] if parent else [name]
+
+    def base(self, name: str) -> str | None:
+        """Return the finished model that a model builds on. A cooldown has its trunk's."""
+        parent = self.parent(name)
+        if parent and self.kinds[name] == "cooldown":
+            return self.parent(parent)
+        return parent
+
+    def tokenizer(self, name: str) -> str:
+        """Return a model's entry of `tokenizers`, or NAME.model for the tokenizer of the downloaded model NAME."""
+        parent = self.parent(name)
+        if parent:
+            return self.tokenizer(parent)
+        if self.kinds[name] == "pretrained":
+            return f"{name}.model"
+        gate = self._specs[f"gates/models/{name}"]
+        return gate["needs"]["tokenizer"]["stage"].removeprefix("tokenizers/")
+
+    def last_step(self, name: str) -> Step:
+        """Return the step that leads from a model's base to the model."""
+        kind, spec = self.kinds[name], self._specs[f"models/{name}"]
+        if name in self.configs:
+            return training_step(self.configs[name], self.tokenizer(name))
+        if kind in METHODS:
+            settings = METHODS[kind].settings.model_validate(spec["settings"]).full()
+            # `from` is only a name for the steps before it.
+            return Step(kind, _by_dotted_key(settings, skip={"seed", "from"}), (settings["seed"],))
+        (pin,) = spec["files"].values()  # It tells two revisions of one downloaded model apart.
+        version = pin.get("revision") or pin.get("digest") or ""
+        return Step(kind, {"from": f"{spec['settings']['from']}@{version[:7]}"}, (0,))
+
+
+def training_step(config: TrainingConfig, tokenizer: str) -> Step:
     """Return the step of a run, a phase, or a cooldown of either. Lengths are in tokens, as in params.yaml."""
-    batch = course.batch_tokens
+    batch = config.batch_tokens
     settings = {
         "tokenizer": tokenizer,
-        "mixture": _mixture_label(course.mixture),
-        "tokens": course.curve.steps * batch,
+        "mixture": _mixture_label(config.mixture),
+        "tokens": config.curve.steps * batch,
         "batch_tokens": batch,
-        "model.context": course.context,
-        **_schedule_settings(course.curve, batch),
+        "model.context": config.context,
+        **_schedule_settings(config.curve, batch),
     }
-    if course.short_context:
-        context, steps = course.short_context
+    if config.length:
+        settings["epochs"] = config.length.epochs
+    if config.short_context:
+        context, steps = config.short_context
         settings["short_context.context"] = context
         settings["short_context.until"] = steps * batch
-    if course.recipe:
-        settings["recipe"] = course.recipe.name
-        settings["recipe.sets"] = list(course.recipe.sets)
-    settings |= _by_dotted_key(course.full(), skip=_RESTATED)
-    kind = "pretraining" if course.model else "phase"
-    return Step(kind, settings, (course.seed, course.data_seed))
+    if config.recipe:
+        settings["recipe"] = config.recipe.name
+        settings["recipe.sets"] = list(config.recipe.sets)
+    settings |= _by_dotted_key(config.full(), skip=_RESTATED)
+    kind = "pretraining" if config.model else "phase"
+    return Step(kind, settings, (config.seed, config.data_seed))
 
 
 def _mixture_label(mixture: dict[str, float]) -> str:
     """Write a mixture in shares, as in `code 25% + web 75%`, so that weights in the same ratio are equal."""
     total = sum(mixture.values())
-    parts = []
-    for source, weight in sorted(mixture.items()):
-        share = weight / total
-        parts.append(source if share == 1 else f"{source} {100 * share:.4g}%")
-    return " + ".join(parts)
+    shares = {source: weight / total for source, weight in sorted(mixture.items())}
+    return " + ".join(source if share == 1 else f"{source} {100 * share:.4g}%" for source, share in shares.items())
 
 
 def sources_of(settings: Mapping[str, Any]) -> set[str]:
@@ -114,11 +176,13 @@ def _schedule_settings(curve: LearningRateCurve, batch: int) -> dict[str, Any]:
     }
 
 
-def plain_step(kind: str, settings: dict[str, Any]) -> Step:
-    """Return the step of a fine-tune or a download."""
-    # A fine-tune's `from` is only a name for the steps before it.
-    skip = {"seed", "from"} if kind in FINE_TUNES else set()
-    return Step(kind, _by_dotted_key(settings, skip), (settings.get("seed", 0),))
+def decay_share(recipe: Recipe) -> float | None:
+    """Return the share of pretraining that its decay takes, where that is a choice."""
+    settings = recipe[0].settings
+    decay_tokens = settings.get("schedule.decay")
+    if not isinstance(decay_tokens, int):  # A cosine schedule has "all", and a download has none.
+        return None
+    return decay_tokens / settings["tokens"]
 
 
 def identity(recipe: Recipe) -> str:
@@ -135,30 +199,13 @@ def factors(first: Recipe, second: Recipe) -> Differences:
             for key, values in _differences(one.settings, other.settings).items():
                 found[prefix + key] = values
         else:
-            found[f"step {index + 1}"] = (_kind_of(one), _kind_of(other))
+            found[f"step {index + 1}"] = (one.kind if one else "none", other.kind if other else "none")
     return found
 
 
-def setting_of(recipe: Recipe, factor: str) -> Any:
-    """Return the value of a factor that is one setting, or else None."""
-    for index, step in enumerate(recipe):
-        prefix = _key_prefix(step, index)
-        if factor.startswith(prefix) and factor.removeprefix(prefix) in step.settings:
-            return step.settings[factor.removeprefix(prefix)]
-    return None
-
-
-def _kind_of(step: Step | None) -> str:
-    return "none" if step is None else step.kind
-
-
 def _key_prefix(step: Step, index: int) -> str:
-    """Return what tells a later step's settings from the first's, as in `sft.lr` and then `sft2.lr`."""
-    if index == 0:
-        return ""
-    if index == 1:
-        return f"{step.kind}."
-    return f"{step.kind}{index}."
+    """Return what tells a later step's settings from the first's, as in `phase.tokens` and then `phase2.tokens`."""
+    return f"{step.kind}{index if index > 1 else ''}." if index else ""
 
 
 def _differences(first: dict[str, Any], second: dict[str, Any]) -> Differences:
@@ -184,6 +231,8 @@ def _differing_keys(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
     keys = [key for key in first | second if first.get(key) != second.get(key)]
     if "tokens" in keys or "batch_tokens" in keys:
         keys = [key for key in keys if key not in LENGTHS]
+    if "tokens" in keys and "epochs" in first and "epochs" in second:
+        keys.remove("tokens")
     if "tokens" in keys and "batch_tokens" in keys:
         # Budgets snap to whole steps, so equal ones differ by up to a batch.
         larger_batch = max(first["batch_tokens"], second["batch_tokens"])
@@ -207,6 +256,8 @@ def _label(factor: str, settings: dict[str, Any], moved: list[str]) -> str:
     if factor == "schedule":
         shape = settings["schedule.shape"]
         return "no decay" if shape == "constant" else f"{shape} decay"
+    if factor == "lora":
+        return f"rank {settings['lora.rank']}" if "lora.rank" in settings else "none"
     if factor in _PLUGINS:
         plugin = settings.get(factor)
         if plugin is None:
@@ -227,9 +278,7 @@ def shown(value: Any) -> str:
     """Write a setting's value for people."""
     if value is None:
         return "default"
-    if isinstance(value, str):
-        return value
-    return json.dumps(value)
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _by_dotted_key(values: dict[str, Any], skip: Collection[str] = (), prefix: str = "") -> dict[str, Any]:
@@ -249,3 +298,6 @@ def _by_dotted_key(values: dict[str, Any], skip: Collection[str] = (), prefix: s
         else:
             flat[dotted] = value
     return flat
+
+
+from lehr.analysis.recipe import training_step as course_step  # noqa: F401, E402 MOVED

@@ -5,12 +5,11 @@ The loss of a model of N parameters after D tokens is L = E + A / N^alpha + B / 
 
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[np.float64]
+from lehr.analysis.intervals import Array
 
 DELTA = 1e-3
 """Where the Huber loss on log loss turns from a square into a line."""
@@ -49,24 +48,13 @@ class Law:
         return parameters, budget / parameters**power
 
 
-class _Data(NamedTuple):
-    """What differs between fits that are solved together. Each array is [fits, points]."""
-
-    counts: Array
-    log_loss: Array
-
-    def of(self, fits: Any) -> "_Data":
-        """Return the rows of some of the fits."""
-        return _Data(self.counts[fits], self.log_loss[fits])
-
-
 class Problem:
     """The points that a law is fitted to. `Fit` solves it many times over: from many starts, and for the bootstrap."""
 
     def __init__(self, parameters: Array, tokens: Array, loss: Array) -> None:
         logs = np.log([parameters, tokens, loss])  # [3, points]
         self._mean_logs = logs.mean(1)
-        self._log_parameters, self._log_tokens, self._log_loss = logs - self._mean_logs[:, None]
+        self._log_parameters, self._log_tokens, self.log_loss = logs - self._mean_logs[:, None]
 
     def best(self) -> Array:
         """Return the position with the lowest summed Huber loss, from a grid of starts."""
@@ -77,8 +65,7 @@ class Problem:
         for floor, size_share, alpha, beta in product(floors, size_shares, exponents, exponents):
             terms = [floor, (1 - floor) * size_share, (1 - floor) * (1 - size_share)]
             starts.append([*np.log(terms), alpha, beta])
-        each_point_once = np.ones((len(starts), len(self._log_loss)))
-        minima, costs = self.solve(np.array(starts), each_point_once)
+        minima, costs = self.solve(np.array(starts), self.log_loss)
         return minima[costs.argmin()]
 
     def law(self, positions: Array) -> Law:
@@ -93,43 +80,34 @@ class Problem:
             beta=beta,
         )
 
-    def solve(self, starts: Array, counts: Array) -> tuple[Array, Array]:
-        """Return the minimum that each start leads to, and its cost.
+    def solve(self, starts: Array, log_loss: Array, counts: Any = 1.0) -> tuple[Array, Array]:
+        """Return the minimum, [fits, 5], that each start leads to, and its cost.
 
-        `starts` is [fits, 5]. `counts` is [fits, points], and says how often each point counts in each fit.
+        `counts` says how often each point counts. It and `log_loss` may have a row for each fit.
         """
-        return self._solve(starts, _Data(counts, np.broadcast_to(self._log_loss, counts.shape)))
-
-    def refit(self, position: Array, noise: Array) -> Array:
-        """Return the positions, [fits, 5], that fit a position's own log losses plus each row of `noise`."""
-        log_loss = np.log(sum(self._terms(position[None]))) + noise
-        minima, _ = self._solve(np.tile(position, (len(noise), 1)), _Data(np.ones_like(noise), log_loss))
-        return minima
+        shape = (len(starts), len(self.log_loss))
+        data = np.stack([np.broadcast_to(log_loss, shape), np.broadcast_to(counts, shape)])
+        fits_at_once = max(1, _CELLS_AT_ONCE // len(self.log_loss))
+        chunks = [slice(first, first + fits_at_once) for first in range(0, len(starts), fits_at_once)]
+        minima, costs = zip(*(self._descend(starts[chunk], data[:, chunk]) for chunk in chunks), strict=True)
+        return np.concatenate(minima), np.concatenate(costs)
 
     def linearised(self, position: Array) -> tuple[Array, Array]:
         """Return how far a position's log losses are above the points', and their derivatives as [points, 5]."""
         log_loss, jacobian = self._log_loss_and_jacobian(position[None])
-        return log_loss[0] - self._log_loss, jacobian[0].T
+        return log_loss[0] - self.log_loss, jacobian[0].T
 
-    def _solve(self, starts: Array, data: _Data) -> tuple[Array, Array]:
-        fits_at_once = max(1, _CELLS_AT_ONCE // len(self._log_loss))
-        minima = []
-        costs = []
-        for first in range(0, len(starts), fits_at_once):
-            chunk = slice(first, first + fits_at_once)
-            chunk_minima, chunk_costs = self._descend(starts[chunk], data.of(chunk))
-            minima.append(chunk_minima)
-            costs.append(chunk_costs)
-        return np.concatenate(minima), np.concatenate(costs)
+    def _descend(self, starts: Array, data: Array) -> tuple[Array, Array]:
+        """Run Levenberg-Marquardt with reweighting, on all fits at once: a thousand calls of scipy take far longer.
 
-    def _descend(self, starts: Array, data: _Data) -> tuple[Array, Array]:
-        """Run Levenberg-Marquardt with reweighting, on all fits at once: a thousand calls of scipy take far longer."""
+        `data` is [2, fits, points]: the log losses to fit, and how often each counts.
+        """
         positions = starts.copy()
         costs = self._cost(starts, data)
         damping = np.full(len(starts), 1e-3)
         active = np.arange(len(starts))  # The fits that have not converged.
         for _ in range(_MAX_STEPS):
-            new_positions, new_costs = self._best_trial(positions[active], data.of(active), damping[active])
+            new_positions, new_costs = self._best_trial(positions[active], data[:, active], damping[active])
             gain = costs[active] - new_costs
             improved = gain > 0
             positions[active[improved]] = new_positions[improved]
@@ -144,7 +122,7 @@ class Problem:
                 break
         return positions, costs
 
-    def _best_trial(self, positions: Array, data: _Data, damping: Array) -> tuple[Array, Array]:
+    def _best_trial(self, positions: Array, data: Array, damping: Array) -> tuple[Array, Array]:
         """Try one step of each fit at three lengths, and return the best position of the three, and its cost."""
         step = self._step(positions, data, damping)
         # Reweighting takes short steps along a valley, so longer ones are tried as well.
@@ -161,12 +139,12 @@ class Problem:
         token_term = np.exp(log_token_term - beta * self._log_tokens)
         return floor, size_term, token_term
 
-    def _cost(self, positions: Array, data: _Data) -> Array:
+    def _cost(self, positions: Array, data: Array) -> Array:
         """Return each fit's Huber loss, summed over the points."""
-        floor, size_term, token_term = self._terms(positions)
-        error = np.abs(np.log(floor + size_term + token_term) - data.log_loss)
+        log_loss, counts = data
+        error = np.abs(np.log(sum(self._terms(positions))) - log_loss)
         quadratic_part = np.minimum(error, DELTA)
-        return (data.counts * quadratic_part * (error - quadratic_part / 2)).sum(1)
+        return (counts * quadratic_part * (error - quadratic_part / 2)).sum(1)
 
     def _log_loss_and_jacobian(self, positions: Array) -> tuple[Array, Array]:
         """Return each fit's log losses, [fits, points], and their derivatives by the position, [fits, 5, points]."""
@@ -177,13 +155,14 @@ class Problem:
         )
         return np.log(predicted), np.stack(derivatives, 1) / predicted[:, None]
 
-    def _step(self, positions: Array, data: _Data, damping: Array) -> Array:
+    def _step(self, positions: Array, data: Array, damping: Array) -> Array:
         """Return each fit's damped Gauss-Newton step, as [fits, 5]."""
-        log_loss, jacobian = self._log_loss_and_jacobian(positions)
-        residuals = log_loss - data.log_loss
+        log_loss, counts = data
+        predicted, jacobian = self._log_loss_and_jacobian(positions)
+        residuals = predicted - log_loss
 
         # Under these weights, least squares has the Huber loss's gradient (iteratively reweighted least squares).
-        weights = data.counts * DELTA / np.maximum(np.abs(residuals), DELTA)
+        weights = counts * DELTA / np.maximum(np.abs(residuals), DELTA)
         weighted_jacobian = jacobian * weights[:, None]
         downhill = -(weighted_jacobian @ residuals[:, :, None])[:, :, 0]  # [fits, 5]
 

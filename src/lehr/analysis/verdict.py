@@ -6,236 +6,294 @@ only the items that none of the models trained on, and say `untested` where ther
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lehr.analysis.checks import Flag, explained, flags_of, flags_on, obstacle
-from lehr.analysis.intervals import Array, Difference, Scored, by_unit, difference
+from lehr.analysis.checks import Flag, Ranked, obstacle
+from lehr.analysis.intervals import Array, Difference, Scored, by_unit, difference, mean_interval
 from lehr.analysis.recipe import Recipe, Step
 from lehr.analysis.scores import MEASURES, Score, enough_unseen, measure_of
-from lehr.params.tuning import PREFERENCES
+from lehr.analysis.summary import BEST, HELD_OUT, MEAN, Best, Change, Metric, Model, Place, Summary, own_scores
 
-HELD_OUT = "held-out loss"  # No score of the user's can have this name.
-OWN_SCORES = (PREFERENCES, HELD_OUT)
-"""A fine-tune's scores on its own held-out examples."""
-BEST, NOT_RANKED, UNCLEAR, UNTESTED = "best", "not ranked", "no clear difference", "untested"
 # The settings of a fine-tune that decide which examples it holds out, and which of their tokens count.
 _EXAMPLE_KEYS = (
     *("pairs", "validation", "limit", "max_length", "prompt", "completion", "chosen", "rejected", "messages"),
     *("chat", "chat_template", "system", "bos"),
 )
 
-Change = dict[str, Any]
-"""A difference between two means, as summary.json has it."""
-
 
 @dataclass(frozen=True)
-class Subject:
+class Candidate:
     """A finished model, with what a comparison needs to know of it."""
 
     name: str
-    entry: Mapping[str, Any]
-    """Its entry in summary.json."""
+    model: Model
     recipe: Recipe
     scores: dict[str, Score]
 
     @classmethod
-    def of(cls, name: str, entry: Mapping[str, Any]) -> "Subject":
+    def of(cls, name: str, model: Model) -> "Candidate":
         """Return a model as a summary knows it: by its last step, and by blocks in place of its items."""
-        figures = dict(entry["evals"])
-        loss = (entry["facts"].get("completion_loss") or {}).get("after")
-        if loss is not None:
-            figures[HELD_OUT] = {"nats_per_token": loss}
-        blocks = {score: np.array(sums) for score, sums in entry["blocks"].items()}
+        figures = dict(model.evals)
+        if model.held_out_loss("after") is not None:
+            figures[HELD_OUT] = {"nats_per_token": model.held_out_loss("after")}
+        blocks = {score: np.array(sums) for score, sums in model.blocks.items()}
         scores = {score: Score(own, blocks.get(score)) for score, own in figures.items()}
-        kind = "pretraining" if entry["kind"] in ("run", "cooldown") else entry["kind"]
-        return cls(name, entry, (Step(kind, entry["settings"], tuple(entry["seeds"])),), scores)
+        kind = "pretraining" if model.kind in ("run", "cooldown") else model.kind
+        return cls(name, model, (Step(kind, model.settings, tuple(model.seeds)),), scores)
 
     @property
     def seeds(self) -> tuple[Any, ...]:
         """The seeds of all its steps."""
         return tuple(step.seeds for step in self.recipe)
 
-    @property
-    def flags(self) -> list[Flag]:
-        """What is wrong with its scores."""
-        return flags_of(self.entry)
 
-
-Cell = list[Subject]
+Group = list[Candidate]
 """Replicates: models that differ in their seeds alone. So the first one's settings stand for all."""
 
 
-@dataclass(frozen=True)
-class Standing:
-    """A cell's place in a ranking."""
-
-    label: str
-    cell: Cell
-    """Its models. In their scores, an item counts as seen if any ranked model saw it."""
-    verdict: str
-    """`best`, how it compares with the first, `not ranked`, or the label of a flag that keeps it from winning."""
-    measure: str | None = None
-    mean: float | None = None
-    behind: Change | None = None
-    """Its difference from the first."""
-    reason: str | None = None
-    """Why it cannot win, as a clause that starts with `it` or `its`."""
-
-    def record(self) -> dict[str, Any]:
-        """Return its entry in summary.json."""
-        figures = {key: value for key, value in vars(self).items() if key not in ("label", "cell")}
-        return {"models": [subject.name for subject in self.cell], **figures}
+def group_of(summary: Summary, names: Sequence[str]) -> Group:
+    """Return some of a summary's models, to be ranked or averaged."""
+    return [Candidate.of(name, summary.models[name]) for name in names]
 
 
-def rank(cells: Mapping[str, Cell], parts: Sequence[str]) -> list[Standing]:
-    """Order some labelled cells by their mean over seeds and over some scores. Cells without those are left out.
+def names_of(group: Group) -> list[str]:
+    """Return the names of a group's models."""
+    return [each.name for each in group]
+
+
+class Ranking(NamedTuple):
+    """Some labelled groups' places, starting with the first."""
+
+    places: dict[str, Place]
+    groups: dict[str, Group]
+    """Those that could be compared. In their scores, an item counts as seen if any of their models saw it."""
+
+
+def rank(groups: Mapping[str, Group], parts: Sequence[str]) -> Ranking:
+    """Order some labelled groups by their mean over seeds and over some scores. Groups without those are left out.
 
     Those that can win come first, then those that a flag keeps from it, and last those that cannot be compared.
     """
-    cells = {label: cell for label, cell in cells.items() if _have(cell, parts)}
-    reasons = _outsiders(cells, parts)
-    outsiders = [Standing(label, cells[label], NOT_RANKED, reason=reason) for label, reason in reasons.items()]
-    labels = [label for label in cells if label not in reasons]
-    if not labels:
-        return outsiders
+    groups = {label: group for label, group in groups.items() if _have(group, parts)}
+    outsiders = _outsiders(groups, parts)
+    labels = [label for label in groups if label not in outsiders]
+    rivals = dict(zip(labels, _on_common_items([groups[label] for label in labels], parts), strict=True))
+    bars = {label: _flags(group, parts, "last") for label, group in rivals.items()}
+    means = {label: _mean(group, parts) for label, group in rivals.items()}
+    labels.sort(key=lambda label: (bool(bars[label]), -MEASURES[_measure(rivals[label], parts)] * means[label]))
 
-    rivals = dict(zip(labels, _on_common_items([cells[label] for label in labels], parts), strict=True))
-    measure = _measure(rivals[labels[0]], parts)
-    assert measure is not None
-    means = {label: mean(cell, parts, measure) for label, cell in rivals.items()}
-    bars = {label: flags_on(_flags(cell), parts, "last") for label, cell in rivals.items()}
-    labels.sort(key=lambda label: (bool(bars[label]), -MEASURES[measure] * means[label]))
-
-    standings = []
+    places = {}
     for label in labels:
-        behind = None if label == labels[0] else change(rivals[labels[0]], rivals[label], parts)
-        verdict, reason = (behind["verdict"] if behind else BEST), None
+        group = rivals[label]
+        place = Place(models=names_of(group), verdict=BEST, measure=_measure(group, parts), mean=means[label])
+        if label != labels[0]:
+            place.behind = _change(rivals[labels[0]], group, parts)
+            place.verdict = place.behind.verdict
         if bars[label]:
-            verdict, reason = bars[label][0].label, bars[label][0].reason
-        standings.append(Standing(label, rivals[label], verdict, measure, means[label], behind, reason))
-    return standings + outsiders
+            place.verdict, place.reason = bars[label][0].label, bars[label][0].reason
+        places[label] = place
+    return Ranking(places | outsiders, rivals)
 
 
-def _outsiders(cells: Mapping[str, Cell], parts: Sequence[str]) -> dict[str, str]:
-    """Return, by label, why some cells cannot be ranked with the rest."""
-    bases = {label: repr(_basis(cell[0], parts)) for label, cell in cells.items()}
+def challengers(places: Mapping[str, Place]) -> dict[str, Change]:
+    """Return how far behind the winner of a ranking those are that it can be said to lead.
+
+    One that a flag keeps from winning counts only for want of others, and only if all such would have lost anyway.
+    """
+    if all(place.verdict != BEST for place in places.values()):
+        return {}
+    behind = {label: place.behind for label, place in places.items() if place.behind}
+    sound = {label: change for label, change in behind.items() if places[label].verdict == change.verdict}
+    return behind if not sound and all(change.verdict == "worse" for change in behind.values()) else sound
+
+
+def rank_study(summary: Summary, groups: Sequence[Group]) -> None:
+    """Give a summary its `ranking` and `best`. Recipes go by their means, since a best seed is partly luck."""
+    parts = summary.metric.scores
+    places, rivals = rank({group[0].name: group for group in groups}, parts)
+    summary.ranking, summary.best = list(places.values()), None
+    reasons = {name: place.reason for place in summary.ranking for name in place.models if place.reason}
+    for name, model in summary.models.items():
+        model.not_ranked = reasons.get(name)
+    if not places or summary.ranking[0].verdict != BEST:
+        return
+    winner, runner_up = rivals[next(iter(places))], next(iter(challengers(places)), None)
+    by_score = names_of(sorted(winner, key=lambda each: _mean([each], parts)))
+    lead = _change(rivals[runner_up], winner, parts) if runner_up else None
+    summary.best = Best(model=by_score[0], replicates=by_score, runner_up=runner_up, lead=lead, unranked=list(reasons))
+
+
+def _outsiders(groups: Mapping[str, Group], parts: Sequence[str]) -> dict[str, Place]:
+    """Return the places of the groups that cannot be ranked with the rest."""
+    bases = {label: repr(_basis(group[0], parts)) for label, group in groups.items()}
     count_alike = Counter(bases.values())
 
     def handicap(label: str) -> tuple[int, ...]:
-        cell = cells[label]
-        grave = [len(flags_on(_flags(cell), parts, gravity)) for gravity in ("never", "among_alike")]
-        return *grave, -count_alike[bases[label]], -cell[0].entry["scoring"], _count_seen(cell, parts)
+        group = groups[label]
+        grave = len(_flags(group, parts, "never")), len(_flags(group, parts, "among_alike"))
+        seen = sum(group[0].scores[part].figures.get("seen") or 0 for part in parts)
+        return *grave, -count_alike[bases[label]], -group[0].model.scoring, seen
 
-    # The least handicapped cell sets the standard. So where none has cooled down, all are ranked.
-    standard: Cell = []
-    reasons = {}
-    for label in sorted(cells, key=handicap):
-        cell = cells[label]
-        found = _obstacle(cell, standard or cell, parts)
+    # The least handicapped group sets the standard. So where none has cooled down, all are ranked.
+    standard: Group = []
+    places = {}
+    for label in sorted(groups, key=handicap):
+        group = groups[label]
+        found = _obstacle(group, standard or group, parts)
         if found:
-            reasons[label] = found[1].reason
+            places[label] = Place(models=names_of(group), reason=found[1].reason)
         else:  # The standard gathers the marks of all that were let in.
-            standard, _ = _on_common_items([standard or cell, cell], parts)
-    return {label: reasons[label] for label in cells if label in reasons}
+            standard, _ = _on_common_items([standard or group, group], parts)
+    return {label: places[label] for label in groups if label in places}
 
 
-def compare(first: Cell, second: Cell, means: Mapping[str, list[str]]) -> dict[str, Any]:
-    """Return the second cell's scores less the first's, and why any that both have is `withheld` instead.
-
-    `means` names scores that are means of others.
-    """
+def compare(first: Group, second: Group, metric: Metric | None = None) -> tuple[dict[str, Change], dict[str, str]]:
+    """Return the second group's scores less the first's, and why any that both have is withheld instead."""
+    scores = {MEAN: metric.scores} if metric and metric.name == MEAN else {}
+    scores |= {name: [name] for name in first[0].scores}
     differences, withheld = {}, {}
-    for name, parts in {**means, **{name: [name] for name in first[0].scores}}.items():
+    for name, parts in scores.items():
         if not _have(first + second, parts):
             continue
         found = _obstacle(second, first, parts) or _obstacle(first, second, parts)
         if found:
-            withheld[name] = explained(*found)
+            model, flag = found
+            withheld[name] = flag.explained(model)
         else:
-            differences[name] = change(first, second, parts)
-    return {"differences": differences, "withheld": withheld}
+            differences[name] = _change(first, second, parts)
+    return differences, withheld
 
 
-def change(first: Cell, second: Cell, parts: Sequence[str]) -> Change:
-    """Return the difference between two cells that can be compared, in the mean of some scores."""
+def have_same_seeds(first: Group, second: Group) -> bool:
+    """Whether the groups' models can be paired by seed, over the steps that both recipes have."""
+    steps = min(len(first[0].recipe), len(second[0].recipe))
+    return [each.seeds[:steps] for each in first] == [each.seeds[:steps] for each in second]
+
+
+def _change(first: Group, second: Group, parts: Sequence[str]) -> Change:
+    """Return the difference between two groups that can be compared, in the mean of some scores."""
     first, second = _on_common_items([first, second], parts)
-    measure = _measure(first, parts)
-    assert measure is not None
-    sets = [_scored(first, second, part, measure) for part in parts]
+    sets = []
+    for part in parts:
+        sums = np.stack([units(each.scores[part]) for each in first + second])  # [models, 2, units]
+        sets.append(Scored(sums[: len(first), 0], sums[len(first) :, 0], sums[0, 1]))
     found = difference(sets, have_same_seeds(first, second))
     scores = [first[0].scores[part] for part in parts]
     if any(score.items is not None for score in scores) and "documents" not in found.over:
         # Seeds alone would give one passage a narrower interval than two passages get.
-        found = Difference(found.value, None, None, [])
-    before = mean(first, parts, measure)
+        found = Difference(found.value)
     marks = [score.seen for score in scores if score.seen is not None]
-    counts = {"unseen": sum(int((~seen).sum()) for seen in marks), "seen": sum(int(seen.sum()) for seen in marks)}
-    return judged(measure, before, found) | (counts if marks else {})
+    counts = {"unseen": sum((~seen).sum() for seen in marks), "seen": sum(seen.sum() for seen in marks)}
+    return Change.of(_measure(first, parts), _mean(first, parts), found, **(counts if marks else {}))
 
 
-def judged(measure: str, before: float, found: Difference) -> Change:
-    """Give a difference its verdict, which is said of the second side."""
-    better, verdict = None, UNCLEAR
-    if found.low is None or found.high is None:
-        verdict = UNTESTED
-    elif found.low > 0 or found.high < 0:
-        better, verdict = ("second", "better") if found.value * MEASURES[measure] > 0 else ("first", "worse")
-    means = {"measure": measure, "first": before, "second": before + found.value}
-    return means | asdict(found) | {"better": better, "verdict": verdict, "unseen": None, "seen": None}
+class Mean(NamedTuple):
+    """A group's mean on one score, with a 95% interval `over` its seeds or, for one model, over documents."""
+
+    measure: str
+    value: float
+    low: float | None
+    high: float | None
+    over: str
 
 
-def mean(cell: Cell, parts: Sequence[str], measure: str) -> float:
-    """Return a cell's mean over its seeds and some scores, on the items that count."""
-    return fmean(_value(subject.scores[part], measure) for subject in cell for part in parts)
-
-
-def units(score: Score) -> Array | None:
-    """Return [2, units]: the sums of a score's unseen items, in the units that intervals take to be independent."""
-    if score.items is None:
+def mean_of(summary: Summary, names: Sequence[str], score: str) -> Mean | None:
+    """Return a group's mean on a score, if all of its models have that in one measure and no flag voids it."""
+    group, parts = group_of(summary, names), summary.metric.parts(score)
+    if not _have(group, parts) or _flags(group, parts, "never"):
         return None
+    measure, *others = {_measure([each], [part]) for each in group for part in parts}
+    if others:
+        return None
+    scores = [group[0].scores[part] for part in parts]
+    if len(group) > 1:  # Each seed's whole score is one item.
+        low, high = mean_interval([np.array([[[_mean([each], parts)], [1.0]] for each in group])])
+    elif len(parts) == 1 and "low" in scores[0].figures:
+        low, high = scores[0].figures["low"], scores[0].figures["high"]
+    else:
+        low, high = mean_interval([units(score)[None] for score in scores])
+    if low is not None and high is not None:
+        low, high = max(0.0, low), min(1.0, high) if measure == "accuracy" else high
+    return Mean(measure, _mean(group, parts), low, high, "seeds" if len(group) > 1 else "documents")
+
+
+def score_names(summary: Summary) -> list[str]:
+    """Return the name of every score that some group has a mean on, starting with the metric."""
+    evals = [name for model in summary.models.values() for name in model.evals]
+    names = dict.fromkeys(filter(None, [summary.metric.name, HELD_OUT, *evals]))
+    return [name for name in names if any(mean_of(summary, group, name) for group in summary.groups())]
+
+
+def units(score: Score) -> Array:
+    """Return [2, units]: the sums of a score's unseen items, in the units that intervals take to be independent."""
+    if score.items is None:  # The whole score is one unit.
+        return np.array([[_value(score)], [1.0]])
     unseen = slice(None) if score.seen is None else ~score.seen
     items = score.items[:, unseen]
     return by_unit(items, items[1], None if score.documents is None else score.documents[unseen])
 
 
-def have_same_seeds(first: Cell, second: Cell) -> bool:
-    """Whether the cells' models can be paired by seed, over the steps that both recipes have."""
-    steps = min(len(first[0].recipe), len(second[0].recipe))
-    return [subject.seeds[:steps] for subject in first] == [subject.seeds[:steps] for subject in second]
+def _value(score: Score) -> float:
+    if score.items is None or score.seen is None or not score.seen.any():
+        return score.figures[measure_of(score.figures) or ""]
+    total, size = score.items[:, ~score.seen].sum(1)
+    return float(total / size)
 
 
-def _obstacle(cell: Cell, rivals: Cell, parts: Sequence[str]) -> tuple[str, Flag] | None:
-    """Return the model and the fault that keep a cell from being set against some rivals, if there are such."""
+def _mean(group: Group, parts: Sequence[str]) -> float:
+    return fmean(_value(each.scores[part]) for each in group for part in parts)
+
+
+def _measure(group: Group, parts: Sequence[str]) -> str:
+    return measure_of(group[0].scores[parts[0]].figures) or ""
+
+
+def _flags(group: Group, parts: Sequence[str], ranked: Ranked) -> list[Flag]:
+    """Return the flags of one gravity that any of a group's models has on some scores, each kind once."""
+    flags = [flag for each in group for flag in each.model.flags_on(parts, ranked)]
+    return list({(flag.label, *flag.scores): flag for flag in flags}.values())
+
+
+def _have(group: Group, parts: Sequence[str]) -> bool:
+    """Whether every model has some scores. One that a flag voids counts, so that the flag is reported."""
+
+    def has(candidate: Candidate, part: str) -> bool:
+        return part in candidate.scores and bool(_measure([candidate], [part]) or _flags([candidate], [part], "never"))
+
+    return bool(parts) and all(has(each, part) for each in group for part in parts)
+
+
+def _obstacle(group: Group, rivals: Group, parts: Sequence[str]) -> tuple[str, Flag] | None:
+    """Return the model and the fault that keep a group from being set against some rivals, if there are such."""
     standard = _basis(rivals[0], parts)
-    for subject in cell:
-        flag = obstacle(subject.flags, rivals[0].flags, parts)
+    for each in group:
+        flag = obstacle(each.model.flags, rivals[0].model.flags, parts)
         if flag:
-            return subject.name, flag
-        for fault, own in _basis(subject, parts).items():
+            return each.name, flag
+        for fault, own in _basis(each, parts).items():
             if own != standard[fault]:
-                return subject.name, Flag("unlike", "never", list(parts), fault, "")
+                return each.name, Flag("unlike", "never", list(parts), fault)
     for part in parts:
-        seen = _seen_by_any(cell + rivals, part)
+        seen = _seen_by_any(group + rivals, part)
         if seen is not None and not enough_unseen(seen):
             reason = f"it leaves too few items of {part} that none of the models trained on"
-            return cell[0].name, Flag("trained on", "never", [part], reason, "")
+            return group[0].name, Flag("trained on", "never", [part], reason)
     return None
 
 
-def _basis(subject: Subject, parts: Sequence[str]) -> dict[str, Any]:
+def _basis(candidate: Candidate, parts: Sequence[str]) -> dict[str, Any]:
     """Return what must be the same for two scores to compare, each under what to say of a model that differs in it."""
-    scores = [subject.scores[part] for part in parts]
-    measure = _measure([subject], parts)
-    examples = [subject.entry["settings"].get(key) for key in _EXAMPLE_KEYS]
+    model, measure = candidate.model, _measure([candidate], parts)
+    scores = [candidate.scores[part] for part in parts]
     return {
-        "it was scored by another version of lehr, which measured differently": subject.entry["scoring"],
-        "it holds out other examples": parts[0] in OWN_SCORES and examples,
+        "it was scored by another version of lehr, which measured differently": model.scoring,
+        "it holds out other examples": parts[0] in own_scores() and [model.settings.get(key) for key in _EXAMPLE_KEYS],
         "it was scored in another measure": measure,
-        "its losses are per token of another tokenizer": measure == "nats_per_token" and subject.entry["tokenizer"],
+        "its losses are per token of another tokenizer": measure == "nats_per_token" and model.tokenizer,
         # A summary's blocks hold only the unseen items, and so cannot be cut down to those that both left unseen.
         "it trained on other held-out items, so the scores do not cover the same ones": [
             (score.figures.get("seen") or 0) if score.seen is None else 0 for score in scores
@@ -251,58 +309,18 @@ def _extent(score: Score) -> Any:
     return hash(score.items[1].astype(float).tobytes())
 
 
-def _have(cell: Cell, parts: Sequence[str]) -> bool:
-    """Whether every model has some scores. One that a flag voids counts, so that the flag is reported."""
-
-    def has(subject: Subject, part: str) -> bool:
-        figures = subject.scores[part].figures if part in subject.scores else {}
-        return bool(measure_of(figures) or flags_on(subject.flags, [part], "never"))
-
-    return bool(parts) and all(has(subject, part) for subject in cell for part in parts)
-
-
-def _measure(cell: Cell, parts: Sequence[str]) -> str | None:
-    return measure_of(cell[0].scores[parts[0]].figures)
-
-
-def _flags(cell: Cell) -> list[Flag]:
-    """Return the flags of any of a cell's models, each kind once."""
-    return list({(flag.label, flag.ranked, *flag.scores): flag for subject in cell for flag in subject.flags}.values())
-
-
-def _seen_by_any(subjects: Cell, part: str) -> Any:
-    marks = [seen for subject in subjects if (seen := subject.scores[part].seen) is not None]
+def _seen_by_any(candidates: Group, part: str) -> Any:
+    marks = [seen for each in candidates if (seen := each.scores[part].seen) is not None]
     return np.any(marks, axis=0) if marks else None
 
 
-def _count_seen(cell: Cell, parts: Sequence[str]) -> int:
-    return sum(cell[0].scores[part].figures.get("seen") or 0 for part in parts)
-
-
-def _on_common_items(cells: list[Cell], parts: Sequence[str]) -> list[Cell]:
+def _on_common_items(groups: list[Group], parts: Sequence[str]) -> list[Group]:
     """Mark as seen, in every model's scores, each item that any of the models saw."""
-    everyone = [subject for cell in cells for subject in cell]
+    everyone = [each for group in groups for each in group]
     seen = {part: _seen_by_any(everyone, part) for part in parts}
 
-    def marked(subject: Subject) -> Subject:
-        scores = {part: replace(subject.scores[part], seen=seen[part]) for part in parts}
-        return replace(subject, scores=subject.scores | scores)
+    def marked(candidate: Candidate) -> Candidate:
+        scores = {part: replace(candidate.scores[part], seen=seen[part]) for part in parts}
+        return replace(candidate, scores=candidate.scores | scores)
 
-    return [[marked(subject) for subject in cell] for cell in cells]
-
-
-def _value(score: Score, measure: str) -> float:
-    if score.items is None or score.seen is None or not score.seen.any():
-        return score.figures[measure]
-    total, size = score.items[:, ~score.seen].sum(1)
-    return float(total / size)
-
-
-def _scored(first: Cell, second: Cell, part: str, measure: str) -> Scored:
-    """Line up both cells' items of one score. A score without items is one item."""
-    sums = []
-    for subject in first + second:
-        items = units(subject.scores[part])
-        sums.append(np.array([[subject.scores[part].figures[measure]], [1.0]]) if items is None else items)
-    values = np.stack(sums)[:, 0]
-    return Scored(values[: len(first)], values[len(first) :], sums[0][1])
+    return [[marked(each) for each in group] for group in groups]

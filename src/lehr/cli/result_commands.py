@@ -30,9 +30,10 @@ def fit(
     tokens: Tokens = None,
 ) -> None:
     """Fit the scaling law L = E + A / N^alpha + B / D^beta, and say how far to trust it."""
-    from lehr.commands.predict import fit_text
+    from lehr.commands.predict import Predictor
+    from lehr.report.points import read_points
 
-    print(fit_text(table, as_json, law=law, loss=loss, size=size, tokens=tokens))
+    print(Predictor(read_points(table, law, loss, size, tokens)).describe(as_json))
 
 
 @commands.command()
@@ -49,15 +50,16 @@ def predict(
     name: Annotated[str | None, typer.Option(help="That run's name. The default is made of its shape.")] = None,
 ) -> None:
     """Predict a planned run's score, or say what to train with a budget (by default, ten times the compute)."""
-    from lehr.commands.predict import add_advised_runs, predict_text
+    from lehr.commands.predict import Predictor
+    from lehr.report.points import read_points
 
     if (add or name) and (runs or as_json or not add):
         raise LehrError("--add writes the run for a --compute budget. It takes --name, but neither runs nor --json.")
-    choice = {"law": law, "loss": loss, "size": size, "tokens": tokens}
+    predictor = Predictor(read_points(table, law, loss, size, tokens))
     if add:
-        print(add_advised_runs(Project.here(), table, compute or [], name, **choice))
+        print(predictor.add_runs(Project.here(), compute or [], name))
     else:
-        print(predict_text(Project.here(), table, runs or [], compute or [], as_json, **choice))
+        print(predictor.predict(Project.here(), runs or [], compute or [], as_json))
 
 
 @commands.command()
@@ -81,11 +83,8 @@ def dashboard(
 ) -> None:
     """Draw the dashboard from summaries alone or, while this project trains, from how far it has come."""
     from lehr.commands.live_summary import summary_so_far
-    from lehr.report.dashboard import write_dashboard, write_page
+    from lehr.report.dashboard import read_named, write_page
 
     so_far = None if summaries else summary_so_far(Project.here())
-    if so_far is None:
-        write_dashboard(summaries or [SUMMARY], out)
-    else:
-        write_page({"so far": so_far}, out)
+    write_page({"so far": so_far} if so_far else read_named(summaries or [SUMMARY]), out)
     print(f"Wrote {out}")

@@ -15,7 +15,7 @@ from lehr.commands.init import init_project
 from lehr.disk import write_text
 from lehr.errors import LehrError
 from lehr.params.load import check_params
-from lehr.report.summary import read_summary
+from lehr.report.summary_file import load_summary, read_summary
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -89,8 +89,8 @@ def score(model: "str | Path | Speaker", text: str | Iterable[str], context: int
     The result has `bpb`, the bits per byte, with its `stderr`, and the other figures of a text score in summary.json.
     `context` limits the tokens that the model sees at once. The default is its own, up to 2,048.
     """
+    from lehr.evaluate.scorer import Scorer
     from lehr.evaluate.tasks import text_score
-    from lehr.evaluate.text import Scorer
     from lehr.inference.speaker import Speaker, load
     from lehr.train.parallel.ranks import Ranks
 
@@ -121,4 +121,4 @@ def results(folder: str | Path = ".") -> "pd.DataFrame":
         path /= "results/summary.json"
         if not path.exists():
             raise LehrError(f"{folder} has no results yet. Run the pipeline, as with lehr.build.")
-    return data_frame(read_summary(path))
+    return data_frame(load_summary(path))

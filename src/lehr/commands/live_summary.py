@@ -1,27 +1,18 @@
 """A summary of a project whose pipeline has not finished, for `lehr dashboard`."""
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from lehr.analysis.summary import Summary
 from lehr.commands.unfinished import Unfinished, unfinished_work
 from lehr.errors import LehrError
 from lehr.pipeline.plan.build import make_plan
 from lehr.pipeline.project import REPORT, Project
 from lehr.pipeline.spec import Spec
 from lehr.pipeline.stage_status import stage_statuses
-from lehr.report.summary import Stage, summarise
+from lehr.report.summarise import Stage, summarise
 
 
-@dataclass(frozen=True)
-class _StandIn:
-    """A stage with no result, as `summarise` reads one."""
-
-    folder: Path
-    manifest: dict[str, Any]
-
-
-def summary_so_far(project: Project) -> dict[str, Any] | None:
+def summary_so_far(project: Project) -> Summary | None:
     """Summarise the finished models and those that are training. Returns None if results/summary.json is as new."""
     stored = project.results / "summary.json"
     unfinished = unfinished_work(project)
@@ -34,7 +25,8 @@ def summary_so_far(project: Project) -> dict[str, Any] | None:
     if statuses[REPORT].published:
         return None
 
-    stages: dict[str, Stage] = {stage: status.artefact for stage, status in statuses.items() if status.artefact}
+    built = {stage: status.artefact for stage, status in statuses.items() if status.artefact}
+    stages = {stage: Stage.of(result.folder, result.manifest) for stage, result in built.items()}
     sections = {}
     for section, name, _ in plan.params.models():
         status, attempt = statuses[f"models/{name}"], unfinished.get(f"models/{name}")
@@ -44,13 +36,13 @@ def summary_so_far(project: Project) -> dict[str, Any] | None:
         if status.spec.id in stages:
             sections[name] = section
             scores = plan.specs[f"evals/{name}"]
-            stages.setdefault(scores.id, _StandIn(Path(), {"spec": scores.essence(), "status": "waiting", "facts": {}}))
+            stages.setdefault(scores.id, Stage(Path(), scores.essence(), "waiting", {}))
     if not sections:
         raise LehrError("no model has begun to train, so there is nothing to draw yet. `lehr status` shows the state.")
     return summarise(stages, sections, plan.params.report)
 
 
-def _in_progress(spec: Spec, attempt: Unfinished) -> _StandIn:
+def _in_progress(spec: Spec, attempt: Unfinished) -> Stage:
     training, row = attempt.record["training"], attempt.last_rows[-1]
     own_tokens = max(0, row["tokens"] - training["tokens_before"])
     facts = training["sizes"] | {
@@ -60,5 +52,4 @@ def _in_progress(spec: Spec, attempt: Unfinished) -> _StandIn:
         "cooled": False,
         "reason": f"at step {row['step']:,} of {training['steps']:,}",
     }
-    status = "training" if attempt.running else "stopped"
-    return _StandIn(attempt.folder, {"spec": spec.essence(), "status": status, "facts": facts})
+    return Stage(attempt.folder, spec.essence(), "training" if attempt.running else "stopped", facts)

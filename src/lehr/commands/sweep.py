@@ -13,7 +13,7 @@ from lehr.console import short
 from lehr.errors import LehrError, nearest
 from lehr.params.base import merged, parse_count
 from lehr.params.load import check_params, read_yaml
-from lehr.params.schedule import snap
+from lehr.params.optimizer import snap
 from lehr.pipeline.plan.build import Plan, plan
 from lehr.pipeline.project import Project
 from lehr.pipeline.store.sources_lock import Lock
@@ -58,15 +58,13 @@ def add_models(project: Project, runs: dict[str, Any], cooldowns: dict[str, Any]
     return _summary(new, flops, dry_run)
 
 
-def resized_run(
-    project: Project, origin: str, sizes: dict[str, Any], tokens: int, decay: float | None
-) -> dict[str, Any]:
-    """Return the settings of one of a project's runs, for another shape and length. `decay` is a share of that."""
+def resized_run(project: Project, origin: str, sizes: dict[str, Any], decay: float | None) -> dict[str, Any]:
+    """Return the settings of a project's run, with another `model` and `tokens`. `decay` is a share of those."""
     values = read_yaml(project.root / "params.yaml")
     params = check_params(values)
     if origin not in params.runs:
         raise LehrError(f"params.yaml no longer has the run {origin}, whose settings the new run would take.")
-    run = merged(_base_run(values, origin), {"model": sizes, "tokens": tokens})
+    run = merged(_base_run(values, origin), sizes)
     # A trunk may give its decay in tokens, or leave it to its cooldowns.
     if decay and params.runs[origin].schedule.decay != decay:
         run = merged(run, {"schedule": {"decay": decay}})

@@ -1,11 +1,17 @@
-"""A table that is defined once, and written for a terminal, for the dashboard, and as CSV, Markdown and LaTeX."""
+"""What the report is made of: answers, figures as people read them, and tables.
+
+A table is defined once, and written for a terminal, for the dashboard, and as CSV, Markdown and LaTeX.
+"""
 
 import csv
 import io
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+from lehr.analysis.scores import MEASURES, UNITS
+from lehr.analysis.summary import HELD_OUT
 
 Record = dict[str, Any]
 
@@ -47,6 +53,21 @@ def figure(heading: str, key: str, write: Callable[[Any], str]) -> Column:
     return Column(heading, key, lambda record: write(record[key]))
 
 
+def text_columns(*keys: str) -> list[Column]:
+    """Return columns of text that have their keys for headings."""
+    return [Column(key, key) for key in keys]
+
+
+def score_column(heading: str, key: str, sign: str = "") -> Column:
+    """Return a column of scores or, with the sign `+`, of differences, each in its record's `measure`."""
+    return Column(heading, key, lambda record: written(record[key], record["measure"], sign))
+
+
+def interval_column(sign: str = "") -> Column:
+    """Return the column of records' intervals from `low` to `high`."""
+    return Column("95% interval", "low", lambda each: written_range(each["low"], each["high"], each["measure"], sign))
+
+
 @dataclass(frozen=True)
 class Table:
     """Records with every figure in full, and the columns in which people see them."""
@@ -73,7 +94,7 @@ class Table:
         text = io.StringIO()
         writer = csv.writer(text, lineterminator="\n")
         for row in (keys, *([record.get(key) for key in keys] for record in self.records)):
-            writer.writerow(not_a_formula(value) if isinstance(value, str) else value for value in row)
+            writer.writerow(_not_a_formula(value) if isinstance(value, str) else value for value in row)
         return text.getvalue()
 
     def markdown(self) -> str:
@@ -97,6 +118,40 @@ class Table:
         return {"columns": columns, "cells": self.cells()[1:], "records": list(self.records), "caption": self.caption}
 
 
+@dataclass(frozen=True)
+class Answer:
+    """The answer to one of a study's questions."""
+
+    kind: str
+    """`experiments`, `sweep`, `scaling`, `tuning` or `best`."""
+    headline: str
+    lines: list[str] = field(default_factory=list)
+    table: Table | None = None
+    factor: str | None = None
+    """What a sweep varies."""
+
+
+def written(value: float, measure: str | None, sign: str = "") -> str:
+    """Write a score or, with the sign `+`, a difference."""
+    return f"{value:{sign}.1%}" if measure == "accuracy" else f"{value:{sign}.4f}"
+
+
+def written_range(low: float | None, high: float | None, measure: str, sign: str = "", absent: str = "none") -> str:
+    """Write the interval of a score or of a difference."""
+    return absent if low is None or high is None else f"{written(low, measure, sign)} to {written(high, measure, sign)}"
+
+
+def score_title(score: str | None, measure: str) -> str:
+    """Name a score with its unit, or else the unit alone, and say which way is better."""
+    what = {None: UNITS[measure], HELD_OUT: f"{HELD_OUT}, {UNITS[measure]}"}.get(score, f"{UNITS[measure]} on {score}")
+    return f"{what} ({'higher' if MEASURES[measure] > 0 else 'lower'} is better)"
+
+
+def first_few(names: Sequence[str], most: int = 5) -> str:
+    """List some names, and count those that would make the list long."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
 def one_line(text: str) -> str:
     """Return a text without line breaks or control characters."""
     printable = "".join(character if character.isprintable() else " " for character in text)
@@ -108,7 +163,7 @@ def file_name(*parts: str) -> str:
     return "-".join(re.sub(r"[^A-Za-z0-9_]+", "-", part).strip("-") for part in parts)
 
 
-def not_a_formula(text: str) -> str:
+def _not_a_formula(text: str) -> str:
     """Quote a cell that a spreadsheet would run as a formula."""
     return f"'{text}" if re.match(r"[\t\r]|\s*[=+\-@]", text) else text
 

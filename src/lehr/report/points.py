@@ -1,27 +1,27 @@
 """The points of a scaling law, from a table as people save it or from a summary.
 
-Numbers are parsed here because pandas would misread them. Its `thousands` option drops the separator wherever it
-stands, so `2,75` becomes 275 and the typing error `2.1.3` becomes 213, and a column could not show which decimal mark
-it uses. Nor does pandas read `124M`, or a column that groups digits in two ways. The separators outside ASCII are
-listed by their bytes, because dropping whatever does not decode would also drop a typographic minus sign.
+Numbers are parsed here, since pandas drops a `thousands` separator wherever it stands, and so reads `2,75` as 275.
 """
 
 import math
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from itertools import islice, pairwise
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from lehr.analysis.checks import explained, flags_of, obstacle
-from lehr.analysis.scaling_fit import MOST_POINTS, Fit, Point
+from lehr.analysis.checks import obstacle
+from lehr.analysis.ladder import Point
+from lehr.analysis.laws import points_of
+from lehr.analysis.scaling_fit import MOST_POINTS
+from lehr.analysis.summary import Model, ScalingLaw, Summary
 from lehr.data.io.files import list_files
-from lehr.data.io.records import Reader, Record, format_of
+from lehr.data.io.formats import format_of
+from lehr.data.records import Reader, Record
 from lehr.errors import LehrError
 from lehr.params.data import Reading
-from lehr.report.laws import points_of
-from lehr.report.summary import read_summary
+from lehr.report.scaling import SIZE_NAMES
+from lehr.report.summary_file import load_summary
 
 # The usual names of each column, in the order in which they are looked for.
 _SIZE_NAMES = ("parameters", "params", "N")
@@ -31,100 +31,61 @@ _LOSS_NAMES = ("loss", "bpb", "L")
 _AGGREGATE = re.compile(r"((grand |sub-?)?totals?|sum|mean|average|avg|median|min|max):?", re.IGNORECASE)
 _WIDEST_GAP = 2.5  # The ratio between neighbouring losses, beyond which they are not of the same kind.
 _SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
-# A number whose decimal mark is a point. One with a decimal comma has its marks swapped first.
+# A number whose decimal mark is a point. Its digits may be grouped as in 1,500,000 or, as in India, 15,00,000.
 _NUMBER = re.compile(
-    r"""
-    \+?
-    (?: [1-9]\d{0,2} (?:,\d{3})+        # 1,500,000
-      | [1-9]\d? (?:,\d\d)+ ,\d{3}      # 15,00,000, as in India
-      | \d*
-    )
-    (?: \.\d* )?
-    (?: e[+-]?\d+ )?
-    """,
-    re.VERBOSE,
+    r"\+?(?=\.?\d)(?P<digits>([1-9]\d{0,2}(,\d\d)*(,\d{3})+|\d*)(\.\d*)?(e[+-]?\d+)?)(?P<suffix>[kmbgt]?)"
 )
-_SWAP_MARKS = str.maketrans(".,", ",.")
-# What else may stand between groups of digits. A table without a byte-order mark is read as Latin-1.
-_DIGIT_SEPARATORS = re.compile(
-    r"""
-      [\s_'’]
-    | \xe2\x80[\xaf\x99\x89]  # UTF-8's narrow no-break space, apostrophe and thin space
-    | \xc2\xa0                # UTF-8's no-break space
-    | \x92                    # Windows-1252's apostrophe
-    """,
-    re.VERBOSE,
-)
+# What else may stand between groups of digits. A table without a byte-order mark is read as Latin-1, so this has the
+# bytes of UTF-8's narrow, thin and no-break spaces and its apostrophe, and of Windows-1252's apostrophe.
+_DIGIT_SEPARATORS = re.compile(r"\xe2\x80[\xaf\x89\x99]|\xc2\xa0|[\s_'’\x92]")
 
 
-@dataclass
-class Points:
+class Points(NamedTuple):
     """The runs that `lehr fit` and `lehr predict` fit a law to. Those from a summary come with it and its law."""
 
     points: list[Point]
-    size: str = "parameters"
+    size: str
     """What the sizes count."""
-    notes: list[str] = field(default_factory=list)
-    summary: dict[str, Any] | None = None
-    law: dict[str, Any] | None = None
-
-    def fit(self) -> Fit:
-        """Fit the law, within the text that the runs were trained on if that is known."""
-        return Fit(self.points, self.law["text_tokens"] if self.law else None)
+    notes: list[str]
+    summary: Summary | None = None
+    law: ScalingLaw | None = None
 
 
 def read_points(
     path: Path, law: int | None = None, loss: str | None = None, size: str | None = None, tokens: str | None = None
 ) -> Points:
     """Read the points of a table, or of one of a summary's laws. The last three name other columns or scores."""
-    if path.is_dir() or (path.suffix == ".json" and _is_summary(path)):
+    if not path.exists():
+        raise LehrError(f"{path} does not exist. Run the pipeline first, or name a table of runs.")
+    if path.is_dir() or (path.suffix == ".json" and b'"format"' in path.read_bytes()[:200]):
         return _from_summary(path, law or 1, loss, size)
-    if not path.is_file():
-        raise LehrError(f"{path} does not exist.")
     return _from_table(path, law or 1, loss, size, tokens)
 
 
-def _is_summary(path: Path) -> bool:
-    if not path.is_file():
-        raise LehrError(f"{path} does not exist. Run the pipeline first, or name a table of runs.")
-    with path.open("rb") as file:
-        return b'"format"' in file.read(200)
-
-
 def _from_summary(path: Path, law_number: int, loss: str | None, size: str | None) -> Points:
-    summary = read_summary(path)
-    laws = summary["laws"]
-    if not 1 <= law_number <= len(laws):
+    summary = load_summary(path)
+    laws = summary.laws
+    if law_number > len(laws):
         cause = f"It has {len(laws)}." if laws else "A law needs cooled models that were trained from scratch."
         raise LehrError(f"{path} has no law {law_number}. {cause}")
     law = laws[law_number - 1]
-
-    if size is None:
-        counted = law["parameters"]
-    elif size == "parameters":
-        counted = "all"
-    elif size == "non_embedding_parameters":
-        counted = "non_embedding"
-    else:
+    counted = {None: law.parameters, "parameters": "all", "non_embedding_parameters": "non_embedding"}
+    if size not in counted:
         raise LehrError(f"--size: a summary has parameters and non_embedding_parameters, not '{size}'.")
-    size_label = "parameters" if counted == "all" else "non-embedding parameters"
-
-    models = {name: summary["models"][name] for name in law["models"]}
+    law.parameters = counted[size]
     if loss:
-        models = {name: model | {"bpb": _text_score(name, model, loss)} for name, model in models.items()}
-    notes = [f"Law {law_number} of {len(laws)}; the loss is bits per byte on {loss or law['metric']}.", *law["notes"]]
-    return Points(points_of(models, law["models"], counted), size_label, notes, summary, law)
+        for name in law.models:
+            _require_text_score(name, summary.models[name], loss)
+    notes = [f"Law {law_number} of {len(laws)}; the loss is bits per byte on {loss or law.metric}.", *law.notes]
+    return Points(points_of(law, summary.models, loss), SIZE_NAMES[law.parameters], notes, summary, law)
 
 
-def _text_score(name: str, model: dict[str, Any], evaluation: str) -> float:
-    bits_per_byte = model["evals"].get(evaluation, {}).get("bpb")
-    if bits_per_byte is None:
-        known = ", ".join(key for key, score in model["evals"].items() if "bpb" in score)
-        raise LehrError(f"--loss: {name} has no text score '{evaluation}'. It has: {known}.")
-    flag = obstacle(flags_of(model), [], [evaluation])
-    if flag:
-        raise LehrError(f"--loss: no law can be fitted to {evaluation}. {explained(name, flag)}")
-    return bits_per_byte
+def _require_text_score(name: str, model: Model, score: str) -> None:
+    if model.evals.get(score, {}).get("bpb") is None:
+        known = ", ".join(key for key, figures in model.evals.items() if "bpb" in figures)
+        raise LehrError(f"--loss: {name} has no text score '{score}'. It has: {known}.")
+    if flag := obstacle(model.flags, [], [score]):
+        raise LehrError(f"--loss: no law can be fitted to {score}. {flag.explained(name)}")
 
 
 def _from_table(path: Path, law_number: int, loss: str | None, size: str | None, tokens: str | None) -> Points:
@@ -138,7 +99,8 @@ def _from_table(path: Path, law_number: int, loss: str | None, size: str | None,
     amounts = [size, tokens]
     if rows[0].has("law") and rows[0].has("bpb"):  # The report's own table.
         amounts.append("flops")
-        runs = [row for row in rows if _is_of_law(row, law_number)]
+        # A column with empty cells comes back from pandas or a spreadsheet as 1.0 or 1,00 for 1.
+        runs = [row for row in rows if _parse_number(_cell(row, "law").replace(",", "."), False) == law_number]
         notes = [f"Using the {len(runs)} of {len(rows)} rows whose `law` is {law_number}."] if runs != rows else []
     else:
         runs = [row for row in rows if not _is_aggregate(row)]
@@ -177,24 +139,15 @@ def _require_runs(rows: list[Record], sizes: list[float], lengths: list[float], 
                 f"{rows[odd].where}: a loss of {losses[odd]:g} is far from the others, of which the nearest is "
                 f"{losses[usual]:g}. Correct this row, or delete it if it is a total or a run that diverged."
             )
-    if len(rows) <= 3:
-        return
-    for row, *flags in zip(rows, *map(_sum_up_the_rest, (sizes, lengths, losses)), strict=True):
-        if all(flags):
+    columns = [(column, sum(column)) for column in (sizes, lengths, losses)]
+    for index, row in enumerate(rows if len(rows) > 3 else []):
+        if all(_sums_up(column[index], total - column[index], len(rows) - 1) for column, total in columns):
             raise LehrError(f"{row.where} is the total or the mean of the other rows, and no run. Delete it.")
 
 
-def _sum_up_the_rest(column: list[float]) -> Iterator[bool]:
-    """Yield for each cell whether it is the sum or the mean of all the others, but for rounding."""
-    total = sum(column)
-    for cell in column:
-        rest = total - cell
-        yield any(math.isclose(cell, figure, rel_tol=0.002) for figure in (rest, rest / (len(column) - 1)))
-
-
-def _is_of_law(row: Record, number: int) -> bool:
-    """A column with empty cells comes back from pandas or a spreadsheet as 1.0 or 1,00 for 1."""
-    return re.fullmatch(rf"{number}([.,]0*)?", str(row.get("law", "")).strip()) is not None
+def _sums_up(cell: float, total: float, count: int) -> bool:
+    """Whether a cell is the total or the mean of some others, but for rounding."""
+    return any(math.isclose(cell, figure, rel_tol=0.002) for figure in (total, total / count))
 
 
 def _read_rows(path: Path, wanted: Sequence[str]) -> list[Record]:
@@ -225,7 +178,7 @@ def _read_column(rows: list[Record], name: str, decimal_comma: bool) -> list[flo
 
 
 def _cell(row: Record, name: str) -> str:
-    return _DIGIT_SEPARATORS.sub("", str(row.get(name))).lower()
+    return _DIGIT_SEPARATORS.sub("", str(row.get(name, ""))).lower()
 
 
 def _number(row: Record, name: str, decimal_comma: bool) -> float:
@@ -237,16 +190,6 @@ def _number(row: Record, name: str, decimal_comma: bool) -> float:
 
 def _parse_number(text: str, decimal_comma: bool) -> float | None:
     """Parse a positive number such as 1.5e9, 1.5b or 1,500,000. Anything else gives None."""
-    if decimal_comma:
-        text = text.translate(_SWAP_MARKS)
-    factor = 1.0
-    if text[-1:] in _SUFFIXES:
-        factor = _SUFFIXES[text[-1]]
-        text = text[:-1]
-    if not _NUMBER.fullmatch(text):
-        return None
-    try:
-        value = float(text.replace(",", "")) * factor
-    except ValueError:  # The pattern also lets a text without any digit through.
-        return None
+    found = _NUMBER.fullmatch(text.translate(str.maketrans(".,", ",.")) if decimal_comma else text)
+    value = float(found["digits"].replace(",", "")) * _SUFFIXES.get(found["suffix"], 1) if found else 0
     return value if 0 < value < 1e30 else None

@@ -1,193 +1,327 @@
-"""The scaling table in each of its forms, and the files that DVC shows."""
+"""The report's tables: of models, of recipes' means, differences and tasks, and the files that DVC shows."""
 
+from collections.abc import Sequence
 from typing import Any
 
-import pandas as pd
-
-from lehr.analysis.checks import PARTLY_SEEN, flags_of, flags_on
-from lehr.analysis.scores import measure_of
+from lehr.analysis.checks import BELOW_COUNTS, PARTLY_SEEN, flags_on
+from lehr.analysis.scores import UNITS, measure_of
+from lehr.analysis.summary import Model, Summary
+from lehr.analysis.verdict import mean_of, score_names
 from lehr.console import short
-from lehr.params.tuning import FINE_TUNES
-from lehr.report.answers import law_lines
-from lehr.report.closing import findings, flag_labels, note_on
-from lehr.report.layout import Column, Table, escape_markdown, figure, not_a_formula
+from lehr.report.before_and_after import parents_table
+from lehr.report.layout import (
+    Column,
+    Record,
+    Table,
+    figure,
+    file_name,
+    interval_column,
+    score_column,
+    text_columns,
+    written,
+    written_range,
+)
+from lehr.report.rankings import ranking_table, sweep_table
+from lehr.report.summary_file import revealed
 
-_CSV_COLUMNS = [
+_MOST_TASKS = 6  # In the terminal.
+_COUNTS = ("parameters", "non_embedding_parameters", "tokens", "bytes_seen")
+_FIGURES = (
     "model",
     "kind",
     "status",
     "cooled",
-    "parameters",
-    "non_embedding_parameters",
-    "tokens",
-    "bytes_seen",
+    *_COUNTS,
     "flops",
     "percent_optimal",
     "bpb",
     "bpb_stderr",
     "law",
     "note",
-]
-_INTEGER_COLUMNS = ["parameters", "non_embedding_parameters", "tokens", "bytes_seen", "law"]
+)
+_SIZE_COLUMNS = (figure("parameters", "parameters", short), figure("tokens", "tokens", short))
+_GROUP_COLUMNS = (Column("model", "model"), figure("seeds", "seeds", str), *_SIZE_COLUMNS)
 
 
-def rows(summary: dict[str, Any]) -> list[dict[str, Any]]:
-    """Return a row for each model, by size and then by tokens, and after those one for each outside reference."""
-    ranked_by = summary["metric"]["scores"]
-    table = [{**model, "model": name, "note": note_on(model, ranked_by)} for name, model in summary["models"].items()]
-    table.sort(key=lambda row: (row["parameters"] is None, row["parameters"] or 0, row["tokens"] or 0))
-    for name, reference in summary["references"].items():
-        table.append(_reference_row(name, reference, summary["tokens_per_parameter"]))
-    return table
-
-
-def _reference_row(name: str, reference: dict[str, Any], tokens_per_parameter: float) -> dict[str, Any]:
-    parameters, tokens = reference["parameters"], reference["tokens"]
-    note = "outside reference"
-    if reference["note"]:
-        note += f": {reference['note']}"
-    return {
-        **reference,
-        "model": name,
-        "kind": "reference",
-        "flops": 6 * parameters * tokens,
-        "percent_optimal": 100 * tokens / (tokens_per_parameter * parameters),
-        "note": note,
+def table_files(summary: Summary) -> dict[str, str]:
+    """Return the text of each table in each format, by its path under results/."""
+    tables = {"means": _means(summary), "differences": _differences(summary), "tasks": _tasks(summary)}
+    tables |= {file_name("sweep", sweep.factor): sweep_table(summary, sweep) for sweep in summary.sweeps}
+    optional = {"ranking": ranking_table(summary), "parents": parents_table(summary)}
+    optional["groups"] = groups_table(revealed(summary))  # Git ignores this folder.
+    tables |= {name: table for name, table in optional.items() if table and table.records}
+    files = {
+        "scaling.csv": Table(text_columns(*_FIGURES), _figures(summary)).csv(),
+        "scaling.tex": scaling_table(summary).latex(),
+        "curves.csv": _curves(summary).csv(),
     }
+    for name, table in tables.items():
+        files |= {f"tables/{name}.csv": table.csv(), f"tables/{name}.md": table.markdown()}
+        files[f"tables/{name}.tex"] = table.latex()
+    return files
 
 
-def scaling_csv(summary: dict[str, Any]) -> str:
-    """Write the table with every figure in full, and then a column for each score."""
-    table = _figures(summary)
-    table["model"] = table["model"].map(not_a_formula)
-    return table.to_csv(index=False, lineterminator="\n")
+# A row for each model
 
 
-def data_frame(summary: dict[str, Any]) -> pd.DataFrame:
-    """Return the table of scaling.csv by model, with times, seeds and the settings in which models differ."""
-    table = _figures(summary).set_index("model")
-    models = summary["models"]
-    table["train_seconds"] = pd.Series({name: model["train_seconds"] for name, model in models.items()}, dtype=float)
-    table["seed"] = pd.Series({name: next(iter(model["seeds"]), None) for name, model in models.items()}, dtype="Int64")
-    for key in dict.fromkeys(key for model in models.values() for key in model["settings"]):
-        values = {name: model["settings"][key] for name, model in models.items() if key in model["settings"]}
-        if key not in table and len(set(map(repr, values.values()))) > 1:
-            table[key] = pd.Series(values)
-    return table
+def _rows(summary: Summary) -> list[Record]:
+    """Return a row for each model, by size and then by tokens, and after those one for each outside reference."""
+    ranked_by = summary.metric.scores
+    rows = [dict(model, model=name, note=_note_on(model, ranked_by)) for name, model in summary.models.items()]
+    rows.sort(key=lambda row: (row["parameters"] is None, row["parameters"] or 0, row["tokens"] or 0))
+    for name, reference in summary.references.items():
+        parameters, tokens = reference["parameters"], reference["tokens"]
+        row = reference | {"model": name, "kind": "reference", "flops": 6 * parameters * tokens}
+        row["percent_optimal"] = 100 * tokens / (summary.tokens_per_parameter * parameters)
+        row["note"] = f"outside reference: {reference['note']}" if reference["note"] else "outside reference"
+        rows.append(row)
+    return rows
 
 
-def _figures(summary: dict[str, Any]) -> pd.DataFrame:
-    records = [_csv_record(row, summary["metric"]["scores"]) for row in rows(summary)]
-    table = pd.DataFrame(records) if records else pd.DataFrame(columns=_CSV_COLUMNS)
-    # Int64 allows empty cells, which would otherwise turn a column into floats.
-    return table.astype(dict.fromkeys(_INTEGER_COLUMNS, "Int64"))
+def _note_on(model: Model, ranked_by: list[str]) -> str:
+    """Return the remark that stands beside a model in a table."""
+    if model.status == "diverged":
+        return "FAILED: diverged"
+    if model.status != "done":
+        return f"skipped: {model.reason}"
+    notes = []
+    if model.kind == "pretrained":
+        notes.append("downloaded")
+    elif model.is_fine_tune:
+        notes.append(f"fine-tuned from {model.parent}")
+    if "kept_step" in model.facts:
+        notes.append(f"kept step {model.facts['kept_step']:,}")
+    before, after = model.held_out_loss("before"), model.held_out_loss("after")
+    if before and after:
+        notes.append(f"held-out loss {before:.2f} to {after:.2f}")
+    notes += _flag_labels(model, ranked_by)
+    if model.not_ranked:
+        is_compared = any(flag.reason == model.not_ranked for flag in model.flags_on(ranked_by, "last"))
+        notes.append("cannot win" if is_compared else "not ranked")
+    return ", ".join(notes)
 
 
-def _csv_record(row: dict[str, Any], ranked_by: list[str]) -> dict[str, Any]:
-    record = {column: row.get(column) for column in _CSV_COLUMNS}
-    if _is_void(row, ranked_by):
-        record["bpb"] = record["bpb_stderr"] = None
-    if row["flops"]:
-        record["flops"] = float(row["flops"])  # The count may be too large for a 64-bit integer.
-    for name, score in row.get("evals", {}).items():
-        record[f"evals.{name}"] = None if _is_void(row, [name]) else _main_figure(score)
-    return record
+def _flag_labels(model: Model, ranked_by: list[str]) -> list[str]:
+    """Name the flags on the score that a table shows, and the grave ones on other scores."""
+    labels = []
+    for flag in model.flags:
+        if flag.label == BELOW_COUNTS and flag.ranked == "yes":
+            continue  # That is on a text which it was not meant to learn.
+        if flags_on([flag], ranked_by) or flag.ranked == "among_alike":
+            labels.append(flag.label)
+        elif flag.ranked != "yes":
+            labels.append(f"{flag.label} ({', '.join(flag.scores)})")
+    return list(dict.fromkeys(labels))
 
 
-def scaling_markdown(summary: dict[str, Any]) -> str:
-    """Write the table in Markdown, with the findings below it."""
-    paragraphs = [_scaling_table(summary).markdown().rstrip()]
-    for finding in findings(summary):
-        if isinstance(finding, Table):
-            paragraphs.append("\n".join(f"    {line}" for line in finding.lines()))
-        else:
-            paragraphs.append(escape_markdown(finding.strip()))
-    for law in summary["laws"][:1]:
-        if law["fit"]["verdict"] == "pinned":
-            size = "parameters" if law["parameters"] == "all" else "non-embedding parameters"
-            paragraphs += map(escape_markdown, law_lines(law["fit"] | {"cautions": []}, size))
-    return "\n\n".join(paragraphs) + "\n"
-
-
-def scaling_latex(summary: dict[str, Any]) -> str:
-    """Write the table for a LaTeX document that uses booktabs."""
-    return _scaling_table(summary).latex()
-
-
-def metrics(summary: dict[str, Any]) -> dict[str, Any]:
-    """Return the values of metrics.json. A model gets only a few, since `dvc exp show` gives each a column."""
-    return {name: _model_metrics(model, summary["metric"]["scores"]) for name, model in summary["models"].items()}
-
-
-def _model_metrics(model: dict[str, Any], scores_in_bpb: list[str]) -> dict[str, Any]:
-    if model["status"] != "done":
-        return {"status": model["status"]}
-    figures = {}
-    for name, score in model["evals"].items():
-        if name not in scores_in_bpb and "language" not in score and not _is_void(model, [name]):
-            figures[name] = _main_figure(score)
-    if not _is_void(model, scores_in_bpb):
-        figures["bpb"] = model["bpb"]
-    figures["completion_loss"] = (model["facts"].get("completion_loss") or {}).get("after")
-    rounded: dict[str, Any] = {name: round(value, 4) for name, value in figures.items() if value is not None}
-    labels = flag_labels(model, scores_in_bpb)
-    if PARTLY_SEEN in labels or any(flag.ranked in ("never", "last") for flag in flags_of(model)):
-        rounded["flags"] = ", ".join(labels)
-    return rounded
-
-
-def _is_void(model: dict[str, Any], scores: list[str]) -> bool:
-    """Whether one of some scores is never ranked. Files that other programs sort and plot leave such a score out."""
-    return model["kind"] != "reference" and bool(flags_on(flags_of(model), scores, "never"))
-
-
-def curves_csv(summary: dict[str, Any]) -> str:
-    """Write the loss of every model that trained on a mixture. A fine-tune's is of other text, and would mislead."""
-    points = []
-    for name, model in summary["models"].items():
-        curve = model["curve"]
-        if curve and model["kind"] not in FINE_TUNES:
-            points += [(name, tokens, loss) for tokens, loss in zip(curve["tokens"], curve["loss"], strict=True)]
-    table = pd.DataFrame(points, columns=["model", "tokens", "loss"])
-    return table.dropna().to_csv(index=False, lineterminator="\n")
-
-
-def _main_figure(score: dict[str, Any]) -> float | None:
-    return score.get(measure_of(score) or "")
-
-
-def _scaling_table(summary: dict[str, Any]) -> Table:
+def scaling_table(summary: Summary) -> Table:
+    """Return each model's size, training and score, for people."""
     columns = [
         Column("model", "model"),
-        figure("parameters", "parameters", short),
-        figure("tokens", "tokens", short),
+        *_SIZE_COLUMNS,
         figure("FLOPs", "flops", "{:.2e}".format),
-        figure("% of optimal", "percent_optimal", _percent),
+        figure("% of optimal", "percent_optimal", lambda value: f"{value:.0f}" if value >= 10 else f"{value:.1f}"),
         Column("bits per byte", "bpb", _score_and_error),
         Column("note", "note"),
     ]
-    return Table(columns, rows(summary), " ".join(_captions(summary)))
+    captions = []
+    if summary.metric.name:
+        captions.append(
+            f"Bits per byte on {summary.metric.name} (lower is better), ± one standard error over documents."
+        )
+        captions.append(f"100% of optimal is {summary.tokens_per_parameter:g} tokens a parameter.")
+    spent, saved = summary.compute.flops, summary.compute.saved_by_branching
+    if saved:
+        share = saved / (saved + spent)
+        captions.append(f"Training took {spent:.2e} FLOPs. Branching cooldowns saved {saved:.2e} ({share:.0%}).")
+    return Table(columns, _rows(summary), " ".join(captions))
 
 
-def _score_and_error(row: dict[str, Any]) -> str:
+def _score_and_error(row: Record) -> str:
     error = row.get("bpb_stderr")
     return f"{row['bpb']:.4f} ± {error:.4f}" if error else f"{row['bpb']:.4f}"
 
 
-def _percent(value: float) -> str:
-    return f"{value:.0f}" if value >= 10 else f"{value:.1f}"
+def _figures(summary: Summary) -> list[Record]:
+    """Return the rows for other programs to sort and plot, which leave out the scores that are never ranked."""
+    records = []
+    for row in _rows(summary):
+        record = {key: row.get(key) for key in _FIGURES}
+        if row["flops"]:
+            record["flops"] = float(row["flops"])  # The count may be too large for a 64-bit integer.
+        if row["kind"] != "reference":
+            model = summary.models[row["model"]]
+            if model.flags_on(summary.metric.scores, "never"):
+                record["bpb"] = record["bpb_stderr"] = None
+            record |= {f"evals.{name}": _main_figure(model, name) for name in model.evals}
+        records.append(record)
+    return records
 
 
-def _captions(summary: dict[str, Any]) -> list[str]:
-    lines = []
-    metric = summary["metric"]["name"]
+def _main_figure(model: Model, score: str) -> float | None:
+    figures = model.evals[score]
+    return None if model.flags_on([score], "never") else figures.get(measure_of(figures) or "")
+
+
+def data_frame(summary: Summary) -> Any:
+    """Return the table of scaling.csv by model, with times, seeds and the settings in which models differ."""
+    import pandas as pd
+
+    models = summary.models
+    table = pd.DataFrame(_figures(summary) or pd.DataFrame(columns=_FIGURES)).set_index("model")
+    table["train_seconds"] = pd.Series({name: model.train_seconds for name, model in models.items()}, dtype=float)
+    table["seed"] = pd.Series({name: next(iter(model.seeds), None) for name, model in models.items()}, dtype="Int64")
+    for key in dict.fromkeys(key for model in models.values() for key in model.settings):
+        values = {name: model.settings[key] for name, model in models.items() if key in model.settings}
+        if key not in table and len(set(map(repr, values.values()))) > 1:
+            table[key] = pd.Series(values)
+    # Int64 allows empty cells, which would otherwise turn a column into floats.
+    return table.astype(dict.fromkeys([*_COUNTS, "law"], "Int64"))
+
+
+def metrics(summary: Summary) -> dict[str, Any]:
+    """Return the values of metrics.json. A model gets only a few, since `dvc exp show` gives each a column."""
+    return {name: _metrics_of(model, summary.metric.scores) for name, model in summary.models.items()}
+
+
+def _metrics_of(model: Model, ranked_by: list[str]) -> dict[str, Any]:
+    if model.status != "done":
+        return {"status": model.status}
+    others = [name for name, score in model.evals.items() if name not in ranked_by and "language" not in score]
+    figures = {name: _main_figure(model, name) for name in others}
+    figures["bpb"] = None if model.flags_on(ranked_by, "never") else model.bpb
+    figures["completion_loss"] = model.held_out_loss("after")
+    rounded: dict[str, Any] = {name: round(value, 4) for name, value in figures.items() if value is not None}
+    labels = _flag_labels(model, ranked_by)
+    if PARTLY_SEEN in labels or any(flag.ranked in ("never", "last") for flag in model.flags):
+        rounded["flags"] = ", ".join(labels)
+    return rounded
+
+
+def _curves(summary: Summary) -> Table:
+    """Return the loss of every model that trained on a mixture. A fine-tune's is of other text, and would mislead."""
+    records = []
+    for name, model in summary.models.items():
+        if model.curve and not model.is_fine_tune:
+            points = zip(model.curve.tokens, model.curve.loss, strict=True)
+            records += [{"model": name, "tokens": tokens, "loss": loss} for tokens, loss in points if loss is not None]
+    return Table(text_columns("model", "tokens", "loss"), records)
+
+
+def groups_table(summary: Summary) -> Table:
+    """Return a row for each model and each group of items that an entry of `evals` is also scored by."""
+    records = []
+    for name, model in summary.models.items():
+        for score, figures in model.evals.items():
+            for label, own in (figures.get("groups") or {}).items():
+                measure = measure_of(own)
+                record = {"model": name, "score": score, "group": label, "measure": measure, "value": own.get(measure)}
+                records.append(record | {key: own.get(key) for key in ("items", "low", "high")})
+    columns = [*text_columns("model", "score", "group"), figure("items", "items", str)]
+    columns += [score_column("value", "value"), interval_column()]
+    return Table(columns, records, "Each group's score is on the items that the model did not train on.")
+
+
+# A row for each recipe
+
+
+def _means(summary: Summary) -> Table:
+    """Return a row for each recipe and score, with the mean over the recipe's seeds."""
+    records = []
+    for score in score_names(summary):
+        for names in summary.groups():
+            if mean := mean_of(summary, names, score):
+                records.append(_recipe_row(summary, names) | {"score": score} | mean._asdict())
+    columns = [*_GROUP_COLUMNS, Column("score", "score"), score_column("mean", "value"), interval_column()]
+    caption = f"{_units(records)} With one seed, the interval is over documents or questions."
+    return Table([*columns, Column("over", "over")], records, caption)
+
+
+def _differences(summary: Summary) -> Table:
+    """Return a row for each score of each pair of recipes that differ in one factor."""
+    records = []
+    for comparison in summary.comparisons:
+        first, second = comparison.first, comparison.second
+        pair = {"factor": comparison.factor, "from": first.label, "to": second.label}
+        pair |= {"from_model": summary.group_name(first.models), "to_model": summary.group_name(second.models)}
+        for score, change in comparison.differences.items():
+            figures = {
+                key: getattr(change, key) for key in ("measure", "first", "second", "value", "low", "high", "unseen")
+            }
+            records.append(
+                {**pair, "score": score, **figures, "over": " and ".join(change.over), "verdict": change.verdict}
+            )
+    columns = [*text_columns("factor", "from", "to"), Column("starting at", "from_model"), Column("score", "score")]
+    columns += [score_column("change", "value", "+"), interval_column("+"), *text_columns("over", "verdict")]
+    return Table(columns, records, f"{_units(records)} Both sides are scored on the same items, and paired by them.")
+
+
+def _units(records: list[Record]) -> str:
+    units = dict.fromkeys(UNITS[record["measure"]] for record in records)
+    return f"Scores are in {' or '.join(units)}." if units else "This study has none."
+
+
+def _tasks(summary: Summary) -> Table:
+    """Return a row for each recipe, with a column for each score that the user asked for under `evals`."""
+    tasks = _task_names(summary)
+    records = [_recipe_row(summary, names, tasks) for names in summary.groups()]
+    records = [record for record in records if any(f"evals.{task}" in record for task in tasks)]
+    caption = "Means over seeds, with 95% intervals over seeds or, for one seed, over unseen items."
+    return Table([*_GROUP_COLUMNS, *(_task_column(task, with_interval=True) for task in tasks)], records, caption)
+
+
+def scores_table(summary: Summary, only_tasks: bool) -> Table:
+    """Return the best recipes with their tasks. After an answer that has the scores, only tasks are still news."""
+    metric = summary.metric.name
+    all_tasks = [name for name in _task_names(summary) if name != metric]
+    tasks = all_tasks[:_MOST_TASKS]
+    # The ranking's means are on the items that no model saw, and so may differ from each model's own.
+    ranked = {tuple(place.models): place.mean for place in summary.ranking}
+    records = []
+    for names in map(list, dict.fromkeys([*ranked, *map(tuple, summary.groups())])):
+        record = _recipe_row(summary, names, tasks)
+        if only_tasks and not any(f"evals.{task}" in record for task in tasks):
+            continue
+        mean = mean_of(summary, names, metric) if metric else None
+        seeds = f"mean of {len(names)} seeds" if len(names) > 1 else ""
+        note = ", ".join(filter(None, [seeds, _note_on(summary.models[names[0]], summary.metric.scores)]))
+        records.append(record | {"bpb": ranked.get(tuple(names)) or (mean and mean.value), "note": note})
+
+    columns = [Column("model", "model"), *_SIZE_COLUMNS]
+    captions = []
     if metric:
-        optimal = f"{summary['tokens_per_parameter']:g} tokens a parameter"
-        lines.append(f"Bits per byte on {metric} (lower is better), ± one standard error over documents.")
-        lines.append(f"100% of optimal is {optimal}.")
-    saved = summary["compute"]["saved_by_branching"]
-    if saved:
-        spent = summary["compute"]["flops"]
-        share = saved / (saved + spent)
-        lines.append(f"Training took {spent:.2e} FLOPs. Branching cooldowns saved {saved:.2e} ({share:.0%}).")
-    return lines
+        columns.append(figure("bits per byte", "bpb", "{:.4f}".format))
+        captions.append(f"Bits per byte are on {metric}, and lower is better.")
+    if len(all_tasks) > len(tasks):
+        captions.append(f"results/tables/tasks.md has all {len(all_tasks)} tasks.")
+    elif tasks:
+        captions.append("results/tables/tasks.md has the tasks' intervals.")
+    columns += [*(_task_column(task, with_interval=False) for task in tasks), Column("", "note")]
+    return Table(columns, records, " ".join(captions))
+
+
+def _task_names(summary: Summary) -> list[str]:
+    """Return the scores that are of no source's validation set."""
+    names = dict.fromkeys(name for model in summary.models.values() for name in model.evals)
+    return [name for name in names if name not in summary.sources]
+
+
+def _recipe_row(summary: Summary, names: list[str], tasks: Sequence[str] = ()) -> Record:
+    """Return the row of a group of replicates, with its means on those of some tasks that it has."""
+    first = summary.models[names[0]]
+    record: Record = {"model": summary.group_name(names), "seeds": len(names)}
+    record |= {"parameters": first.parameters, "tokens": first.tokens}
+    for task in tasks:
+        if mean := mean_of(summary, names, task):
+            record[f"evals.{task}"] = mean.value
+            record |= {f"evals.{task}.{key}": getattr(mean, key) for key in ("low", "high", "measure")}
+    return record
+
+
+def _task_column(task: str, with_interval: bool) -> Column:
+    def write(record: Record) -> str:
+        value, low, high, measure = (record[f"evals.{task}{key}"] for key in ("", ".low", ".high", ".measure"))
+        interval = f" ({written_range(low, high, measure)})" if with_interval and low is not None else ""
+        return written(value, measure) + interval
+
+    return Column(task, f"evals.{task}", write)

@@ -1,4 +1,4 @@
-// The answers with which the page opens. Their words come from report/study_answers.py.
+// The answers with which the page opens. Their words come from report/answers.py.
 
 /** A sentence, with what stands between backticks as code. */
 const sentence = (text) => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? h("code", part) : part));

@@ -1,4 +1,4 @@
-// Draws the Vega-Lite charts that report/charts/ defines, and lets the pointer and the keys read their points.
+// Draws the Vega-Lite charts that report/charts.py defines, and lets the pointer and the keys read their points.
 
 // With `ast`, Vega interprets its expressions. The page's content security policy forbids compiling them.
 const EMBEDDING = { ast: true, actions: false, tooltip: false, defaultStyle: false, renderer: "svg", mode: "vega-lite" };

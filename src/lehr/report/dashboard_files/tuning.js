@@ -1,9 +1,9 @@
 // Each phase and fine-tune against the model that it started from, and the exported files.
 
 function tuningAnswer({ charts, table: outcomes, models: caveats }, models) {
-  function details([name, notes]) {
+  function details([name, notes, ownScore]) {
     const model = models.find((each) => each.name === name);
-    return card(`${name} against ${model.parent}`, changesTable(model), list(notes), repliesTable(model));
+    return card(`${name} against ${model.parent}`, changesTable(model, ownScore), list(notes), repliesTable(model));
   }
 
   return [
@@ -19,25 +19,21 @@ const intervalColumn = (label) => ({
   cell: (row) => changeRange(row, MEASURES[row.measure]?.write),
 });
 
-function changesTable({ name: tuned, kind, evals, against_parent: { held_out: heldOut, scores } }) {
+function changesTable({ name: tuned, against_parent: { held_out: heldOut, scores } }, ownScore) {
   const rows = [
-    heldOut && { ...heldOut, name: kind === "dpo" ? "held-out pairs ranked right" : "held-out loss", worse: "worse" },
+    heldOut && { ...heldOut, name: ownScore, worse: "worse" },
     ...Object.entries(scores).map(([name, change]) => ({ ...change, name, worse: "forgot" })),
   ].filter(Boolean);
   const figure = (label, key) => ({ label, value: (row) => row[key], cell: (row) => MEASURES[row.measure].write(row[key]) });
   const verdict = (row) => (row.better === "second" ? badge("✓ better", "good") : row.better ? badge(`✕ ${row.worse}`, "bad") : badge(row.verdict));
-  const margin = kind === "dpo" && evals.preferences?.margin;
-  return [
-    rows.length > 0 && table(`changes-${tuned}`, [
-      { label: "score", value: (row) => row.name, cell: (row) => [row.name, h("div.small.muted", whichWay(row.measure)), row.note && h("div.small.muted", row.note)] },
-      { label: "verdict", value: (row) => row.verdict, cell: verdict, left: true },
-      figure("before", "first"),
-      figure("after", "second"),
-      intervalColumn("95% interval of the change"),
-      column("unseen items", (row) => row.unseen, whole),
-    ], rows),
-    margin && h("p.small.muted", `The better reply's reward is above the worse one's by ${signed(margin.value, fixed)} on average (${changeRange(margin, fixed)}).`),
-  ];
+  return rows.length > 0 && table(`changes-${tuned}`, [
+    { label: "score", value: (row) => row.name, cell: (row) => [row.name, h("div.small.muted", whichWay(row.measure)), row.note && h("div.small.muted", row.note)] },
+    { label: "verdict", value: (row) => row.verdict, cell: verdict, left: true },
+    figure("before", "first"),
+    figure("after", "second"),
+    intervalColumn("95% interval of the change"),
+    column("unseen items", (row) => row.unseen, whole),
+  ], rows);
 }
 
 function repliesTable({ name, parent, against_parent: { replies } }) {

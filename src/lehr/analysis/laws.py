@@ -1,0 +1,245 @@
+"""A study's scaling laws: which models share one, and the run that it advises, in a shape that can be built."""
+
+import math
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from pydantic import ValidationError
+
+from lehr.analysis.checks import obstacle
+from lehr.analysis.ladder import Ladder, Point, listed
+from lehr.analysis.recipe import LENGTHS, SIZE, Recipe, Step, decay_share, factors, identity, is_chosen, shown
+from lehr.analysis.scaling_fit import Fit, Undetermined
+from lehr.analysis.summary import Model, NoFit, Optimum, Run, ScalingLaw, Summary
+from lehr.params.model import Shape
+
+_WIDTH_STEP = 8
+_DEFAULT_HEAD_SIZE = 64
+_FOLLOW_THE_WIDTH = ("feed_forward", "expert_width", "codes")
+_MOST_LAYERS = 256
+_MOST_STEPS = 4096  # Of width or of depth.
+
+
+def add_laws(summary: Summary, recipes: Mapping[str, Recipe], counted: str) -> None:
+    """Fit a law to each recipe that was run at several sizes, and give each model its `law` or else `not_fitted`.
+
+    Law 1 is that of the recipe with the most models. `counted` is `all` or `non_embedding`.
+    """
+    models, laws = summary.models, summary.laws
+    shared = {name: shared_part(recipe[0], summary.may_vary) for name, recipe in recipes.items()}
+    first_with_recipe: dict[str, str] = {}
+    by_recipe = defaultdict(list)
+    for name, model in models.items():
+        first = first_with_recipe.setdefault(repr(recipes[name]), name)
+        model.not_fitted = _why_not_fitted(
+            model, recipes[name], summary.metric.scores, first if first != name else None
+        )
+        if model.not_fitted is None:
+            by_recipe[identity(shared[name])].append(name)
+    families = sorted(by_recipe.values(), key=len, reverse=True)
+
+    differing_settings: set[str] = set()
+    for names in families:
+        differences = factors(shared[families[0][0]], shared[names[0]])
+        differing_settings.update(differences)
+        if laws and len({models[name].parameters for name in names}) < 2:
+            for name in names:
+                models[name].not_fitted = f"it differs from the models of law 1 in {', '.join(differences)}"
+            continue
+        law = ScalingLaw(
+            metric=summary.metric.name or "",
+            parameters=counted,
+            models=names,
+            recipe=shared[names[0]][0].settings,
+            differs={key: shown(value) for key, (_, value) in differences.items()},
+            text_tokens=models[names[0]].text_tokens,
+            notes=_decay_notes([recipes[name] for name in names]),
+        )
+        _fit(law, models)
+        laws.append(law)
+        for name in names:
+            models[name].law = len(laws)
+
+    if len(families) > 1 and isinstance(laws[0].fit, NoFit):
+        laws[0].notes.append(
+            f"Other models are fitted apart, since they differ in {', '.join(sorted(differing_settings))}. "
+            "If you tune a setting for each size, list it in report.may_vary."
+        )
+
+
+def shared_part(pretraining: Step, may_vary: Sequence[str]) -> Recipe:
+    """Return what the models of one law must have in common.
+
+    That is their pretraining recipe without size, length, seeds and precision, and without what a recipe or the user
+    tunes for each size.
+    """
+    # With a dot after both, a prefix matches a setting and those inside it, but not one with a longer name.
+    free_prefixes = tuple(f"{key}." for key in (*SIZE, *LENGTHS, "tokens", "runtime", "recipe.sets", *may_vary))
+    if "schedule.name" in may_vary:
+        free_prefixes += ("schedule.shape.",)
+    settings = pretraining.settings
+    keys = [key for key in settings if not f"{key}.".startswith(free_prefixes) and not is_chosen(key, settings)]
+    return (Step(pretraining.kind, {key: settings[key] for key in keys}),)
+
+
+def _why_not_fitted(model: Model, recipe: Recipe, scores: Sequence[str], duplicate_of: str | None) -> str | None:
+    if model.status != "done":
+        return {"diverged": "it diverged", "skipped": "it was skipped"}.get(model.status, "it has not finished")
+    if [step.kind for step in recipe] != ["pretraining"]:
+        return "it was not trained from scratch in one run"
+    # A law says what a sound run would score, so a handicap bars a model even if all the others share it.
+    flag = obstacle(model.flags, [], scores)
+    if flag:
+        return flag.reason
+    if not model.cooled:
+        return "it went back to an earlier step, before its learning rate had decayed"
+    if duplicate_of:
+        return f"it is {duplicate_of} again"
+    return None if model.bpb else "it has no score in bits per byte"
+
+
+def _decay_notes(recipes: list[Recipe]) -> list[str]:
+    """Warn if the learning rate's decay takes much more of some runs than of others."""
+    shares = [share for share in map(decay_share, recipes) if share]
+    if shares and max(shares) > 1.5 * min(shares):
+        return [f"The decay takes from {min(shares):.0%} to {max(shares):.0%} of these runs, which the law cannot see."]
+    return []
+
+
+def points_of(law: ScalingLaw, models: Mapping[str, Model], score: str | None = None) -> list[Point]:
+    """Return a law's runs, with their bits per byte on its metric or on another score."""
+    points = []
+    for model in (models[name] for name in law.models):
+        loss = model.evals[score]["bpb"] if score else model.bpb
+        points.append(Point(getattr(model, law.size_key), model.tokens or 0, loss or 0, model.flops))
+    return points
+
+
+def _fit(law: ScalingLaw, models: Mapping[str, Model]) -> None:
+    """Give a law its `fit` and `frontier`, with their advice in shapes that can be built."""
+    points, family = points_of(law, models), ShapeFamily.of(law, models)
+    try:
+        fit = Fit(points, law.text_tokens)
+    except Undetermined as refusal:
+        law.fit = NoFit(reasons=refusal.reasons, advice=refusal.advice)
+    else:
+        law.fit, law.frontier = fit.describe(), fit.frontier()
+        for optimum in law.frontier:
+            if family and law.fit.verdict == "pinned" and optimum.times > 0.99:
+                optimum.run = nearest_run(optimum, fit, family, models)
+    if family and law.fit.advice:
+        shapes = map(family.shape_for, Ladder(points).sizes_to_add())
+        names = [f"{shape.layers}x{shape.width}x{shape.query_heads}" for shape in shapes]  # As `lehr sweep` takes them.
+        law.fit.advice.append(f"As layers x width x heads, that is {listed(names)}.")
+
+
+def nearest_run(optimum: Optimum, fit: Fit, family: "ShapeFamily", models: Mapping[str, Model]) -> Run:
+    """Turn an optimum into a shape and a length, in the manner of the law's own run of the nearest size."""
+    shape, name = family.shape_for(optimum.parameters.value), family.closest_member(optimum.parameters.value)
+    like, settings = models[name], models[name].settings
+    flops_per_token = shape.flops_per_token(family.vocab_size)
+    affordable = min(optimum.flops / flops_per_token, fit.most_tokens)
+    tokens = max(settings["batch_tokens"], int(float(f"{affordable:.3g}")))
+    decay = decay_share((Step("pretraining", settings),))
+    return Run(
+        **dict(fit.predict(family.size(shape), tokens)),
+        like=like.parent or name,  # A cooldown has its trunk's settings.
+        decay=decay and round(decay, 2),
+        model={key: value for key, value in shape.full().items() if f"model.{key}" in SIZE and value is not None},
+        flops=tokens * flops_per_token,
+    )
+
+
+class ShapeFamily:
+    """The shapes of a ladder, continued to any size.
+
+    What the ladder holds fixed, such as the layers or the number of heads, stays fixed. The law knows of nothing else.
+    """
+
+    def __init__(self, shapes: Mapping[str, Shape], vocab_size: int, with_embeddings: bool) -> None:
+        self.shapes = shapes
+        self.vocab_size = vocab_size
+        self.with_embeddings = with_embeddings
+        # Whether the ladder fixes the number of heads. Otherwise it adds heads as it grows wider.
+        self._keeps_heads = len({shape.query_heads for shape in shapes.values()}) == 1
+
+    @classmethod
+    def of(cls, law: ScalingLaw, models: Mapping[str, Model]) -> "ShapeFamily | None":
+        """Return the family of a law's models. Plug-in layers cannot be resized, and give None."""
+        shapes = {}
+        for name in law.models:
+            model, settings = models[name], models[name].settings
+            block = {key.removeprefix("model."): value for key, value in settings.items() if key.startswith("model.")}
+            try:
+                shape = shapes[name] = Shape.model_validate(block)
+            except ValidationError:
+                return None
+            if shape.mixer or shape.mlp or shape.non_embedding_parameters() != model.non_embedding_parameters:
+                return None
+        embeddings = (model.parameters or 0) - shape.non_embedding_parameters()
+        tables = 1 if shape.tied_embeddings else 2
+        return cls(shapes, embeddings // (tables * shape.width), with_embeddings=law.parameters == "all")
+
+    def size(self, shape: Shape) -> int:
+        """Count a shape's parameters as the law does."""
+        return shape.parameters(self.vocab_size) if self.with_embeddings else shape.non_embedding_parameters()
+
+    def closest_member(self, size: float) -> str:
+        """Name the one of the ladder's own shapes that is nearest to a size."""
+        return min(self.shapes, key=lambda name: self._distance(self.shapes[name], size))
+
+    def shape_for(self, size: float) -> Shape:
+        """Return the shape in the ladder's proportions that is nearest to a size."""
+        template, shapes = self.shapes[self.closest_member(size)], self.shapes.values()
+        if len({shape.width for shape in shapes}) == 1 and len({shape.layers for shape in shapes}) > 1:
+            candidates = self._around(size, lambda layers: template.model_copy(update={"layers": layers}), step=1)
+        else:
+            candidates = []
+            for layers in self._depths(size):
+                candidates += self._around(size, partial(self._resized, template, layers), self._width_step(template))
+        return min([template, *candidates], key=lambda shape: self._distance(shape, size))
+
+    def _distance(self, shape: Shape, size: float) -> float:
+        return abs(math.log(self.size(shape) / size))
+
+    def _depths(self, size: float) -> set[int]:
+        """Return the numbers of layers on either side of the ladder's trend."""
+        log_sizes = np.log([self.size(shape) for shape in self.shapes.values()])
+        layers = [shape.layers for shape in self.shapes.values()]
+        if len(set(layers)) == 1 or len(set(log_sizes)) == 1:
+            return {layers[0]}
+        trend = math.exp(np.polyval(np.polyfit(log_sizes, np.log(layers), 1), math.log(size)))
+        trend = min(max(1, trend), _MOST_LAYERS)
+        return {math.floor(trend), math.ceil(trend)}
+
+    def _around(self, size: float, build: Callable[[int], Shape], step: int) -> list[Shape]:
+        """Of the shapes that are built from the multiples of a step, return those next below and above a size."""
+        values = range(step, _MOST_STEPS * step, step)
+        above = bisect_left(values, size, key=lambda value: self.size(build(value)))
+        return [build(value) for value in values[max(0, above - 1) : above + 1]]
+
+    def _width_step(self, template: Shape) -> int:
+        """Return what a width has to be a multiple of, for whole heads of an even size."""
+        if self._keeps_heads:
+            return math.lcm(_WIDTH_STEP, 2 * template.query_heads)
+        head_size = template.head_size if template.heads else _DEFAULT_HEAD_SIZE
+        heads_of_a_key = template.query_heads // template.key_heads
+        return head_size * heads_of_a_key
+
+    def _resized(self, template: Shape, layers: int, width: int) -> Shape:
+        changes: dict[str, Any] = {"layers": layers, "width": width}
+        for key in _FOLLOW_THE_WIDTH:
+            if getattr(template, key):
+                changes[key] = max(1, round(getattr(template, key) * width / template.width))
+        if self._keeps_heads:
+            changes["heads"] = template.query_heads
+        elif template.heads:
+            changes["heads"] = width // template.head_size
+        if template.kv_heads and not self._keeps_heads:
+            heads = changes.get("heads") or width // _DEFAULT_HEAD_SIZE
+            changes["kv_heads"] = heads * template.kv_heads // template.query_heads
+        return template.model_copy(update=changes)

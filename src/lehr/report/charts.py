@@ -1,0 +1,420 @@
+"""Each chart's one definition, in Vega-Lite. The dashboard draws it in the browser, and `figure_files` into files."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import vl_convert
+
+from lehr.analysis.laws import points_of
+from lehr.analysis.recipe import LENGTHS
+from lehr.analysis.scaling_law import NAMES, Law
+from lehr.analysis.scores import UNITS
+from lehr.analysis.summary import Curve, LawFit, Model, ScalingLaw, Series, SizeHoldout, Summary, Sweep
+from lehr.analysis.verdict import mean_of, score_names
+from lehr.console import short
+from lehr.params.methods import METHODS
+from lehr.report import vega
+from lehr.report.before_and_after import own_label, trained_further
+from lehr.report.layout import Table, escape_markdown, file_name, one_line, score_title, written, written_range
+from lehr.report.scaling import SIZE_NAMES
+from lehr.report.vega import Chart, Spec
+
+Row = dict[str, Any]
+Line = list[tuple[float, float]]
+
+_MOST_SCORES = 12  # That get a chart of their own.
+_MOST_ROWS = 30
+_ROW_HEIGHT = 20
+_MOST_POINTS = 4000  # In one chart. With many models, each curve is thinned.
+_MOST_LABELS = 4
+_PICKED = "picked"  # The page sets this parameter to the run that its reader singles out.
+_RUN_READOUT = {"loss": "bits per byte", "interval": "95% interval", "size": "parameters", "tokens": "tokens"}
+_SCORE_READOUT = {"score": "score", "change": "change", "interval": "95% interval"}
+_THIN_LINE = {"type": "line", "strokeWidth": 1.2}
+
+
+def figure_files(summary: Summary) -> dict[str, bytes]:
+    """Return each of a summary's charts as SVG and PDF, and a list of their captions, by the files' names."""
+    charts = [chart for sweep in summary.sweeps for chart in sweep_charts(summary, sweep).values()]
+    charts += [chart for number in range(1, len(summary.laws) + 1) for chart in law_charts(summary, number)]
+    charts += fine_tune_charts(summary)
+    charts += [chart for group in curve_charts(summary).values() for chart in group]
+    files = {}
+    captions = ["# Figures\n"]
+    for chart in charts:
+        # No chart names a URL. The empty list makes sure that nothing would be fetched.
+        svg = vl_convert.vegalite_to_svg(chart.spec | {"background": "white"}, allowed_base_urls=[])
+        files[f"{chart.name}.svg"] = svg.encode()
+        files[f"{chart.name}.pdf"] = vl_convert.svg_to_pdf(svg)
+        captions.append(f"- `{chart.name}`: {escape_markdown(one_line(f'{chart.title}. {chart.caption}'))}")
+    return files | {"captions.md": "\n".join([*captions, ""]).encode()}
+
+
+# Scores with their intervals
+
+
+def sweep_charts(summary: Summary, sweep: Sweep) -> dict[str, Chart]:
+    """Return a sweep's chart for each score, starting with the one that it is judged by."""
+    scores = list(dict.fromkeys([sweep.score, *score_names(summary)]))[:_MOST_SCORES]
+    charts = {score: _sweep_chart(summary, sweep, score) for score in scores}
+    return {score: chart for score, chart in charts.items() if chart}
+
+
+def _sweep_chart(summary: Summary, sweep: Sweep, score: str) -> Chart | None:
+    factor, all_series = sweep.factor, sweep.series[: len(vega.COLOURS)]
+    levels = [level for series in all_series for level in series.levels]
+    has_seeds = all(len(level.models) > 1 for level in levels)
+    rows = [row for series in all_series for row in _series_rows(summary, series, score, sweep.score, has_seeds)]
+    if len(rows) < 2:
+        return None
+    measure = rows[0]["measure"]
+    scale = _score_axis(score_title(score, measure), measure)
+    names = list(dict.fromkeys(row["series"] for row in rows))
+    colour, marks = vega.series("series", None, names, shapes=False), vega.series("series", None, names)
+    if all(row["value"] is not None for row in rows):
+        axes = {"x": _value_axis(factor, rows), "y": scale}
+        layers = [
+            vega.layer(_THIN_LINE, **colour),
+            *_bars(rows, y=scale | {"field": "low"}, y2={"field": "high"}, **colour),
+            vega.layer(vega.dots(), readable=True, **marks),
+        ]
+        spec = vega.layered(layers, _SCORE_READOUT, data={"values": rows}, encoding=axes)
+    else:
+        spec = _dot_rows(rows, scale, "series", names)
+
+    if has_seeds:
+        caption = "Points are means over seeds, and bars their 95% intervals."
+    else:
+        caption = "A bar is the 95% interval of that point's difference from the best, drawn around the point."
+    if len(all_series) < len(sweep.series):
+        caption += f" These are the best {len(all_series)} of {len(sweep.series)} series."
+    name = file_name("sweep", factor) if score == sweep.score else file_name("sweep", factor, score)
+    return Chart(name, f"Score by {factor}", caption, spec)
+
+
+def _series_rows(summary: Summary, series: Series, score: str, judged_by: str, has_seeds: bool) -> list[Row]:
+    rows = []
+    for index, level in enumerate(series.levels):
+        mean = mean_of(summary, level.models, score)
+        behind = level.behind.get(score)
+        if mean is None or (behind is None and index != series.best):  # Such a score is not comparable.
+            continue
+        # The series' own means are on the items which none of its models saw.
+        value = behind.second if behind else level.mean if score == judged_by and level.mean else mean.value
+        row = _dot(summary.group_name(level.models), level.label, value, mean.measure)
+        row |= {"series": one_line(series.label), "value": level.value, "measure": mean.measure}
+        if has_seeds:
+            row |= {"low": mean.low, "high": mean.high, "interval": written_range(mean.low, mean.high, mean.measure)}
+        elif behind:
+            row |= _around(value, behind.value, behind.low, behind.high, mean.measure)
+        rows.append(row)
+    return rows
+
+
+def _dot(name: str, label: str, score: float, measure: str) -> Row:
+    return {"name": name, "label": one_line(label), "mean": vega.rounded(score), "score": written(score, measure)}
+
+
+def _around(score: float, change: float, low: float | None, high: float | None, measure: str) -> Row:
+    """Move a change's interval to the score that it ends at. It then holds the other score if the change is unclear."""
+    texts = {"change": written(change, measure, "+"), "interval": written_range(low, high, measure, "+")}
+    if low is None or high is None:
+        return texts
+    return texts | {"low": vega.rounded(score - change + low), "high": vega.rounded(score - change + high)}
+
+
+def _value_axis(factor: str, rows: list[Row]) -> Spec:
+    """Return an axis with a tick at each value. It is logarithmic if the values were chosen by ratio."""
+    values = sorted({row["value"] for row in rows})
+    title = "parameters" if factor == "size" else factor
+    if factor.endswith(tuple(LENGTHS)):
+        title += ", in tokens"
+    labels = vega.COUNTS if factor == "size" or title.endswith("tokens") else {"format": ".6~g", "grid": False}
+    if values[0] > 0 and values[-1] / values[0] >= 4:
+        return vega.logarithmic("value", title, values, labels)
+    return vega.number("value", title, nice=False, padding=20) | {"axis": {"values": values, **labels}}
+
+
+def fine_tune_charts(summary: Summary) -> list[Chart]:
+    """Return a chart for each unit, of the phases' and fine-tunes' scores before and after."""
+    by_measure: dict[str, list[Row]] = defaultdict(list)
+    for name, against in trained_further(summary).items():
+        model = summary.models[name]
+        for score, change in model.changes().items():
+            label, measure = f"{name}: {score if score in against.scores else own_label(model)}", change.measure
+            before = _dot(str(model.parent), label, change.first, measure) | {"when": "before"}
+            after = _dot(name, label, change.second, measure) | {"when": "after"}
+            by_measure[measure] += [
+                before,
+                after | _around(change.second, change.value, change.low, change.high, measure),
+            ]
+    charts = []
+    for measure, rows in by_measure.items():
+        scale = _score_axis(score_title(None, measure), measure)
+        spec = _dot_rows(rows[: 2 * _MOST_ROWS], scale, "when", ["before", "after"])
+        caption = "A bar is the 95% interval of the change, drawn around the score after it."
+        charts.append(Chart(file_name("fine-tunes", measure), f"Before and after: {UNITS[measure]}", caption, spec))
+    return charts
+
+
+def experiments_chart(table: Table) -> Chart:
+    """Draw the table of `experiments_answer`."""
+    rows, measure = [], table.records[0]["measure"]
+    for record in table.records[:_MOST_ROWS]:
+        label = one_line(record["experiment"])
+        row = _dot(f"{label}: {record['model']}", label, record["mean"], measure) | {"series": ""}
+        if record["difference"] is not None:
+            row |= _around(record["mean"], record["difference"], record["low"], record["high"], measure)
+        rows.append(row)
+    title = table.caption.removeprefix("Scores are ").removesuffix(".")
+    spec = _dot_rows(rows, _score_axis(title, measure), "series", [""])
+    caption = "A bar is the 95% interval of that experiment's difference from the best, drawn around its score."
+    return Chart("experiments", "Score by experiment", caption, spec)
+
+
+def _dot_rows(rows: list[Row], scale: Spec, field: str, names: Sequence[str]) -> Spec:
+    """Return a row of dots and bars for each `label`. Labels stand above their rows, so that a phone can show them."""
+    labels = list(dict.fromkeys(row["label"] for row in rows))
+    axis = {"labels": False, "tickBand": "extent", "grid": True, "ticks": False, "domain": False}
+    y = {"field": "label", "type": "nominal", "title": None, "axis": axis}
+    y["scale"] = {"type": "band", "domain": labels, "paddingInner": 0}
+    # The first place in each row is left free for its label.
+    offset = {"field": field, "type": "nominal", "scale": {"domain": ["(label)", *names]}}
+    x = scale | {"scale": scale["scale"] | {"padding": 12, "nice": False}, "axis": scale["axis"] | {"grid": False}}
+    text = {"type": "text", "x": 0, "align": "left", "fontSize": 12, "color": vega.INK}
+    headings = [{"label": label, field: "(label)"} for label in labels]
+    layers = [
+        vega.layer(text, headings, text={"field": "label"}),
+        *_bars(rows, x=x | {"field": "low"}, x2={"field": "high"}, **vega.series(field, None, names, shapes=False)),
+        vega.layer(vega.dots(), readable=True, x=x, **vega.series(field, None, names)),
+    ]
+    height = len(labels) * _ROW_HEIGHT * (len(names) + 1)
+    return vega.layered(layers, _SCORE_READOUT, height, data={"values": rows}, encoding={"y": y, "yOffset": offset})
+
+
+def _bars(rows: list[Row], **encoding: Any) -> list[Spec]:
+    """Return the layer of the intervals, if any row has one."""
+    has_interval = any(row.get("low") is not None for row in rows)
+    return [vega.layer({"type": "rule", "strokeWidth": 2, "opacity": 0.7}, **encoding)] if has_interval else []
+
+
+def _score_axis(title: str, measure: str) -> Spec:
+    axis = {"tickCount": 6, **({"format": "%"} if measure == "accuracy" else {})}
+    return vega.number("mean", title) | {"axis": axis}
+
+
+# A scaling law
+
+
+def law_charts(summary: Summary, number: int) -> list[Chart]:
+    """Return the charts of one of a summary's laws, counted from 1. An undetermined one has none."""
+    law = summary.laws[number - 1]
+    if not isinstance(law.fit, LawFit):
+        return []
+    runs: list[Row] = []
+    for name, point in zip(law.models, points_of(law, summary.models), strict=True):
+        figures = {"flops": float(point.flops or 0), "loss": vega.rounded(point.loss)}
+        runs.append({"name": name, "size": short(point.parameters), **vars(point), **figures})
+    runs.sort(key=lambda run: (run["parameters"], run["tokens"]))
+    suffix = "" if number == 1 else f"-{number}"
+    prediction = [_prediction(law, law.fit.holdout, runs, f"prediction{suffix}")] if law.fit.holdout else []
+    return [*prediction, _by_compute(law, runs, f"scaling{suffix}")]
+
+
+def _sizes(law: ScalingLaw, runs: list[Row], shapes: bool = True) -> Spec:
+    return vega.series("size", SIZE_NAMES[law.parameters], list(dict.fromkeys(run["size"] for run in runs)), shapes)
+
+
+def _loss_axis(law: ScalingLaw) -> Spec:
+    return vega.number("loss", score_title(law.metric, "bpb"), padding=16, nice=False)
+
+
+def _prediction(law: ScalingLaw, holdout: SizeHoldout, runs: list[Row], name: str) -> Chart:
+    size = short(holdout.parameters)
+    predicted = [
+        {"name": "predicted", "size": size, "tokens": point["tokens"], "loss": vega.rounded(point["predicted"])}
+        for point in holdout.points
+    ]
+    ticks = vega.round_ticks([run["tokens"] for run in runs])
+    axes = {"x": vega.logarithmic("tokens", "training tokens", ticks, vega.COUNTS), "y": _loss_axis(law)}
+    ring = {"type": "point", "size": 220, "color": vega.INK, "strokeWidth": 1.3, "opacity": 1}
+    label = {"type": "text", "text": f"{size}, predicted", "align": "right", "dx": -18, "dy": 8, "color": vega.INK}
+    layers = [
+        vega.layer(_THIN_LINE, runs, **_sizes(law, runs, shapes=False)),
+        vega.layer(vega.dots(), runs, readable=True, **_sizes(law, runs)),
+        vega.layer(ring, predicted, readable=True),
+        vega.layer(label, predicted[-1:]),
+    ]
+    caption = f"Each ring is where a law that was fitted to the smaller sizes expects the size of {size} to score."
+    spec = vega.layered(layers, _RUN_READOUT, encoding=axes)
+    return Chart(name, "The largest size, left out and predicted", caption, spec)
+
+
+def _by_compute(law: ScalingLaw, runs: list[Row], name: str) -> Chart:
+    lines, caption, ahead = runs, "Lines only join the runs of one size.", []
+    if law.fit.verdict == "pinned":
+        lines = _fitted_curves(law, runs)
+        ahead = _best_for_the_compute(law, runs)
+        caption = (
+            "Solid lines are the law for each size. The dashed line is its best score for the compute, "
+            "with the 95% interval shaded, and ends at ten times the largest run."
+        )
+    layers = [
+        *ahead,
+        vega.layer(_THIN_LINE, lines, **_sizes(law, runs, shapes=False)),
+        vega.layer(vega.dots(), runs, readable=True, **_sizes(law, runs)),
+    ]
+    ticks = vega.round_ticks([times * run["flops"] for run in runs for times in (1, 10)])
+    axes = {"x": vega.logarithmic("flops", "training FLOPs", ticks, vega.POWERS), "y": _loss_axis(law)}
+    return Chart(name, "Score by training compute", caption, vega.layered(layers, _RUN_READOUT, encoding=axes))
+
+
+def _fitted_curves(law: ScalingLaw, runs: list[Row]) -> list[Row]:
+    """Return the law's curve for each size, from its shortest run to twice its longest."""
+    fitted = Law(**{key: getattr(law.fit, key) for key in NAMES})
+    rows = []
+    for size in dict.fromkeys(run["size"] for run in runs):
+        of_size = [run for run in runs if run["size"] == size]
+        first, last = of_size[0], of_size[-1]
+        for tokens in np.geomspace(first["tokens"], 2 * last["tokens"], 12):
+            flops = vega.rounded(tokens * first["flops"] / first["tokens"])
+            rows.append({"size": size, "flops": flops, "loss": vega.rounded(fitted.loss(first["parameters"], tokens))})
+    return rows
+
+
+def _best_for_the_compute(law: ScalingLaw, runs: list[Row]) -> list[Spec]:
+    """Return the layers of the law's frontier. It starts where it comes below the worst run, so no axis cuts it off."""
+    worst = max(run["loss"] for run in runs)
+    rows = [
+        {
+            "name": f"the best for {optimum.times:.2g} times the largest run",
+            "flops": optimum.flops,
+            "loss": vega.rounded(optimum.loss.value),
+            "low": vega.rounded(optimum.loss.low),
+            "high": vega.rounded(optimum.loss.high),
+            "interval": f"{optimum.loss.low:.3f} to {optimum.loss.high:.3f}",
+            "size": short(optimum.parameters.value),
+            "tokens": round(optimum.tokens.value),
+        }
+        for optimum in law.frontier
+        if optimum.times < 10.1 and optimum.loss.value <= worst
+    ]
+    band: Spec = {"y": _loss_axis(law) | {"field": "low"}, "y2": {"field": "high"}}
+    return [
+        vega.layer({"type": "area", "color": vega.INK, "opacity": 0.12}, rows, **band),
+        vega.layer({"type": "line", "color": vega.INK, "strokeDash": [5, 4], "strokeWidth": 1.4}, rows, readable=True),
+    ]
+
+
+# Training
+
+
+def curve_charts(summary: Summary) -> dict[str, list[Chart]]:
+    """Return the charts of each group of models, since losses per token compare only with one tokenizer and text."""
+    groups: dict[tuple[str, str], dict[str, Model]] = defaultdict(dict)
+    # In the order of size, runs get the colours that they have in a law's charts.
+    for name, model in sorted(summary.models.items(), key=lambda item: item[1].parameters or 0):
+        if model.curve and model.curve.tokens:
+            activity = METHODS[model.kind].title.lower() if model.is_fine_tune else "pretraining"
+            groups[activity, model.tokenizer][name] = model
+    if len({tokenizer for _, tokenizer in groups}) == 1:
+        return {activity: _charts(models, file_name(activity)) for (activity, _), models in groups.items()}
+    return {", tokenizer ".join(key): _charts(models, file_name(*key)) for key, models in groups.items()}
+
+
+def _charts(models: Mapping[str, Model], prefix: str) -> list[Chart]:
+    caption = "Each point is the mean loss of the training steps since the point before."
+    if any(model.kind == "cooldown" for model in models.values()):
+        caption += " A cooldown leaves its run part-way, and lets the learning rate decay from there."
+    losses, rates = ({name: _line(models, name, key) for name in models} for key in ("loss", "lr"))
+    loss_axis = vega.number("y", "training loss, nats a token (lower is better)", **_sound_range(models, losses))
+    rate_axis = vega.number("y", "learning rate", zero=True, **_sound_range(models, rates, share=1))
+    charts = [
+        Chart(f"{prefix}-loss", "Training loss, smoothed", caption, _lines(models, losses, loss_axis)),
+        Chart(f"{prefix}-learning-rate", "Learning rate", "", _lines(models, rates, rate_axis)),
+    ]
+    unit = "held-out loss" if all(model.is_fine_tune for model in models.values()) else "bits per byte"
+    validation = {name: model.curve.validation for name, model in models.items() if model.curve}
+    for source in list(dict.fromkeys(source for each in validation.values() for source in each))[:_MOST_SCORES]:
+        scores = {name: _finite(each.get(source, [])) for name, each in validation.items()}
+        spec = _lines(models, scores, vega.number("y", f"{unit} (lower is better)"), with_points=True)
+        caption = "The same validation data is scored each time."
+        charts.append(Chart(file_name(prefix, "validation", source), f"Validation on {source}", caption, spec))
+    return charts
+
+
+def _trunk(models: Mapping[str, Model], name: str) -> str:
+    model = models[name]
+    return model.parent if model.kind == "cooldown" and model.parent and model.parent in models else name
+
+
+def _line(models: Mapping[str, Model], name: str, key: str) -> Line:
+    """Return a model's points. A cooldown's start on its trunk's curve, at the very token where it branches."""
+    curve, fork, trunk = models[name].curve or Curve(), models[name].branch_tokens or 0, _trunk(models, name)
+    points = _finite(zip(curve.tokens, getattr(curve, key), strict=True))
+    stride = -(-len(models) * len(points) // _MOST_POINTS) or 1
+    points = points[::-1][::stride][::-1]  # From the end, so that the last point stays.
+    of_trunk = _line(models, trunk, key) if trunk != name else []
+    if not of_trunk:
+        return points
+    tokens, values = np.array(of_trunk).T
+    return [(fork, float(f"{np.interp(fork, tokens, values):.5g}")), *points]
+
+
+def _finite(points: Iterable[Any]) -> Line:
+    return [(tokens, value) for tokens, value in points if value is not None]
+
+
+def _sound_range(models: Mapping[str, Model], curves: Mapping[str, Line], share: float = 0.96) -> Spec:
+    """End the axis below the first steps and any run that blew up, which would squeeze all else into a corner."""
+    sound = [curve for name, curve in curves.items() if curve and models[name].status != "diverged"]
+    values = [value for curve in sound for _, value in curve]
+    if len(set(values)) < 2:
+        return {}
+    top = np.quantile(values, share) if len(values) >= 60 else max(values)
+    top = max(top, *(curve[-1][1] for curve in sound))
+    return {"domainMax": float(top + 0.05 * (top - min(values)))}
+
+
+def _lines(models: Mapping[str, Model], curves: Mapping[str, Line], y: Spec, with_points: bool = False) -> Spec:
+    rows = []
+    for name, curve in curves.items():
+        if not curve:
+            continue
+        trunk = _trunk(models, name)
+        run = f"{trunk} (diverged)" if models[trunk].status == "diverged" else trunk
+        tokens, values = zip(*curve, strict=True)
+        part = "run" if trunk == name else "cooldown"
+        rows.append({"name": name, "run": run, "part": part, "x": tokens, "y": values, "end": tokens[-1]})
+    runs = list(dict.fromkeys(row["run"] for row in rows))
+    is_shown = f"!{_PICKED} || datum.run === {_PICKED}"
+    fading: Spec = {"opacity": {"condition": {"test": is_shown, "value": 1}, "value": 0.12}}
+    dash: Spec = {}
+    if any(row["part"] == "cooldown" for row in rows):
+        scale = {"domain": ["run", "cooldown"], "range": [[1, 0], [4, 3]]}
+        legend = {"symbolStrokeColor": vega.INK}
+        dash["strokeDash"] = {"field": "part", "type": "nominal", "title": None, "scale": scale, "legend": legend}
+    colour = vega.series("run", None, runs, shapes=False)
+    line = {"type": "line", "clip": True, "strokeWidth": 1 if len(rows) > 40 else 1.5}
+    layers = [vega.layer(line, readable=True, detail={"field": "name"}, **colour, **dash, **fading)]
+    if with_points:
+        layers.append(vega.layer(vega.dots(size=20, clip=True), **colour, **fading))
+    # More labels than a few would cover each other, so then only the run that is singled out has them.
+    is_labelled = is_shown if len(rows) <= _MOST_LABELS else f"datum.run === {_PICKED}"
+    text = {"type": "text", "clip": True, "align": "right", "dy": -9, "color": vega.INK}
+    labels = vega.layer(text, text={"condition": {"test": is_labelled, "field": "name"}, "value": ""})
+    layers.append(labels | {"transform": [{"filter": "datum.x === datum.end"}]})
+
+    spec = vega.layered(
+        layers,
+        {"y": y["title"].split(" (")[0], "x": "tokens"},
+        height=280,
+        data={"values": rows},
+        transform=[{"flatten": ["x", "y"]}],  # A row for each model keeps the page small.
+        params=[{"name": _PICKED, "value": None}],
+        encoding={"x": vega.number("x", "training tokens", zero=True, nice=False) | {"axis": vega.COUNTS}, "y": y},
+    )
+    spec["usermeta"]["runs"] = runs
+    return spec
