@@ -52,6 +52,18 @@ def build_models(sandbox):
     return sandbox.build(*[stage for stage in sandbox.standings() if stage.startswith("models/")])
 
 
+@pytest.fixture
+def printed_plan(capsys):
+    """What `lehr plan` prints for a project, without the start of a process."""
+
+    def printed(sandbox):
+        capsys.readouterr()
+        show_plan.show_plan(sandbox.project)
+        return "".join(capsys.readouterr())
+
+    return printed
+
+
 def small(sandbox):
     return sandbox.standings()["models/small"]
 
@@ -128,10 +140,10 @@ def test_a_half_trained_run_goes_on_under_new_bookkeeping(sandbox, tmp_path, ste
     assert sandbox.facts("models/small")["best_step"] in (30, 40)
 
 
-def test_the_plan_gives_the_first_step_and_the_work_left(sandbox):
+def test_the_plan_gives_the_first_step_and_the_work_left(sandbox, printed_plan):
     sandbox.set(defaults={"schedule": {"decay": 1280}}).build("models/small")
     sandbox.set(runs={"small": {"tokens": 10240}})
-    printed = sandbox.lehr("plan")
+    printed = printed_plan(sandbox)
     row = next(line for line in printed.splitlines() if "models/small " in line).split()
     assert " ".join(row[1:7]) == "to run tokens changed step 30"
     assert row[8:10] == ["6,400", "50"]
@@ -140,10 +152,10 @@ def test_the_plan_gives_the_first_step_and_the_work_left(sandbox):
     assert "had reached step 40, but tokens changed. So it starts from step 30, with 50 steps to train." in printed
 
 
-def test_a_project_that_only_has_a_fine_tune_left_has_work_left(trained):
+def test_a_project_that_only_has_a_fine_tune_left_has_work_left(trained, printed_plan):
     trained.set(sft=FAMILY["sft"]).build("models/small")
     guess = trained.standings()["models/tuned"].spec.estimate["flops"]
-    assert f"Left to train: about {guess:.2g} FLOPs." in trained.lehr("plan")
+    assert f"Left to train: about {guess:.2g} FLOPs." in printed_plan(trained)
     trained.build("models/tuned")
     assert 0.5 < guess / trained.facts("models/tuned")["own_flops"] < 10  # The file's JSON counts as text.
 
@@ -193,12 +205,12 @@ def test_a_renamed_run_is_free_and_a_renamed_source_is_said_not_to_be(trained, s
     assert "a renamed source gives other weights). So it starts from step 0, with 40 steps to train." in restart
 
 
-def test_repeats_are_counted_once_the_shards_exist(sandbox, capsys):
+def test_repeats_are_counted_once_the_shards_exist(sandbox, printed_plan):
     sandbox.build("shards/bpe/notes")
     there = sandbox.facts("shards/bpe/notes")["tokens"]
     tokens = round(4.4 * there / 128) * 128
     sandbox.set(runs={"small": {"tokens": tokens}})
-    assert "small will repeat notes about 4.4 times" in sandbox.lehr("plan")
+    assert "small will repeat notes about 4.4 times" in printed_plan(sandbox)
 
 
 def test_a_narrow_terminal_cuts_nothing_off_the_plan(sandbox, capsys, monkeypatch):

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
 import time
@@ -11,6 +10,8 @@ from pathlib import Path
 
 import pytest
 from helpers import Sandbox, stories, write_jsonl
+
+from lehr.errors import LehrError
 
 pytestmark = pytest.mark.xdist_group("engines")
 
@@ -39,11 +40,6 @@ def by_dvc(tmp_path_factory):
     return built(tmp_path_factory.mktemp("dvc") / "a project", "dvc")
 
 
-def copy_of(sandbox, tmp_path):
-    shutil.copytree(sandbox.root, tmp_path / "copy")
-    return Sandbox(tmp_path / "copy", sandbox.params, fill=False)
-
-
 def ran(dvc_output):
     return {line.split("'")[1] for line in dvc_output.splitlines() if line.startswith("Running stage")}
 
@@ -56,27 +52,12 @@ def test_both_engines_build_the_same_models(by_snakemake, by_dvc):
         assert "results/dashboard.html" in sandbox.output
         assert "Traceback" not in sandbox.output
         assert sandbox.run("git", "status", "--porcelain") == ""
-
-
-@pytest.mark.slow
-def test_after_dvc_neither_engine_recomputes(by_dvc, tmp_path):
-    sandbox = copy_of(by_dvc, tmp_path)
-    assert IDLE in sandbox.snakemake()
-    assert ran(sandbox.dvc("repro")) == {"plan"}
-
-
-@pytest.mark.slow
-def test_after_snakemake_neither_engine_recomputes(by_snakemake, tmp_path):
-    sandbox = copy_of(by_snakemake, tmp_path)
-    before = sandbox.builds()
-    assert IDLE in sandbox.snakemake()
-    sandbox.dvc("repro")
-    assert sandbox.built_since(before) == set()
+    assert "small: trained" in by_snakemake.output and ": cached" not in by_snakemake.output
 
 
 @pytest.mark.slow
 def test_an_experiment_recomputes_one_run_and_can_be_reverted(by_dvc, tmp_path):
-    sandbox = copy_of(by_dvc, tmp_path)
+    sandbox = by_dvc.copy(tmp_path / "copy")
     before, original = sandbox.builds(), sandbox.weights()
     sandbox.dvc("exp", "run", "--name", "slower", "-S", "runs.other.optimizer.lr=3e-3")
     assert sandbox.built_since(before) == {"models/other", "models/tuned", "evals/other", "evals/tuned", "report"}
@@ -104,7 +85,7 @@ def test_an_experiment_recomputes_one_run_and_can_be_reverted(by_dvc, tmp_path):
 
 @pytest.mark.slow
 def test_an_experiment_adds_a_run_in_a_temporary_copy(by_dvc, tmp_path):
-    sandbox = copy_of(by_dvc, tmp_path)
+    sandbox = by_dvc.copy(tmp_path / "copy")
     before = sandbox.builds()
     sandbox.dvc("exp", "run", "--temp", "-S", "+runs.new={seed: 7, tokens: 2560}")
     assert {stage for stage in sandbox.built_since(before) if "gates" not in stage} == {
@@ -116,28 +97,37 @@ def test_an_experiment_adds_a_run_in_a_temporary_copy(by_dvc, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("place", ["data/notes.jsonl", "../outside.jsonl"])
-def test_a_temporary_copy_reads_the_present_data_that_git_lacks(tmp_path, place):
-    sandbox = Sandbox(tmp_path / "project").set(sources={"notes": {"path": place, "validation": 0}})
-    write_jsonl(sandbox.root / place, [{"text": text} for text in stories(100)])
-    sandbox.build("sources/notes")
+def test_a_temporary_copy_reads_the_present_data_that_git_lacks(tmp_path):
+    places = {"notes": "data/notes.jsonl", "outside": "../outside.jsonl"}
+    sandbox = Sandbox(tmp_path / "project")
+    sandbox.set(sources={name: {"path": place, "validation": 0} for name, place in places.items()})
+
+    def write(count):
+        for place in places.values():
+            write_jsonl(sandbox.root / place, [{"text": text} for text in stories(count)])
+
+    write(100)
+    sandbox.build("sources/notes", "sources/outside")
     sandbox.commit()
     assert "data/" not in sandbox.run("git", "ls-files")
-    write_jsonl(sandbox.root / place, [{"text": text} for text in stories(150)])
-    assert "no file matches" not in sandbox.dvc("exp", "run", "--temp", "source@notes")
+    write(150)
+    assert "no file matches" not in sandbox.dvc("exp", "run", "--temp", "source")
     built = [json.loads(file.read_text()) for file in sandbox.root.glob(".work/*/built-*/manifest.json")]
-    assert sorted(each["facts"]["train"]["documents"] for each in built) == [100, 150]
+    assert sorted(each["facts"]["train"]["documents"] for each in built) == [100, 100, 150, 150]
 
 
 @pytest.mark.slow
-def test_snakemake_names_the_step_after_which_its_results_can_be_pushed(by_snakemake, tmp_path):
-    origin = copy_of(by_snakemake, tmp_path)
+def test_snakemakes_results_reach_a_clone_through_dvc_and_nothing_is_trained_again(by_snakemake, tmp_path):
+    origin = by_snakemake.copy(tmp_path / "copy")
+    assert IDLE in origin.snakemake()
     assert "`dvc repro`" in by_snakemake.output and "`dvc repro`" in origin.lehr("plan")
     origin.dvc("remote", "add", "--default", "shelf", str(tmp_path / "remote"))
     origin.commit()
     origin.run("git", "clone", "--quiet", ".", str(tmp_path / "clone"))
     clone = Sandbox(tmp_path / "clone", origin.params, fill=False)
-    assert "`dvc repro`" in clone.lehr("plan", ok=False)
+    assert not (clone.root / "data").exists()
+    with pytest.raises(LehrError, match="`dvc repro`"):
+        clone.standings()
 
     before = origin.builds()
     origin.dvc("repro")
@@ -146,19 +136,22 @@ def test_snakemake_names_the_step_after_which_its_results_can_be_pushed(by_snake
     origin.commit()
     clone.run("git", "checkout", "--quiet", ".")
     clone.run("git", "pull", "--quiet")
-    assert "`dvc repro`" not in clone.lehr("plan", ok=False)
+    with pytest.raises(LehrError) as error:
+        clone.standings()
+    assert "`dvc pull`" in str(error.value) and "`dvc repro`" not in str(error.value)
     clone.dvc("pull")
+    assert IDLE in clone.snakemake()
+    assert ran(clone.dvc("repro")) == {"plan"}
     assert clone.weights() == by_snakemake.weights()
 
+    # A pulled trunk is as good as one trained here.
+    clone.set(cooldowns={"later": {"from": "small", "at": "stable", "tokens": 256}})
+    assert clone.build("models/later") == {"models/later"}
+
 
 @pytest.mark.slow
-def test_only_what_was_built_before_is_called_cached(by_snakemake):
-    assert "small: trained" in by_snakemake.output and ": cached" not in by_snakemake.output
-
-
-@pytest.mark.slow
-def test_runtime_changes_nothing_and_a_changed_file_changes_its_users(by_dvc, tmp_path):
-    sandbox = copy_of(by_dvc, tmp_path).set(runtime={"micro_batch": 1, "devices": 2, "checkpoint_minutes": 1})
+def test_after_dvc_runtime_changes_nothing_and_a_changed_file_changes_its_users(by_dvc, tmp_path):
+    sandbox = by_dvc.copy(tmp_path / "copy").set(runtime={"micro_batch": 1, "devices": 2, "checkpoint_minutes": 1})
     assert IDLE in sandbox.snakemake()
     assert ran(sandbox.dvc("repro")) == {"plan"}
 
@@ -190,51 +183,23 @@ def kill_while_training(sandbox, command):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "engines",
-    [("snakemake", "dvc"), ("dvc", "snakemake", "snakemake")],
-    ids="-".join,
-)
-def test_a_killed_run_resumes_to_the_same_bits(tmp_path, engines):
-    unbroken = Sandbox(tmp_path / "unbroken")
-    unbroken.build("models/small")
-    sandbox = Sandbox(tmp_path / "killed").set(runtime={"checkpoint_minutes": 0})
-    sandbox.build("gates/models/small")
-    commands = {"snakemake": ("snakemake", "--cores", "all"), "dvc": ("dvc", "repro")}
-    for engine in engines[:-1]:
-        kill_while_training(sandbox, commands[engine])
+def test_a_run_that_is_killed_under_each_engine_resumes_to_the_same_bits(sandbox, trained):
+    sandbox.set(runtime={"checkpoint_minutes": 0}).build("gates/models/small")
+    snakemake, dvc = ("snakemake", "--cores", "all"), ("dvc", "repro", "pretrain")
+    for command in (dvc, snakemake, snakemake):
+        kill_while_training(sandbox, command)
         assert sandbox.standings()["models/small"].state == "resumable"
-    saved_step = 12 * len(engines[:-1])  # Each killed attempt finished 12 saves, one a step.
-    assert f"resuming from step {saved_step} of 40" in sandbox.run(*commands[engines[-1]])
-    assert sandbox.weights() == unbroken.weights()
-    assert [(r["step"], r["loss"]) for r in sandbox.rows("small")] == [
-        (r["step"], r["loss"]) for r in unbroken.rows("small")
+    assert "resuming from step 36 of 40" in sandbox.run(*dvc)  # Each killed attempt finished 12 saves, one a step.
+    assert sandbox.weights() == trained.weights()
+    assert [(row["step"], row["loss"]) for row in sandbox.rows("small")] == [
+        (row["step"], row["loss"]) for row in trained.rows("small")
     ]
-
-
-@pytest.mark.slow
-def test_a_clone_pulls_and_trains_nothing_without_the_raw_files(by_dvc, tmp_path):
-    origin = copy_of(by_dvc, tmp_path)
-    origin.dvc("remote", "add", "--default", "shelf", str(tmp_path / "remote"))
-    origin.dvc("push")
-    shutil.rmtree(origin.root / "data")
-    origin.commit()
-    origin.run("git", "clone", "--quiet", ".", str(tmp_path / "clone"))
-    clone = Sandbox(tmp_path / "clone", origin.params, fill=False)
-    clone.dvc("pull")
-    assert IDLE in clone.snakemake()
-    assert ran(clone.dvc("repro")) == {"plan"}
-    assert clone.weights() == by_dvc.weights()
-
-    # A pulled trunk is as good as one trained here.
-    clone.set(cooldowns={"later": {"from": "small", "at": "stable", "tokens": 256}})
-    assert clone.build("models/later") == {"models/later"}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["snakemake", "dvc"])
 def test_a_diverged_run_is_reported_and_the_others_finish(by_dvc, tmp_path, engine):
-    sandbox = copy_of(by_dvc, tmp_path).set(runs={"other": {"optimizer": {"lr": 1000}}})
+    sandbox = by_dvc.copy(tmp_path / "copy").set(runs={"other": {"optimizer": {"lr": 1000}}})
     output = sandbox.snakemake() if engine == "snakemake" else sandbox.dvc("repro")
     assert "other DIVERGED" in output
     statuses = {name: model["status"] for name, model in sandbox.read("summary.json")["models"].items()}
@@ -253,44 +218,3 @@ def test_snakemakes_config_flag_overrides_params_with_numbers(sandbox):
     sandbox.snakemake("--dry-run", "--config", "runs={small: {optimizer: {lr: 3e-4}}}")
     spec = json.loads(sandbox.project.spec_file("models/small").read_text())
     assert spec["settings"]["optimizer"]["lr"] == 3e-4
-
-
-def test_both_graphs_match_the_plan(sandbox):
-    from dvc.repo import Repo
-
-    write_jsonl(sandbox.root / "data/unused.jsonl", [{"text": f"Unused text, number {n}."} for n in range(50)])
-    sandbox.set(
-        **STUDY,
-        sources={"unused": {"path": "data/unused.jsonl"}},
-        tokenizers={"bytes": {"kind": "bytes"}},
-        phases={"later": {"from": "tuned"}},
-        exports={"shipped": {"from": "later"}},
-    )
-    specs = {stage: standing.spec for stage, standing in sandbox.standings().items()}
-    needs = {stage: {need.stage for need in spec.needs.values()} for stage, spec in specs.items()}
-
-    # Snakemake's edges are exactly the plan's, without the stages that are there only because dvc.yaml has them.
-    idle = {stage for stage, spec in specs.items() if spec.settings.get("unused")}
-    jobs = {}
-    for block in sandbox.snakemake("--dry-run", "--quiet", "host").split("\nrule ")[1:]:
-        fields = dict(
-            line.strip().split(": ", 1) for line in block.splitlines() if line.strip().startswith(("input:", "output:"))
-        )
-        if "output" in fields:
-            jobs[stage_of(fields["output"])] = {stage_of(p) for p in fields["input"].split(", ") if "results/" in p}
-    assert jobs == {stage: needed - idle for stage, needed in needs.items() if stage not in idle}
-
-    # DVC has the same stages, and each comes after all that it needs.
-    import networkx
-
-    with Repo(str(sandbox.root)) as repo:
-        graph = repo.index.graph
-    nodes = {node.cmd.split()[-1]: node for node in graph}
-    assert set(nodes) == {"plan", *specs}
-    for stage, needed in needs.items():
-        assert {nodes[each] for each in (*needed, "plan")} <= networkx.descendants(graph, nodes[stage]), stage
-        assert (" torchrun " in nodes[stage].cmd) == (specs[stage].runtime is not None), stage
-
-
-def stage_of(manifest):
-    return manifest.removeprefix("results/").removesuffix("manifest.json").rstrip("/") or "report"

@@ -17,8 +17,10 @@ from lehr.pipeline.project import Project
 STORED = REPOSITORY / "tests/stored/format-1"
 EVERY_KIND = {
     "sources": {"notes": {"path": "data/notes.jsonl"}, "tones": {"path": "data/tones", "kind": "audio"}},
-    "tokenizers": {"bpe": {"train_on": ["notes"], "vocab_size": 280}},
-    "runs": {"plain": {"mixture": {"notes": 1}, "model": {"layers": 1, "width": 16}, "tokens": 20480}},
+    "tokenizers": {"bpe": {"train_on": ["notes"], "vocab_size": 280}, "unused": {"kind": "bytes"}},
+    "runs": {
+        "plain": {"tokenizer": "bpe", "mixture": {"notes": 1}, "model": {"layers": 1, "width": 16}, "tokens": 20480}
+    },
     "cooldowns": {"cooled": {"from": "plain", "tokens": 2048}},
     "phases": {"hears": {"from": "plain", "mixture": {"tones": 1}}},
     "pretrained": {"stored": {"from": str(STORED / "results/models/plain")}},
@@ -58,20 +60,38 @@ def test_each_section_of_params_belongs_to_a_kind():
     assert set(STAGE_SECTIONS) == set(Params.model_fields) - {"runtime", "defaults", "plugins"}
 
 
-def test_snakemake_runs_each_stage_by_its_rule(project):
-    output = project.snakemake("--dry-run", "--quiet", "host")
-    jobs = re.findall(r"\n(?:local)?rule (\w+):\n(?:.+\n)*? +output: results/(.*?)/?manifest\.json", output)
-    specs = make_plan(project.project).specs
-    rules = {stage: spec.rule or spec.kind for stage, spec in specs.items() if "unused" not in spec.settings}
-    assert {stage or "report": rule for rule, stage in jobs} == rules
+def stage_of(manifest):
+    return manifest.removeprefix("results/").removesuffix("manifest.json").rstrip("/") or "report"
 
 
-def test_dvc_runs_each_stage(project):
+def test_snakemake_runs_each_stage_by_its_rule_and_on_exactly_its_needs(project):
+    jobs = {}
+    for rule, block in re.findall(r"\n(?:local)?rule (\w+):\n((?: .+\n)+)", project.snakemake("-n", "--quiet", "host")):
+        fields = dict(re.findall(r"(input|output): (.+)", block))
+        if "output" in fields:
+            inputs = {stage_of(path) for path in fields["input"].split(", ") if path.startswith("results/")}
+            jobs[stage_of(fields["output"])] = (rule, inputs)
+    # The unused stages are there only because dvc.yaml has them.
+    used = {stage: spec for stage, spec in make_plan(project.project).specs.items() if "unused" not in spec.settings}
+    assert jobs == {
+        stage: (spec.rule or spec.kind, {need.stage for need in spec.needs.values()} & used.keys())
+        for stage, spec in used.items()
+    }
+
+
+def test_dvc_runs_each_stage_after_all_that_it_needs(project):
+    import networkx
     from dvc.repo import Repo
 
     with Repo(str(project.root)) as repo:
-        stages = [stage.cmd.split()[-1] for stage in repo.index.stages]
-    assert sorted(stages) == sorted(["plan", *make_plan(project.project).specs])
+        graph = repo.index.graph
+    specs = make_plan(project.project).specs
+    assert sorted(node.cmd.split()[-1] for node in graph) == sorted(["plan", *specs])
+    nodes = {node.cmd.split()[-1]: node for node in graph}
+    for stage, spec in specs.items():
+        needed = {nodes["plan"], *(nodes[need.stage] for need in spec.needs.values())}
+        assert needed <= networkx.descendants(graph, nodes[stage]), stage
+        assert (" torchrun " in nodes[stage].cmd) == (spec.runtime is not None), stage
 
 
 def test_the_smoke_run_has_each_kind(project):

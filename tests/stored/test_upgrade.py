@@ -53,18 +53,24 @@ def workflow_files(root):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["snakemake", "dvc"])
-@pytest.mark.parametrize("project", ["ccac724", "13d81cb"])
-def test_the_released_copies_run_and_train_again_only_what_is_wrong(request, project, engine):
-    released = request.getfixturevalue("released" if project == "ccac724" else "released_later")
-    to_train = {"again"} if project == "ccac724" else {"again", "misread", "stopped", "stopped-tune"}
+@pytest.mark.parametrize(
+    ("project", "engines", "wrong"),
+    [
+        ("released", ("dvc", "snakemake"), set()),
+        ("released_later", ("snakemake", "dvc"), {"misread", "stopped", "stopped-tune"}),
+    ],
+)
+def test_the_released_copies_run_under_both_engines_and_retrain_only_what_is_wrong(
+    request, project, engines, wrong
+):
+    released = request.getfixturevalue(project)
     weights, copies = released.weights(), workflow_files(released.root)
-
-    def run():
-        return released.snakemake() if engine == "snakemake" else released.dvc("repro")
-
-    released.set(cooldowns={"again": {"from": "plain", "tokens": 2048}})
-    run()
+    run = {"snakemake": released.snakemake, "dvc": lambda: released.dvc("repro")}
+    for engine in engines:  # Each has a new model to train.
+        released.set(cooldowns={f"by-{engine}": {"from": "plain", "tokens": 2048}})
+        run[engine]()
+        assert f"by-{engine}" in released.read("summary.json")["models"]
+    to_train = {"by-snakemake", "by-dvc", *wrong}
     assert {name for name, each in released.weights().items() if each != weights.get(name)} == to_train
     built_by = {name: released.read(f"models/{name}/manifest.json")["versions"]["lehr"] for name in released.weights()}
     assert {name for name, version in built_by.items() if version == lehr.__version__} == to_train
@@ -73,7 +79,8 @@ def test_the_released_copies_run_and_train_again_only_what_is_wrong(request, pro
 
     before = released.builds()
     update_project(released.root)
-    run()
+    for engine in engines:
+        run[engine]()
     assert released.built_since(before) == set()
 
 
