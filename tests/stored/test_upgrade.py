@@ -47,9 +47,10 @@ def replace(file, old, new):
 
 
 def workflow_files(root):
-    names = ["Snakefile", "dvc.yaml", ".gitignore"]
+    names = ["Snakefile", ".gitignore"]
     names += [f"{folder}/{name}" for folder in ("profiles", "workflow") for name in files_under(root / folder)]
-    return {name: sorted((root / name).read_text().splitlines()) for name in names}
+    lines = {name: sorted((root / name).read_text().splitlines()) for name in names}
+    return lines | {"dvc.yaml": read_yaml(root / "dvc.yaml")}
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@
 - `status`, `preview` and `live_summary`: `lehr status`, and `lehr generate` and `lehr dashboard` on a run that is
   `unfinished`.
 - `from_python`: `lehr.build`, `lehr.score` and `lehr.results`.
-- `init` and `update`: `lehr init`, and `lehr init --update`.
+- `init`: `lehr init`, with `--update`.
 - `smoke`: `lehr smoke`, which runs the settings that `shrink` has made tiny.
 - `sweep`: `lehr sweep`, which writes its runs into params.yaml with `params_edit`.
 - `predict`: `lehr fit` and `lehr predict`.

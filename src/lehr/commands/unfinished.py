@@ -71,6 +71,11 @@ class Unfinished:
                     newest = line
         return json.loads(newest) if newest else None
 
+    @property
+    def saved(self) -> list[Path]:
+        """Its checkpoints and snapshots, oldest first."""
+        return self.checkpoints()
+
     def checkpoints(self) -> list[Path]:
         """List its checkpoints, oldest first."""
         return sorted(self.folder.glob("checkpoints/step-*"))

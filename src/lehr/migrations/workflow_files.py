@@ -50,6 +50,8 @@ def has_copied_rules(snakefile: bytes) -> bool:
     return b"Workflow(" in snakefile
 
 
-def with_defaults_file(variables: list[Any], file: str) -> list[Any]:
-    """Return dvc.yaml's `vars` with a file in place of the sections' defaults, which the first release listed there."""
-    return [file if isinstance(each, dict) and "sources" in each else each for each in variables]
+def name_defaults_file(variables: list[Any], file: str) -> None:
+    """Put a file into dvc.yaml's `vars`, in place of the sections' defaults, which the first release listed there."""
+    for index, entry in enumerate(variables):
+        if isinstance(entry, dict) and "sources" in entry:
+            variables[index] = file

@@ -13,7 +13,7 @@ from ruamel.yaml import YAML, CommentedMap
 
 from lehr.disk import digest, write_text
 from lehr.errors import LehrError
-from lehr.migrations.workflow_files import DVC_CHECKSUMS, with_defaults_file
+from lehr.migrations.workflow_files import DVC_CHECKSUMS, name_defaults_file
 from lehr.params.load import read_yaml
 from lehr.params.root import Params
 from lehr.pipeline.kinds import LOOPED_SECTIONS, RESULT_FOLDERS, RULES, Loop, Rule
@@ -104,19 +104,15 @@ def write_dvc_file(root: Path) -> None:
     yaml = YAML()
     yaml.indent(mapping=2, sequence=4, offset=2)
     yaml.width = 1000  # A command stays on one line.
-    document = yaml.load(_FRAME)
     stages = CommentedMap(stages_from_table())
     if (root / DVC_FILE).exists():
         lehrs = _lehrs_stages(root)
-        earlier = yaml.load((root / DVC_FILE).read_text(encoding="utf-8", errors="replace")) or {}
+        document = yaml.load(root / DVC_FILE) or yaml.load(_FRAME)
         back_up(root, DVC_FILE)
-        stages.update({name: stage for name, stage in (earlier.get("stages") or {}).items() if name not in lehrs})
-        earlier["vars"] = with_defaults_file(earlier.get("vars") or document["vars"], DEFAULTS_FILE)
-        for key in [*document, *earlier]:
-            if key not in earlier and key != "stages":
-                del document[key]
-            elif document.get(key) != earlier.get(key):  # The frame's own value has its comments.
-                document[key] = earlier[key]
+        stages.update({name: stage for name, stage in (document.get("stages") or {}).items() if name not in lehrs})
+        name_defaults_file(document.setdefault("vars", yaml.load(_FRAME)["vars"]), DEFAULTS_FILE)
+    else:
+        document = yaml.load(_FRAME)
     for name in list(stages)[1:]:
         stages.yaml_set_comment_before_after_key(name, before="\n")
     document["stages"] = stages
