@@ -61,9 +61,7 @@ def workflow_files(root):
         ("released_later", ("snakemake", "dvc"), {"misread", "stopped", "stopped-tune"}),
     ],
 )
-def test_the_released_copies_run_under_both_engines_and_retrain_only_what_is_wrong(
-    request, project, engines, wrong
-):
+def test_the_released_copies_run_under_both_engines_and_retrain_only_what_is_wrong(request, project, engines, wrong):
     released = request.getfixturevalue(project)
     weights, copies = released.weights(), workflow_files(released.root)
     run = {"snakemake": released.snakemake, "dvc": lambda: released.dvc("repro")}
