@@ -50,16 +50,16 @@ def little(language):
 
 
 def repeated(language):
-    return [language.document(3) for _ in range(8)] * 8
+    return [language.document(3) for _ in range(6)] * 4
 
 
 def duplicated(language):
-    originals = [language.document(2) for _ in range(20)]
+    originals = [language.document(2) for _ in range(12)]
     return [language.near_copy(text) for text in originals for _ in range(3)]
 
 
 def one_file(language):
-    return [language.document(80)]
+    return [language.document(36)]
 
 
 def bits_per_byte_of_counts(tokenizer, training, held_out):

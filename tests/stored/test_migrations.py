@@ -6,13 +6,15 @@ import shutil
 import pytest
 from helpers import stories, write_jsonl
 from stored_projects import FIRST, LATER, copy_of
+from typer.testing import CliRunner
 
+from lehr.cli import app
 from lehr.commands.cleanup import collect_garbage, discard
 from lehr.commands.init import set_up_engines
 from lehr.disk import digest, read_json, write_json
 from lehr.errors import LehrError
 from lehr.migrations.older_values import with_eval_size
-from lehr.pipeline.edits.changes import FIXED_FAULT
+from lehr.pipeline.changes import FIXED_FAULT
 from lehr.pipeline.engines import check
 from lehr.pipeline.store.locks import try_lock
 from lehr.pipeline.store.sources_lock import Lock
@@ -199,9 +201,11 @@ def test_nothing_is_moved_under_a_running_stage(later):
     assert "format" not in read_json(record)
 
 
-def test_an_unfinished_model_still_generates(later):
+def test_an_unfinished_model_still_generates(later, monkeypatch):
     later.standings()
-    assert later.lehr("generate", "stopped", "The fox", "--max-tokens", "4")
+    monkeypatch.chdir(later.root)
+    result = CliRunner().invoke(app, ["generate", "stopped", "The fox", "--max-tokens", "4"], catch_exceptions=False)
+    assert result.exit_code == 0 and result.output
 
 
 def as_the_first_release_left_it(later, engine):

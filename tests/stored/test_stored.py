@@ -14,7 +14,7 @@ from lehr.commands.settings_reference import blocks
 from lehr.data.tokens.shards import open_shards
 from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.errors import LehrError
-from lehr.evaluate.text import score_text
+from lehr.evaluate.scorer import score_text
 from lehr.params.load import load_params
 from lehr.report.summary import read_summary
 from lehr.train.checkpoint.on_disk import Checkpoint

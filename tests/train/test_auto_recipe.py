@@ -86,7 +86,8 @@ def test_what_the_user_writes_stays_even_where_it_is_the_plain_default(bare):
     ids=str,
 )
 def test_each_technique_gives_way_without_a_word(bare, capsys, run):
-    bare.set(runs={"a": run | {"tokens": 1536}}).build("models/a")
+    bare.set(sources={"notes": {"max_bytes": 10_000}}, runs={"a": run | {"tokens": 512, "eval_tokens": 128}})
+    bare.build("models/a")
     assert "a" in bare.weights() and "warning" not in capsys.readouterr().err
 
 
@@ -125,7 +126,7 @@ def test_a_phase_on_a_download_is_short_and_gentle_whatever_the_runs_defaults(ba
     tiny_pretrained("llama").save_pretrained(bare.root / "download")
     for_runs = {"optimizer": {"name": "muon", "lr": 0.03}, "tokens": "100k", "dropout": 0.1, "seed": 3}
     bare.set(defaults=for_runs, pretrained={"base": {"from": "./download"}}, phases={"read": {"from": "base"}})
-    bare.set(sources={"notes": {"max_bytes": 4000}}, runs={"a": {"tokens": 1024}}).build("models/read")
+    bare.set(sources={"notes": {"max_bytes": 4000}}, phases={"read": {"eval_tokens": 128}}).build("models/read")
     config = planned(bare, "read")
     assert (config.optimizer.name, config.optimizer.weight_decay, config.dropout, config.seed) == ("adamw", 0, 0, 3)
     assert max(row["lr"] for row in bare.rows("read")) <= 1e-3 and tokens_of(config) < 5 * 4000
@@ -154,16 +155,11 @@ def trained(request, tmp_path_factory):
     write_jsonl(sandbox.root / "data/notes.jsonl", [{"text": text} for text in stories(24)])
     write_jsonl(sandbox.root / "data/valid.jsonl", [{"text": text[::direction]} for text in stories(3, seed=9)])
     sandbox.set(sources={"notes": {"validation": "data/valid.jsonl"}})
-    sandbox.set(runs={"a": {"batch_tokens": 128, "tokens": 128 * 100}}).build("models/a")
+    sandbox.set(runs={"a": {"batch_tokens": 128, "tokens": 128 * 100, "eval_tokens": 128}}).build("models/a")
     facts = sandbox.facts("models/a")
     assert facts["recipe"]["dropout"] > 0
     assert (facts.get("kept_step", 100) < 40) == (request.param == "reversed")
     return sandbox
-
-
-def copy_of(sandbox, folder):
-    shutil.copytree(sandbox.root, folder, symlinks=True)
-    return Sandbox(folder, sandbox.params, fill=False)
 
 
 def afresh(sandbox, folder, run):
@@ -173,7 +169,7 @@ def afresh(sandbox, folder, run):
 
 
 def test_a_cooldown_equals_a_run_that_decays_there(trained, tmp_path):
-    branched = copy_of(trained, tmp_path / "branched").set(cooldowns={"cool": {"from": "a", "tokens": 128 * 10}})
+    branched = trained.copy(tmp_path / "branched").set(cooldowns={"cool": {"from": "a", "tokens": 128 * 10}})
     branched.build("models/cool")
     direct = afresh(trained, tmp_path / "direct", {"tokens": 128 * 50, "schedule": {"decay": 128 * 10}})
     direct.build("models/a")
@@ -192,7 +188,7 @@ def test_a_longer_run_goes_on_from_the_decay_and_resumes_to_the_same_bits(traine
         return real_step(stepper, step, *rest)
 
     monkeypatch.setattr(Stepper, "step", step_until_signalled)
-    longer = copy_of(trained, tmp_path / "longer").set(runs={"a": {"tokens": 128 * 120}})
+    longer = trained.copy(tmp_path / "longer").set(runs={"a": {"tokens": 128 * 120}})
     with pytest.raises(Interrupted):
         longer.build("models/a")
     longer.build("models/a")
@@ -202,7 +198,8 @@ def test_a_longer_run_goes_on_from_the_decay_and_resumes_to_the_same_bits(traine
 
 
 def test_dropout_draws_the_same_masks_at_any_micro_batch(tmp_path):
-    run = {"batch_tokens": 512, "tokens": 512 * 12, "model": {"context": 64}, "dropout": 0.3, "embedding_dropout": 0.3}
+    run = {"batch_tokens": 256, "tokens": 256 * 8, "dropout": 0.3, "embedding_dropout": 0.3, "eval_every": None}
+    run["model"] = {"layers": 2, "width": 32, "context": 32}
     losses = {}
     for rows in (3, 8):
         sandbox = Sandbox(tmp_path / str(rows), BARE).set(runs={"a": run}, runtime={"micro_batch": rows})

@@ -106,7 +106,7 @@ def test_a_fine_tune_keeps_its_best_step(sandbox):
         "pairs": "data/pairs.jsonl",
         "method": "full",
         "lr": 0.02,
-        "epochs": 40,
+        "epochs": 24,
         "validation": 0.3,
     }
     sandbox.set(sft={"tuned": tuning | {"eval_every": 4, "keep": "best"}}).build("models/tuned")

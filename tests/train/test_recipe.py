@@ -12,6 +12,7 @@ from lehr.model.transformer import Transformer
 from lehr.params import scaled_recipe as recipe
 from lehr.params.model import Shape
 from lehr.params.optimizer import OptimizerSettings
+from lehr.params.training import TrainingConfig
 from lehr.pipeline.plan.build import make_plan
 from lehr.train.optim.optimizers import build_optimizer
 
@@ -70,7 +71,8 @@ def test_embedding_decay_shrinks_both_tables_by_muons_rate_and_nothing_else():
 
 
 def test_a_run_by_recipe_equals_the_same_numbers_by_hand_and_its_cooldown_keeps_them(unset):
-    repeating = {"tokens": 40_960, "schedule": {"decay": 10_240}}
+    repeating = {"tokens": 8192, "schedule": {"decay": 2048}}
+    unset.set(sources={"notes": {"max_bytes": 8000}})
     unset.set(runs={"scaled": SCALED | repeating}, cooldowns={"cool": {"from": "scaled", "tokens": 1024}})
     unset.build("models/cool")
     chosen = unset.facts("models/scaled")["recipe"]
@@ -83,7 +85,11 @@ def test_a_run_by_recipe_equals_the_same_numbers_by_hand_and_its_cooldown_keeps_
 
 def test_what_the_user_writes_stays_even_where_it_is_the_default(unset):
     unset.set(runs={"small": SCALED | {"batch_tokens": 2048, "optimizer": {"lr": 0.011, "weight_decay": 0}}})
-    assert "2,048 tokens, muon at a learning rate of 0.011, a weight decay of about 0 and" in unset.lehr("plan")
+    plan = make_plan(unset.project)
+    config = TrainingConfig.model_validate(plan.specs["models/small"].settings)
+    values = config.settled(10_000, {"notes": 1000}, config.curve.steps).recipe_values()
+    assert (values["batch_tokens"], values["lr"], values["weight_decay"]) == (2048, 0.011, 0)
+    assert any(note.startswith("runs.small.recipe") and "0.011" in note for note in plan.notes)
 
 
 def test_what_the_recipe_moves_is_no_difference_between_runs(unset):

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from helpers import stories, write_jsonl
 from train.harness import on_ranks
-from tuning_helpers import with_base
+from tuning_helpers import steps_taken, with_base
 
 import lehr
 from lehr.commands.cleanup import discard
@@ -20,7 +20,6 @@ from lehr.errors import LehrError
 from lehr.methods import dpo
 from lehr.methods.dpo import preference_score
 from lehr.pipeline.runner import locate
-from lehr.train.step import Stepper
 
 BATCH, LR = 6, 0.002
 
@@ -114,8 +113,7 @@ def test_a_resume_is_exact_and_does_not_score_the_reference_again(sandbox, monke
         file.unlink()
     sandbox.set(dpo={"liked": {"stop_after": 3}}).build("models/liked")
 
-    taken, step = [], Stepper.step
-    monkeypatch.setattr(Stepper, "step", lambda self, at, *rest: taken.append(at) or step(self, at, *rest))
+    taken = steps_taken(monkeypatch)
     monkeypatch.setattr(dpo, "log_probabilities", None)
     sandbox.set(dpo={"liked": {"stop_after": None}}).build("models/liked")
     assert taken == [3, 4, 5, 6, 7]

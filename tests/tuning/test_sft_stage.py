@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers import write_jsonl
 from safetensors.torch import load_file
-from tuning_helpers import save_tokenizer, tiny_pretrained, with_base
+from tuning_helpers import save_tokenizer, steps_taken, tiny_pretrained, with_base
 
 import lehr
 from lehr.commands.cleanup import discard
@@ -16,7 +16,6 @@ from lehr.errors import LehrError
 from lehr.model.kernels.eight_bit import import_bitsandbytes
 from lehr.model.language_model import LanguageModel
 from lehr.model.load_model import load_model
-from lehr.train.step import Stepper
 
 
 def losses(sandbox):
@@ -64,8 +63,7 @@ def test_stopping_early_and_going_on_gives_the_bits_of_one_run(sandbox, settings
     discard(sandbox.project, "tuned")
     sandbox.set(sft={"tuned": {"stop_after": 5}}).build("models/tuned")
     assert losses(sandbox) == curve[:5] and not sandbox.facts("models/tuned")["cooled"]
-    taken, step = [], Stepper.step
-    monkeypatch.setattr(Stepper, "step", lambda self, at, *rest: taken.append(at) or step(self, at, *rest))
+    taken = steps_taken(monkeypatch)
     sandbox.set(sft={"tuned": {"stop_after": None}}).build("models/tuned")
     assert taken == list(range(5, len(curve)))
     assert (sandbox.weights()["tuned"], losses(sandbox)) == (whole, curve)
@@ -213,8 +211,7 @@ def test_a_fine_tune_goes_on_where_auto_gives_other_moments(sandbox, monkeypatch
     discard(sandbox.project, "tuned")
     sandbox.set(sft={"tuned": {"stop_after": 5}}).build("models/tuned")
     monkeypatch.setattr("lehr.pipeline.stages.shared.trainer.Trainer.moments", lambda self: moments[1])
-    taken, step = [], Stepper.step
-    monkeypatch.setattr(Stepper, "step", lambda self, at, *rest: taken.append(at) or step(self, at, *rest))
+    taken = steps_taken(monkeypatch)
     sandbox.set(sft={"tuned": {"stop_after": None}}).build("models/tuned")
     assert taken == list(range(5, len(unbroken)))
     assert losses(sandbox) != unbroken

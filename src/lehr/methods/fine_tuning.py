@@ -22,7 +22,7 @@ from lehr.model.load_model import load_model
 from lehr.params.methods import FineTune, method_of
 from lehr.params.optimizer import COOLED_SHARE, OptimizerSettings
 from lehr.pipeline.context import Context
-from lehr.pipeline.stages.shared.inputs import files
+from lehr.pipeline.stages.shared.inputs import example_files
 from lehr.pipeline.stages.shared.trainer import Trainer
 from lehr.train.job import Evaluator, Objective
 from lehr.train.loaders.pairs_feed import EpochOrder, cpu_pass_tokens, example_losses, packed_width
@@ -61,16 +61,11 @@ class FineTuning(Trainer):
     def _read(self) -> tuple[list[Any], list[Any]]:
         """Return the training set and the validation set."""
         context, key, settings, encoder = self.context, self.key, self.settings, self.encoder
-        validation_files = []
-        if isinstance(settings.validation, str):
-            validation_files = files(context, f"{key}.validation", settings.validation)
-        held_out = {file.location for file in validation_files}  # They may lie in the folder that `pairs` names.
-        pairs_key = f"{key}.{settings.pairs_key}"
-        listed = [file for file in files(context, pairs_key, settings.pairs) if file.location not in held_out]
+        listed, validation_files = example_files(context.project, context.spec, settings)
         training, validation = encoder.sets(listed, validation_files)
         report = encoder.reader.report()
         if not training:
-            raise LehrError(f"params.yaml: {pairs_key}: no example is left. {' '.join(report)}")
+            raise LehrError(f"params.yaml: {key}.{settings.pairs_key}: no example is left. {' '.join(report)}")
         self._require_most()
         if validation_files and not (validation or encoder.seen):
             raise LehrError(f"params.yaml: {key}.validation: no example is left. {' '.join(report)}")

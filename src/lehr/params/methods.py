@@ -79,7 +79,7 @@ class FineTune(Reading):
     epochs: float = Field(1, gt=0, le=10_000)
     """Passes over the examples. It may be a fraction."""
     batch_examples: PositiveInt = 16
-    """Examples a step, over all ranks."""
+    """Examples per step, over all ranks."""
     stop_after: Span | None = None
     """Stop after this many steps, or up to 1.0 this share, of the full schedule. Raise or remove it to go on."""
     packing: bool = True

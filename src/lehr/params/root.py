@@ -33,7 +33,7 @@ class _Sections(Settings):
     runtime: Runtime = Runtime()
     """How to run. Changing it recomputes nothing."""
     plugins: list[str] = []
-    """Python files of your own mixers, feed-forwards, optimiser rules, objectives and text filters, to run."""
+    """Python files of your own mixers, feed-forwards, optimiser rules, objectives and text filters."""
     sources: dict[Name, Source] = {}
     """The data. Each source's validation split is scored under its name."""
     media: Media = Media()
@@ -47,7 +47,7 @@ class _Sections(Settings):
     cooldowns: dict[Name, Cooldown] = {}
     """Decays that branch from a run or a phase."""
     phases: dict[Name, Phase] = {}
-    """Any model, trained on with another mixture, schedule or frozen parts."""
+    """Continued pretraining of any model."""
     pretrained: dict[Name, Pretrained] = {}
     """Models from the Hub or a folder."""
     evals: dict[Name, Eval] = {}

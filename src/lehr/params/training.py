@@ -35,7 +35,7 @@ class Interval(Settings):
     """A row of a token table."""
 
     every: Count
-    """Tokens between two marks."""
+    """The interval, in tokens."""
     until: Count | None = None
     """The token count at which the next row takes over."""
 
@@ -44,7 +44,7 @@ class ShortContext(Settings):
     """The `short_context` block."""
 
     context: Count
-    """Tokens a sequence at first. It must divide the model's context."""
+    """Tokens per sequence at first. It must divide the model's context."""
     until: Span
     """Tokens that are trained on in this way, or with a decimal point, a share of the run."""
 
@@ -83,12 +83,12 @@ class Training(Settings):
     mixture: dict[Name, Positive] = {}
     """Sources and their weights, as shares of the training sequences."""
     recipe: Literal["auto", "scaled"] | None = "auto"
-    """Who chooses the settings that you leave out. `auto` suits them all to the text and the model. With `null`, each
-    has the plain default that is listed here. `scaled` tunes a run's batch, rates and dropout to its `tokens`."""
+    """How lehr chooses the settings that you leave out. `auto` suits them all to the text and the model. With `null`,
+    each has the plain default listed here. `scaled` tunes a run's batch, rates and dropout to its `tokens`."""
     tokens: Budget = "20x"
-    """Tokens to train on, or with an `x`, tokens a parameter."""
+    """Tokens to train on, or with an `x`, tokens per parameter."""
     batch_tokens: Count = 2048
-    """Tokens a step, over all ranks. A multiple of the context."""
+    """Tokens per step, over all ranks. A multiple of the context."""
     short_context: ShortContext | None = None
     """Start with more and shorter sequences of the same text: attention costs less, and a batch is more varied."""
     sampled_softmax: SampledSoftmax | None = None
@@ -128,7 +128,7 @@ class Training(Settings):
     eval_every: Table | None = None
     """Tokens between scores on fixed validation data. A count or a table. The best weights are kept."""
     eval_tokens: Count = 32_768
-    """Validation tokens a source in those scores."""
+    """Validation tokens per source in those scores."""
     runtime: Runtime = Runtime()
     """Overrides of the top-level `runtime`, and in a phase, of that of the model that it starts from."""
 
@@ -150,7 +150,7 @@ class Phase(Training):
     origin: Name = Field(alias="from")
     """The model to go on from."""
     context: Count | None = None
-    """Tokens a training sequence. The default is the model's own, up to 2,048 for a downloaded one."""
+    """Tokens per training sequence. The default is the model's own, up to 2,048 for a downloaded one."""
     freeze: list[str] = []
     """Parts that keep their weights, by the start of their names, such as `embed` or `blocks.0`."""
     epochs: float | None = Field(None, gt=0, le=10_000)

@@ -77,9 +77,8 @@ class Plan:
 
     def _as_stored(self, spec: Spec) -> Spec:
         """Return the spec of an older revision's result, if there is one. Without its files, a stage cannot run."""
-        attempts = self.store.attempts(spec.id)
         published = artefact_if_any(self.lock.project.folder(spec.id))
-        results = [each for each in (published, *(attempt.artefact for attempt in attempts)) if each]
+        results = [each for each in (published, *self.store.results(spec.id)) if each]
         stored = [Spec.from_essence(each.manifest["spec"]) for each in results]
         alike = [each for each in stored if each.is_like(spec)]
         if not alike or any(each.revision == spec.revision for each in alike):

@@ -18,7 +18,7 @@ from lehr.params.tuning import Pretrained
 from lehr.pipeline.plan import data_specs, workloads
 from lehr.pipeline.plan.draft import ModelInfo, Plan, problem
 from lehr.pipeline.spec import Need, Spec
-from lehr.pipeline.store.file_hashes import remembered
+from lehr.pipeline.store.hashes import remembered
 
 _CHECKED_RECORDS = 1000
 _CHECKED_WORDS = 1_000_000

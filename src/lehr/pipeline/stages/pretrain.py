@@ -11,14 +11,14 @@ import torch
 
 from lehr.console import say, warn
 from lehr.data.media.clips import Clips
-from lehr.data.media.media_codecs import codec_file
+from lehr.data.media.codecs import codec_file
 from lehr.data.tokens.shards import Shard
 from lehr.data.tokens.stream import Mixture, Windows, count_bigrams, count_tokens
 from lehr.data.tokens.tokenizer import Tokenizer, require_embeddings, text_can_exceed
 from lehr.disk import link
 from lehr.errors import LehrError, nearest
 from lehr.evaluate.media_scores import HeldOut
-from lehr.evaluate.text import first_texts, score_text
+from lehr.evaluate.scorer import first_texts, score_text
 from lehr.inference.media_model import MediaModel
 from lehr.model.language_model import LanguageModel
 from lehr.model.multimodal.adapters import Multimodal

@@ -97,9 +97,8 @@ class Trainer:
         other_runs = []
         earlier = []
         if context.ranks.leader:
-            other_runs = context.shelves()
-            attempts = StoreContents(context.project).attempts(context.spec.id)
-            earlier = [attempt for attempt in attempts if code.accepts(attempt.code)]
+            other_runs = context.stored_checkpoints()
+            earlier = code.accepted(StoreContents(context.project).attempts(context.spec.id))
 
         curve, marks = path.schedule(steps)
         if self.lora:
