@@ -28,9 +28,6 @@ from lehr.pipeline.workload import Workload
 
 _BUSY_CORES = 0.5  # Other programs that take this much make a measurement too slow to keep.
 _LORA_PRODUCTS = 2 / 3  # Frozen weights get no gradient.
-# A transformers model has more passes over its activations than lehr's own, and so has an adapter.
-_TRANSFORMERS_ACTIVATIONS = 1.0
-_LORA_ACTIVATIONS = 1.5
 
 
 @dataclass(frozen=True)
@@ -62,11 +59,8 @@ def passes(work: Workload, tokens: float, length: int, logits: float, count: flo
     calls = count * (model.layers + 1)
     activations = tokens * (model.activations + model.fp32_activations + 4 * model.width)
     products = tokens * (model.flops + 6 * logits * model.width)
-    if model.transformers:
-        activations *= _TRANSFORMERS_ACTIVATIONS
     if work.lora_rank:
         calls *= 2
-        activations *= _LORA_ACTIVATIONS
         products *= _LORA_PRODUCTS
     return Operations(calls, activations, products, tokens * model.attention_flops(length), tokens * logits)
 

@@ -115,7 +115,7 @@ class Examples(NamedTuple):
 def estimate_examples(plan: Plan, name: str, settings: FineTune) -> Examples:
     """Count a fine-tune's first records, and tokenise some if its tokenizer has been built."""
     spec, info = plan.specs[f"models/{name}"], plan.models[name]
-    if is_remote(settings.pairs) or f"{spec.kind}.{name}.pairs" in plan.lock.absent:
+    if is_remote(settings.pairs) or f"{spec.kind}.{name}.{settings.pairs_key}" in plan.lock.absent:
         return Examples(spec.estimate.get("tokens", 0) / settings.epochs / _UNSEEN_LENGTH, _UNSEEN_LENGTH, 0.5)
     files = list_files(settings.pairs, plan.lock.project.root)
     lenient = settings.model_copy(update={"bad_rows": "skip"})  # A bad row is for the stage to report.

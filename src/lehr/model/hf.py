@@ -11,6 +11,7 @@ import shutil
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 
@@ -289,15 +290,16 @@ def measure_pretrained(inner: Any) -> Profile:
     """Return the profile of a transformers model, which may be on the meta device."""
     config, head = inner.config.get_text_config(), inner.get_output_embeddings().weight
     embeddings = {module.weight for module in inner.modules() if isinstance(module, nn.Embedding)}
-    routers = (getattr(module, "top_k", None) for module in inner.modules())
-    top_k = getattr(config, "num_experts_per_tok", None) or next(filter(None, routers), 1)
+    top_ks = [config.to_dict().get("num_experts_per_tok"), *(getattr(each, "top_k", None) for each in inner.modules())]
+    top_k = next((each for each in top_ks if isinstance(each, int)), 0)
     profile = measure(inner, list(_blocks(inner)), embeddings, head, top_k)
 
     flops_per_position = 0
     if hasattr(config, "num_attention_heads"):  # As in PaLM's appendix B.
-        head_size = getattr(config, "v_head_dim", None) or getattr(config, "head_dim", None)
-        channels = config.num_attention_heads * head_size if head_size else profile.width
-        flops_per_position = 12 * channels * _attention_layers(inner)
+        # All heads together are as wide as the model, or else as the input of the projection that follows them.
+        projections = [each for name, each in _blocks(inner).named_modules() if name.endswith("attn.o_proj")]
+        channels = fmean([each.in_features for each in projections] or [profile.width])
+        flops_per_position = round(12 * channels * _attention_layers(inner))
     return profile.model_copy(update={"attention": ((flops_per_position, None),), "transformers": True})
 
 

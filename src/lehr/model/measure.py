@@ -75,7 +75,7 @@ def measure(
 
     return Profile(
         **{name: round(size) for name, size in sizes.items()},  # type: ignore[arg-type]
-        layers=len(blocks),
+        layers=len(blocks) or 1,
         width=width,
         vocab_size=vocab_size,
         attention=tuple((flops, reach) for reach, flops in attention.items() if flops),
