@@ -1,4 +1,7 @@
-"""The cores, memory and GPUs that this machine offers. Nothing here imports torch, so planning stays quick."""
+"""The cores, memory and GPUs that this machine offers, and how much work each kind of device takes at once.
+
+Nothing here imports torch, so planning stays quick.
+"""
 
 import os
 import re
@@ -12,6 +15,13 @@ import psutil
 
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
+TRAINING_TOKENS = {"cpu": 4096, "cuda": 1 << 17, "mps": 1 << 14}
+"""Where `micro_batch: auto` starts. A CPU gains nothing from more, and is killed, not told, when memory runs out.
+Apple's GPU shares its memory with everything else on the machine."""
+SCORING_TOKENS = {"cpu": 2048, "cuda": 16_384, "mps": 8192}
+"""The tokens in a pass that scores a model."""
+_LOGITS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 28}  # On a CPU, what stays in cache. On a GPU, what fills it.
+
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 
@@ -24,6 +34,11 @@ class _Device:
     description: str
     gpu: int
     """The index of the GPU that it is, or is part of."""
+
+
+def logit_rows(device_type: str, vocab_size: int) -> int:
+    """Return the number of tokens whose logits should exist at one time."""
+    return max(256, _LOGITS_AT_ONCE.get(device_type, 1 << 24) // vocab_size)
 
 
 def cores() -> int:

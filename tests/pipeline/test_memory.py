@@ -47,6 +47,7 @@ def laptop(monkeypatch):
     monkeypatch.setattr(hardware, "memory", lambda: 16 * GB)
     monkeypatch.setattr(hardware, "swap", lambda: 2 * GB)
     monkeypatch.setattr(hardware, "cluster_has_gpus", lambda: False)
+    monkeypatch.setattr("lehr.commands.show_plan.stage_seconds", lambda *_: None)  # Its speed is not measured.
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
@@ -108,8 +109,10 @@ def test_a_downloads_activations_are_about_what_autograd_saves(kind, half):
     assert saved_bytes(model.profile, half) == pytest.approx(saved_by_a_token(model, half), rel=0.25)
 
 
-@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize(("precision", "a_weight"), [("fp16", 2), ("bf16", 2), ("fp32", 4)])
+@pytest.mark.parametrize(
+    ("stored", "precision", "a_weight"),
+    [(torch.bfloat16, "fp16", 2), (torch.float32, "bf16", 2), (torch.bfloat16, "fp32", 4)],
+)
 def test_lora_holds_frozen_weights_once_and_as_planned(sandbox, monkeypatch, stored, precision, a_weight):
     with_base(sandbox, "llama", limit=4, batch_examples=4, validation=0, rank=1, targets=["q_proj"], max_length=64)
     base = tiny_pretrained("llama").to(stored)

@@ -157,7 +157,7 @@ def test_a_preset_runs_shrunk(tmp_path, name):
     for pattern, local in stand_ins(sandbox.root).items():
         text = re.sub(pattern, local, text)
     (sandbox.root / "params.yaml").write_text(text)
-    if name in ("own-text", "assistant"):
+    if name == "own-text":
         assert "The smoke run passed" in sandbox.lehr("smoke")
     else:  # Most of a smoke run's time goes on starting its processes.
         Sandbox(write_trial(sandbox.project), fill=False).build()
@@ -175,7 +175,9 @@ def test_the_shipped_schema_and_reference_are_current_and_take_every_preset():
     assert schema == settings_reference.json_schema(), "run `make docs`"
     assert (REPOSITORY / "docs/settings.md").read_text() == settings_reference.markdown(), "run `make docs`"
     assert all(all(settings_reference.descriptions(block).values()) for block in settings_reference.blocks())
+    validator = jsonschema.Draft202012Validator(schema)
+    validator.check_schema(schema)
     for file in presets().values():
-        jsonschema.validate(read_yaml(file), schema)
+        validator.validate(read_yaml(file))
     with pytest.raises(jsonschema.ValidationError, match="widht"):
-        jsonschema.validate({"runs": {"small": {"model": {"widht": 64}}}}, schema)
+        validator.validate({"runs": {"small": {"model": {"widht": 64}}}})

@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from lehr.commands import machine_speed
 from lehr.commands.machine_speed import Operations, passes, updates
 from lehr.commands.params_edit import set_values
+from lehr.commands.show_plan import show_plan
 from lehr.commands.size import best_shape, parse_duration, size
 from lehr.commands.stage_time import estimate_examples, stage_seconds
 from lehr.errors import LehrError
@@ -25,6 +26,7 @@ from lehr.params.model import Shape
 from lehr.params.optimizer import OptimizerSettings
 from lehr.params.runtime import Runtime
 from lehr.pipeline.engines import check
+from lehr.pipeline.memory_limits import memory_of
 from lehr.pipeline.plan.build import make_plan
 from lehr.pipeline.workload import Workload
 from lehr.train.optim.optimizers import build_optimizer
@@ -75,19 +77,27 @@ def test_a_speed_is_remembered_for_each_number_of_threads(laptop):
     assert len(laptop) == 3
 
 
-def test_the_plan_gives_each_model_a_time_while_it_has_training_left(sandbox):
-    sandbox.set(sft={"tuned": {"from": "small", "pairs": "data/pairs.jsonl"}})
-    printed = sandbox.lehr("plan")
+def test_the_plan_times_the_training_that_is_left_and_counts_a_fine_tune_s_examples(sandbox, laptop, capsys):
+    tuning = {"from": "small", "pairs": "data/pairs.jsonl", "validation": 0, "epochs": 1}
+    show_plan(sandbox.set(sft={"tuned": tuning}).project)
+    printed = capsys.readouterr().out
     assert len(re.findall(r"models/\w+ .* [\d.]+ (s|min) ", printed)) == 2 and "on this machine, one model" in printed
     sandbox.build("models/tuned")
-    assert "on this machine" not in sandbox.lehr("plan")
-
-
-def test_a_fine_tune_s_size_is_estimated_from_its_examples(sandbox):
-    tuning = {"from": "small", "pairs": "data/pairs.jsonl", "validation": 0, "epochs": 1}
-    sandbox.set(sft={"tuned": tuning}).build("models/tuned")
+    show_plan(sandbox.project)
+    assert "on this machine" not in capsys.readouterr().out
     examples = estimate_examples(make_plan(sandbox.project), "tuned", Sft.model_validate(tuning))
     assert examples.number * examples.length == pytest.approx(sandbox.facts("models/tuned")["own_tokens"])
+
+
+def test_a_phase_with_lora_is_planned_as_a_fine_tune_with_lora_is(sandbox, laptop):
+    phase = {"from": "small", "tokens": "1M", "optimizer": {"name": "adamw"}}
+    kinds = {"full": {}, "lora": {"method": "lora"}, "eight": {"moments": "8bit"}}
+    sandbox.set(runs={"small": {"model": {"width": 1024}}}, phases={name: phase | kinds[name] for name in kinds})
+    plan = make_plan(sandbox.project)
+    specs = {name: plan.specs[f"models/{name}"] for name in kinds}
+    memory = {name: memory_of(spec, on_cluster=False).host.least for name, spec in specs.items()}
+    seconds = {name: stage_seconds(plan, spec, machine_speed.Machine()) for name, spec in specs.items()}
+    assert memory["lora"] < memory["eight"] < memory["full"] and seconds["lora"] < seconds["full"]
 
 
 @pytest.mark.parametrize(("text", "seconds"), [("90s", 90), ("10min", 600), (" 1h 30m", 5400), ("1.5 Hours", 5400)])
@@ -111,9 +121,9 @@ def test_more_time_never_gives_a_smaller_model_and_ends_near_chinchilla():
 
 
 def test_size_writes_a_run_that_fits_the_time_and_trains(sandbox, laptop):
-    printed = sized(sandbox, "6s")
+    printed = sized(sandbox, "5s")
     plan = make_plan(sandbox.project)
-    assert stage_seconds(plan, plan.specs["models/small"], machine_speed.Machine()) == pytest.approx(6, rel=0.05)
+    assert stage_seconds(plan, plan.specs["models/small"], machine_speed.Machine()) == pytest.approx(5, rel=0.01)
     assert "would not help" not in printed and "SmolLM2" in printed
     assert sandbox.build("models/small") == {"gates/models/small", "models/small"}
     snippet = "\n".join(line.strip() for line in printed.splitlines() if line.startswith("  p"))
@@ -165,6 +175,7 @@ def test_values_are_set_in_place_and_comments_stay(tmp_path, before, after):
     ("section", "entry", "key"),
     [
         ("phases", {"from": "small"}, "tokens"),
+        ("phases", {"from": "small", "epochs": 2}, "tokens"),
         ("cooldowns", {"from": "small", "tokens": 1280}, "tokens"),
         ("sft", {"from": "small", "pairs": "data/pairs.jsonl", "epochs": 5000}, "epochs"),
         ("dpo", {"from": "small", "pairs": "data/liked.jsonl", "epochs": 5000}, "epochs"),

@@ -32,15 +32,18 @@ def show_plan(project: Project, measure: bool = False) -> None:
     """List each stage, its state, its size, and the time and memory that it needs. `measure` times the machine anew."""
     plan, statuses = check(project)
     on_cluster = hardware.cluster_has_gpus() and not hardware.gpus()  # This is a login node.
-    times = {} if on_cluster else _times(plan, statuses, Machine(afresh=measure))
+    training = [status for status in statuses.values() if status.forecast and status.forecast.share_left > 0]
+    times = {} if on_cluster else _times(plan, training, Machine(afresh=measure))
     console = Console()
     if not console.is_terminal:
         console.width = 200
     console.print(_stage_table(statuses, times, on_cluster, console))
-    console.print(_work_left(statuses), highlight=False)
+    console.print(_work_left(statuses, training), highlight=False)
     if times:
-        console.print(_total_time(statuses, times), highlight=False)
-    for note in (*_conditions(statuses), *plan.notes, *_kept_defaults(plan)):
+        bound = "about" if len(times) == len(training) else "over"
+        order = ", one model after another" if len(times) > 1 else ""
+        console.print(Text(f"That takes {bound} {rough_duration(sum(times.values()))} on this machine{order}."))
+    for note in (*_conditions(plan, statuses), *plan.notes):
         console.print(Text(note))
     tell(plan, statuses)
     tell_memory(statuses, on_cluster)
@@ -52,36 +55,27 @@ def show_plan(project: Project, measure: bool = False) -> None:
         warn(f"{key}: {cause}")
 
 
-def _times(plan: Plan, statuses: dict[str, StageStatus], machine: Machine) -> dict[str, float]:
+def _times(plan: Plan, training: list[StageStatus], machine: Machine) -> dict[str, float]:
     """Estimate the seconds of each stage that has training left. The plan is of use without them, should that fail."""
     times = {}
-    for stage, status in statuses.items():
-        if status.forecast is None or status.forecast.share_left == 0:
-            continue
+    for status in training:
+        assert status.forecast is not None
         try:
             seconds = stage_seconds(plan, status.spec, machine, status.forecast.share_left)
         except LehrError as error:
-            warn(f"{stage} gets no estimate of its time, nor do later ones: {error}")
+            warn(f"{status.spec.id} gets no estimate of its time, nor do later ones: {error}")
             break
         if seconds is not None:
-            times[stage] = seconds
+            times[status.spec.id] = seconds
     return times
 
 
-def _total_time(statuses: dict[str, StageStatus], times: Mapping[str, float]) -> str:
-    training = [status for status in statuses.values() if status.forecast and status.forecast.share_left > 0]
-    bound = "about" if len(times) == len(training) else "over"
-    order = ", one model after another" if len(times) > 1 else ""
-    return f"That takes {bound} {rough_duration(sum(times.values()))} on this machine{order}."
-
-
-def _work_left(statuses: dict[str, StageStatus]) -> str:
+def _work_left(statuses: dict[str, StageStatus], training: list[StageStatus]) -> str:
     if all(status.state == "cached" for status in statuses.values()):
         shown = [status for status in statuses.values() if not status.spec.settings.get("unused")]
         if all(status.published for status in shown):
             return "Everything is up to date."
         return "The store has every result. Run the pipeline to link them into results/, which takes no training."
-    training = [status for status in statuses.values() if status.forecast and status.forecast.share_left > 0]
     if not training:
         return "Nothing is left to train."
     flops = sum(_sizes_left(status).get("flops", 0) for status in training)
@@ -179,8 +173,8 @@ def _size_cell(sizes: Mapping[str, float], key: str, status: StageStatus) -> str
     return short(sizes[key])
 
 
-def _conditions(statuses: dict[str, StageStatus]) -> Iterator[str]:
-    """Yield what each model's starting step depends on, where a warning does not say so already."""
+def _conditions(plan: Plan, statuses: dict[str, StageStatus]) -> Iterator[str]:
+    """Yield what each model's starting step depends on, where no warning says so, and whose defaults are old."""
     for stage, status in statuses.items():
         forecast = status.forecast
         if forecast is None:
@@ -189,12 +183,8 @@ def _conditions(statuses: dict[str, StageStatus]) -> Iterator[str]:
             yield f"{stage} starts from step {forecast.start:,}, {forecast.caveat}."
         if status.spec.runtime and status.spec.runtime.mirror:
             yield f"{stage} starts later if its mirror has a later checkpoint. The plan does not look there."
-
-
-def _kept_defaults(plan: Plan) -> Iterator[str]:
-    stages = [stage for stage, values in plan.kept.items() if values]
-    if stages:
+    if kept := [stage for stage, values in plan.kept.items() if values]:
         yield (
-            f"These keep the defaults of the lehr that began them, which sources.lock records: {', '.join(stages)}. "
+            f"These keep the defaults of the lehr that began them, which sources.lock records: {', '.join(kept)}. "
             "After `lehr discard`, or an edit that starts it afresh, a stage takes today's."
         )

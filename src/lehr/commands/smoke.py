@@ -27,7 +27,8 @@ from lehr.pipeline.kinds import STAGE_SECTIONS
 from lehr.pipeline.plan.build import make_plan
 from lehr.pipeline.project import Project
 
-_PATHS = {"path", "validation", "pairs", "labels", "languages", "parallel", "include_path"}
+_PATHS = {"path", "validation", "labels", "languages", "parallel", "include_path"}
+_PATHS |= {method.settings.model_fields["pairs"].alias or "pairs" for method in METHODS.values()}
 # These may also be a Hub name or a template, so they count as paths only where such a file exists.
 _PERHAPS_PATHS = {("tokenizers", "from"), ("pretrained", "from"), *((name, "chat_template") for name in METHODS)}
 Values = dict[str, Any]

@@ -11,12 +11,13 @@ from lehr.commands.examples import tokenizer_folder
 from lehr.commands.machine_speed import Machine, Operations, passes, updates
 from lehr.data.io.files import File, is_remote, list_files
 from lehr.data.tokens.tokenizer import Tokenizer
+from lehr.hardware import SCORING_TOKENS, TRAINING_TOKENS
 from lehr.params.methods import METHODS, FineTune, method_of
 from lehr.params.training import TrainingConfig
 from lehr.pipeline.plan import data_specs
 from lehr.pipeline.plan.draft import Plan
 from lehr.pipeline.spec import Spec
-from lehr.pipeline.workload import CPU_TRAINING_TOKENS, SCORING_TOKENS, Workload
+from lehr.pipeline.workload import Workload
 from lehr.train.checkpoint.timeline import Timeline
 
 _FORWARD_SHARE = 1 / 3  # Of a training pass. The backward pass has two products for each of the forward one's.
@@ -61,7 +62,7 @@ def _pretraining(config: TrainingConfig, work: Workload) -> Operations:
     for start, stop in pairwise(edges):
         length = short_length if start < short_until else config.context
         logits = columns if start < sampled_until else vocab_size
-        total += passes(work, batch, length, logits, math.ceil(batch / CPU_TRAINING_TOKENS)) * (stop - start)
+        total += passes(work, batch, length, logits, math.ceil(batch / TRAINING_TOKENS["cpu"])) * (stop - start)
     if config.dropout or (config.recipe and config.average_weights):  # A recipe averages where it expects repeats.
         total = replace(total, activations=total.activations * _DROPOUT_ACTIVATIONS)
     scores = len(Timeline(config.curve, config.marks, None, first).evals)

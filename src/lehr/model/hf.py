@@ -297,8 +297,8 @@ def measure_pretrained(inner: Any) -> Profile:
     flops_per_position = 0
     if hasattr(config, "num_attention_heads"):  # As in PaLM's appendix B.
         # All heads together are as wide as the model, or else as the input of the projection that follows them.
-        projections = [each for name, each in _blocks(inner).named_modules() if name.endswith("attn.o_proj")]
-        channels = fmean([each.in_features for each in projections] or [profile.width])
+        projections = [each for name, each in _blocks(inner).named_modules() if name.endswith("self_attn.o_proj")]
+        channels = fmean([each.in_features for each in projections if isinstance(each, nn.Linear)] or [profile.width])
         flops_per_position = round(12 * channels * _attention_layers(inner))
     return profile.model_copy(update={"attention": ((flops_per_position, None),), "transformers": True})
 

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from lehr.hardware import logit_rows
 from lehr.model.kernels.matmul import linear, outer_sum, product
 
 IGNORE = -100
 """The target of a position that carries no loss."""
 
-_LOGITS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 28}  # On a CPU, what stays in cache. On a GPU, what fills it.
 _PAD_TO = 64  # Tensor cores run much slower on a dimension such as GPT-2's 50,257.
 _MAX_FP16_ROWS = 4096  # A sum over many more rows could overflow fp16, where no loss scale would help.
 
@@ -68,8 +68,7 @@ def _in_place_cross_entropy(
 
 def rows_at_once(head: Tensor) -> int:
     """Return the number of tokens whose logits should exist at one time."""
-    logits_at_once = _LOGITS_AT_ONCE.get(head.device.type, 1 << 24)
-    return max(256, logits_at_once // len(head))
+    return logit_rows(head.device.type, len(head))
 
 
 class _HeadLoss(torch.autograd.Function):

@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lehr import hardware
 from lehr.params.runtime import Runtime
 from lehr.pipeline.memory_limits import memory_of
-
-if TYPE_CHECKING:
-    from lehr.pipeline.plan.build import Plan
+from lehr.pipeline.plan.draft import Plan
 
 _RESOURCES = ("gpu", "gres", "nodes", "tasks", "tasks_per_gpu", "mpi", "mem_mb", "runtime")
 # Threads per process under `threads: auto`. The machine that submits a job knows nothing of the nodes' cores.
@@ -49,7 +47,7 @@ def _cluster_devices(runtime: Runtime) -> int:
 class Launches:
     """The functions of the Snakemake rule that runs torchrun. Its wildcard `stage` is the id of a stage."""
 
-    def __init__(self, plan: "Plan", on_cluster: Callable[[], bool]) -> None:
+    def __init__(self, plan: Plan, on_cluster: Callable[[], bool]) -> None:
         self.plan, self.on_cluster = plan, on_cluster
         plan.on_cluster = on_cluster  # For the warnings at the start. A Snakefile gives it to this class alone.
 

@@ -10,6 +10,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from lehr.hardware import SCORING_TOKENS, TRAINING_TOKENS, logit_rows
 from lehr.params.base import Settings
 from lehr.params.model import Profile
 from lehr.params.runtime import Runtime
@@ -20,10 +21,6 @@ _LIBRARY = 200e6  # What importing transformers adds, or torch's compiler, which
 _GPU_PROCESS = 2e9  # On the host, with CUDA's libraries.
 _GPU_CONTEXT = 1e9  # On the GPU, with the libraries' workspaces.
 _UNFUSED = 1.15  # transformers fuses neither norms nor gates, so it keeps their intermediate values too.
-# The sizes of passes, as training, scoring and the loss choose them. Their modules import torch.
-CPU_TRAINING_TOKENS = 4096
-SCORING_TOKENS = {"cpu": 2048, "gpu": 16_384}
-_LOGITS_AT_ONCE = {"cpu": 1 << 22, "gpu": 1 << 28}
 
 
 def weight_precision(lora: bool, precision: str, runtime: Runtime) -> str:
@@ -86,8 +83,8 @@ class Layout:
 
     @property
     def device(self) -> str:
-        """`gpu` or `cpu`."""
-        return "gpu" if self.on_gpus else "cpu"
+        """The type of its devices, as torch names it."""
+        return "cuda" if self.on_gpus else "cpu"
 
 
 @dataclass(frozen=True)
@@ -232,7 +229,7 @@ def _tokens_a_pass(work: Workload, runtime: Runtime, layout: Layout) -> int:
     share = math.ceil(work.sequences / (layout.processes * runtime.nodes))
     on_cpu = not layout.on_gpus and runtime.accelerator != "mps"
     if runtime.micro_batch == "auto":
-        sequences = max(1, CPU_TRAINING_TOKENS // work.length) if on_cpu else 1
+        sequences = max(1, TRAINING_TOKENS["cpu"] // work.length) if on_cpu else 1
     elif on_cpu or _sharded(runtime, layout):  # A CPU is not told when memory runs out, and FSDP cannot redo a pass.
         sequences = runtime.micro_batch
     else:
@@ -242,8 +239,7 @@ def _tokens_a_pass(work: Workload, runtime: Runtime, layout: Layout) -> int:
 
 def _logits(model: Profile, layout: Layout, tokens: int) -> float:
     """One chunk of logits, with its softmax and its gradient."""
-    rows = max(256, _LOGITS_AT_ONCE[layout.device] // model.vocab_size)
-    return 3 * FP32 * min(rows, tokens) * model.vocab_size
+    return 3 * FP32 * min(logit_rows(layout.device, model.vocab_size), tokens) * model.vocab_size
 
 
 def _scoring_pass(work: Workload, layout: Layout) -> float:

@@ -3,11 +3,8 @@
 import torch
 
 from lehr.errors import LehrError
+from lehr.hardware import TRAINING_TOKENS
 from lehr.params.runtime import Runtime
-
-# Where `micro_batch: auto` starts. A CPU gains nothing from more, and is killed, not told, when memory runs out.
-# Apple's GPU shares its memory with everything else on the machine.
-_TOKENS_PER_PASS = {"cpu": 4096, "cuda": 1 << 17, "mps": 1 << 14}
 
 
 class DoesNotFit(LehrError):
@@ -18,7 +15,7 @@ def first_size(runtime: Runtime, device: torch.device, length: int) -> int:
     """Return the micro-batch size to start from, for sequences of `length` tokens."""
     if runtime.micro_batch != "auto":
         return runtime.micro_batch
-    return max(1, _TOKENS_PER_PASS[device.type] // length)
+    return max(1, TRAINING_TOKENS[device.type] // length)
 
 
 def even_size(limit: int, share: int) -> int:

@@ -57,13 +57,17 @@ class _Resolver:
     def _resolve(self, use: PluginUse, key: str, block: BaseModel) -> PluginUse:
         try:
             plugin = find(_KINDS[key.rpartition(".")[2]], use.model_copy(update={"plugin": None}))
-            settings = _checked_settings(plugin, use)
-            complete = PluginUse(name=use.name, **settings)
-            record = (
-                self._layer(plugin, complete, block) if isinstance(block, Shape) else PluginRecord(code=plugin.code)
-            )
-        except _BadSetting as error:
-            raise problem(f"{key}.{error.args[0]}", error.args[1]) from None
+            schema = plugin.schema
+            with blaming(plugin.file, f"the settings of {plugin.name} must be values that YAML can hold"):
+                try:  # With all defaults filled in, writing one out changes no fingerprint.
+                    settings = schema.model_validate(use.settings).full()
+                except ValidationError as error:
+                    setting, message = explain(dict(error.errors()[0]))
+                    key = f"{key}.{setting}"
+                    raise LehrError(message) from None
+            record = PluginRecord(code=plugin.code)
+            if isinstance(block, Shape):
+                record = self._layer(plugin, PluginUse(name=use.name, **settings), block)
         except LehrError as error:
             raise problem(key, str(error)) from None
         return PluginUse(name=use.name, plugin=record, **settings)
@@ -75,20 +79,6 @@ class _Resolver:
         if key not in self.layers:
             self.layers[key] = examine(plugin, use, shape)
         return self.layers[key]
-
-
-class _BadSetting(LehrError):
-    """Its arguments are the key of one of a plug-in's own settings, and what is wrong with it."""
-
-
-def _checked_settings(plugin: Plugin, use: PluginUse) -> dict[str, Any]:
-    """All of a plug-in's settings, defaults included, so that writing a default out changes no fingerprint."""
-    schema = plugin.schema
-    with blaming(plugin.file, f"the settings of {plugin.name} must be values that YAML can hold"):
-        try:
-            return schema.model_validate(use.settings).full()
-        except ValidationError as error:
-            raise _BadSetting(*explain(dict(error.errors()[0]))) from None
 
 
 def _changed(block: Value, values: dict[str, Any]) -> Value:
