@@ -44,9 +44,9 @@ def test_what_pandoc_writes(tmp_path, extension):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("extension", ["pdf", "docx", "odt", "rtf", "epub", "html"])
-def test_what_libreoffice_writes(tmp_path, extension):
+def test_what_libreoffice_writes(tmp_path, tmp_path_factory, extension):
     source = by_pandoc(tmp_path, "docx" if extension == "odt" else "odt")
-    profile = f"-env:UserInstallation={(tmp_path / 'profile').as_uri()}"
+    profile = f"-env:UserInstallation={(tmp_path_factory.getbasetemp() / 'libreoffice').as_uri()}"  # Slow to make.
     run("soffice", profile, "--headless", "--convert-to", extension, "--outdir", "out", source.name, folder=tmp_path)
     paragraphs = text_of(tmp_path / f"out/book.{extension}").split("\n\n")
     if extension == "html":  # It has the first page's number at its end.

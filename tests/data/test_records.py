@@ -141,6 +141,7 @@ def test_a_bad_row_is_named_or_counted(tmp_path, row):
         ("a.csv", "id,body\n1,a\n", "line 2 has no field 'text'. Its fields are: 'id', 'body'"),
         ("a.json", '[\n{"text": "a"},\n{"text": "b"}', "line 3: .*ends inside an array"),
         ("a.json", '[\n{"text": "a"},\n{"text": b}]', "line 3: this is not valid JSON"),
+        ("a.json", '[\n{"text": "a"}\n{"text": "b"}]', "line 3: .*comma"),
         ("a.jsonl", '{"text": 5}', "line 1: 'text' should be text, not 5"),
         ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("a.parquet", arrow("parquet")[:-20], "cut short"),
@@ -176,10 +177,11 @@ class Trickle(io.StringIO):
         return super().read(min(size, 3))
 
 
-LEAVES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=30)
+STRINGS = st.text('a ,]"\\\n\0é😀', max_size=30)
+LEAVES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | STRINGS
 
 
-@given(st.lists(st.recursive(LEAVES, lambda v: st.lists(v) | st.dictionaries(st.text(max_size=3), v), max_leaves=6)))
+@given(st.lists(st.recursive(LEAVES, lambda v: st.lists(v) | st.dictionaries(STRINGS, v), max_leaves=6)))
 def test_an_array_read_in_chunks_is_what_json_loads(values):
     found = json_values(Trickle(json.dumps(values, indent=1)), File("a", "a", 0), ())
     assert [value for _, value in found] == values

@@ -7,7 +7,8 @@ import re
 import shutil
 
 import pytest
-from helpers import stories, write_jsonl
+from data_helpers import prose
+from helpers import Sandbox, stories, write_jsonl
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -22,11 +23,6 @@ from lehr.pipeline.engines import plan_for_dvc
 from lehr.pipeline.shard_jobs import run_job
 
 GATE = "gates/models/small"
-
-
-def prose(count, seed, words=40):
-    draw = random.Random(seed)
-    return [" ".join(f"w{draw.randrange(5000)}" for _ in range(words)) for _ in range(count)]
 
 
 def put(sandbox, name, texts):
@@ -149,6 +145,7 @@ def test_results_stand_without_the_raw_files(raw):
     raw.set(sources={"notes": {"validation": "4kB"}}).build(GATE)
     shutil.rmtree(raw.root / "data")
     shutil.rmtree(raw.root / ".work")
+    raw = Sandbox(raw.root, raw.params, fill=False)  # This spares hashing lehr's code again.
     assert raw.standings()[GATE].state == "cached"
     with pytest.raises(LehrError, match="needs these files"):
         raw.set(sources={"notes": {"field": "body"}}).standings()

@@ -59,16 +59,17 @@ def test_the_fast_path_gives_the_same_ids(bulk, text):
 @pytest.mark.slow
 def test_both_libraries_class_every_character_alike(tmp_path):
     """With a merge across every border of a character, any difference in splitting shows in the ids."""
-    letters, probes = byte_letters(), ["a", "!", "Ġ", "1"]
-    merges = [(a, b) for probe in probes for each in letters[128:] for a, b in ((probe, each), (each, probe))]
+    letters, neighbours = byte_letters(), ["a", "!", "Ġ", "1"]
+    merges = [(a, b) for next_to in neighbours for each in letters[128:] for a, b in ((next_to, each), (each, next_to))]
     vocabulary = {token: number for number, token in enumerate([*letters, *map("".join, merges)])}
     backend = byte_level(tokenizers.models.BPE(vocabulary, merges))
     backend.add_special_tokens(["<|endoftext|>"])
     backend.save(str(tmp_path / "tokenizer.json"))
     encoder = BulkEncoder(Tokenizer(tmp_path))
     codes = [*range(0xD800), *range(0xE000, 0x34000), *range(0xE0000, 0xE0200)]
-    texts = [f"a{c}!{c}1  {c}a" for c in map(chr, codes) if tokenise._kind(c) != tokenise._TOO_NEW]
-    assert len(texts) > 50_000
+    probes = [f"a{c}!{c}1  {c}a" for c in map(chr, codes) if tokenise._kind(c) != tokenise._TOO_NEW]
+    assert len(probes) > 50_000
+    texts = ["\n".join(probes[start : start + 100]) for start in range(0, len(probes), 100)]
     pairs = zip(texts, encoder.encode(texts), encoder.tokenizer.encode_all(texts), strict=True)
     assert [text for text, fast, slow in pairs if fast.tolist() != slow][:5] == []
 
@@ -174,7 +175,7 @@ def test_a_tokenizer_that_fails_to_load_is_no_guessed_size(sandbox):
 
 
 @pytest.mark.hub
-def test_gpt2_from_the_hub(sandbox):
+def test_gpt2_from_the_hub_is_audited_and_shards_through_tiktoken(sandbox):
     parallel = {"en": "newstest2019-src.eng.txt", "hi": "newstest2019-ref.hin.txt"}
     gpt2 = {
         "from": "openai-community/gpt2",
@@ -184,3 +185,9 @@ def test_gpt2_from_the_hub(sandbox):
     loaded = Tokenizer(sandbox.results / "tokenizers/gpt2")
     assert (loaded.size, loaded.boundary, loaded.encode("Hello world")) == (50257, 50256, [15496, 995])
     assert 7 < sandbox.facts("audits/tokenizers/gpt2")["parity"]["hi"] < 9
+
+    encoder, pick = BulkEncoder(loaded), random.Random(0)
+    odd_bits = [*BITS, *"\u2003\u200b'.,-0"]
+    texts = stories(5) + ["".join(pick.choices(odd_bits, k=40)) for _ in range(500)]
+    assert encoder.fast is not None
+    assert [ids.tolist() for ids in encoder.encode(texts)] == loaded.encode_all(texts)

@@ -72,13 +72,14 @@ def csv_rows(
             yield number, row
         elif not _count_filled(row):
             yield number, None
-        elif len(row) == 1 < len(header) and _CODE_FENCE.fullmatch(row[0]):
+        elif len(row) == 1 and _CODE_FENCE.fullmatch(row[0]) and (len(header) > 1 or _CODE_FENCE.fullmatch(sample[0])):
             yield number, BadRow("this is a Markdown code fence. Delete that line.", "code fence")
         elif _repeats_header(row, header, columns):
             dropped["repeated header"] += 1
         elif _count_filled(row[len(header) :]):
             cause = f"this row has {len(row)} cells, and {'`columns`' if columns else 'the header'} has {len(header)}."
-            yield number, BadRow(f"{cause} Quote text that holds {options['delimiter']!r}.", "too many cells")
+            remedy = f"Quote text that holds {options['delimiter']!r}, or set `csv_delimiter`."
+            yield number, BadRow(f"{cause} {remedy}", "too many cells")
         else:
             yield number, {name: cell for name, cell in zip(header, row, strict=False) if name}
 
@@ -136,12 +137,13 @@ def _layout(sample: list[str], delimiter: str, wanted: Sequence[str], columns: S
 
     header_index, width = (0, len(columns)) if columns else (rows.index(first), len(first))
     table = islice(csv.reader(sample, **options), header_index, _SAMPLE_ROWS)
-    regularity = sum(len(row) >= width and not _count_filled(row[width:]) for row in table if _count_filled(row))
+    regular_rows = [row for row in table if _count_filled(row) and len(row) >= width and not _count_filled(row[width:])]
+    regularity = len(regular_rows) / len(filled_rows)
     if columns:
-        return _Layout(options, 0, (False, regularity / len(filled_rows)))
-    # Any delimiter that does not occur gives one regular column. That loses to a split that fits most rows.
-    share = 0.5 if width == 1 else regularity / len(filled_rows)
-    return _Layout(options, header_index, (_names_any(first, wanted or ["text"]), share))
+        return _Layout(options, 0, (False, regularity))
+    if width == 1:  # Any delimiter that does not occur gives one regular column. That loses to one that fits most rows.
+        regularity = 0.5
+    return _Layout(options, header_index, (_names_any(first, wanted or ["text"]), regularity))
 
 
 def _header(rows: list[list[str]], wanted: Sequence[str]) -> list[str]:

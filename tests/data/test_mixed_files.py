@@ -3,10 +3,10 @@
 import json
 
 import pytest
+from data_helpers import Corpus, write
 from document_helpers import docx, pdf, tarred, word_paragraph, zipped
 from helpers import stories
 
-from lehr.data.corpus.parts import documents
 from lehr.data.io import archives
 from lehr.errors import LehrError
 
@@ -14,18 +14,15 @@ TEXTS = stories(12, seed=3)
 LICENCE = "Copyright the Woodland Trust of Nowhere.\nYou may copy this text if you keep this notice.\nNo warranty.\n"
 
 
-def source(sandbox, files, **settings):
-    """Build a source of these files, and return its documents."""
+def source(root, files, **settings):
+    """Build a source of these files, and of those that are there already."""
     for name, content in files.items():
-        file = sandbox.root / "data/in" / name
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_bytes(content.encode() if isinstance(content, str) else content)
-    sandbox.set(sources={"notes": {"path": "data/in", "validation": 0} | settings}).build("sources/notes")
-    return [text for split in ("train", "validation") for text in documents(sandbox.results / "sources/notes", split)]
+        write(root / "in" / name, content)
+    return Corpus(root, **{"validation": 0} | settings)
 
 
-def left_out(sandbox):
-    lines = (sandbox.results / "sources/notes/dropped.jsonl").read_text().splitlines()
+def left_out(corpus):
+    lines = (corpus.folder / "dropped.jsonl").read_text().splitlines()
     return {row["file"]: row["reason"] for row in map(json.loads, lines)}
 
 
@@ -49,30 +46,28 @@ INSIDE = {
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_an_archive_reads_as_its_folder_would(sandbox, name, content):
-    assert source(sandbox, {name: content}, exclude=["drafts"]) == TEXTS[:3]
-    assert sandbox.facts("sources/notes")["dropped"] == {
-        "archive in an archive": 1,
-        "excluded file": 1,
-        "hidden file": 1,
-    }
-    assert left_out(sandbox) == {f"{name}/inner.zip": "archive in an archive"}
+def test_an_archive_reads_as_its_folder_would(tmp_path, name, content):
+    corpus = source(tmp_path, {name: content}, exclude=["drafts"])
+    assert corpus.train == TEXTS[:3]
+    assert corpus.facts["dropped"] == {"archive in an archive": 1, "excluded file": 1, "hidden file": 1}
+    assert left_out(corpus) == {f"{name}/inner.zip": "archive in an archive"}
 
 
 @pytest.mark.parametrize("packed", [False, True])
-def test_source_code_keeps_its_html(sandbox, packed):
+def test_source_code_keeps_its_html(tmp_path, packed):
     files = {"app.js": "run()", "index.html": "<p>Hello</p>", "style.css": "p {}"}
-    assert source(sandbox, {"a.zip": zipped(files)} if packed else files) == list(files.values())
+    assert source(tmp_path, {"a.zip": zipped(files)} if packed else files).train == list(files.values())
 
 
-def test_a_saved_page_is_no_source_code_for_its_scripts(sandbox):
+def test_a_saved_page_is_no_source_code_for_its_scripts(tmp_path):
     assets = {f"News_files/{number}.js": "track()" for number in range(5)}
-    assert source(sandbox, {"News.html": "<p>Hello</p>"} | assets) == ["Hello"]
+    assert source(tmp_path, {"News.html": "<p>Hello</p>"} | assets).train == ["Hello"]
 
 
-def test_a_lone_book_has_its_end_held_out(sandbox):
+def test_a_lone_book_has_its_end_held_out(tmp_path):
     book = docx("".join(map(word_paragraph, TEXTS)))
-    train, held_out = source(sandbox, {"book.docx": book}, validation=0.1)
+    corpus = source(tmp_path, {"book.docx": book}, validation=0.1)
+    (train,), (held_out,) = corpus.train, corpus.validation
     assert train + held_out == "\n\n".join(TEXTS) and len(held_out) == pytest.approx(len(train) / 9, abs=2)
 
 
@@ -87,10 +82,10 @@ def test_a_lone_book_has_its_end_held_out(sandbox):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_an_archive_that_is_too_large_or_cut_short_is_refused(sandbox, monkeypatch, name, content, cause):
+def test_an_archive_that_is_too_large_or_cut_short_is_refused(tmp_path, monkeypatch, name, content, cause):
     monkeypatch.setattr(archives, "MAX_BYTES", 1000)
     with pytest.raises(LehrError, match=f"{name} .*{cause}"):
-        source(sandbox, {name: content})
+        source(tmp_path, {name: content})
 
 
 BAD = {
@@ -101,13 +96,13 @@ BAD = {
 }
 
 
-def test_all_bad_files_are_named_at_once_and_can_be_skipped(sandbox):
+def test_all_bad_files_are_named_at_once_and_can_be_skipped(tmp_path):
     with pytest.raises(LehrError, match="4 files cannot be read") as raised:
-        source(sandbox, BAD | {"good.txt": TEXTS[0]})
-    places = [line.split()[0].removeprefix("data/in/").rstrip(",") for line in str(raised.value).splitlines()[1:]]
+        source(tmp_path, BAD | {"good.txt": TEXTS[0]})
+    places = [line.split()[0].partition("/in/")[2].rstrip(",") for line in str(raised.value).splitlines()[1:]]
     assert places == ["a.pdf", "b.txt", "c.jsonl", "d.zip/e.docx"]
-    assert source(sandbox, {}, bad_rows="skip") == ["A row.", TEXTS[0]]
-    assert list(left_out(sandbox)) == places
+    corpus = source(tmp_path, {}, bad_rows="skip")
+    assert (corpus.train, list(left_out(corpus))) == (["A row.", TEXTS[0]], places)
 
 
 def test_the_report_names_every_file_that_gave_nothing(sandbox, capsys):
@@ -119,29 +114,34 @@ def test_the_report_names_every_file_that_gave_nothing(sandbox, capsys):
         "photo.jpg": b"\xff\xd8\xff\xe0\0\0",
         "scan.pdf": pdf([[]], image=True),
     }
-    assert source(sandbox, files) == TEXTS[:2]
+    for name, content in files.items():
+        write(sandbox.root / "in" / name, content)
+    sandbox.set(sources={"notes": {"path": "in", "validation": 0}}).build("sources/notes")
+    corpus = source(sandbox.root, {})
+    assert corpus.train == TEXTS[:2]
     reasons = {
         "copy.html": "duplicate",
         "empty.md": "empty",
         "photo.jpg": "binary file",
         "scan.pdf": "scan with no text",
     }
-    assert left_out(sandbox) == reasons
+    assert left_out(corpus) == reasons
     printed = capsys.readouterr().err
     assert "sources/notes: read 2 files (1 text, 1 docx) as 2 documents" in printed
     assert all(f"left out, {reason}: {name}" in printed for name, reason in reasons.items())
 
 
-def test_recurring_lines_go_and_short_ones_that_recur_by_chance_stay(sandbox):
+def test_recurring_lines_go_and_short_ones_that_recur_by_chance_stay(tmp_path):
     bodies = [f"{text}\nYes.\n{text.upper()}" for text in TEXTS]
     files = {f"{number:02}.txt": f"{LICENCE}\n{body}" for number, body in enumerate(bodies)}
-    assert source(sandbox, files, recurring_lines=12) == bodies
-    assert sandbox.facts("sources/notes")["dropped"] == {"recurring line": 36}
-    assert source(sandbox, {}, recurring_lines=13) == list(files.values())
+    corpus = source(tmp_path, files, recurring_lines=12)
+    assert (corpus.train, corpus.facts["dropped"]) == (bodies, {"recurring line": 36})
+    assert source(tmp_path, {}, recurring_lines=13).train == list(files.values())
 
 
-def test_many_drafts_of_one_text_leave_it_once(sandbox):
+def test_many_drafts_of_one_text_leave_it_once(tmp_path):
     essay = "\n".join(TEXTS)
     files = {f"{number}.txt": f"{essay}\nDraft {number}" for number in range(5)} | {"last.txt": essay}
-    assert source(sandbox, files, recurring_lines=3) == [files["0.txt"], *(f"Draft {number}" for number in range(1, 5))]
-    assert left_out(sandbox) == {"last.txt": "only recurring lines"}
+    corpus = source(tmp_path, files, recurring_lines=3)
+    assert corpus.train == [files["0.txt"], *(f"Draft {number}" for number in range(1, 5))]
+    assert left_out(corpus) == {"last.txt": "only recurring lines"}
