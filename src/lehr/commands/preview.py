@@ -36,7 +36,7 @@ def load_newest(project: Project, model: str, device: str | None, plugins: Seque
         return load(model, device, plugins)
     if attempt.running and "training" in attempt.record:
         _request_checkpoint(attempt)
-    if not (attempt.checkpoints() and "training" in attempt.record):
+    if not (attempt.saved and "training" in attempt.record):
         if (project.folder(f"models/{model}") / MANIFEST).exists():  # It has finished meanwhile.
             return load(model, device, plugins)
         raise LehrError(f"{model} has saved no weights yet. `lehr status` shows how far it is.")
@@ -68,7 +68,7 @@ def _from_checkpoint(project: Project, attempt: Unfinished, device: torch.device
         model = load_model(origin)
     if training.get("lora"):
         add_adapters(model, Lora(**training["lora"]))
-    newest = attempt.checkpoints()[-1]
+    newest = attempt.saved[-1]
     # The job may delete the checkpoint at any moment, and links keep its files.
     with tempfile.TemporaryDirectory(dir=project.work) as scratch:
         checkpoint = Checkpoint(Path(scratch) / newest.name)

@@ -24,8 +24,8 @@ class Reading(Settings):
     """How to read files. Every entry that names files of text or records has these settings."""
 
     format: Literal["auto", "text", "lines", "jsonl", "json", "csv", "tsv", "parquet", "arrow"] = "auto"
-    """`auto` goes by each file's extension, or by its start if it has none. `text` is one record a file, with
-    any markup as it is, and `lines` is one a line."""
+    """`auto` goes by each file's extension, or by its start if it has none. `text` is one record per file, with
+    any markup as it is, and `lines` is one per line."""
     encoding: str = "utf-8"
     """The encoding of files that have no byte-order mark, such as `cp1252`."""
     csv_delimiter: str | None = Field(None, min_length=1, max_length=1)

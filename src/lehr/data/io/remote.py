@@ -52,7 +52,6 @@ _VERSION_KEYS = (
 DATED = "Last-Modified: "
 """Starts the version of a web file for which the server tells only a date."""
 
-
 Chunks = Generator[bytes, None, None]
 """A file's bytes from some position to its end. Closing the generator hangs up."""
 
@@ -164,13 +163,14 @@ def _url_of(entry_path: str, listed_url: str) -> str:
 
 def current_version(url: str) -> str:
     """Return a file's version, as `listing` would give it now."""
-    return _version(_info(url))
+    _, _, info = _look_up(url)
+    return _version(info)
 
 
-def _info(url: str) -> dict[str, Any]:
+def _look_up(url: str) -> tuple[Any, str, dict[str, Any]]:
     with translated(url):
         file_system, path = file_system_of(url)
-        return file_system.info(path)
+        return file_system, path, file_system.info(path)
 
 
 def _version(info: dict[str, Any]) -> str:
@@ -225,7 +225,7 @@ class Download(_Seekable):
         self.unread = memoryview(b"")
         """The rest of the last chunk."""
         self.unread_position = 0
-        info = retrying(DOWNLOAD_ATTEMPTS)(_info, url)
+        self.file_system, self.path, info = retrying(DOWNLOAD_ATTEMPTS)(_look_up, url)
         self.version = _version(info)
         super().__init__(info.get("size"))
 
@@ -263,13 +263,12 @@ class Download(_Seekable):
     def _request(self, start: int) -> Chunks:
         if start and current_version(self.url) != self.version:  # The halves of two files must not be joined.
             raise LehrError(f"{self.url} changed while it was being read. Run `lehr repin` to take it as it is now.")
-        file_system, path = file_system_of(self.url)
         if self.url.startswith("hf://"):
-            return _hub_chunks(file_system, path, start)
+            return _hub_chunks(self.file_system, self.path, start)
         if self.url.startswith(WEB):
             # No size may mean that the server compresses the file, and a range would then count compressed bytes.
-            return _web_chunks(file_system, path, start, ask_for_range=self.size is not None)
-        return _fsspec_chunks(file_system, path, start)
+            return _web_chunks(self.file_system, self.path, start, ask_for_range=self.size is not None)
+        return _fsspec_chunks(self.file_system, self.path, start)
 
     def _hang_up(self) -> None:
         if self.chunks is not None:

@@ -32,7 +32,8 @@ _MAX_BATCH_ROWS = 1024
 class _Layout(NamedTuple):
     """One way to read a table."""
 
-    csv_options: dict[str, Any]
+    options: dict[str, Any]
+    """For `csv.reader`."""
     header_index: int
     """The number of rows above the header."""
     fit: tuple[bool, float]

@@ -130,6 +130,3 @@ class RemoteShard:
         with self.cache.open(self.number) as file:
             file.seek(start * self.dtype.itemsize)
             return np.frombuffer(file.read((stop - start) * self.dtype.itemsize), self.dtype)
-
-
-Rotation = ShardCache  # MOVED
