@@ -94,7 +94,7 @@ def simulate(
 
 def _train(folder, spec, outline, status, parent):
     facts = {"parameters": outline.parameters, "flops_per_token": outline.flops_per_token, "train_seconds": 1.5}
-    facts["non_embedding_parameters"] = outline.shape.non_embedding_parameters()
+    facts["non_embedding_parameters"] = outline.profile.non_embedding_parameters
     if spec.kind == "sft":
         facts |= {"own_tokens": 500, "cooled": True, "seen": parent.facts["seen"] / 2}
         facts["completion_loss"] = {"before": 5.0, "after": 2.0}

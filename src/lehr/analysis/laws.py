@@ -15,6 +15,7 @@ from lehr.analysis.ladder import Ladder, Point, listed
 from lehr.analysis.recipe import LENGTHS, SIZE, Recipe, Step, decay_share, factors, identity, is_chosen, shown
 from lehr.analysis.scaling_fit import Fit, Undetermined
 from lehr.analysis.summary import Model, NoFit, Optimum, Run, ScalingLaw, Summary
+from lehr.model.profiles import non_embedding_parameters, profile_of
 from lehr.params.model import Shape
 
 _WIDTH_STEP = 8
@@ -141,7 +142,7 @@ def nearest_run(optimum: Optimum, fit: Fit, family: "ShapeFamily", models: Mappi
     """Turn an optimum into a shape and a length, in the manner of the law's own run of the nearest size."""
     shape, name = family.shape_for(optimum.parameters.value), family.closest_member(optimum.parameters.value)
     like, settings = models[name], models[name].settings
-    flops_per_token = shape.flops_per_token(family.vocab_size)
+    flops_per_token = profile_of(shape, family.vocab_size).flops_per_token(shape.context)
     affordable = min(optimum.flops / flops_per_token, fit.most_tokens)
     tokens = max(settings["batch_tokens"], int(float(f"{affordable:.3g}")))
     decay = decay_share((Step("pretraining", settings),))
@@ -178,15 +179,16 @@ class ShapeFamily:
                 shape = shapes[name] = Shape.model_validate(block)
             except ValidationError:
                 return None
-            if shape.mixer or shape.mlp or shape.non_embedding_parameters() != model.non_embedding_parameters:
+            if shape.mixer or shape.mlp or non_embedding_parameters(shape) != model.non_embedding_parameters:
                 return None
-        embeddings = (model.parameters or 0) - shape.non_embedding_parameters()
+        embeddings = (model.parameters or 0) - non_embedding_parameters(shape)
         tables = 1 if shape.tied_embeddings else 2
         return cls(shapes, embeddings // (tables * shape.width), with_embeddings=law.parameters == "all")
 
     def size(self, shape: Shape) -> int:
         """Count a shape's parameters as the law does."""
-        return shape.parameters(self.vocab_size) if self.with_embeddings else shape.non_embedding_parameters()
+        profile = profile_of(shape, self.vocab_size)
+        return profile.parameters if self.with_embeddings else profile.non_embedding_parameters
 
     def closest_member(self, size: float) -> str:
         """Name the one of the ladder's own shapes that is nearest to a size."""

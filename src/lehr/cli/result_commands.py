@@ -82,7 +82,7 @@ def dashboard(
     out: Annotated[Path, typer.Option("--out", "-o", help="The page to write.")] = Path("dashboard.html"),
 ) -> None:
     """Draw the dashboard from summaries alone or, while this project trains, from how far it has come."""
-    from lehr.commands.live_summary import summary_so_far
+    from lehr.commands.status import summary_so_far
     from lehr.report.dashboard import read_named, write_page
 
     so_far = None if summaries else summary_so_far(Project.here())

@@ -1,6 +1,7 @@
 """The Python API's three verbs: build a project, score a model, and take the results as a table."""
 
 import io
+import json
 import os
 import signal
 import subprocess
@@ -63,7 +64,7 @@ def build(
 def _write_params(root: Path, params: dict[str, Any]) -> None:
     check_params(params, "params")
     text = io.StringIO()
-    YAML(typ="rt").dump(_plain(params), text)
+    YAML(typ="rt").dump(json.loads(json.dumps(params, default=_plain)), text)  # A shared value would be an anchor.
     file = root / "params.yaml"
     if not file.exists():
         init_project(root)
@@ -73,14 +74,10 @@ def _write_params(root: Path, params: dict[str, Any]) -> None:
 
 
 def _plain(value: Any) -> Any:
-    """Copy a value into plain dictionaries and lists. One that occurs twice would else be written as an anchor."""
-    if isinstance(value, Mapping):
-        return {key: _plain(inner) for key, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(inner) for inner in value]
-    if isinstance(value, Path):
-        return str(value)
-    return value.item() if hasattr(value, "item") else value  # A NumPy number.
+    """Convert a NumPy number, a mapping or a path to what JSON has."""
+    if hasattr(value, "item"):
+        return value.item()
+    return dict(value) if isinstance(value, Mapping) else str(value)
 
 
 def score(model: "str | Path | Speaker", text: str | Iterable[str], context: int | None = None) -> dict[str, Any]:

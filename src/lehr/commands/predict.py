@@ -110,12 +110,12 @@ class Predictor:
         for name in names:
             if name not in known:
                 raise LehrError(f"params.yaml has no run or cooldown '{name}' to predict. {nearest(name, known)}")
-            config, model = lineage.configs[name], plan.models[name]
-            if model.shape is None or model.parameters is None:
+            config, profile = lineage.configs[name], plan.models[name].profile
+            if profile is None:
                 raise LehrError(
                     f"the size of {name} is not known until its tokenizer is pinned. Run `lehr plan` online."
                 )
-            size = model.shape.non_embedding_parameters() if self.table.size.startswith("non") else model.parameters
+            size = profile.non_embedding_parameters if self.table.size.startswith("non") else profile.parameters
             notes = []
             if law and summary:
                 recipe = shared_part(lineage.last_step(name), summary.may_vary)

@@ -1,15 +1,19 @@
-"""`lehr status`: each model's progress, latest scores and time left."""
+"""How far a project has come: as text for `lehr status`, and as a summary for `lehr dashboard`."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
+from lehr.analysis.summary import Summary
 from lehr.commands.unfinished import Unfinished, unfinished_work
 from lehr.console import duration, named_scores, short
 from lehr.disk import read_json
+from lehr.errors import LehrError
 from lehr.pipeline.plan.build import make_plan
-from lehr.pipeline.project import Project
+from lehr.pipeline.project import REPORT, Project
 from lehr.pipeline.stage_status import StageStatus, stage_statuses
+from lehr.report.summarise import Stage, summarise
 
 
 class _Line(NamedTuple):
@@ -50,10 +54,14 @@ def _is_model(stage: str) -> bool:
     return stage.startswith("models/")
 
 
+def _is_under_way(status: StageStatus, attempt: Unfinished) -> bool:
+    """Whether an attempt has trained some of a stage as that is planned now, and the stage has no result."""
+    return bool(not status.artefact and status.entry and attempt.entry == status.entry.folder and attempt.last_rows)
+
+
 def _line(status: StageStatus, statuses: Mapping[str, StageStatus], attempt: Unfinished | None) -> _Line:
     name = status.spec.name
-    is_planned_attempt = attempt is not None and status.entry is not None and attempt.entry == status.entry.folder
-    if attempt is not None and (attempt.running or (is_planned_attempt and attempt.last_rows and not status.artefact)):
+    if attempt and (attempt.running or _is_under_way(status, attempt)):
         return _of_attempt(attempt)
     if status.artefact is None:
         return _Line(name, "waiting")
@@ -94,3 +102,45 @@ def _aligned(lines: list[_Line]) -> list[str]:
     columns = [column for column in zip(*lines, strict=True) if any(column[1:])]
     padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
     return ["  ".join(cells).rstrip() for cells in zip(*padded, strict=True)]
+
+
+def summary_so_far(project: Project) -> Summary | None:
+    """Summarise the finished models and those that are training. Returns None if results/summary.json is as new."""
+    stored = project.results / "summary.json"
+    unfinished = unfinished_work(project)
+    written = stored.stat().st_mtime if stored.exists() else 0
+    has_news = any(attempt.running or attempt.last_written > written for attempt in unfinished.values())
+    if not (project.root / "params.yaml").exists() or (stored.exists() and not has_news):
+        return None
+    plan = make_plan(project)
+    statuses = stage_statuses(project, plan)
+    if statuses[REPORT].published:
+        return None
+
+    built = {stage: status.artefact for stage, status in statuses.items() if status.artefact}
+    stages = {stage: Stage.of(result.folder, result.manifest) for stage, result in built.items()}
+    sections = {}
+    for section, name, _ in plan.params.models():
+        status, attempt = statuses[f"models/{name}"], unfinished.get(f"models/{name}")
+        if attempt and _is_under_way(status, attempt) and "training" in attempt.record:
+            stages[status.spec.id] = _in_progress(status, attempt)
+        if status.spec.id in stages:
+            sections[name] = section
+            scores = plan.specs[f"evals/{name}"]
+            stages.setdefault(scores.id, Stage(Path(), scores.essence(), "waiting", {}))
+    if not sections:
+        raise LehrError("no model has begun to train, so there is nothing to draw yet. `lehr status` shows the state.")
+    return summarise(stages, sections, plan.params.report)
+
+
+def _in_progress(status: StageStatus, attempt: Unfinished) -> Stage:
+    training, row = attempt.record["training"], attempt.last_rows[-1]
+    own_tokens = max(0, row["tokens"] - training["tokens_before"])
+    facts = training["sizes"] | {
+        "steps": row["step"],
+        "own_tokens": own_tokens,
+        "own_flops": own_tokens * training["sizes"]["flops_per_token"],
+        "cooled": False,
+        "reason": f"at step {row['step']:,} of {training['steps']:,}",
+    }
+    return Stage(attempt.folder, status.spec.essence(), "training" if attempt.running else "stopped", facts)

@@ -35,8 +35,7 @@ def sweep(project: Project, axes: Sequence[str], origin: str | None, prefix: str
     values = read_yaml(project.root / "params.yaml")
     check_params(values)
     ladder = [budget.strip() for budget in budgets.split(",") if budget.strip()]
-    base = _base_run(values, origin)
-    runs = _grid_runs(_grid(axes, ladder), base, prefix or origin)
+    runs = _grid(axes, ladder, _base_run(values, origin), prefix or origin)
     if any(axis.startswith(("tokenizer", "mixture")) for axis in axes):
         runs = _equally_sized(project, values, runs)
     cooldowns = _add_ladder(project, values, runs, ladder) if ladder else {}
@@ -47,15 +46,29 @@ def add_models(project: Project, runs: dict[str, Any], cooldowns: dict[str, Any]
     """Write those of some runs and cooldowns into params.yaml that it lacks, and return what to print."""
     file = project.root / "params.yaml"
     values = read_yaml(file)
-    new = {"runs": _missing(values, "runs", runs), "cooldowns": _missing(values, "cooldowns", cooldowns)}
+    new: dict[str, dict[str, Any]] = {}
+    for section, entries in (("runs", runs), ("cooldowns", cooldowns)):
+        existing = values.get(section) or {}
+        for name, entry in entries.items():
+            if name not in existing:
+                new.setdefault(section, {})[name] = entry
+            elif existing[name] != entry:
+                raise LehrError(
+                    f"{section}.{name} exists already, with other settings. Choose another name with --name."
+                )
     specs = _plan(project, values, new).specs
-    new_models = [*new["runs"], *new["cooldowns"]]
-    if not new_models:
+    if not new:
         return "params.yaml has all of these runs already."
-    flops = sum(specs[f"models/{name}"].estimate.get("flops", 0) for name in new_models)
     if not dry_run:
         add_entries(file, new)
-    return _summary(new, flops, dry_run)
+
+    lines, counts, flops = [], [], 0.0
+    for section, entries in new.items():
+        lines += [f"{section}:", *(f"  {name}: {flow(entry)}" for name, entry in entries.items())]
+        counts.append(f"{len(entries)} {section if len(entries) > 1 else section.removesuffix('s')}")
+        flops += sum(specs[f"models/{name}"].estimate.get("flops", 0) for name in entries)
+    verb = "Would add" if dry_run else "Added"
+    return "\n".join([*lines, f"# {verb} {' and '.join(counts)} to params.yaml: {flops:.2g} FLOPs."])
 
 
 def resized_run(project: Project, origin: str, sizes: dict[str, Any], decay: float | None) -> dict[str, Any]:
@@ -81,8 +94,7 @@ def _base_run(values: dict[str, Any], origin: str | None) -> dict[str, Any]:
         raise LehrError(f"--from: there is no run '{origin}'. {nearest(origin, existing)}")
     base = dict(existing.get(origin) or {})
     base.pop("branch_points", None)
-    defaults = values.get("defaults") or {}
-    if defaults.get("branch_points"):
+    if (values.get("defaults") or {}).get("branch_points"):
         base["branch_points"] = []
     return base
 
@@ -103,23 +115,17 @@ def _equally_sized(project: Project, values: dict[str, Any], runs: dict[str, Any
     return equal
 
 
-def _grid(axes: Sequence[str], ladder: list[str]) -> list[list[Level]]:
-    """Parse each axis into its levels, and refuse a grid that repeats a key or is too large."""
+def _grid(axes: Sequence[str], ladder: list[str], base: dict[str, Any], prefix: str | None) -> dict[str, Any]:
+    """Return a run's settings for each cell of the grid, by the run's name."""
     grid = [_levels(axis) for axis in axes]
-    keys = [axis.partition("=")[0] for axis in axes]
-    repeated = [key for key in keys if keys.count(key) > 1]
-    if ladder and "tokens" in keys:
-        repeated.append("tokens")
-    if repeated:
-        raise LehrError(f"{repeated[0]} is given twice. List all of its values in one place.")
+    keys = [axis.partition("=")[0] for axis in axes] + (["tokens"] if ladder else [])
+    for key in keys:
+        if keys.count(key) > 1:
+            raise LehrError(f"{key} is given twice. List all of its values in one place.")
     count = math.prod(map(len, grid)) * max(1, len(ladder))
     if count > MOST_MODELS:
         raise LehrError(f"that is {count:,} models, and the limit is {MOST_MODELS:,} a sweep.")
-    return grid
 
-
-def _grid_runs(grid: list[list[Level]], base: dict[str, Any], prefix: str | None) -> dict[str, Any]:
-    """Return a run's settings for each cell of the grid, by the run's name."""
     runs: dict[str, Any] = {}
     for cell in product(*grid):
         labels = [label for label, _ in cell]
@@ -144,31 +150,6 @@ def _with_plugin_blocks(run: dict[str, Any], settings: dict[str, Any]) -> dict[s
         elif isinstance(inner, dict) and isinstance(run.get(key), str) and key in _PLUGIN_KEYS:
             result[key] = {"name": run[key]}
     return result
-
-
-def _missing(values: dict[str, Any], section: str, entries: dict[str, Any]) -> dict[str, Any]:
-    """Return the entries that a section of params.yaml lacks. A name that it uses for other settings is an error."""
-    existing = values.get(section) or {}
-    for name, entry in entries.items():
-        if name in existing and existing[name] != entry:
-            raise LehrError(f"{section}.{name} exists already, with other settings. Choose another name with --name.")
-    return {name: entry for name, entry in entries.items() if name not in existing}
-
-
-def _summary(new: dict[str, dict[str, Any]], flops: float, dry_run: bool) -> str:
-    """Show the new entries as YAML, with a closing comment that counts them."""
-    lines = []
-    counts = []
-    for section, entries in new.items():
-        if not entries:
-            continue
-        lines.append(f"{section}:")
-        lines += [f"  {name}: {flow(entry)}" for name, entry in entries.items()]
-        noun = section if len(entries) > 1 else section.removesuffix("s")
-        counts.append(f"{len(entries)} {noun}")
-    verb = "Would add" if dry_run else "Added"
-    lines.append(f"# {verb} {' and '.join(counts)} to params.yaml: {flops:.2g} FLOPs.")
-    return "\n".join(lines)
 
 
 def _plan(project: Project, values: dict[str, Any], new: dict[str, dict[str, Any]]) -> Plan:
@@ -244,10 +225,7 @@ def _size_level(size: str) -> Level:
     if not re.fullmatch(r"\d+x\d+(x\d+)?", size):
         raise LehrError(f"size: '{size}' is not LAYERSxWIDTH or LAYERSxWIDTHxHEADS, such as 4x128.")
     shape = dict(zip(("layers", "width", "heads"), map(int, size.split("x")), strict=False))
-    label = f"l{shape['layers']}w{shape['width']}"
-    if "heads" in shape:
-        label += f"h{shape['heads']}"
-    return label, {"model": shape}
+    return "".join(f"{key[0]}{count}" for key, count in shape.items()), {"model": shape}
 
 
 def _level(key: str, value: Any) -> Level:
@@ -264,21 +242,15 @@ def _parse_mixture(text: str) -> dict[str, Any]:
     mixture = {}
     for part in text.split("+"):
         source, _, weight = part.strip().partition(":")
-        if re.fullmatch(r"[\d.]+", weight):
-            mixture[source] = YAML(typ="safe", pure=True).load(weight)
-        else:
-            mixture[source] = weight or 1
+        mixture[source] = YAML(typ="safe", pure=True).load(weight) if re.fullmatch(r"[\d.]+", weight) else weight or 1
     return mixture
 
 
 def _label(key: str, value: Any) -> str:
     """Name a level: a block by its keys and values, a word by itself, and anything else by its key and value."""
     if isinstance(value, dict):
-        parts = []
-        for name, setting in value.items():
-            is_default_weight = key == "mixture" and setting == 1
-            parts.append(str(name) if is_default_weight else f"{name}{setting}")
-        return "_".join(parts)
+        # A mixture's weight of 1 goes without saying.
+        return "_".join(str(name) if (key, each) == ("mixture", 1) else f"{name}{each}" for name, each in value.items())
     if isinstance(value, str) and value[:1].isalpha():
         return value
     last_key = key.rpartition(".")[2]

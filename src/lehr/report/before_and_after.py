@@ -8,7 +8,7 @@ from lehr.analysis.scores import UNITS
 from lehr.analysis.summary import HELD_OUT, AgainstParent, Change, Model, Summary, own_scores
 from lehr.console import printable
 from lehr.params.methods import METHODS
-from lehr.report.layout import Answer, Table, text_columns, written, written_range
+from lehr.report.layout import Answer, Column, Table, written, written_range
 
 _MOST_DETAILED = 2  # In the terminal. A sweep may have dozens.
 _MOST_SCORES = 2  # Of those gained, and of those lost, in a headline.
@@ -87,7 +87,7 @@ def parents_table(summary: Summary) -> Table:
             row[key] = "; ".join(f"{score} {_from_to(changes[score], 2, with_unit=False)}" for score in scores)
         rows.append(row | {"not measured": ", ".join(against.not_measured)})
     caption = "Each is set against its parent on items that neither trained on. Texts are scored in bits per byte."
-    return Table(text_columns("model", "parent", "outcome", "gained", "forgot", "not measured"), rows, caption)
+    return Table(Column.texts("model", "parent", "outcome", "gained", "forgot", "not measured"), rows, caption)
 
 
 def caveats(against: AgainstParent) -> list[str]:

@@ -20,7 +20,7 @@ from lehr.errors import LehrError
 from lehr.report import charts, scaling
 from lehr.report.answers import answers_of
 from lehr.report.before_and_after import caveats, own_estimates, own_label, trained_further
-from lehr.report.layout import Answer
+from lehr.report.layout import Answer, Table
 from lehr.report.rankings import experiments_answer
 from lehr.report.summary_file import MALFORMED, load_summary, load_with_text, revealed, with_settings
 from lehr.report.tables import groups_table
@@ -34,7 +34,9 @@ def page(summaries: Mapping[str, Summary]) -> str:
     """Build the page for some summaries, which are given by their labels."""
     scripts = {"vega": _vega(), "script": "\n".join(_read(f"{name}.js") for name in _SCRIPTS)}
     hashes = [base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts.values()]
-    data = json.dumps(page_data(summaries), allow_nan=False, separators=(",", ":"))
+    data = json.dumps(page_data(summaries), allow_nan=False, separators=(",", ":"), default=_as_json)
+    # Experiments' settings were compared by their digests, since a summary from git has nothing else.
+    data = with_settings(data, summaries.values())
     parts = {
         "style": _read("style.css"),
         **scripts,
@@ -83,15 +85,12 @@ def page_data(summaries: Mapping[str, Summary]) -> dict[str, Any]:
     if len(sound) < 2:
         return {"studies": studies, "ranking": None}
     answer = experiments_answer(sound)
-    ranking = _answer(answer, charts=[])
-    if answer.table:
-        ranking |= {
-            "charts": [vars(charts.experiments_chart(answer.table))],
-            "winner": answer.table.records[0]["experiment"],
-        }
-    # Settings were compared by their digests, since a summary from git has nothing else.
-    known = {key: text for each in sound.values() for key, text in each.private.get("settings", {}).items()}
-    return {"studies": studies, "ranking": with_settings(ranking, known)}
+    ranking = vars(answer) | {"charts": [charts.experiments_chart(answer.table)] if answer.table else []}
+    return {"studies": studies, "ranking": ranking}
+
+
+def _as_json(value: Any) -> Any:
+    return value.for_page() if isinstance(value, Table) else vars(value)
 
 
 def _study(summary: Summary) -> dict[str, Any]:
@@ -106,35 +105,30 @@ def _study(summary: Summary) -> dict[str, Any]:
             "summary": slim,
             "answers": [_with_charts(summary, answer) for answer in answers_of(summary)],
             "laws": [_law(summary, number) for number in range(1, len(summary.laws) + 1)],
-            "curves": [[label, list(map(vars, group))] for label, group in charts.curve_charts(summary).items()],
-            "groups": groups_table(summary).for_page(),
+            "curves": list(charts.curve_charts(summary).items()),
+            "groups": groups_table(summary),
         }
     except MALFORMED as error:  # The page shows the parts that it can.
         return {"summary": slim, "error": f"{type(error).__name__}: {error}", "answers": [], "laws": [], "curves": []}
 
 
-def _answer(answer: Answer, **more: Any) -> dict[str, Any]:
-    return vars(answer) | {"table": answer.table and answer.table.for_page(), **more}
-
-
 def _with_charts(summary: Summary, answer: Answer) -> dict[str, Any]:
+    shown = dict(vars(answer))
     if answer.kind == "sweep":
         (sweep,) = [each for each in summary.sweeps if each.factor == answer.factor]
-        return _answer(
-            answer, charts=[[score, vars(each)] for score, each in charts.sweep_charts(summary, sweep).items()]
-        )
-    if answer.kind == "tuning":
-        models = [
+        shown["charts"] = list(charts.sweep_charts(summary, sweep).items())
+    elif answer.kind == "tuning":
+        shown["charts"] = charts.fine_tune_charts(summary)
+        shown["models"] = [
             [name, own_estimates(summary.models[name]) + caveats(against), own_label(summary.models[name])]
             for name, against in trained_further(summary).items()
         ]
-        return _answer(answer, charts=list(map(vars, charts.fine_tune_charts(summary))), models=models)
-    return _answer(answer)
+    return shown
 
 
 def _law(summary: Summary, number: int) -> dict[str, Any]:
     law = summary.laws[number - 1]
-    shown = _answer(scaling.law_answer(law), charts=list(map(vars, charts.law_charts(summary, number))))
+    shown = vars(scaling.law_answer(law)) | {"charts": charts.law_charts(summary, number)}
     if isinstance(law.fit, LawFit) and law.fit.verdict == "pinned":
         ahead = [optimum for optimum in law.frontier if optimum.times > 0.99]
         shown["budgets"] = [{"times": optimum.times, "lines": scaling.advice_lines(optimum)} for optimum in ahead]

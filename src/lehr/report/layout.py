@@ -25,9 +25,7 @@ _LATEX_ESCAPES = {
     "±": r"$\pm$",
     "×": r"$\times$",
     # At the start of a row, these would be read as options of the line break before it.
-    "[": "{[}",
-    "]": "{]}",
-    "*": "{*}",
+    **{character: f"{{{character}}}" for character in "[]*"},
     **{character: f"\\{character}" for character in "&%$#_{}"},
 }
 
@@ -47,25 +45,25 @@ class Column:
             return one_line(record.get(self.key) or "")
         return "-" if record.get(self.key) is None else self.write(record)
 
+    @classmethod
+    def texts(cls, *keys: str) -> list["Column"]:
+        """Return columns of text that have their keys for headings."""
+        return [cls(key, key) for key in keys]
 
-def figure(heading: str, key: str, write: Callable[[Any], str]) -> Column:
-    """Return a column that shows one number of each record."""
-    return Column(heading, key, lambda record: write(record[key]))
+    @classmethod
+    def figure(cls, key: str, write: Callable[[Any], str], heading: str = "") -> "Column":
+        """Return a column that shows one number of each record."""
+        return cls(heading or key, key, lambda record: write(record[key]))
 
+    @classmethod
+    def score(cls, heading: str, key: str, sign: str = "") -> "Column":
+        """Return a column of scores or, with the sign `+`, of differences, each in its record's `measure`."""
+        return cls(heading, key, lambda record: written(record[key], record["measure"], sign))
 
-def text_columns(*keys: str) -> list[Column]:
-    """Return columns of text that have their keys for headings."""
-    return [Column(key, key) for key in keys]
-
-
-def score_column(heading: str, key: str, sign: str = "") -> Column:
-    """Return a column of scores or, with the sign `+`, of differences, each in its record's `measure`."""
-    return Column(heading, key, lambda record: written(record[key], record["measure"], sign))
-
-
-def interval_column(sign: str = "") -> Column:
-    """Return the column of records' intervals from `low` to `high`."""
-    return Column("95% interval", "low", lambda each: written_range(each["low"], each["high"], each["measure"], sign))
+    @classmethod
+    def interval(cls, sign: str = "") -> "Column":
+        """Return the column of records' intervals from `low` to `high`."""
+        return cls("95% interval", "low", lambda each: written_range(each["low"], each["high"], each["measure"], sign))
 
 
 @dataclass(frozen=True)

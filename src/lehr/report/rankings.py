@@ -11,20 +11,7 @@ from lehr.analysis.scores import MEASURES, UNITS
 from lehr.analysis.summary import BEST, NOT_RANKED, UNTESTED, Change, Place, Series, Summary, Sweep, own_scores
 from lehr.analysis.verdict import Candidate, Group, challengers, group_of, mean_of, rank
 from lehr.params.methods import METHODS
-from lehr.report.layout import (
-    Answer,
-    Column,
-    Record,
-    Table,
-    figure,
-    first_few,
-    interval_column,
-    score_column,
-    score_title,
-    text_columns,
-    written,
-    written_range,
-)
+from lehr.report.layout import Answer, Column, Record, Table, first_few, score_title, written, written_range
 
 _MOST_DIFFERENCES = 3
 _MOST_CHARACTERS = 40  # Of one value, which may be a whole template.
@@ -75,8 +62,8 @@ def _row(place: Place, **labels: Any) -> Record:
 
 def _table(rows: Sequence[Record], score: str | None, before: Sequence[Column], after: Column) -> Table:
     """Return the table of some rows, with further columns before and after those that every ranking has."""
-    columns = [figure("seeds", "seeds", str), score_column("mean", "mean")]
-    columns += [score_column("from the best", "difference", "+"), interval_column("+"), Column("verdict", "verdict")]
+    columns = [Column.figure("seeds", str), Column.score("mean", "mean")]
+    columns += [Column.score("from the best", "difference", "+"), Column.interval("+"), Column("verdict", "verdict")]
     caption = f"Scores are {score_title(score, next(each['measure'] for each in rows if each.get('measure')))}."
     over = max((each.get("over", "") for each in rows), key=len)
     if over:
@@ -123,7 +110,7 @@ def ranking_table(summary: Summary) -> Table | None:
         _row(place, model=summary.group_name(place.models), changes=_differences(firsts[0], first))
         for place, first in zip(summary.ranking, firsts, strict=True)
     ]
-    return _table(rows, summary.metric.name, text_columns("model"), Column("differs in", "changes"))
+    return _table(rows, summary.metric.name, Column.texts("model"), Column("differs in", "changes"))
 
 
 def best_answer(summary: Summary) -> Answer:
@@ -179,7 +166,7 @@ def sweep_table(summary: Summary, sweep: Sweep) -> Table:
                 _row(place, **{"with": series.label}, value=level.label, model=summary.group_name(level.models))
             )
         rows += [{"with": series.label, "value": label, "verdict": "diverged"} for label in series.failed]
-    before = text_columns("with") if len(sweep.series) > 1 else []
+    before = Column.texts("with") if len(sweep.series) > 1 else []
     return _table(rows, sweep.score, [*before, Column(sweep.factor, "value")], Column("model", "model"))
 
 
@@ -285,7 +272,7 @@ def experiments_answer(summaries: Mapping[str, Summary]) -> Answer:
     if all(len(place.models) == 1 for place in places.values()):
         lines.append(ONE_SEED)
     lines += [f"In {winner}, {flag.explained(best.name)}" for flag in best.model.flags if flag.label == FORGOT]
-    table = _table(rows, score, text_columns("experiment", "model"), Column("differs in", "changes"))
+    table = _table(rows, score, Column.texts("experiment", "model"), Column("differs in", "changes"))
     return Answer("experiments", _experiments_headline(winner, places), lines, table)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from lehr.analysis.summary import Estimate, LawFit, NoFit, Optimum, Prediction, Run, ScalingLaw, SizeHoldout
 from lehr.console import short
 from lehr.params.scaled_recipe import HARMLESS_EPOCHS
-from lehr.report.layout import Answer, Table, figure
+from lehr.report.layout import Answer, Column, Table
 
 SIZE_NAMES = {"all": "parameters", "non_embedding": "non-embedding parameters"}
 _EXTRAPOLATION = 1.05  # A prediction at more than this many times the largest fitted run says so.
@@ -43,7 +43,7 @@ def _left_out_table(holdout: SizeHoldout, metric: str, sizes: int) -> Table:
         f"Bits per byte on {metric} (lower is better) at {short(holdout.parameters)} parameters, "
         f"by a law fitted to the {sizes - 1} smaller sizes."
     )
-    return Table([figure(key, key, write) for key, write in styles.items()], records, caption)
+    return Table([Column.figure(key, write) for key, write in styles.items()], records, caption)
 
 
 def law_lines(fit: LawFit, size: str) -> list[str]:

@@ -6,7 +6,7 @@ dashboard, which stay on the user's machine, put it back with `revealed`.
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import reduce
 from operator import getitem
 from pathlib import Path
@@ -130,13 +130,13 @@ def _has_text(value: Any) -> bool:
 
 def revealed(summary: Summary) -> Summary:
     """Return a summary with the user's text in its places. One that comes from git has none to put there."""
-    whole = with_settings(summary.model_dump(), summary.private.get("settings", {}))
+    whole = json.loads(with_settings(json.dumps(summary.model_dump()), [summary]))
     for (*path, key), value in summary.private.get("values", []):
         reduce(getitem, path, whole)[key] = value
     return Summary(**whole)
 
 
-def with_settings(value: Any, settings: Mapping[str, str]) -> Any:
-    """Return a JSON value with some settings in place of their digests, also where those are part of a label."""
-    escaped = {stand_in: json.dumps(text)[1:-1] for stand_in, text in settings.items()}
-    return json.loads(_STAND_IN.sub(lambda found: escaped.get(found[0], found[0]), json.dumps(value)))
+def with_settings(json_text: str, summaries: Iterable[Summary]) -> str:
+    """Put the settings that some summaries hide in place of their digests, also where those are part of a label."""
+    known = {key: text for summary in summaries for key, text in summary.private.get("settings", {}).items()}
+    return _STAND_IN.sub(lambda found: json.dumps(known.get(found[0], found[0]))[1:-1], json_text)

@@ -9,38 +9,16 @@ from lehr.analysis.summary import Model, Summary
 from lehr.analysis.verdict import mean_of, score_names
 from lehr.console import short
 from lehr.report.before_and_after import parents_table
-from lehr.report.layout import (
-    Column,
-    Record,
-    Table,
-    figure,
-    file_name,
-    interval_column,
-    score_column,
-    text_columns,
-    written,
-    written_range,
-)
+from lehr.report.layout import Column, Record, Table, file_name, written, written_range
 from lehr.report.rankings import ranking_table, sweep_table
 from lehr.report.summary_file import revealed
 
 _MOST_TASKS = 6  # In the terminal.
 _COUNTS = ("parameters", "non_embedding_parameters", "tokens", "bytes_seen")
-_FIGURES = (
-    "model",
-    "kind",
-    "status",
-    "cooled",
-    *_COUNTS,
-    "flops",
-    "percent_optimal",
-    "bpb",
-    "bpb_stderr",
-    "law",
-    "note",
-)
-_SIZE_COLUMNS = (figure("parameters", "parameters", short), figure("tokens", "tokens", short))
-_GROUP_COLUMNS = (Column("model", "model"), figure("seeds", "seeds", str), *_SIZE_COLUMNS)
+_SCORES = ("percent_optimal", "bpb", "bpb_stderr")
+_FIGURES = ("model", "kind", "status", "cooled", *_COUNTS, "flops", *_SCORES, "law", "note")
+_SIZE_COLUMNS = (Column.figure("parameters", short), Column.figure("tokens", short))
+_GROUP_COLUMNS = (Column("model", "model"), Column.figure("seeds", str), *_SIZE_COLUMNS)
 
 
 def table_files(summary: Summary) -> dict[str, str]:
@@ -51,7 +29,7 @@ def table_files(summary: Summary) -> dict[str, str]:
     optional["groups"] = groups_table(revealed(summary))  # Git ignores this folder.
     tables |= {name: table for name, table in optional.items() if table and table.records}
     files = {
-        "scaling.csv": Table(text_columns(*_FIGURES), _figures(summary)).csv(),
+        "scaling.csv": Table(Column.texts(*_FIGURES), _figures(summary)).csv(),
         "scaling.tex": scaling_table(summary).latex(),
         "curves.csv": _curves(summary).csv(),
     }
@@ -119,16 +97,14 @@ def scaling_table(summary: Summary) -> Table:
     columns = [
         Column("model", "model"),
         *_SIZE_COLUMNS,
-        figure("FLOPs", "flops", "{:.2e}".format),
-        figure("% of optimal", "percent_optimal", lambda value: f"{value:.0f}" if value >= 10 else f"{value:.1f}"),
+        Column.figure("flops", "{:.2e}".format, "FLOPs"),
+        Column.figure("percent_optimal", lambda value: f"{value:.{0 if value >= 10 else 1}f}", "% of optimal"),
         Column("bits per byte", "bpb", _score_and_error),
         Column("note", "note"),
     ]
     captions = []
-    if summary.metric.name:
-        captions.append(
-            f"Bits per byte on {summary.metric.name} (lower is better), ± one standard error over documents."
-        )
+    if metric := summary.metric.name:
+        captions.append(f"Bits per byte on {metric} (lower is better), ± one standard error over documents.")
         captions.append(f"100% of optimal is {summary.tokens_per_parameter:g} tokens a parameter.")
     spent, saved = summary.compute.flops, summary.compute.saved_by_branching
     if saved:
@@ -205,7 +181,7 @@ def _curves(summary: Summary) -> Table:
         if model.curve and not model.is_fine_tune:
             points = zip(model.curve.tokens, model.curve.loss, strict=True)
             records += [{"model": name, "tokens": tokens, "loss": loss} for tokens, loss in points if loss is not None]
-    return Table(text_columns("model", "tokens", "loss"), records)
+    return Table(Column.texts("model", "tokens", "loss"), records)
 
 
 def groups_table(summary: Summary) -> Table:
@@ -217,8 +193,8 @@ def groups_table(summary: Summary) -> Table:
                 measure = measure_of(own)
                 record = {"model": name, "score": score, "group": label, "measure": measure, "value": own.get(measure)}
                 records.append(record | {key: own.get(key) for key in ("items", "low", "high")})
-    columns = [*text_columns("model", "score", "group"), figure("items", "items", str)]
-    columns += [score_column("value", "value"), interval_column()]
+    columns = [*Column.texts("model", "score", "group"), Column.figure("items", str)]
+    columns += [Column.score("value", "value"), Column.interval()]
     return Table(columns, records, "Each group's score is on the items that the model did not train on.")
 
 
@@ -232,7 +208,7 @@ def _means(summary: Summary) -> Table:
         for names in summary.groups():
             if mean := mean_of(summary, names, score):
                 records.append(_recipe_row(summary, names) | {"score": score} | mean._asdict())
-    columns = [*_GROUP_COLUMNS, Column("score", "score"), score_column("mean", "value"), interval_column()]
+    columns = [*_GROUP_COLUMNS, Column("score", "score"), Column.score("mean", "value"), Column.interval()]
     caption = f"{_units(records)} With one seed, the interval is over documents or questions."
     return Table([*columns, Column("over", "over")], records, caption)
 
@@ -245,14 +221,11 @@ def _differences(summary: Summary) -> Table:
         pair = {"factor": comparison.factor, "from": first.label, "to": second.label}
         pair |= {"from_model": summary.group_name(first.models), "to_model": summary.group_name(second.models)}
         for score, change in comparison.differences.items():
-            figures = {
-                key: getattr(change, key) for key in ("measure", "first", "second", "value", "low", "high", "unseen")
-            }
-            records.append(
-                {**pair, "score": score, **figures, "over": " and ".join(change.over), "verdict": change.verdict}
-            )
-    columns = [*text_columns("factor", "from", "to"), Column("starting at", "from_model"), Column("score", "score")]
-    columns += [score_column("change", "value", "+"), interval_column("+"), *text_columns("over", "verdict")]
+            figures = {key: getattr(change, key) for key in ("measure", "first", "second", "value", "low", "high")}
+            verdict = {"unseen": change.unseen, "over": " and ".join(change.over), "verdict": change.verdict}
+            records.append({**pair, "score": score, **figures, **verdict})
+    columns = [*Column.texts("factor", "from", "to"), Column("starting at", "from_model"), Column("score", "score")]
+    columns += [Column.score("change", "value", "+"), Column.interval("+"), *Column.texts("over", "verdict")]
     return Table(columns, records, f"{_units(records)} Both sides are scored on the same items, and paired by them.")
 
 
@@ -290,7 +263,7 @@ def scores_table(summary: Summary, only_tasks: bool) -> Table:
     columns = [Column("model", "model"), *_SIZE_COLUMNS]
     captions = []
     if metric:
-        columns.append(figure("bits per byte", "bpb", "{:.4f}".format))
+        columns.append(Column.figure("bpb", "{:.4f}".format, "bits per byte"))
         captions.append(f"Bits per byte are on {metric}, and lower is better.")
     if len(all_tasks) > len(tasks):
         captions.append(f"results/tables/tasks.md has all {len(all_tasks)} tasks.")

@@ -2,7 +2,7 @@
 
 const { studies: STUDIES, ranking: RANKING } = JSON.parse(document.getElementById("summaries").textContent);
 const STUDY_OPTIONS = STUDIES.map((study) => [study.label, study]);
-const WINNER = Math.max(0, STUDIES.findIndex((study) => study.label === RANKING?.winner));
+const WINNER = Math.max(0, STUDIES.findIndex((study) => study.label === RANKING?.table?.records[0].experiment));
 // What follows the answers. A section that returns nothing is left out.
 const DETAILS = [
   ["models", "Models", modelsSection],
