@@ -18,7 +18,7 @@ from lehr.data.tokenizer.tokenizer import Tokenizer
 from lehr.params.base import merged
 from lehr.params.load import read_yaml
 from lehr.train.checkpoint.checkpointer import Checkpointer
-from lehr.train.loaders.prefetch import Prefetcher
+from lehr.train.loaders.feed import Prefetcher
 from lehr.train.loop import Loop
 
 REFERENCE = {"layers": 4, "width": 128, "heads": 2, "feed_forward": 384, "context": 256}

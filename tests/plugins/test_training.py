@@ -11,7 +11,7 @@ from lehr.errors import LehrError
 from lehr.model.language_model import Batch
 from lehr.params.plugin_use import PluginUse
 from lehr.registry.lookup import naming
-from lehr.train.objective import objective_of
+from lehr.train.job import objective_of
 
 LION = {"name": "adamw", "lr": 0.01, "rule": {"name": "Lion", "lr": 0.003}}
 

@@ -11,7 +11,7 @@ from lehr.model.language_model import Batch
 from lehr.model.loss import IGNORE
 from lehr.params.schedule import Decay
 from lehr.train.checkpoint.on_disk import Checkpoint
-from lehr.train.loaders.prefetch import Prefetcher
+from lehr.train.loaders.feed import Prefetcher
 
 OPTIMIZERS = {
     "adamw": {"name": "adamw", "lr": 0.01, "weight_decay": 0.1, "clip": 1},

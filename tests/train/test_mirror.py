@@ -12,7 +12,7 @@ from train.tiny import assert_same, make_job, run, saved_steps, scorer, terminat
 
 from lehr.data.io import network
 from lehr.data.io import network as hub_access
-from lehr.data.io.remote import explained
+from lehr.data.io.network import translated
 from lehr.errors import LehrError
 from lehr.train.checkpoint import mirror, remotes
 from lehr.train.parallel.ranks import Ranks
@@ -253,7 +253,7 @@ def test_the_token_comes_from_the_environment_then_the_login_then_kaggle(tmp_pat
     client = types.SimpleNamespace(get_secret={"HF_TOKEN": "from-kaggle"}.get)
     monkeypatch.setitem(sys.modules, "kaggle_secrets", types.SimpleNamespace(UserSecretsClient=lambda: client))
     monkeypatch.setattr(hub_access, "find_kaggle_token", hub_access.find_kaggle_token.__wrapped__)
-    with explained("hf://datasets/me/private-shards"):
+    with translated("hf://datasets/me/private-shards"):
         assert get_token() == "from-kaggle"
 
 

@@ -23,8 +23,7 @@ from lehr.train.checkpoint.checkpointer import Checkpointer, RunFolders
 from lehr.train.checkpoint.on_disk import LOG, Checkpoint
 from lehr.train.checkpoint.timeline import Timeline
 from lehr.train.job import Job
-from lehr.train.log import Row, TrainingLog
-from lehr.train.overfitting import REMEDY
+from lehr.train.log import REMEDY, Row, TrainingLog
 from lehr.train.parallel.ranks import Ranks
 from lehr.train.step import Stepper
 from lehr.train.trackers import Trackers

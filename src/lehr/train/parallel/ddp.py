@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from lehr.model.language_model import Batch, LanguageModel
 from lehr.train.checkpoint.on_disk import Checkpoint
-from lehr.train.job import Job
-from lehr.train.objective import Objective
+from lehr.train.job import Job, Objective
 from lehr.train.optim.optimizers import Optimizer
 from lehr.train.parallel.ranks import Ranks
 from lehr.train.parallel.strategy import Parallelism, Tensors

@@ -16,7 +16,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_f
 from lehr.errors import LehrError
 from lehr.model.language_model import Batch, LanguageModel
 from lehr.train.checkpoint.on_disk import Checkpoint
-from lehr.train.objective import cross_entropy
+from lehr.train.job import cross_entropy
 from lehr.train.optim.optimizers import Optimizer
 from lehr.train.parallel.ranks import Ranks
 from lehr.train.parallel.sharded import is_sharded, join_shards, write_shard
