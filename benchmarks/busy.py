@@ -39,7 +39,7 @@ def measure(shape, seconds):
     from lehr.params.model import Shape
     from lehr.params.optimizer import OptimizerSettings
     from lehr.train.optim.optimizers import build_optimizer
-    from lehr.train.parallel.ranks import tune_cpu
+    from lehr.train.ranks import tune_cpu
 
     tune_cpu(hardware.cores())
     model = Transformer(Shape(**shape), VOCABULARY)

@@ -17,7 +17,6 @@ from lehr.data.corpus.parts import documents
 from lehr.data.tokenizer.tokenizer import Tokenizer
 from lehr.params.base import merged
 from lehr.params.load import read_yaml
-from lehr.train.checkpoint.checkpointer import Checkpointer
 from lehr.train.loaders.feed import Prefetcher
 from lehr.train.loop import Loop
 
@@ -118,7 +117,7 @@ class Track:
             return patch.object(owner, name, wrapper)
 
         units.start(every)
-        with timed(Prefetcher, "batches"), timed(Loop, "_write_rows"), timed(Checkpointer, "save"):
+        with timed(Prefetcher, "batches"), timed(Loop, "_write_rows"), timed(Loop, "_save"):
             model = build(self.root, params)["models"]["race"]
         seconds = model["train_seconds"]
         aside = spent.total() / (seconds + spent.total() - spent["batches"])

@@ -40,7 +40,7 @@ STAGE, BATCH, STEPS_A_KILL, STEPS_A_SAVE = "models/soak", 160, 8, 4
 MANNERS = ["SIGKILL to the launcher", "SIGKILL to every process", "SIGKILL to one rank", "SIGTERM", "SIGINT"]
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
-    ["torch.distributed.run", "torch._dynamo", "lehr.train.parallel.fsdp", "lehr.pipeline.stages.pretrain"]
+    ["torch.distributed.run", "torch._dynamo", "lehr.train.fsdp", "lehr.pipeline.stages.pretrain"]
 )
 ENTRY = "import sys, lehr.stage\nif status := lehr.stage.main(sys.argv[1]): sys.exit(status)"
 

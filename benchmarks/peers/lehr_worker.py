@@ -14,7 +14,7 @@ from lehr.params.runtime import Runtime
 from lehr.params.schedule import LearningRateCurve
 from lehr.train.job import Job
 from lehr.train.loaders.feed import MixtureFeed
-from lehr.train.parallel.ranks import join
+from lehr.train.ranks import join
 from lehr.train.step import Stepper
 
 

@@ -12,9 +12,9 @@ from lehr.commands.init import presets
 from lehr.model.mixers import attention
 from lehr.model.transformer import Transformer
 from lehr.params.load import load_params
-from lehr.train.checkpoint.checkpointer import Checkpointer
 from lehr.train.optim.optimizers import Optimizer
-from lehr.train.parallel.ranks import Ranks
+from lehr.train.ranks import Ranks
+from lehr.train.step import Stepper
 
 CPU = torch.device("cpu")
 
@@ -83,7 +83,7 @@ def test_the_study_is_the_default_ones_largest_run():
 @pytest.mark.slow
 def test_a_resume_that_loses_the_weights_is_caught(tmp_path, monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "0")  # The check sets it.
-    monkeypatch.setattr(Checkpointer, "restore", lambda *arguments: None)
+    monkeypatch.setattr(Stepper, "load", lambda *arguments: None)
     outcome = study.check(CPU, True, tmp_path / "study")
     assert outcome.status == "failed"
     assert "the resumed run has" in outcome.detail

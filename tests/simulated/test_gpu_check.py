@@ -84,7 +84,7 @@ def check_with_sync_debug_mode(watch, reads_the_loss):
     import torch
 
     from lehr.commands.gpu_check import paths
-    from lehr.train.parallel.ranks import Ranks
+    from lehr.train.ranks import Ranks
     from lehr.train.step import Stepper
 
     modes, step = ["default"], Stepper.step

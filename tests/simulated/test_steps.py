@@ -16,7 +16,7 @@ from lehr.errors import LehrError
 from lehr.model import devices
 from lehr.params.load import check_params, read_yaml
 from lehr.params.runtime import Runtime
-from lehr.train.parallel.ranks import Ranks
+from lehr.train.ranks import Ranks
 from lehr.train.step import Stepper
 
 STEPS = 3

@@ -19,7 +19,7 @@ from lehr.params.schedule import LearningRateCurve
 from lehr.train.checkpoint.on_disk import Checkpoint
 from lehr.train.job import Job
 from lehr.train.loaders.feed import MixtureFeed
-from lehr.train.parallel.ranks import Ranks
+from lehr.train.ranks import Ranks
 from lehr.train.step import Stepper
 
 pytestmark = pytest.mark.slow

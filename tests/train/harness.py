@@ -12,11 +12,11 @@ from multiprocessing.connection import wait
 import torch.distributed as dist
 
 from lehr.errors import LehrError
-from lehr.train.parallel import ranks as ranks_module
+from lehr.train import ranks as ranks_module
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["pytest", "lehr.train.loop", "lehr.train.parallel.fsdp", "lehr.model.transformer", "torch._dynamo"]
+    ["pytest", "lehr.train.loop", "lehr.train.fsdp", "lehr.model.transformer", "torch._dynamo"]
 )
 _HANG = 900  # Seconds after which a rank counts as hung.
 

@@ -16,8 +16,8 @@ from train.tiny import MUON, make_job
 from lehr.model import devices
 from lehr.params.runtime import Runtime
 from lehr.train.optim import muon
-from lehr.train.parallel.ranks import Ranks
-from lehr.train.parallel.sharded import local
+from lehr.train.ranks import Ranks
+from lehr.train.sharded import local
 from lehr.train.step import Stepper
 
 RANKS, PASSES, LAYERS = 8, 2, 8

@@ -11,7 +11,7 @@ from lehr.methods import sft
 from lehr.model.language_model import LanguageModel
 from lehr.params.runtime import Runtime
 from lehr.pipeline.runner import locate
-from lehr.train.parallel.ranks import Ranks
+from lehr.train.ranks import Ranks
 from lehr.train.step import Stepper
 
 JOB = {"steps": 6, "decay": 2, "optimizer": MUON | {"clip": 0.5}, "marks": {"evals": [(2, None)]}}

@@ -5,7 +5,7 @@ import torch
 from train.tiny import make_job, run, terminate
 
 from lehr.params.runtime import Runtime
-from lehr.train.parallel.ranks import Ranks
+from lehr.train.ranks import Ranks
 from lehr.train.step import Stepper
 
 pytestmark = pytest.mark.gpu

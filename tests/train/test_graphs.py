@@ -11,7 +11,7 @@ from train.tiny import make_job, run
 
 from lehr.params.runtime import Runtime
 from lehr.train.micro_batch import even_size
-from lehr.train.parallel.ranks import Ranks
+from lehr.train.ranks import Ranks
 from lehr.train.step import Stepper
 
 PARTS = {"window": 4, "modes": 4, "chunk": 4}

@@ -15,7 +15,7 @@ from lehr.data.io import network as hub_access
 from lehr.data.io.network import translated
 from lehr.errors import LehrError
 from lehr.train.checkpoint import mirror, remotes
-from lehr.train.parallel.ranks import Ranks
+from lehr.train.ranks import Ranks
 
 TOKEN = "hf_" + "madeUpForThisTest" * 2
 MARKS = {"branches": [3, 8], "checkpoints": [(1, None)], "snapshots": [(5, None)]}

@@ -15,7 +15,7 @@ from lehr.errors import LehrError
 from lehr.train.checkpoint import on_disk
 from lehr.train.checkpoint.on_disk import Checkpoint
 from lehr.train.checkpoint.timeline import expand
-from lehr.train.parallel.ranks import Ranks
+from lehr.train.ranks import Ranks
 
 EVERY_THREE = {"checkpoints": [(3, None)]}
 

@@ -7,7 +7,7 @@ from train.tiny import make_job, power_cut, run, scorer
 
 from lehr.errors import LehrError
 from lehr.train import trackers
-from lehr.train.parallel.ranks import Ranks
+from lehr.train.ranks import Ranks
 
 
 def test_every_row_has_the_figures_of_its_step(tmp_path):

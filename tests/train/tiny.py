@@ -21,7 +21,7 @@ from lehr.train.job import Evaluator, Job
 from lehr.train.loaders.feed import MixtureFeed
 from lehr.train.log import read_rows
 from lehr.train.loop import Interrupted, train
-from lehr.train.parallel.ranks import Ranks
+from lehr.train.ranks import Ranks
 
 VOCABULARY, CONTEXT = 37, 8
 MUON = {"name": "muon", "lr": 0.02, "embedding_lr": 0.01, "head_lr": 0.003, "vector_lr": 0.002, "betas": (0.8, 0.95)}
@@ -132,6 +132,7 @@ class Result:
 
 def run(folder, job=None, ranks=None, shelves=(), site=None, **runtime):
     job, ranks = job or make_job(), ranks or Ranks()
+    runtime = {"peak_flops": 1e11} | runtime  # Measuring it takes as long as a tiny run does.
     try:
         facts = train(job, Runtime.model_validate(runtime), ranks, RunFolders(folder, shelves, **site or {}))
     except Interrupted:

@@ -55,9 +55,9 @@ class Runtime(Settings):
     """The `runtime` block, at the top level or inside any model's entry."""
 
     devices: PositiveInt | Literal["auto"] = "auto"
-    """torchrun processes a node. `auto` is every GPU, else 1. On a CPU, 2 means two gloo ranks.
+    """Processes per node. `auto` is every GPU, else 1. On a CPU, 2 means two gloo ranks.
 
-    An evaluation takes only as many of these GPUs as its work repays.
+    A brief evaluation takes fewer GPUs.
     """
     accelerator: Literal["auto", "gpu", "cpu", "mps"] = "auto"
     """What the devices are. `auto` is NVIDIA GPUs where the machine, or under Slurm the cluster, has any.
@@ -69,14 +69,14 @@ class Runtime(Settings):
     hosts: list[Host] = []
     """Outside Slurm, the names of those machines, this one first. The others are reached with ssh."""
     memory: Size | None = None
-    """Memory a node that a cluster job asks for.
+    """Memory per node that a cluster job asks for.
 
-    The default is a quarter more than `lehr plan` estimates, and at least 16 GiB a GPU, or 4 GiB a CPU process.
+    The default is a quarter more than `lehr plan` estimates, and at least 16 GiB per GPU, or 4 GiB per CPU rank.
     """
     time: Minutes | None = None
     """The time limit that a cluster job asks for: minutes, or a span such as `12h`. The default is 4 hours."""
     threads: PositiveInt | Literal["auto", "by_size"] = "auto"
-    """CPU threads a process. `auto` shares the cores between the processes, and gives a brief evaluation one.
+    """CPU threads per process. `auto` shares the cores between the processes, and gives a brief evaluation one.
 
     `by_size` gives one thread to a model of under a million parameters, so that Snakemake trains several at once. For
     a larger model it is `auto`.
@@ -86,7 +86,7 @@ class Runtime(Settings):
     parallelism: Literal["ddp", "fsdp"] = "ddp"
     """`ddp` keeps the whole model on each device. `fsdp` shards its weights, gradients and optimiser state."""
     micro_batch: PositiveInt | Literal["auto"] = "auto"
-    """Sequences a forward pass. `auto` finds what fits."""
+    """Sequences per forward pass. `auto` finds what fits."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` is bf16 on a GPU that has it, fp16 with a loss scaler on an older one, and fp32 on a CPU."""
     compile: bool | Literal["auto"] = "auto"
@@ -103,7 +103,7 @@ class Runtime(Settings):
     trackers: list[Literal["tensorboard", "wandb"]] = []
     """Where the rows of train.jsonl go as well. They need the `trackers` extra."""
     peak_flops: Positive | None = None
-    """A device's peak FLOPs a second, for the log's `mfu`. The default is the data sheet's, for a known GPU."""
+    """A device's peak FLOPs per second, for the log's `mfu`. The default is the data sheet's, for a known GPU."""
     on_code_change: Literal["auto", "rerun", "keep"] = "auto"
     """What to do with a result that other code built. `auto` reruns in a checkout of lehr, and else keeps it."""
 

@@ -24,7 +24,7 @@ from lehr.train.checkpoint.on_disk import LOG, Checkpoint
 from lehr.train.checkpoint.timeline import Timeline
 from lehr.train.job import Job
 from lehr.train.log import REMEDY, Row, TrainingLog
-from lehr.train.parallel.ranks import Ranks
+from lehr.train.ranks import Ranks
 from lehr.train.step import Stepper
 from lehr.train.trackers import Trackers
 
@@ -33,32 +33,32 @@ class Interrupted(LehrError):
     """A signal stopped the run, which saved a checkpoint first."""
 
 
-def train(job: Job, runtime: Runtime, ranks: Ranks, site: RunFolders) -> dict[str, Any]:
+def train(job: Job, runtime: Runtime, ranks: Ranks, folders: RunFolders) -> dict[str, Any]:
     """Train `job.model` in place, resuming from the furthest checkpoint that fits. Returns the manifest's facts."""
-    return Loop(job, runtime, ranks, site).run()
+    return Loop(job, runtime, ranks, folders).run()
 
 
 class Loop:
     """A run in progress, on one rank. Every rank has a Loop, and all of them make the same calls.
 
     The `Stepper` takes each optimiser step, the `Timeline` says at which steps to validate and save, the `Checkpointer`
-    saves and restores, and the `TrainingLog` records the losses and notices divergence.
+    keeps the checkpoints, and the `TrainingLog` records the losses and notices divergence.
     """
 
-    def __init__(self, job: Job, runtime: Runtime, ranks: Ranks, site: RunFolders) -> None:
+    def __init__(self, job: Job, runtime: Runtime, ranks: Ranks, folders: RunFolders) -> None:
         self.job = job
         self.runtime = runtime
         self.ranks = ranks
-        self.site = site
+        self.folders = folders
         self.step = job.branch.step if job.branch else 0
         self.timeline = Timeline(job.curve, job.marks, job.identity, self.step, job.aliases, job.path_key)
         self.flops_per_token = job.model.sizes()["flops_per_token"]
         self.stepper = Stepper(job, runtime, ranks)
-        self.checkpointer = Checkpointer(self.stepper, self.timeline, site)
-        self.checkpointer.open(job.name, runtime.mirror)
+        self.checkpointer = Checkpointer(folders, self.timeline)
+        ranks.lead(partial(self.checkpointer.open, job.name, runtime.mirror))
         tracker_kinds = runtime.trackers if ranks.leader else []
         run_key = digest([job.name, self.timeline.name(job.curve.steps)])
-        self.trackers = Trackers(tracker_kinds, site.logs or site.folder, job.name, run_key, self.step)
+        self.trackers = Trackers(tracker_kinds, folders.logs or folders.folder, job.name, run_key, self.step)
         self.log = self._new_log()
         self.pending: list[dict[str, Tensor]] = []
         """The figures, such as the loss, of each step that has no row in the log yet. They are still on the device."""
@@ -79,7 +79,7 @@ class Loop:
             with self._catching_signals():
                 stopped = self._steps()
                 if not stopped and not self.log.divergence:
-                    self.ranks.lead(lambda: self.checkpointer.settle(self.step, self.log.best_step, latest=0))
+                    self.ranks.lead(lambda: self.checkpointer.prune(self.step, self._best_steps(), latest=0))
                 self.ranks.lead(lambda: self.checkpointer.close(wait=True))
         finally:
             self.checkpointer.close(wait=False)
@@ -87,54 +87,24 @@ class Loop:
         if stopped:
             raise Interrupted(
                 f"{self.job.name}: stopped at step {self.step}. Run the same command to go on. "
-                f"The checkpoint is {os.path.relpath(self.checkpointer.checkpoints.slot(self.step).folder)}"
+                f"The checkpoint is {os.path.relpath(self.checkpointer.slot(self.step).folder)}"
             )
         if self.log.divergence:
             self.stepper.finish(None)
             return self._finish()
-        kept = self._kept_checkpoint()
+        last = self.checkpointer.slot(self.step)
+        kept = self._best_checkpoint() if self.job.keeps_best else last
+        if kept != last:
+            self.stepper.load(kept, with_state=False)
         evaluated = {}
         if self.job.evaluator:
             with self.stepper.scoring() as model:
                 evaluated = self.job.evaluator.after(model)
         self.stepper.finish(kept)
         facts = self._finish() | evaluated
-        if kept.step != self.step:
+        if kept != last:
             facts |= {"kept_step": kept.step, "cooled": self.job.curve.until(kept.step).cooled}
         return facts
-
-    def _kept_checkpoint(self) -> Checkpoint:
-        """Return the checkpoint whose weights become the model, and load them if it is not the last."""
-        checkpoints, best_step = self.checkpointer.checkpoints, self.log.best_step
-        if not self.job.keeps_best or best_step is None:
-            return checkpoints.slot(self.step)
-        if of_trunk := self._trunks_better_checkpoint():
-            self.checkpointer.restore(of_trunk, with_state=False)
-            return of_trunk
-        if best_step == self.step:
-            return checkpoints.slot(self.step)
-        if not self.ranks.lead(partial(self._has_weights, best_step)):
-            raise LehrError(
-                f"{self.job.name}: `keep: best` needs the weights of step {best_step}, which were not saved. To train "
-                f"again, run `lehr discard {self.job.name}`. To take the last weights, set `keep: last`."
-            )
-        self.checkpointer.restore(checkpoints.slot(best_step), with_state=False)
-        return checkpoints.slot(best_step)
-
-    def _trunks_better_checkpoint(self) -> Checkpoint | None:
-        """Return the best step of a cooldown's trunk before the branch, if the cooldown has not beaten it."""
-        best_step = self.log.best_step_until(self.step)
-        if self.job.branch is None or best_step is None or best_step > self.job.branch.step:
-            return None
-        folders = self.job.branch.folder.parent.glob(f"step-{best_step:08d}-*")
-        return next(map(Checkpoint, folders), None)
-
-    def _keep_earlier_bests(self) -> set[int]:
-        """Keep the weights that were the best at each branch point so far, for whatever goes on from there."""
-        if self.job.keeps_best:
-            steps = (self.log.best_step_until(branch) for branch in self.timeline.branches if branch <= self.step)
-            self.checkpointer.checkpoints.earlier_bests = {step for step in steps if step is not None}
-        return self.checkpointer.checkpoints.earlier_bests
 
     def _start(self) -> None:
         """Load the checkpoint that the job branches or resumes from, and get the stepper ready."""
@@ -160,7 +130,7 @@ class Loop:
 
             # Signals and clocks differ between ranks, so the ranks agree on both before any of them acts.
             overdue = time.perf_counter() - self.saved_at >= 60 * self.runtime.checkpoint_minutes
-            request = self.site.save_request
+            request = self.folders.save_request
             is_requested = self.ranks.leader and request is not None and request.exists()
             stop, overdue = self.ranks.any(self.stopping, overdue or is_requested)
             full_checkpoint = stop or overdue or self.step in timeline.checkpoints
@@ -185,26 +155,17 @@ class Loop:
                 self.saved_at = self.pending_since
         return False
 
-    def _save(self, full: bool, needed: bool) -> None:
-        """Save a checkpoint. Every rank waits for it, and the manifest says for how long.
-
-        Writing it in the background would take a second copy of the weights and the optimiser's state in the host's
-        memory, which a free GPU's machine lacks. Uploads to a mirror, the slow part, do run in the background.
-        """
-        started = time.perf_counter()
-        self._keep_earlier_bests()
-        self.checkpointer.save(self.step, full, self.log.best_step, needed)
-        self.checkpoint_seconds += time.perf_counter() - started
-
     def _write_rows(self) -> None:
         """Log a row for each pending step. The last row also gets the validation scores, if they are due."""
-        pending_figures = self._read_pending()
-        seconds_per_step = (time.perf_counter() - self.pending_since) / len(pending_figures)
+        # All figures leave the device in one copy. This is the one place where the host waits for it.
+        values = iter(torch.stack([value.float() for figures in self.pending for value in figures.values()]).tolist())
+        seconds_per_step = (time.perf_counter() - self.pending_since) / len(self.pending)
         memory = utilisation.peak_memory(self.ranks.device)
-        first_step = self.step - len(pending_figures) + 1
         rows = []
-        for step, figures in enumerate(pending_figures, first_step):
+        for step, names in enumerate(self.pending, self.step - len(self.pending) + 1):
+            figures = {name: _finite(next(values)) for name in names}
             rows.append(self._row(step, figures, seconds_per_step, memory))
+        self.pending.clear()
 
         last_row = rows[-1]
         last_row |= self.job.feed.progress(self.step)
@@ -216,7 +177,7 @@ class Loop:
         self.log.add(rows)
         if "evals" in last_row:
             self._warn_of_upturn()
-        self._show_progress(last_row, self._tokens_in_step(self.step) / seconds_per_step)
+        self._show_progress(last_row)
 
     def _warn_of_upturn(self) -> None:
         """Say once, while there is still time to save, that the validation score has turned upward."""
@@ -227,19 +188,9 @@ class Loop:
             warn(f"{self.job.name}: {self.log.upturn}. The best weights are saved.")
             self.warned_of_upturn = True
 
-    def _read_pending(self) -> list[dict[str, float | None]]:
-        """Take the pending figures from the device, in one copy: the one place where the host waits for it."""
-        scalars = [value.float() for figures in self.pending for value in figures.values()]
-        values = iter(torch.stack(scalars).tolist())
-        on_host = []
-        for figures in self.pending:
-            on_host.append({key: _finite(next(values)) for key in figures})
-        self.pending.clear()
-        return on_host
-
     def _row(self, step: int, figures: dict[str, float | None], seconds: float, memory: float) -> Row:
         """Make the log's row for the step that brought the model to `step`."""
-        tokens_per_second = self._tokens_in_step(step) / seconds
+        tokens_per_second = (self.job.feed.tokens(step) - self.job.feed.tokens(step - 1)) / seconds
         row: Row = {"step": step, "tokens": self.job.feed.tokens(step), **figures}
         row["lr"] = self.stepper.optimizer.logged_lr * self.job.curve.multiplier(step - 1)
         row["seconds"] = round(seconds, 6)
@@ -252,42 +203,73 @@ class Loop:
             row["skipped"] = True
         return row
 
-    def _tokens_in_step(self, step: int) -> int:
-        return self.job.feed.tokens(step) - self.job.feed.tokens(step - 1)
-
-    def _show_progress(self, row: Row, tokens_per_second: float) -> None:
+    def _show_progress(self, row: Row) -> None:
         loss = "loss not finite" if row["loss"] is None else f"loss {row['loss']:.3f}"
-        detail = f"step {self.step}/{self.timeline.last}  {loss}  {short(tokens_per_second)} tokens/s"
+        detail = f"step {self.step}/{self.timeline.last}  {loss}  {short(row['tokens_per_second'])} tokens/s"
         if self.log.latest_scores:
             detail += f"  validation {named_scores(self.log.latest_scores)}"
         if self.ranks.device.type != "cpu":
             detail += f"  MFU {row['mfu']:.0%}  {row['memory'] / 2**30:.1f} GiB"
         self.progress.update(self.step - self.timeline.first, detail)
 
+    def _save(self, full: bool, needed: bool) -> None:
+        """Save a checkpoint, with the optimiser's state if it is `full`. Every rank waits for it.
+
+        Writing it in the background would take a second copy of the weights and the optimiser's state in the host's
+        memory, which a free GPU's machine lacks. Uploads to a mirror, the slow part, do run in the background.
+        """
+        started = time.perf_counter()
+        tensors = self.stepper.collect(full, self.checkpointer.shards)
+        dropped = sorted(self.stepper.dropped)
+        self.ranks.lead(lambda: self.checkpointer.save(self.step, tensors, self._best_steps(), needed, dropped=dropped))
+        self.checkpoint_seconds += time.perf_counter() - started
+
     def _skip_ahead(self) -> None:
         """Jump to a later checkpoint, if this run or another has already trained the steps up to it."""
-        checkpoint = self.checkpointer.furthest(self.step)
-        if checkpoint is None:
+        furthest = self.ranks.lead(partial(self.checkpointer.furthest, self.step))
+        if furthest is None:
             return
-        self._restore(checkpoint)
-        # The best weights so far may lie among the steps that were jumped over.
-        for best_step in (self.log.best_step, *sorted(self._keep_earlier_bests())):
-            if best_step is not None and best_step > self.timeline.first:
-                self.ranks.lead(partial(self._has_weights, best_step))
+        self._restore(self.checkpointer.slot(furthest))
+        for best_step in sorted(self._best_steps()):  # They may lie among the steps that were jumped over.
+            if best_step > self.timeline.first:
+                self.ranks.lead(partial(self.checkpointer.fetch, best_step, full=False))
         say(f"{self.job.name}: resuming from step {self.step} of {self.timeline.last}")
 
-    def _has_weights(self, step: int) -> bool:
-        """Bring a step's weights into the run's folder, and return whether they could be had."""
-        return self.checkpointer.checkpoints.fetch(step, full=False) is not None
-
     def _restore(self, checkpoint: Checkpoint, with_state: bool = True) -> None:
-        self.checkpointer.restore(checkpoint, with_state)
+        """Go to a checkpoint's step. The data and the random seeds follow from the step, and need no state."""
+        self.stepper.load(checkpoint, with_state)
         self.step = checkpoint.step
         self.log = self._new_log()
         self.log.add(with_eval_size(row, self.job.validation_size) for row in checkpoint.rows())
 
+    def _best_steps(self) -> set[int]:
+        """Return the steps whose weights are kept for their score.
+
+        Under `keep: best`, those include the best up to each branch point, which a later cooldown may fail to beat.
+        """
+        steps = {self.log.best_step}
+        if self.job.keeps_best:
+            steps |= {self.log.best_step_until(branch) for branch in self.timeline.branches if branch <= self.step}
+        return {step for step in steps if step is not None}
+
+    def _best_checkpoint(self) -> Checkpoint:
+        """Return the checkpoint with the best score, which for a cooldown may be one of its trunk's."""
+        job, best_step = self.job, self.log.best_step
+        if best_step is None:
+            return self.checkpointer.slot(self.step)
+        best_with_trunk = self.log.best_step_until(self.step) or best_step
+        if job.branch and best_with_trunk <= job.branch.step:
+            for folder in job.branch.folder.parent.glob(f"step-{best_with_trunk:08d}-*"):
+                return Checkpoint(folder)
+        if not self.ranks.lead(partial(self.checkpointer.fetch, best_step, full=False)):
+            raise LehrError(
+                f"{job.name}: `keep: best` needs the weights of step {best_step}, which were not saved. To train "
+                f"again, run `lehr discard {job.name}`. To take the last weights, set `keep: last`."
+            )
+        return self.checkpointer.slot(best_step)
+
     def _new_log(self) -> TrainingLog:
-        path = self.site.folder / LOG if self.ranks.leader else None
+        path = self.folders.folder / LOG if self.ranks.leader else None
         timeline = self.timeline
         vocab_size = self.job.model.vocab_size
         return TrainingLog(path, self.job.guards, vocab_size, timeline.first, timeline.last, self.trackers.add)
@@ -295,16 +277,19 @@ class Loop:
     def _finish(self) -> dict[str, Any]:
         """Tell the user how the run ended, and return the manifest's facts."""
         job, log, stepper = self.job, self.log, self.stepper
-        checkpoints = self.checkpointer.checkpoints
         step = max(log.step, self.timeline.first)  # A divergence is noticed up to `log_every` steps late.
         tokens = job.feed.tokens(step) - job.feed.tokens(self.timeline.first)
-        kept = self.ranks.lead(lambda: {saved.step: saved.folder.name for saved in checkpoints.own()})
-        self._report_outcome(tokens, kept)
-        mirror = checkpoints.mirror
-        mirror_facts = None
-        if mirror:
-            mirror_facts = {"uploads": mirror.uploads, "bytes": mirror.bytes, "complete": not mirror.failure}
-        messages = [message for message in (self._missed_marks(step, kept), self._overfitting()) if message]
+        kept = self.ranks.lead(lambda: {saved.step: saved.folder.name for saved in self.checkpointer.own()})
+        messages = []
+        if log.divergence:
+            saved = f"The checkpoint of step {max(kept)} is kept. " if kept else ""
+            remedy = "Try a lower optimizer.lr, a longer schedule.warmup, or optimizer.clip: 1."
+            warn(f"{job.name} DIVERGED: {log.divergence}. {saved}{remedy}")
+        else:
+            skips = f", and skipped {log.skipped} steps that were not finite" if log.skipped else ""
+            say(f"{job.name}: trained on {short(tokens)} tokens in {duration(log.seconds)}{skips}")
+            messages = list(self._messages(step, kept))
+        mirror = self.checkpointer.mirror
         return {
             **({"message": "\n".join(messages)} if messages else {}),
             **({"upturn": log.upturn._asdict()} if log.upturn and not log.divergence else {}),
@@ -323,11 +308,11 @@ class Loop:
             "checkpoints": {str(saved_step): name for saved_step, name in kept.items()},
             "snapshots": [snapshot for snapshot in self.timeline.kept_snapshots(step) if snapshot in kept],
             "best_step": log.best_step if log.best_step in kept else None,
-            "mirror": mirror_facts,
+            "mirror": mirror and {"uploads": mirror.uploads, "bytes": mirror.bytes, "complete": not mirror.failure},
             "runtime": {
                 "ranks": self.ranks.size,
                 "device": utilisation.device_name(self.ranks.device),
-                "parallelism": stepper.parallelism.name,
+                "parallelism": self.runtime.parallelism if self.ranks.size > 1 else None,
                 "threads": torch.get_num_threads(),
                 "micro_batch": stepper.micro_batch,
                 "precision": stepper.precision,
@@ -336,41 +321,21 @@ class Loop:
             },
         }
 
-    def _missed_marks(self, step: int, kept_checkpoints: dict[int, str]) -> str | None:
-        """Say which snapshots and scores the run lacks, because it had passed their steps before they were wanted."""
-        if self.log.divergence:
-            return None
+    def _messages(self, step: int, kept_checkpoints: dict[int, str]) -> Iterator[str]:
+        """Yield what the user must know of the result, also when it later comes from the store."""
+        name, size, upturn = self.job.name, self.job.validation_size, self.log.upturn
         snapshots = [mark for mark in self.timeline.kept_snapshots(step) if mark not in kept_checkpoints]
-        wanted_scores = self.timeline.evals if self.job.validation_size else set()
-        scores = [mark for mark in wanted_scores if self.log.eval_sizes.get(mark, -1) != self.job.validation_size]
+        scores = [mark for mark in self.timeline.evals if size and self.log.eval_sizes.get(mark) != size]
         missed = [f"{len(marks):,} {what}" for what, marks in (("snapshots", snapshots), ("scores", scores)) if marks]
-        if not missed:
-            return None
-        return (
-            f"warning: {self.job.name} lacks {' and '.join(missed)} that its settings now ask for, as it had already "
-            f"trained those steps. To train it again with them, run `lehr discard {self.job.name}`."
-        )
-
-    def _overfitting(self) -> str | None:
-        """Say that the validation score has turned upward, if it has."""
-        name, upturn = self.job.name, self.log.upturn
-        if upturn is None or self.log.divergence:
-            return None
-        if self.job.keeps_best:
-            return f"{name}: {upturn}. So the model has the weights of step {upturn.best_step:,}."
-        return f"warning: {name} has OVERFITTED: {upturn}. {REMEDY}"
-
-    def _report_outcome(self, tokens: int, kept_checkpoints: dict[int, str]) -> None:
-        job, log = self.job, self.log
-        if log.divergence:
-            saved = f"The checkpoint of step {max(kept_checkpoints)} is kept. " if kept_checkpoints else ""
-            warn(
-                f"{job.name} DIVERGED: {log.divergence}. {saved}"
-                "Try a lower optimizer.lr, a longer schedule.warmup, or optimizer.clip: 1."
+        if missed:
+            yield (
+                f"warning: {name} lacks {' and '.join(missed)} that its settings now ask for, as it had already "
+                f"trained those steps. To train it again with them, run `lehr discard {name}`."
             )
-        else:
-            skips = f", and skipped {log.skipped} steps that were not finite" if log.skipped else ""
-            say(f"{job.name}: trained on {short(tokens)} tokens in {duration(log.seconds)}{skips}")
+        if upturn and self.job.keeps_best:
+            yield f"{name}: {upturn}. So the model has the weights of step {upturn.best_step:,}."
+        elif upturn:
+            yield f"warning: {name} has OVERFITTED: {upturn}. {REMEDY}"
 
     @contextmanager
     def _catching_signals(self) -> Iterator[None]:

@@ -3,8 +3,10 @@
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,29 +17,15 @@ from lehr.model import devices
 from lehr.model.language_model import Batch, LanguageModel
 from lehr.model.transformer import Transformer
 from lehr.params.runtime import Runtime
-from lehr.train.checkpoint.on_disk import Checkpoint
+from lehr.train.checkpoint.on_disk import Checkpoint, Tensors
 from lehr.train.compiler import BlockCompiler, blames_compiler, compile_repays
+from lehr.train.ddp import DataParallel
 from lehr.train.job import Job
 from lehr.train.loaders.feed import OnPolicyFeed, Prefetcher
 from lehr.train.micro_batch import DoesNotFit, does_not_fit, even_size, first_size
 from lehr.train.optim.average import WeightAverage
-from lehr.train.parallel.ddp import DataParallel
-from lehr.train.parallel.ranks import Ranks
-from lehr.train.parallel.strategy import Parallelism
 from lehr.train.precision import DTYPES, LossScaler, allow_tf32, autocast, choose_precision
-
-
-def trained_weights(model: LanguageModel) -> dict[str, Tensor]:
-    """The live tensors of a model that training changes: its buffers, and the parameters that are not frozen."""
-    return model.trained_weights()
-
-
-def _parallelism(job: Job, runtime: Runtime, ranks: Ranks) -> Parallelism:
-    if runtime.parallelism == "fsdp" and ranks.size > 1:
-        from lehr.train.parallel.fsdp import FullySharded  # Importing torch's FSDP takes seconds.
-
-        return FullySharded(job, ranks)
-    return DataParallel(job, ranks)
+from lehr.train.ranks import Ranks
 
 
 class Stepper:
@@ -49,7 +37,11 @@ class Stepper:
 
     def __init__(self, job: Job, runtime: Runtime, ranks: Ranks) -> None:
         self.job, self.feed, self.runtime, self.ranks = job, job.feed, runtime, ranks
-        self.parallelism = _parallelism(job, runtime, ranks)
+        self.parallelism = DataParallel(job, ranks)
+        if runtime.parallelism == "fsdp" and ranks.size > 1:
+            from lehr.train.fsdp import FullySharded  # Importing torch's FSDP takes seconds.
+
+            self.parallelism = FullySharded(job, ranks)
         self.precision = choose_precision(runtime.precision, ranks.device)
         allow_tf32(ranks.device, self.precision)
         with self._explaining_a_model_too_large():
@@ -58,7 +50,10 @@ class Stepper:
             self.average = WeightAverage(self.model, job.average_weights) if job.average_weights else None
         if not self.optimizer.rules:
             raise LehrError(f"{job.name}: every part of the model is frozen, so there is nothing to train.")
-        self.parallelism.check(self.optimizer)
+        for rule in self.optimizer.rules:
+            if self.optimizer.sharded and rule.parameters and not rule.shardable:
+                kind = type(rule).__name__
+                raise LehrError(f"{job.name}: runtime.parallelism: fsdp does not work with {kind}. Use ddp.")
         self.scaler = LossScaler(ranks.device) if self.precision == "fp16" else None
         self.micro_batch = first_size(runtime, ranks.device, job.feed.length)
         self.prefetcher = Prefetcher(job.feed, ranks.device)
@@ -76,11 +71,6 @@ class Stepper:
     def compiled(self) -> bool:
         """Whether training passes really run compiled."""
         return self.blocks.compiled
-
-    @property
-    def sharded(self) -> bool:
-        """Whether each rank holds only a part of the model."""
-        return self.optimizer.sharded
 
     def prepare(self, step: int, flops: float) -> None:
         """Connect the ranks, find a micro-batch that fits and compile for it, before the clock starts."""
@@ -101,18 +91,6 @@ class Stepper:
             later_shapes = [later for later in self.feed.shape_steps if later > step]
             self._compile([step, *later_shapes])
         self.compile_seconds = time.perf_counter() - started
-
-    def weights(self) -> dict[str, Tensor]:
-        """The live tensors of the model that training changes, or their averages if it keeps those."""
-        return self.model.trained_weights() | (self.average.averages if self.average else {})
-
-    def state(self) -> dict[str, Tensor]:
-        """The other live tensors that a resume needs: the optimiser's, the loss scaler's and the unaveraged weights."""
-        state = self.optimizer.state()
-        for part in (self.scaler, self.average):
-            if part is not None:
-                state |= part.state()
-        return state
 
     def step(self, step: int, multiplier: float, seed: int) -> dict[str, Tensor]:
         """Take a step at `multiplier` times the peak learning rate.
@@ -161,12 +139,41 @@ class Stepper:
             yield self.model.eval()
         self.model.train().statistics()  # Reading them resets them, so scoring adds nothing to the next step's.
 
+    def weights(self) -> dict[str, Tensor]:
+        """The live tensors of the model that training changes, or their averages if it keeps those."""
+        return self.model.trained_weights() | (self.average.averages if self.average else {})
+
+    def state(self) -> dict[str, Tensor]:
+        """The other live tensors that a resume needs: the optimiser's, the loss scaler's and the unaveraged weights."""
+        state = self.optimizer.state()
+        for part in (self.scaler, self.average):
+            if part is not None:
+                state |= part.state()
+        return state
+
+    def collect(self, with_state: bool, scratch: Path) -> Callable[[], list[Tensors]]:
+        """Begin a checkpoint of the weights and, `with_state`, of the state. See `DataParallel.collect`."""
+        self.dropped = set().union(*self.ranks.gather(self.dropped))
+        parts = [self.weights(), self.state()] if with_state else [self.weights()]
+        return self.parallelism.collect(parts, scratch)
+
+    def load(self, checkpoint: Checkpoint, with_state: bool) -> None:
+        """Copy a checkpoint into the model and, `with_state`, into the optimiser."""
+        state = self.state() if with_state else None
+        if state is not None and self.job.convert_state:
+            self.ranks.lead(partial(checkpoint.convert_state, state, self.job.convert_state))
+        notes = checkpoint.read(self.weights(), state)
+        if self.average and not with_state:  # The unaveraged weights are a part of the state.
+            self.average.adopt()
+        self.dropped = set(notes.get("dropped", ()))
+
     def finish(self, final: Checkpoint | None) -> None:
         """Leave the job's model whole, plain and trained. One that was sharded is in the host's memory."""
         self.blocks.restore()
         if self.average:
             self.average.adopt()
-        self.parallelism.finish(final)
+        if final and self.model is not self.job.model:  # The job's own stayed behind, and a sharded copy trained.
+            final.read(self.job.model.trained_weights())
 
     def _regularise(self, step: int) -> None:
         if self.job.regularisation and isinstance(self.model, Transformer):
@@ -199,7 +206,8 @@ class Stepper:
             return
         if not self.feed.uneven:
             self.micro_batch = even_size(self.micro_batch, len(share))
-        spare_bytes = self.parallelism.spare_memory * devices.total_memory(self.ranks.device)
+        spare_share = self.parallelism.spare_memory if self.ranks.size > 1 else 0
+        spare_bytes = spare_share * devices.total_memory(self.ranks.device)
         if not self.parallelism.can_redo_a_pass:
             self._grow_micro_batch(share, spare_bytes)
             return

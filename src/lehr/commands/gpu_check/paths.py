@@ -43,8 +43,8 @@ from lehr.train.job import Job
 from lehr.train.loaders.feed import Feed, MixtureFeed
 from lehr.train.loaders.pairs_feed import PairsFeed, packed_width
 from lehr.train.optim.fine_tuning import adapter_optimizer
-from lehr.train.parallel.ranks import Ranks, join
 from lehr.train.precision import allow_tf32, has_bf16
+from lehr.train.ranks import Ranks, join
 from lehr.train.step import Stepper
 
 CPU = torch.device("cpu")
@@ -299,7 +299,7 @@ class SyntheticFeed(MixtureFeed):
         generator = np.random.default_rng(0)
         examples = []
         for _ in range(count):
-            start, length = generator.integers(self.period), generator.integers(4, self.length // 2)
+            start, length = int(generator.integers(self.period)), int(generator.integers(4, self.length // 2))
             examples.append(Example.of(self.read(start, start + length), np.arange(length) >= length // 2))
         return examples
 

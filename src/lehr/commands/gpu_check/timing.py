@@ -25,7 +25,7 @@ from lehr.params.scaled_recipe import batch_tokens
 from lehr.params.schedule import LearningRateCurve
 from lehr.train.job import Job
 from lehr.train.micro_batch import DoesNotFit
-from lehr.train.parallel.ranks import Ranks
+from lehr.train.ranks import Ranks
 from lehr.train.step import Stepper
 from lehr.train.utilisation import device_name, peak_flops, peak_memory
 

@@ -28,8 +28,8 @@ from lehr.commands.gpu_check import paths, study, timing
 from lehr.commands.gpu_check.command import TIMINGS
 from lehr.commands.gpu_check.processes import Options, Result, kill_tree
 from lehr.model.devices import claim, total_memory
-from lehr.train.parallel.ranks import tune_cpu
 from lehr.train.precision import choose_precision
+from lehr.train.ranks import tune_cpu
 from lehr.train.utilisation import device_name
 
 _MOST_THREADS = 8  # As a stage takes on a GPU.
@@ -84,9 +84,8 @@ def describe(asked: str | None) -> Result:
         return Result("failed", f"torch {torch.__version__} sees no NVIDIA GPU and no Apple GPU. {advice}")
 
     device = _claimed(torch.device(name))  # So that the memory is what the other parts will get.
-    versions = {"lehr": lehr.__version__, "python": platform.python_version(), "torch": torch.__version__}
-    for library in _LIBRARIES:
-        versions[library] = next((found.version for found in metadata.distributions(name=library)), None)
+    versions = {each: next((found.version for found in metadata.distributions(name=each)), None) for each in _LIBRARIES}
+    versions |= {"lehr": lehr.__version__, "python": platform.python_version(), "torch": torch.__version__}
     figures: dict[str, Any] = {
         "device": name,
         "name": device_name(device),

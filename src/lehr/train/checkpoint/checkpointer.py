@@ -1,17 +1,17 @@
-"""Saving and restoring a run's state, as all its ranks do it together."""
+"""A run's checkpoints: saving them, which to keep, and which to resume from."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lehr.console import warn
-from lehr.disk import remove
+from lehr.disk import link_tree, read_json, remove
 from lehr.errors import LehrError
-from lehr.train.checkpoint.on_disk import LOG, Checkpoint
-from lehr.train.checkpoint.retention import CheckpointFolder
+from lehr.train.checkpoint.mirror import Mirror
+from lehr.train.checkpoint.on_disk import INDEX, LOG, Checkpoint, Tensors
 from lehr.train.checkpoint.timeline import Timeline
-from lehr.train.step import Stepper
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class RunFolders:
 
     folder: Path
     """The folder that gets train.jsonl and checkpoints/."""
-    shelves: Sequence[Path] = ()
+    others: Sequence[Path] = ()
     """Other runs' folders of checkpoints, to borrow from."""
     logs: Path | None = None
     """Where trackers write. The default is `folder`."""
@@ -29,112 +29,185 @@ class RunFolders:
     any_code: bool = True
     """Whether a mirror's checkpoint counts though other code wrote it."""
     earlier: Sequence[Path] = ()
-    """Those of the `shelves` that this same run filled, under earlier settings."""
+    """Those of the `others` that this same run filled, under earlier settings."""
     save_request: Path | None = None
     """A file that another process creates to ask for a checkpoint now. It is deleted once there is one."""
 
 
 class Checkpointer:
-    """Saves and restores a run's weights and optimiser state, when `Loop` says so.
+    """Keeps a run's `checkpoints/` folder. Every rank may ask it for a `slot`, and only the leader calls the rest.
 
-    Every rank has one and makes the same calls. Only the leading rank touches the checkpoint folder and the mirror.
+    A checkpoint that the folder lacks is borrowed from another run on the same path of training, or is downloaded from
+    the mirror.
     """
 
-    def __init__(self, stepper: Stepper, timeline: Timeline, site: RunFolders) -> None:
-        self.stepper = stepper
-        self.ranks = stepper.ranks
+    def __init__(self, folders: RunFolders, timeline: Timeline) -> None:
+        self.folders = folders
+        self.folder = folders.folder / "checkpoints"
+        self.shards = self.folder / ".shards"
+        """Where the ranks write their parts of a sharded model, for the leader to join."""
         self.timeline = timeline
-        self.site = site
-        borrow_from = site.shelves if self.ranks.leader else ()
-        self.checkpoints = CheckpointFolder(site.folder / "checkpoints", timeline, borrow_from, site.earlier)
+        self.intact: dict[Checkpoint, bool] = {}
+        """The verdict on each checkpoint that this process wrote or has checked, which needs no second look."""
+        self.lost: list[str] = []
+        """The places of the run's own full checkpoints that turned out to be damaged."""
+        self.borrowable: list[Checkpoint] = []
+        self.mirror: Mirror | None = None
 
-    def open(self, name: str, url: str | None) -> None:
-        """Tidy the checkpoint folder, and look at the mirror."""
-
-        def open_on_leader() -> None:
-            self.checkpoints.tidy()
-            if url:
-                from lehr.train.checkpoint.mirror import Mirror
-
-                code = None if self.site.any_code else self.site.code
-                self.checkpoints.mirror = Mirror(url, name, self.timeline, self.checkpoints.folder / ".mirror", code)
-
-        self.ranks.lead(open_on_leader)
-
-    def furthest(self, step: int) -> Checkpoint | None:
-        """Return the furthest undamaged checkpoint that the run can jump to from `step`, if there is one."""
-
-        def find_on_leader() -> int | None:
-            checkpoint = self.checkpoints.furthest(step)
-            return checkpoint.step if checkpoint else None
-
-        furthest_step = self.ranks.lead(find_on_leader)
-        return None if furthest_step is None else self.checkpoints.slot(furthest_step)
-
-    def restore(self, checkpoint: Checkpoint, with_state: bool = True) -> None:
-        """Load a checkpoint into the model and the optimiser."""
-        weights = self.stepper.weights()
-        state = self.stepper.state() if with_state else {}
-        convert = self.stepper.job.convert_state
-        if with_state and convert is not None:
-            self.ranks.lead(lambda: checkpoint.convert_state(state, convert))
-        notes = checkpoint.read(weights, state if with_state else None)
-        if self.stepper.average and not with_state:  # The unaveraged weights are a part of the state.
-            self.stepper.average.adopt()
-        self.stepper.dropped = set(notes.get("dropped", ()))
-
-    def save(self, step: int, full: bool, best: int | None, needed: bool) -> None:
-        """Save a checkpoint, with the optimiser's state if it is `full`, and delete those that are no longer wanted.
-
-        A failure is a warning, unless the run cannot do without this checkpoint: then it is `needed`.
-        """
-        stepper = self.stepper
-        checkpoint = self.checkpoints.slot(step)
-        scratch = self.checkpoints.folder / ".shards"
-        stepper.dropped = set().union(*self.ranks.gather(stepper.dropped))
-        parts = [stepper.weights()]
-        if full:
-            parts.append(stepper.state())
-        join_parts = stepper.parallelism.collect(parts, scratch)
-
-        def write() -> None:
-            try:
-                whole_parts = join_parts()
-                weights = whole_parts[0]
-                state = whole_parts[1] if full else None
-                log_file = self.site.folder / LOG
-                notes: dict[str, Any] = {"dropped": sorted(stepper.dropped), "code": self.site.code}
-                notes["weights_key"] = self.timeline.weights_key(step)
-                checkpoint.write(weights, state, log_file, self._last_but_one(step), **notes)
-                self.checkpoints.saved(checkpoint)
-                self.settle(step, best)
-            except OSError as error:
-                problem = f"could not save {checkpoint.folder}: {error}. The earlier checkpoints are intact"
-                if needed:
-                    raise LehrError(f"{problem}. Make room, and run the same command to go on.") from None
-                warn(f"{problem}, and training goes on.")
-            finally:
-                remove(scratch)
-
-        self.ranks.lead(write)
-
-    def _last_but_one(self, step: int) -> Checkpoint | None:
-        """Return the checkpoint with which that of `step` shares its log's parts.
-
-        It is not the last one, which is the spare and so must share no file with the newest.
-        """
-        earlier = [saved for saved in self.checkpoints.own() if saved.step < step and saved.full]
-        if len(earlier) >= 2 and earlier[-2].folder in self.checkpoints.verified:
-            return earlier[-2]
-        return None
-
-    def settle(self, step: int, best: int | None, latest: int = 2) -> None:
-        """Prune the checkpoint folder, and have the mirror follow it. Only the leading rank calls this."""
-        self.checkpoints.prune(step, best, latest)
-        if self.checkpoints.mirror:
-            self.checkpoints.mirror.upload(self.checkpoints.own())
+    def open(self, name: str, mirror_url: str | None) -> None:
+        """Remove what a killed attempt left half done, give each checkpoint its present name, and look elsewhere."""
+        for leftover in self.folder.glob(".*"):
+            remove(leftover)
+        for checkpoint in self._on_path(self.folder):
+            slot = self.slot(checkpoint.step)
+            if checkpoint != slot:
+                slot.delete()
+                checkpoint.folder.rename(slot.folder)
+        for other in self.folders.others:
+            if other != self.folder:
+                self.borrowable += self._on_path(other)
+        if mirror_url:
+            self.mirror = Mirror(mirror_url, name, self.timeline, self.folder / ".mirror")
 
     def close(self, wait: bool) -> None:
         """Stop uploading to the mirror. With `wait`, let the last upload finish first."""
-        if self.checkpoints.mirror:
-            self.checkpoints.mirror.close(wait)
+        if self.mirror:
+            self.mirror.close(wait)
+
+    def slot(self, step: int) -> Checkpoint:
+        """Return this run's checkpoint of a step, which need not exist yet."""
+        return Checkpoint(self.folder / self.timeline.name(step))
+
+    def own(self) -> list[Checkpoint]:
+        """List this run's checkpoints, oldest first, without those known to be damaged."""
+        return [checkpoint for checkpoint in self._on_path(self.folder) if self.intact.get(checkpoint, True)]
+
+    def save(
+        self, step: int, tensors: Callable[[], list[Tensors]], best_steps: set[int], needed: bool, **notes: Any
+    ) -> None:
+        """Save what `tensors` gives: the weights and, for a full checkpoint, the optimiser's state. Then `prune`.
+
+        A failure is a warning, unless the run cannot do without this checkpoint: then it is `needed`.
+        """
+        checkpoint = self.slot(step)
+        # It shares its log's parts with the last checkpoint but one. The last is the spare, and must share no file.
+        earlier = [saved for saved in self.own() if saved.step < step and saved.full]
+        sharer = earlier[-2] if len(earlier) >= 2 and earlier[-2] in self.intact else None
+        notes |= {"code": self.folders.code, "weights_key": self.timeline.weights_key(step)}
+        try:
+            weights, *state = tensors()
+            checkpoint.write(weights, state[0] if state else None, self.folders.folder / LOG, sharer, **notes)
+            self.intact[checkpoint] = True
+            self.prune(step, best_steps)
+        except OSError as error:
+            problem = f"could not save {checkpoint.folder}: {error}. The earlier checkpoints are intact"
+            if needed:
+                raise LehrError(f"{problem}. Make room, and run the same command to go on.") from None
+            warn(f"{problem}, and training goes on.")
+        finally:
+            remove(self.shards)
+
+    def prune(self, step: int, best_steps: set[int], latest: int = 2) -> None:
+        """Delete what the run no longer needs at `step`, and have the mirror follow.
+
+        The branch points and the `latest` newest full checkpoints stay full. Two leave a spare if the newest is
+        damaged. The snapshots and the best steps keep their weights alone.
+        """
+        resumable = [checkpoint.step for checkpoint in self.own() if checkpoint.step <= step and checkpoint.full]
+        keep_full = self.timeline.branches | set(sorted(resumable, reverse=True)[:latest])
+        keep_weights = best_steps | set(self.timeline.kept_snapshots(step))
+        for checkpoint in self._on_path(self.folder):
+            is_intact = self.intact.get(checkpoint, True)
+            if checkpoint.step > step or (is_intact and checkpoint.step in keep_full):
+                continue
+            if is_intact and checkpoint.step in keep_weights:
+                checkpoint.strip()
+            else:
+                checkpoint.delete()
+        if self.mirror:
+            self.mirror.upload(self.own())
+
+    def furthest(self, step: int) -> int | None:
+        """Fetch the furthest undamaged checkpoint that the run can jump to from `step`, and return its step."""
+        mirrored = self.mirror.steps() if self.mirror else set()
+        available = mirrored | {checkpoint.step for checkpoint in (*self.own(), *self.borrowable)}
+        earlier = [checkpoint for checkpoint in self.borrowable if checkpoint.folder.parent in self.folders.earlier]
+        own_steps = mirrored | {checkpoint.step for checkpoint in (*self.own(), *earlier) if checkpoint.full}
+        resume_step = self.timeline.resume_step(step, available, max(own_steps, default=0), self.fetch)
+
+        starts_over = resume_step is None and step == self.timeline.first
+        if starts_over and self.lost and not any(checkpoint.full for checkpoint in self.own()):
+            # Damage has taken all of the run's progress. The user decides whether to train it again.
+            and_mirror = ", and delete its mirror" if self.mirror else ""
+            raise LehrError(
+                f"{self.lost[-1]} is damaged, and there is no earlier checkpoint. To train again from the start, run "
+                f"`lehr discard` with the model's name{and_mirror}."
+            )
+        return resume_step
+
+    def fetch(self, step: int, full: bool) -> bool:
+        """Bring a valid checkpoint of a step into its slot, and return whether there is one.
+
+        Without `full`, a snapshot will do.
+        """
+        slot = self.slot(step)
+        if slot.folder.exists() and _suffices(slot, full):
+            if slot not in self.intact:
+                self.intact[slot] = self._verify(slot, str(slot.folder))
+            if self.intact[slot]:
+                return True
+
+        arrival = Checkpoint(self.folder / ".arriving" / slot.folder.name)
+        try:
+            if not (self._borrow(arrival, full) or self._download(arrival, full)):
+                return False
+            slot.delete()
+            arrival.folder.rename(slot.folder)
+        finally:
+            remove(arrival.folder.parent)
+        self.intact[slot] = True
+        return True
+
+    def _borrow(self, arrival: Checkpoint, full: bool) -> bool:
+        """Fill `arrival` with hard links to another run's checkpoint. Return whether that gave a valid one."""
+        for other in self.borrowable:
+            if other.step == arrival.step and _suffices(other, full):
+                # Its own run may be pruning it at this moment, so it is linked first and checked after.
+                with suppress(FileNotFoundError):
+                    link_tree(other.folder, arrival.folder)
+                if arrival.damage() is None and _suffices(arrival, full):
+                    return True
+                remove(arrival.folder)
+        return False
+
+    def _download(self, arrival: Checkpoint, full: bool) -> bool:
+        """Fill `arrival` from the mirror. Return whether that gave a valid checkpoint."""
+        if self.mirror is None or not self.mirror.download(arrival, full):
+            return False
+        if not self._verify(arrival, f"{self.mirror.url}/{arrival.folder.name}"):
+            self.mirror.damaged.update(self.timeline.names(arrival.step))
+            return False
+        if not self.folders.any_code and read_json(arrival.folder / INDEX).get("code") != self.folders.code:
+            raise LehrError(
+                f"{self.mirror.url} holds checkpoints that other code wrote. To go on from them, set "
+                "runtime.on_code_change: keep. To start again, delete that folder or choose another runtime.mirror."
+            )
+        return _suffices(arrival, full)
+
+    def _verify(self, checkpoint: Checkpoint, place: str) -> bool:
+        """Return whether a checkpoint is valid, and warn if it is not. `place` is where the user would find it."""
+        damage = checkpoint.damage()
+        if damage is None:
+            return True
+        warn(f"{place} is damaged: {damage}. Falling back to the checkpoint before it.")
+        if checkpoint.full:
+            self.lost.append(place)
+        return False
+
+    def _on_path(self, folder: Path) -> list[Checkpoint]:
+        """List the checkpoints in a folder that lie on this run's path of training, oldest first."""
+        return [Checkpoint(path) for path in sorted(folder.glob("step-*")) if self.timeline.covers(path.name)]
+
+
+def _suffices(checkpoint: Checkpoint, needs_full: bool) -> bool:
+    return checkpoint.full or not needs_full

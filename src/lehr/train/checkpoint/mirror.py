@@ -52,11 +52,10 @@ class Mirror:
     Only the leading rank has one. Uploads run in a thread, and a later upload replaces one that is still pending.
     """
 
-    def __init__(self, url: str, name: str, timeline: Timeline, scratch: Path, code: str | None = None) -> None:
+    def __init__(self, url: str, name: str, timeline: Timeline, scratch: Path) -> None:
         self.url = f"{url}/{name}"
         self.timeline = timeline
         self.scratch = scratch
-        self.code = code
         self.remote = open_remote(self.url)
         self.contents = self._with_retries(self._connect)
         """What the mirror held when it was last listed or changed."""
@@ -98,14 +97,6 @@ class Mirror:
                 if part.name in listing and self._with_retries(partial(self._fetch_part, part.name, checksum)):
                     link(self.scratch / part.name, part)
         return True
-
-    def check_code(self, fetched: Checkpoint) -> None:
-        """Stop if this run accepts only its own code's work, and other code wrote the checkpoint."""
-        if self.code is not None and read_json(fetched.folder / INDEX).get("code") != self.code:
-            raise LehrError(
-                f"{self.url} holds checkpoints that other code wrote. To go on from them, set "
-                "runtime.on_code_change: keep. To start again, delete that folder or choose another runtime.mirror."
-            )
 
     def upload(self, checkpoints: Sequence[Checkpoint]) -> None:
         """Have the mirror brought in line with these checkpoints, without waiting for it."""

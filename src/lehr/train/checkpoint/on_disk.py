@@ -21,7 +21,7 @@ from torch import Tensor
 from lehr.disk import file_digest, flush, link, link_tree, read_json, remove, write_json
 from lehr.errors import LehrError, check_format
 from lehr.train.log import Row, read_rows
-from lehr.train.parallel.sharded import is_sharded, read_shards
+from lehr.train.sharded import is_sharded, read_shards
 
 FORMAT = 2
 """Format 2 added the parts of a long log. A checkpoint that has none is still written as format 1."""

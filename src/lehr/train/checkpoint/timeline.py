@@ -40,7 +40,7 @@ def run_key(identity: object, marks: StepMarks) -> str:
 class Timeline:
     """One run's marked steps, after `first` and up to `last`, and the name of each step's checkpoint.
 
-    The loop asks it when to save and validate. `CheckpointFolder` and `Mirror` ask it which checkpoints are the run's.
+    The loop asks it when to save and validate. `Checkpointer` and `Mirror` ask it which checkpoints are the run's.
     """
 
     def __init__(

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from lehr.train.parallel.sharded import local
+from lehr.train.sharded import local
 
 
 class WeightAverage:

@@ -10,7 +10,7 @@ from lehr.model.kernels import matmul
 from lehr.model.kernels.torch_private import foreach_mul_, foreach_sub_
 from lehr.params.optimizer import OptimizerSettings
 from lehr.train.optim.rules import Rule
-from lehr.train.parallel.sharded import is_sharded, local, on_whole_matrices, rows_of, split_between_ranks
+from lehr.train.sharded import is_sharded, local, on_whole_matrices, rows_of, split_between_ranks
 
 # Polar Express (Amsel et al. 2025): each step maps a singular value s to a*s + b*s^3 + c*s^5, with its own (a, b, c).
 _COEFFICIENTS = (

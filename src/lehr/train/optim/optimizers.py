@@ -21,7 +21,7 @@ from lehr.params.optimizer import OptimizerSettings
 from lehr.train.optim.muon import Muon
 from lehr.train.optim.rules import AdamW, PluginRule, Rule, TallyRule
 from lehr.train.optim.ternary import TernaryRule, audit
-from lehr.train.parallel.sharded import is_sharded, local
+from lehr.train.sharded import is_sharded, local
 
 MUON_LR = 0.03
 # AdamW's learning rate for each role, when Muon's is MUON_LR and the model has the reference width.

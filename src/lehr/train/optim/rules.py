@@ -13,7 +13,7 @@ from lehr.model.moe import BIAS_UNIT, Balance, loads
 from lehr.model.probe import Tally
 from lehr.params.plugin_use import PluginUse
 from lehr.registry.lookup import find
-from lehr.train.parallel.sharded import local
+from lehr.train.sharded import local
 
 
 class Rule(ABC):

@@ -124,7 +124,7 @@ class Trainer:
         context.ranks.lead(lambda: context.record(planned_steps=steps, training=self._record(job, chat_template)))
         folders = RunFolders(
             folder=context.out,
-            shelves=other_runs,
+            others=other_runs,
             logs=context.project.root / "logs",
             code=code.hash,
             any_code=code.policy == "keep",

@@ -15,21 +15,19 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_f
 
 from lehr.errors import LehrError
 from lehr.model.language_model import Batch, LanguageModel
-from lehr.train.checkpoint.on_disk import Checkpoint
+from lehr.train.checkpoint.on_disk import Tensors
+from lehr.train.ddp import DataParallel
 from lehr.train.job import cross_entropy
-from lehr.train.optim.optimizers import Optimizer
-from lehr.train.parallel.ranks import Ranks
-from lehr.train.parallel.sharded import is_sharded, join_shards, write_shard
-from lehr.train.parallel.strategy import Parallelism, Tensors
+from lehr.train.ranks import Ranks
+from lehr.train.sharded import is_sharded, join_shards, write_shard
 
 
-class FullySharded(Parallelism):
+class FullySharded(DataParallel):
     """FSDP: each rank keeps some rows of every parameter, and of its gradient and optimiser state.
 
     Every forward and backward pass is a collective, so all ranks must run the same number of them.
     """
 
-    name = "fsdp"
     can_redo_a_pass = False
     spare_memory = 0.1
     if_too_large = "Use more or larger devices"
@@ -43,13 +41,6 @@ class FullySharded(Parallelism):
             )
         self.model: Any = sharded_copy(self.job.model, self.ranks, dtype)
         return self.model
-
-    def check(self, optimizer: Optimizer) -> None:
-        """Refuse a rule that cannot update a part of a tensor."""
-        for rule in optimizer.rules:
-            if rule.parameters and not rule.shardable:
-                name = type(rule).__name__
-                raise LehrError(f"{self.job.name}: runtime.parallelism: fsdp does not work with {name}. Use ddp.")
 
     def connect(self) -> None:
         """Have FSDP gather the embeddings and the head for an objective too, as it does for the model's `forward`."""
@@ -87,11 +78,6 @@ class FullySharded(Parallelism):
             return [join_shards(tensors, scratch / str(index)) for index, tensors in enumerate(parts)]
 
         return join
-
-    def finish(self, final: Checkpoint | None) -> None:
-        """Read the last checkpoint into the job's model, which stayed behind on the CPU."""
-        if final:
-            final.read(self.job.model.trained_weights())
 
 
 def sharded_copy(model: LanguageModel, ranks: Ranks, dtype: torch.dtype) -> LanguageModel:
