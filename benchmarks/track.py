@@ -14,7 +14,7 @@ import numpy as np
 from common import REPOSITORY, build
 
 from lehr.data.corpus.parts import documents
-from lehr.data.tokenizer.tokenizer import Tokenizer
+from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.params.base import merged
 from lehr.params.load import read_yaml
 from lehr.train.loaders.feed import Prefetcher

@@ -9,9 +9,8 @@ import numpy as np
 from lehr.data.tokens.stream import Mixture, Windows
 from lehr.model.transformer import Transformer
 from lehr.params.model import Shape
-from lehr.params.optimizer import OptimizerSettings
+from lehr.params.optimizer import LearningRateCurve, OptimizerSettings
 from lehr.params.runtime import Runtime
-from lehr.params.schedule import LearningRateCurve
 from lehr.train.job import Job
 from lehr.train.loaders.feed import MixtureFeed
 from lehr.train.ranks import join

@@ -18,8 +18,7 @@ import lehr.stage
 from lehr.disk import read_json
 from lehr.pipeline.kinds import KINDS
 from lehr.pipeline.project import Project
-from lehr.pipeline.runner import build_ahead
-from lehr.pipeline.startup import lasting
+from lehr.pipeline.runner import build_ahead, lasting
 
 _AS_RANK = "rank"
 

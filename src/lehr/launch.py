@@ -21,7 +21,7 @@ from lehr.console import say, warn
 from lehr.disk import read_json
 from lehr.errors import LehrError, explaining_disk_errors
 from lehr.params.runtime import Runtime
-from lehr.pipeline.memory.limits import require_memory
+from lehr.pipeline.memory_limits import require_memory
 from lehr.pipeline.nodes import LOOPBACK, lease_gpus, loopback_interface, node_commands
 from lehr.pipeline.project import Project
 from lehr.pipeline.runner import publish_if_cached

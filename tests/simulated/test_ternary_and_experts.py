@@ -12,10 +12,9 @@ from simulated.process import on_device
 from lehr.data.tokens.stream import Mixture, Windows
 from lehr.model.lora import Lora, add_adapters
 from lehr.model.ternary import trits
-from lehr.model.ternary.ternary_layers import Ternary
-from lehr.params.optimizer import OptimizerSettings
+from lehr.model.ternary.layers import Ternary
+from lehr.params.optimizer import LearningRateCurve, OptimizerSettings
 from lehr.params.runtime import Runtime
-from lehr.params.schedule import LearningRateCurve
 from lehr.train.checkpoint.on_disk import Checkpoint
 from lehr.train.job import Job
 from lehr.train.loaders.feed import MixtureFeed

@@ -9,7 +9,7 @@ from train.tiny import MUON, assert_same, curve, make_job, run, run_on, saved, s
 
 from lehr.model.language_model import Batch
 from lehr.model.loss import IGNORE
-from lehr.params.schedule import Decay
+from lehr.params.optimizer import Decay
 from lehr.train.checkpoint.on_disk import Checkpoint
 from lehr.train.loaders.feed import Prefetcher
 

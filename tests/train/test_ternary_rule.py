@@ -6,7 +6,7 @@ from model_helpers import SHAPES, backward, changed, copy_of, optimizer_of, scra
 from torch import nn
 
 from lehr.errors import LehrError
-from lehr.model.ternary.ternary_layers import Ternary
+from lehr.model.ternary.layers import Ternary
 from lehr.params.optimizer import OptimizerSettings
 from lehr.train.optim.ternary import TernaryRule, audit, count_votes
 

@@ -11,7 +11,7 @@ from train.harness import on_ranks
 from train.tiny import assert_same, run_on
 
 from lehr.model.kernels import stacks
-from lehr.model.ternary.ternary_layers import Ternary, stacks_of
+from lehr.model.ternary.layers import Ternary, stacks_of
 from lehr.model.transformer import Transformer
 from lehr.params.model import Shape
 from lehr.train.optim.ternary import RoundingNoise

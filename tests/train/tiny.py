@@ -12,9 +12,8 @@ from lehr.errors import LehrError
 from lehr.model.language_model import Batch
 from lehr.model.transformer import Transformer
 from lehr.params.model import Shape
-from lehr.params.optimizer import OptimizerSettings
+from lehr.params.optimizer import Decay, LearningRateCurve, OptimizerSettings
 from lehr.params.runtime import Runtime
-from lehr.params.schedule import Decay, LearningRateCurve
 from lehr.params.training import Guards, StepMarks
 from lehr.train.checkpoint.checkpointer import RunFolders
 from lehr.train.job import Evaluator, Job

@@ -24,20 +24,19 @@ from torch import Tensor, nn
 
 from lehr.commands.gpu_check.processes import Result
 from lehr.data.sft.examples import Example
-from lehr.data.tokenizer.tokenizer import Tokenizer, save_bytes_tokenizer
 from lehr.data.tokens.stream import Mixture, Windows
-from lehr.evaluate.text import score_text
+from lehr.data.tokens.tokenizer import Tokenizer, save_bytes_tokenizer
+from lehr.evaluate.scorer import score_text
 from lehr.inference.generate import generate
 from lehr.model.language_model import Batch, LanguageModel
 from lehr.model.lora import Lora, add_adapters
 from lehr.model.loss import IGNORE
 from lehr.model.ternary import trits
-from lehr.model.ternary.ternary_layers import Ternary, choose_backend
+from lehr.model.ternary.layers import Ternary, choose_backend
 from lehr.model.transformer import Transformer
 from lehr.params.model import Shape
-from lehr.params.optimizer import OptimizerSettings
+from lehr.params.optimizer import LearningRateCurve, OptimizerSettings
 from lehr.params.runtime import Runtime
-from lehr.params.schedule import LearningRateCurve
 from lehr.pipeline.nodes import loopback_interface
 from lehr.train.job import Job
 from lehr.train.loaders.feed import Feed, MixtureFeed

@@ -20,9 +20,8 @@ from lehr.model.language_model import Batch
 from lehr.model.transformer import Transformer
 from lehr.params.load import load_params
 from lehr.params.model import Shape
-from lehr.params.optimizer import OptimizerSettings
+from lehr.params.optimizer import LearningRateCurve, OptimizerSettings
 from lehr.params.scaled_recipe import batch_tokens
-from lehr.params.schedule import LearningRateCurve
 from lehr.train.job import Job
 from lehr.train.micro_batch import DoesNotFit
 from lehr.train.ranks import Ranks

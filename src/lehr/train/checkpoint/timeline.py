@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 
 from lehr.disk import digest
-from lehr.params.schedule import LearningRateCurve
+from lehr.params.optimizer import LearningRateCurve
 from lehr.params.training import StepMarks
 
 NAME = re.compile(r"step-(\d+)-[0-9a-f]+")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lehr.console import say
 from lehr.errors import missing_extra
-from lehr.model.kernels.eight_bit import import_bitsandbytes
+from lehr.model.lora import import_bitsandbytes
 
 BLOCK = 256
 """The moments that share a scale, as bitsandbytes' kernels expect."""

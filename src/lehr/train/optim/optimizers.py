@@ -16,7 +16,7 @@ from lehr.console import say
 from lehr.model.kernels.torch_private import foreach_mul_, foreach_norm
 from lehr.model.language_model import LanguageModel
 from lehr.model.probe import Tally
-from lehr.model.ternary.ternary_layers import Ternary
+from lehr.model.ternary.layers import Ternary
 from lehr.params.optimizer import OptimizerSettings
 from lehr.train.optim.muon import Muon
 from lehr.train.optim.rules import AdamW, PluginRule, Rule, TallyRule

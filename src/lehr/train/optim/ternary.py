@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from lehr.errors import LehrError, missing_extra
 from lehr.model.kernels.stacks import is_plain, stack, write_back
 from lehr.model.ternary import trits
-from lehr.model.ternary.ternary_layers import Ternary, choose_backend, stacks_of
+from lehr.model.ternary.layers import Ternary, choose_backend, stacks_of
 from lehr.params.optimizer import OptimizerSettings
 from lehr.train.optim.rules import ProbeRule, Rule, gradient_of
 
