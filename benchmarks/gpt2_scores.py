@@ -14,7 +14,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from lehr.data.io.files import list_files
-from lehr.data.tokenizer.tokenizer import Tokenizer
+from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.evaluate.items import EvalSet
 from lehr.evaluate.scorer import Scorer
 from lehr.evaluate.tasks import QUESTION_TASKS, text_score

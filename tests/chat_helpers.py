@@ -10,7 +10,7 @@ from lehr.data.io.files import list_files
 from lehr.data.sft.examples import ExampleEncoder
 from lehr.data.sft.labels import label
 from lehr.data.sft.messages import read_messages, read_tools
-from lehr.data.tokenizer.tokenizer import Tokenizer, save_bytes_tokenizer
+from lehr.data.tokens.tokenizer import Tokenizer, save_bytes_tokenizer
 from lehr.params.methods import Sft
 
 SPECIAL = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|pause|>", "<|done|>", "<|ask|>")

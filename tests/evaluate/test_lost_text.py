@@ -2,7 +2,7 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from lehr.data.tokenizer.tokenizer import Tokenizer, lost_bytes, save_bytes_tokenizer
+from lehr.data.tokens.tokenizer import Tokenizer, lost_bytes, save_bytes_tokenizer
 
 
 def lost(tokenizer, text):

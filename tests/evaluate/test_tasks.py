@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tokenizers.processors import TemplateProcessing
 
 from lehr.data.io.files import list_files
-from lehr.data.tokenizer.tokenizer import Tokenizer, require_fit, train_bpe
+from lehr.data.tokens.tokenizer import Tokenizer, require_fit, train_bpe
 from lehr.errors import LehrError
 from lehr.evaluate.items import EvalSet, Question, extracted, sample_of
 from lehr.evaluate.scorer import Scorer, score_text, windows

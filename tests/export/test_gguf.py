@@ -13,7 +13,7 @@ from tuning_helpers import save_tokenizer, tiny_native
 import lehr
 from lehr.data.sft.chat import Chat
 from lehr.data.sft.chat_templates import PLAIN
-from lehr.data.tokenizer.tokenizer import Tokenizer, save_bytes_tokenizer, train_bpe
+from lehr.data.tokens.tokenizer import Tokenizer, save_bytes_tokenizer, train_bpe
 from lehr.errors import LehrError
 from lehr.export.gguf_file import write_gguf
 

@@ -18,7 +18,7 @@ import lehr
 from lehr.data.corpus.parts import documents
 from lehr.data.sft.chat import Chat
 from lehr.data.sft.chat_templates import PLAIN
-from lehr.data.tokenizer.tokenizer import Tokenizer, train_bpe
+from lehr.data.tokens.tokenizer import Tokenizer, train_bpe
 from lehr.errors import LehrError
 from lehr.export.gguf_file import read_weights, write_gguf
 from lehr.inference.generate import generate

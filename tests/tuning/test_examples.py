@@ -13,7 +13,7 @@ from lehr.data.io.files import list_files
 from lehr.data.sft.chat import Chat
 from lehr.data.sft.chat_templates import CHATML, HEADINGS
 from lehr.data.sft.examples import Example, ExampleEncoder
-from lehr.data.tokenizer.tokenizer import Tokenizer
+from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.errors import LehrError
 from lehr.params.methods import Sft
 

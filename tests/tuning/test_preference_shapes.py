@@ -7,7 +7,7 @@ from helpers import write_jsonl
 
 from lehr.data.io.files import list_files
 from lehr.data.sft.preferences import PreferenceEncoder
-from lehr.data.tokenizer.tokenizer import Tokenizer, save_bytes_tokenizer
+from lehr.data.tokens.tokenizer import Tokenizer, save_bytes_tokenizer
 from lehr.params.methods import Dpo
 
 SYSTEM = {"role": "system", "content": "Be brief."}

@@ -14,7 +14,7 @@ from torch import Tensor
 from lehr.analysis.intervals import Array
 from lehr.console import Progress
 from lehr.data.sft.chat import Chat, own_template
-from lehr.data.tokenizer.tokenizer import Tokenizer, lost_bytes, require_embeddings
+from lehr.data.tokens.tokenizer import Tokenizer, lost_bytes, require_embeddings
 from lehr.inference.generate import Ending, equal_length_batches, greedy_answers
 from lehr.model.kernels.matmul import product
 from lehr.model.language_model import Batch, LanguageModel

@@ -14,7 +14,7 @@ from lehr.analysis.scores import Score, enough_unseen
 from lehr.data.corpus.leaks import batched
 from lehr.data.sft.chat import Chat, listed_stops
 from lehr.data.sft.messages import Message, exchange
-from lehr.data.tokenizer.tokenizer import Tokenizer, lost_bytes
+from lehr.data.tokens.tokenizer import Tokenizer, lost_bytes
 from lehr.evaluate.items import Question, extracted
 from lehr.evaluate.scorer import Scorer, text_figures
 from lehr.evaluate.seen import CutText

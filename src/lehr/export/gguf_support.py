@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lehr.data.tokenizer.tokenizer import SPLIT_PATTERN
+from lehr.data.tokens.tokenizer import SPLIT_PATTERN
 from lehr.errors import LehrError
 
 ARCHITECTURES = {"llama": "llama", "mistral": "llama", "smollm3": "smollm3", "qwen2": "qwen2", "qwen3": "qwen3"}

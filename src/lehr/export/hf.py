@@ -15,12 +15,12 @@ from torch import Tensor
 
 from lehr.data import model_files
 from lehr.data.sft.chat import TEMPLATE_FILE, Chat, generation_config
-from lehr.data.tokenizer.tokenizer import TOKENIZER_FILES
+from lehr.data.tokens.tokenizer import TOKENIZER_FILES
 from lehr.disk import read_json, remove, write_json, write_text
 from lehr.errors import LehrError
 from lehr.model.language_model import LanguageModel
+from lehr.model.layers import EPSILON
 from lehr.model.lora import Lora, adapters, expert_adapters, stores_transposed
-from lehr.model.norm import EPSILON
 from lehr.model.transformer import Transformer
 
 _OUTSIDE_BLOCKS = {"embed": "model.embed_tokens", "norm": "model.norm", "head": "lm_head"}

@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 
 from lehr.data.media.codecs import load_codec, scaled
-from lehr.data.tokenizer.tokenizer import Tokenizer
+from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.errors import LehrError
 from lehr.inference.generate import Sampler
 from lehr.model.language_model import LanguageModel
-from lehr.model.multimodal.adapters import MODALITY, MediaBatch, MediaMarkers, Multimodal, collate
+from lehr.model.media import MODALITY, MediaBatch, MediaMarkers, Multimodal, collate
 
 
 class MediaModel:

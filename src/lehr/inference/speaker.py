@@ -11,7 +11,7 @@ from lehr.console import warn
 from lehr.data.sft.chat import Chat, adds_bos, listed_stops, own_template
 from lehr.data.sft.chat_templates import PLAIN
 from lehr.data.sft.messages import Message
-from lehr.data.tokenizer.tokenizer import Tokenizer, require_embeddings
+from lehr.data.tokens.tokenizer import Tokenizer, require_embeddings
 from lehr.disk import read_json
 from lehr.errors import LehrError, nearest
 from lehr.inference.generate import generate

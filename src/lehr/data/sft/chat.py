@@ -10,7 +10,7 @@ from typing import Any
 from lehr.data.sft.chat_templates import CHATML, HEADINGS, INLINE_REASONING, PLAIN, ChatTemplate
 from lehr.data.sft.messages import Message, read_message, read_tools
 from lehr.data.sft.span_tokenizer import SpanTokenizer, any_of, special_tokens
-from lehr.data.tokenizer.tokenizer import Tokenizer
+from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.disk import read_json, write_text
 
 TEMPLATE_FILE = "chat_template.jinja"

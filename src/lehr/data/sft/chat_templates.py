@@ -17,7 +17,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from lehr.data.sft.messages import REASONING, REASONING_FIELDS, Message, Unusable
-from lehr.data.tokenizer.tokenizer import Tokenizer
+from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.errors import LehrError
 
 THINK = "<think>"

@@ -28,7 +28,7 @@ from lehr.data.sft.messages import Conversation, Unusable
 from lehr.data.sft.samples import Sample, SampleReader, Seen, held_out
 from lehr.data.sft.shapes import ExampleReader, only_names_a_field
 from lehr.data.sft.span_tokenizer import SpanTokenizer, decoded_runs
-from lehr.data.tokenizer.tokenizer import Tokenizer
+from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.disk import write_json
 from lehr.params.methods import FineTune
 

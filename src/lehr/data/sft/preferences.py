@@ -36,7 +36,7 @@ from lehr.data.sft.shapes import (
     wanted_fields,
     with_system_and_tools,
 )
-from lehr.data.tokenizer.tokenizer import Tokenizer
+from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.params.methods import Dpo
 
 _LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value)["']\s*:""")

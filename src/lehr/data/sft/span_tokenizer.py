@@ -13,7 +13,7 @@ import numpy as np
 import tokenizers
 
 from lehr.data.sft.messages import Unteachable
-from lehr.data.tokenizer.tokenizer import Tokenizer
+from lehr.data.tokens.tokenizer import Tokenizer
 
 _SHIELD = "\U0010fffd"  # A private character, put inside a special token's name to keep it from being read as one.
 

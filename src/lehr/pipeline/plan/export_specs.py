@@ -3,17 +3,17 @@
 from pathlib import Path
 from typing import Any
 
+from lehr.analysis.recipe import Lineage
 from lehr.data.model_files import hub_file
 from lehr.disk import read_json
 from lehr.errors import LehrError
 from lehr.export.gguf_support import WAY_OUT, check_support, deciding_facts
 from lehr.params.methods import FineTune
-from lehr.params.schedule import snap
+from lehr.params.optimizer import snap
 from lehr.params.tuning import Export, Pretrained
 from lehr.pipeline.plan import data_specs, media_specs, workloads
 from lehr.pipeline.plan.draft import Plan, problem, require
 from lehr.pipeline.spec import Need, Spec
-from lehr.report.lineage import Lineage
 
 
 def add_exports(plan: Plan) -> None:

@@ -16,7 +16,7 @@ from lehr.params.runtime import Runtime
 from lehr.params.training import Run
 from lehr.pipeline.plan import data_specs, media_specs, workloads
 from lehr.pipeline.plan.draft import Plan, problem, require
-from lehr.pipeline.plan.scoring_runtime import Pins, can_follow_training, scoring_runtime
+from lehr.pipeline.plan.workloads import Pins, can_follow_training, scoring_runtime
 from lehr.pipeline.project import REPORT
 from lehr.pipeline.spec import Need, Spec
 from lehr.url_secrets import masked_url

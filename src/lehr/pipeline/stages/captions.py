@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from lehr.data.media.clips import Clips, Ragged
-from lehr.data.tokenizer.tokenizer import Tokenizer
+from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.pipeline.context import Context
 
 

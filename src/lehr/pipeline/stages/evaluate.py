@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from lehr.analysis.scores import Score, Scores
 from lehr.console import warn
 from lehr.data.media.clips import Clips
-from lehr.data.tokenizer.tokenizer import Tokenizer, require_embeddings
+from lehr.data.tokens.tokenizer import Tokenizer, require_embeddings
 from lehr.disk import digest, read_json
 from lehr.evaluate.harness import Harness
 from lehr.evaluate.items import EvalSet, Question, sample_of

@@ -10,7 +10,7 @@ from lehr.data.io.files import list_files
 from lehr.data.records import Reader
 from lehr.data.sft.chat import Chat, own_template
 from lehr.data.sft.chat_templates import PLAIN
-from lehr.data.tokenizer.tokenizer import Tokenizer
+from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.disk import read_json, write_text
 from lehr.errors import LehrError
 from lehr.evaluate.items import sample_of
@@ -23,8 +23,7 @@ from lehr.export.modelfile import modelfile
 from lehr.model.language_model import LanguageModel
 from lehr.model.load_model import load_model
 from lehr.model.lora import Lora, add_adapters, merge_adapters
-from lehr.model.ternary.as_floats import as_floats
-from lehr.model.transformer import Transformer
+from lehr.model.transformer import Transformer, as_floats
 from lehr.params.tuning import Export
 from lehr.pipeline.context import Context
 from lehr.pipeline.stages.shared.inputs import validation_texts

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lehr.data.model_files import SUBFOLDER, copy_processor, download, download_processor
-from lehr.data.tokenizer.tokenizer import Tokenizer, require_fit
+from lehr.data.tokens.tokenizer import Tokenizer, require_fit
 from lehr.errors import LehrError
 from lehr.model.load_model import load_model
 from lehr.pipeline.context import Context

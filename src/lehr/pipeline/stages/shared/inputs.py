@@ -19,8 +19,7 @@ from lehr.params.methods import FineTune
 from lehr.params.training import TrainingConfig
 from lehr.pipeline.context import Context
 from lehr.pipeline.project import Project
-from lehr.pipeline.spec import Artefact, Spec
-from lehr.pipeline.stage_secrets import with_secrets
+from lehr.pipeline.spec import Artefact, Spec, with_secrets
 from lehr.pipeline.store.sources_lock import match_pin
 
 

@@ -22,14 +22,13 @@ from lehr.data.corpus.parts import parts
 from lehr.data.io.files import File
 from lehr.data.pieces import in_parallel
 from lehr.data.sft.samples import SampleReader
-from lehr.data.tokenizer.tokenizer import Tokenizer
 from lehr.data.tokens.shards import Shard, open_shards, read_listing
+from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.errors import LehrError
 from lehr.evaluate.seen import Probe
 from lehr.params.methods import METHODS
 from lehr.pipeline.context import Context
-from lehr.pipeline.spec import Artefact, Spec
-from lehr.pipeline.stage_secrets import with_secrets
+from lehr.pipeline.spec import Artefact, Spec, with_secrets
 from lehr.pipeline.stages.shared import inputs
 
 _DECODED_AT_ONCE = 1 << 18
