@@ -127,6 +127,7 @@ def built(tmp_path_factory):
             "again": {"path": "data/notes.jsonl", "validation": 0.2},
             "other": {"path": "data/other.jsonl", "validation": 0.2},
         },
+        report={"sample_tokens": 1},
         phases={"later": {"from": "small", "mixture": {"other": 1}, "tokens": 256}},
         sft={"tuned": {"from": "later", "pairs": "data/pairs.jsonl", "validation": 0.2, "epochs": 1, "replies": 0}},
         evals={

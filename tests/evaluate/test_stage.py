@@ -38,6 +38,7 @@ def built(tmp_path_factory):
             "lost": {"from": "wild", "pairs": "data/pairs.jsonl"},
         },
         evals=EVALS,
+        report={"sample_tokens": 4},
     ).build()
     return sandbox
 
@@ -100,11 +101,11 @@ def test_a_card_counts_a_trunk_only_up_to_where_its_cooldown_branches(copied):
     copied.set(
         cooldowns={"late": {"from": "small", "tokens": 640}}, exports={"a": {"from": "later"}, "b": {"from": "late"}}
     )
-    copied.build()
-    for export, model in (("a", "later"), ("b", "late")):
+    copied.build("exports/a", "exports/b")
+    for export, tokens in (("a", 1280 + 640 + 1280), ("b", 3840 + 640)):
         card = (copied.results / f"exports/{export}/hf/README.md").read_text()
         counts = [parse_count(count) for count in re.findall(r"\): (\S+) tokens of", card)]
-        assert sum(counts) == pytest.approx(copied.read("summary.json")["models"][model]["tokens"], abs=10)
+        assert sum(counts) == pytest.approx(tokens, abs=10)
 
 
 def test_the_report_writes_what_dvc_lists_even_without_models(built, sandbox):

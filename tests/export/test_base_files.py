@@ -13,6 +13,7 @@ from lehr.data.sft.chat_templates import CHATML
 from lehr.errors import LehrError
 from lehr.pipeline.spec import Artefact, Need
 
+BRIEF_CHAT = {"chat": True, "chat_template": CHATML, "limit": 8, "replies": 0}
 OLD_TEMPLATE = "{% for message in messages %}{{ message.content }}<|endoftext|>{% endfor %}"
 
 
@@ -22,7 +23,7 @@ def add_keys(file, **keys):
 
 @pytest.mark.parametrize("kind", ["lehr", "llama"])
 def test_an_export_has_one_template_and_no_link_to_another_stage(sandbox, kind):
-    with_base(sandbox, kind, chat=True, chat_template=CHATML, stop_after=1)
+    with_base(sandbox, kind, **BRIEF_CHAT).set(report={"sample_tokens": 1})
     add_keys(sandbox.root / "base/tokenizer_config.json", chat_template=OLD_TEMPLATE)
     exports = {"out": {"from": "tuned", "formats": ["hf", "adapter"]}, "plain": {"from": "base"}}
     sandbox.set(exports=exports).build("exports/out", "exports/plain")
@@ -36,9 +37,9 @@ def test_an_export_has_one_template_and_no_link_to_another_stage(sandbox, kind):
     assert exported and all(inodes.count(file.stat().st_ino) == 1 for file in exported)
 
 
-@pytest.mark.parametrize("method", ["lora", "full"])
-def test_processor_files_reach_the_export_and_change_no_fingerprint(sandbox, method):
-    with_base(sandbox, method=method, chat=True, chat_template=CHATML, stop_after=1)
+def test_processor_files_reach_the_export_and_change_no_fingerprint(sandbox):
+    with_base(sandbox, **BRIEF_CHAT)
+    sandbox.set(sft={"full": sandbox.params["sft"]["tuned"] | {"method": "full"}}, report={"sample_tokens": 1})
     small = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     text = small | {"vocab_size": 320, "num_key_value_heads": 1, "head_dim": 8, "max_position_embeddings": 128}
     # The vision tower's block is the larger, and must not pass for the language model's.
@@ -47,7 +48,7 @@ def test_processor_files_reach_the_export_and_change_no_fingerprint(sandbox, met
     )
     base = sandbox.root / "base"
     AutoModelForCausalLM.from_config(config).save_pretrained(base)
-    sandbox.set(exports={"out": {"from": "tuned"}}).build("models/base")
+    sandbox.set(exports={name: {"from": name} for name in ("tuned", "full")}).build("models/base")
     without = Artefact.at(sandbox.results / "models/base")
 
     add_keys(base / "preprocessor_config.json", image_processor_type="Gemma3ImageProcessor")
@@ -55,15 +56,16 @@ def test_processor_files_reach_the_export_and_change_no_fingerprint(sandbox, met
     add_keys(base / "chat_template.json", chat_template=OLD_TEMPLATE)
     for folder in (sandbox.results, sandbox.root / ".work"):
         shutil.rmtree(folder)
-    sandbox.build("exports/out")
+    sandbox.build("exports/tuned", "exports/full")
     with_them = Artefact.at(sandbox.results / "models/base")
     assert with_them.manifest["fingerprint"] == without.manifest["fingerprint"]
     assert with_them.digest(Need("models/base")) == without.digest(Need("models/base"))
 
-    folder = sandbox.results / "exports/out/hf"
-    assert (folder / "preprocessor_config.json").read_bytes() == (base / "preprocessor_config.json").read_bytes()
-    assert json.loads((folder / "processor_config.json").read_text()) == {"image_seq_length": 4}
-    assert not (folder / "chat_template.json").exists() and not (folder / "processor").exists()
+    for name in ("tuned", "full"):
+        folder = sandbox.results / f"exports/{name}/hf"
+        assert (folder / "preprocessor_config.json").read_bytes() == (base / "preprocessor_config.json").read_bytes()
+        assert json.loads((folder / "processor_config.json").read_text()) == {"image_seq_length": 4}
+        assert not (folder / "chat_template.json").exists() and not (folder / "processor").exists()
 
 
 def test_a_hub_models_processor_files_are_fetched_or_missed_aloud(tmp_path, monkeypatch, capsys):

@@ -204,7 +204,8 @@ def test_a_ternary_fine_tune_exports_as_the_plain_transformer_that_it_equals(san
 
     sandbox.set(
         runs={"small": {"model": {"weights": "ternary", "tied_embeddings": tied}}},
-        sft={"tuned": {"from": "small", "pairs": "data/pairs.jsonl"}},
+        sft={"tuned": {"from": "small", "pairs": "data/pairs.jsonl", "limit": 32, "replies": 0}},
+        report={"sample_tokens": 1},
         exports={"base": {"from": "small"}, "out": {"from": "tuned", "formats": ["hf", "gguf", "adapter"]}},
     ).build("exports/base", "exports/out")
     ours, exports = lehr.load(sandbox.results / "models/tuned"), sandbox.results / "exports"

@@ -18,6 +18,7 @@ from lehr.export.hf import hf_weights, write_adapter, write_model
 from lehr.model.load_model import load_model
 from lehr.model.lora import Lora, add_adapters
 
+FEW = {"limit": 20, "batch_examples": 4, "replies": 0}
 IDS = torch.randint(320, (2, 32), generator=torch.Generator().manual_seed(0))
 AWKWARD = "  It's 12345 café cafe\u0301\t\n\n हिन्दी 🦊  "
 
@@ -92,7 +93,8 @@ def test_own_text_ends_as_a_model_that_chats_in_transformers(sandbox):
 
 
 def test_a_base_keeps_its_tokenizer_files_byte_for_byte_in_a_bf16_export(sandbox):
-    with_base(sandbox, "granitemoehybrid", pairs=str(sandbox.root / "data/pairs.jsonl"), stop_after=1)
+    with_base(sandbox, "granitemoehybrid", pairs=str(sandbox.root / "data/pairs.jsonl"), stop_after=1, **FEW)
+    sandbox.set(report={"sample_tokens": 1})
     sandbox.set(exports={"out": {"from": "tuned", "dtype": "bfloat16", "formats": ["hf", "adapter"]}})
     sandbox.build("exports/out")
     folder = sandbox.results / "exports/out"
@@ -108,7 +110,9 @@ def test_a_base_keeps_its_tokenizer_files_byte_for_byte_in_a_bf16_export(sandbox
 
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_a_snapshot_is_the_model_that_stopping_there_gives(sandbox, method):
-    with_base(sandbox, method=method, epochs=2, snapshot_every=2, keep_snapshots=2)
+    with_base(sandbox, method=method, epochs=2, snapshot_every=2, keep_snapshots=2, **FEW).set(
+        report={"sample_tokens": 1}
+    )
     short = sandbox.params["sft"]["tuned"] | {"stop_after": 6, "snapshot_every": None}
     exports = {name: {"from": "tuned", "at": at} for name, at in (("six", 6), ("best", "best"), ("gone", "step-2"))}
     sandbox.set(sft={"short": short}, exports=exports).build("exports/six", "exports/best", "models/short")

@@ -34,6 +34,7 @@ def project(tmp_path_factory):
     liked = {"from": "tuned", "chosen": "{good}", "rejected": "{bad}"} | brief
     formats = ["hf", "gguf", "adapter"]
     sandbox.set(
+        report={"sample_tokens": 1},
         pretrained={"base": {"from": str(base)}},
         dpo={"liked": liked, "bare": liked | {"system": ""}},
         exports={name: {"from": name, "formats": formats} for name in ("tuned", "liked")},

@@ -95,7 +95,7 @@ def chat(
 
 @commands.command()
 def examples(
-    name: Annotated[str, typer.Argument(help="An entry of `sft` or `dpo`.")],
+    name: Annotated[str, typer.Argument(help="The name of a fine-tune.")],
     count: Annotated[int, typer.Option(min=0, help="How many examples to print.")] = 3,
     tokens: Annotated[bool, typer.Option("--tokens", help="List each example's tokens, with their ids.")] = False,
     dropped: Annotated[bool, typer.Option("--dropped", help="Name every record that is dropped, and why.")] = False,

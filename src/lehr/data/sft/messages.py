@@ -68,7 +68,7 @@ class Unteachable(Unusable):
         super().__init__("unteachable", cause)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Conversation:
     """What a record of any shape becomes. The model learns the assistant's replies."""
 

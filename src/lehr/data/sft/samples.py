@@ -25,7 +25,7 @@ _REMEDIES = {"overlong": "Raise `max_length` or the model's context", "out of me
 _STOCK_CONTEXTS = 4  # A question that follows, or opens, this many others may be a stock phrase.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Sample:
     """What a record says: one conversation, or for a preference, the same prompt with each of two replies."""
 
@@ -65,7 +65,9 @@ class SampleReader(Reader, ABC):
         """Return the sample in a record. Whatever is wrong with the record is raised as Unusable."""
         try:
             sample = self._shape(record)
-            as_json = json.dumps([vars(side) for side in sample.sides], ensure_ascii=False, default=str)
+            as_json = json.dumps(
+                [(side.messages, side.tools) for side in sample.sides], ensure_ascii=False, default=str
+            )
             as_json.encode()  # JSON can hold text that UTF-8 cannot.
         except BadRow as error:
             complaint = str(error).removeprefix(record.where).removesuffix(".")
