@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import reduce
+from functools import lru_cache, reduce
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -31,6 +31,7 @@ _DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;"}
 # After an optional byte-order mark: an array of records, or a record that goes on in the next line.
 _NOT_JSON_LINES = re.compile(rb"(\xef\xbb\xbf)?\s*(\[\s*\{|\{\s*\n)")
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}\"\n]+)\}")
+_spelling = lru_cache(maxsize=4096)(spelling)  # Every row has the same few names.
 _ABSENT: Any = object()
 """Stands for a missing field, since None is a value that a field can have."""
 
@@ -106,7 +107,7 @@ class Record:
             return _ABSENT
         if key in container:
             return container[key]
-        alike = [name for name in container if spelling(name) == spelling(key)]
+        alike = [name for name in container if _spelling(name) == _spelling(key)]
         if len(alike) > 1:
             raise BadRow(f"{self.where}: both '{alike[0]}' and '{alike[1]}' could be '{key}'.", "ambiguous field")
         return container[alike[0]] if alike else _ABSENT
