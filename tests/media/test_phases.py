@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from lehr.errors import LehrError
 from lehr.model.load_model import load_model
-from lehr.model.multimodal.adapters import Multimodal
+from lehr.model.media import Multimodal
 
 pytestmark = pytest.mark.xdist_group("media")
 

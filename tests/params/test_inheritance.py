@@ -3,7 +3,7 @@
 import pytest
 from media.material import write_media
 
-from lehr.commands.shrink import shrunk
+from lehr.commands.smoke import shrunk
 from lehr.errors import LehrError
 from lehr.params.load import check_params, load_params
 from lehr.pipeline.plan.build import make_plan

@@ -16,7 +16,7 @@ from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.errors import LehrError
 from lehr.evaluate.scorer import score_text
 from lehr.params.load import load_params
-from lehr.report.summary import read_summary
+from lehr.report.summary_file import read_summary
 from lehr.train.checkpoint.on_disk import Checkpoint
 from lehr.train.parallel.ranks import Ranks
 from lehr.train.step import Stepper

@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import TINY, Sandbox
 
-from lehr.analysis.recipe import course_step, factors
+from lehr.analysis.recipe import factors, training_step
 from lehr.errors import LehrError
 from lehr.model.transformer import Transformer
 from lehr.params import scaled_recipe as recipe
@@ -95,7 +95,7 @@ def test_what_the_user_writes_stays_even_where_it_is_the_default(unset):
 def test_what_the_recipe_moves_is_no_difference_between_runs(unset):
     runs = {"short": SCALED, "long": SCALED | {"tokens": "1M"}, "fast": SCALED | {"optimizer": {"lr": 0.1}}, "off": {}}
     models = make_plan(unset.set(runs=runs).project).models
-    steps = {name: (course_step(info.course, "bpe"),) for name, info in models.items()}
+    steps = {name: (training_step(info.course, "bpe"),) for name, info in models.items()}
     assert models["short"].course.batch_tokens < models["long"].course.batch_tokens
     assert list(factors(steps["short"], steps["long"])) == ["tokens"]
     assert list(factors(steps["short"], steps["fast"])) == ["optimizer.lr"]

@@ -8,7 +8,7 @@ from tuning_helpers import save_tokenizer, steps_taken, tiny_model
 import lehr
 from lehr.commands.cleanup import discard
 from lehr.errors import LehrError
-from lehr.model.kernels.eight_bit import import_bitsandbytes
+from lehr.model.lora import import_bitsandbytes
 from lehr.train.step import Stepper
 
 LORA = {"method": "lora", "lora": {"rank": 4, "dropout": 0.1}}

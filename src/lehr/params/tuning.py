@@ -22,9 +22,6 @@ class Pretrained(Settings):
 
 
 # isort: off
-from lehr.params.methods import Dpo  # noqa: E402, F401 MOVED
-from lehr.params.methods import FineTune  # noqa: E402, F401 MOVED
-from lehr.params.methods import Sft  # noqa: E402, F401 MOVED
 
 FINE_TUNES = {name: method.settings for name, method in METHODS.items()}  # TEMPORARY: use METHODS.
 PREFERENCES = "preferences"  # TEMPORARY: use Method.score.

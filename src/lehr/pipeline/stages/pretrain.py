@@ -21,7 +21,7 @@ from lehr.evaluate.media_scores import HeldOut
 from lehr.evaluate.scorer import first_texts, score_text
 from lehr.inference.media_model import MediaModel
 from lehr.model.language_model import LanguageModel
-from lehr.model.multimodal.adapters import Multimodal
+from lehr.model.media import Multimodal
 from lehr.model.transformer import Transformer
 from lehr.params.optimizer import snap
 from lehr.params.training import TrainingConfig, repeat_warnings, tokens_in_epochs

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from lehr.errors import LehrError, missing_extra
-from lehr.model.kernels.eight_bit import import_bitsandbytes
 from lehr.model.language_model import LanguageModel
-from lehr.model.lora import adapters, expert_adapters, is_mamba
+from lehr.model.lora import adapters, expert_adapters, import_bitsandbytes, is_mamba
 from lehr.params.optimizer import OptimizerSettings
 from lehr.train.optim.moments import BLOCK
 from lehr.train.optim.optimizers import AdamW, Optimizer, build_optimizer
