@@ -10,6 +10,7 @@ from tuning_helpers import save_tokenizer, tiny_pretrained
 
 from lehr.analysis.scores import Scores
 from lehr.commands.sweep import sweep
+from lehr.model.profiles import non_embedding_parameters
 from lehr.params.training import TrainingConfig
 from lehr.pipeline.plan import data_specs
 from lehr.pipeline.plan.build import make_plan
@@ -47,7 +48,7 @@ def test_more_text_gives_a_larger_run_of_fewer_epochs_up_to_a_cap(bare, monkeypa
     for text in (500, 5000, 140_000, 10**6, 10**8, 10**12):
         pretend_text_has(monkeypatch, text)
         config = planned(bare)
-        sizes.append(config.model.non_embedding_parameters())
+        sizes.append(non_embedding_parameters(config.model))
         epochs.append(round(tokens_of(config) / text))
         lengths.append(tokens_of(config))
         assert config.curve.warmup <= config.curve.steps / 2
@@ -58,7 +59,7 @@ def test_more_text_gives_a_larger_run_of_fewer_epochs_up_to_a_cap(bare, monkeypa
 def test_a_large_model_on_much_text_gets_its_tokens_and_no_shortcuts(bare, monkeypatch):
     pretend_text_has(monkeypatch, 10**10)
     config = planned(bare, runs={"a": {"model": {"layers": 12, "width": 768}}})
-    assert tokens_of(config) == pytest.approx(20 * config.model.non_embedding_parameters(), rel=0.05)
+    assert tokens_of(config) == pytest.approx(20 * non_embedding_parameters(config.model), rel=0.05)
     assert config.batch_tokens >= 2**18 and (config.counted_start, config.optimizer.momentum) == (False, 0.95)
 
 

@@ -95,8 +95,8 @@ def test_what_the_user_writes_stays_even_where_it_is_the_default(unset):
 def test_what_the_recipe_moves_is_no_difference_between_runs(unset):
     runs = {"short": SCALED, "long": SCALED | {"tokens": "1M"}, "fast": SCALED | {"optimizer": {"lr": 0.1}}, "off": {}}
     models = make_plan(unset.set(runs=runs).project).models
-    steps = {name: (training_step(info.course, "bpe"),) for name, info in models.items()}
-    assert models["short"].course.batch_tokens < models["long"].course.batch_tokens
+    steps = {name: (training_step(info.training, "bpe"),) for name, info in models.items()}
+    assert models["short"].training.batch_tokens < models["long"].training.batch_tokens
     assert list(factors(steps["short"], steps["long"])) == ["tokens"]
     assert list(factors(steps["short"], steps["fast"])) == ["optimizer.lr"]
     assert factors(steps["off"], steps["short"]) == {"recipe": ("none", "scaled")}

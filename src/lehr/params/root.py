@@ -7,12 +7,12 @@ from pydantic import Field, create_model, field_validator, model_validator
 
 from lehr.params.base import KeyProblem, Name, Settings, merged
 from lehr.params.data import Source, TokenizerSettings
+from lehr.params.export import Export
 from lehr.params.methods import METHODS, FineTune
 from lehr.params.modalities import MODALITIES, Media
 from lehr.params.results import Eval, Report
 from lehr.params.runtime import Runtime
-from lehr.params.training import Cooldown, Phase, Run, Training
-from lehr.params.tuning import Export, Pretrained
+from lehr.params.training import Cooldown, Phase, Pretrained, Run, Training
 
 ModelEntry = Run | Cooldown | Phase | Pretrained | FineTune
 MODEL_SECTIONS = ("runs", "cooldowns", "phases", "pretrained", *METHODS)

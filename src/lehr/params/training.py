@@ -1,4 +1,4 @@
-"""Settings of runs, cooldowns and phases: as users write them, and as the plan resolves them for the stage."""
+"""Settings of runs, cooldowns, phases and downloads, and the `TrainingConfig` that the plan resolves for a stage."""
 
 import math
 from collections.abc import Mapping
@@ -199,6 +199,17 @@ class Cooldown(Settings):
     def branch_step(self, trunk: LearningRateCurve, batch_tokens: int) -> int:
         """Return the step at which it leaves a trunk with this curve."""
         return trunk.stable if self.at == "stable" else snap(self.at, batch_tokens)
+
+
+class Pretrained(Settings):
+    """An entry of `pretrained`."""
+
+    origin: str = Field(alias="from")
+    """A Hub name, with or without `@REVISION`, or a folder."""
+    revision: str | None = None
+    """A branch, tag or commit on the Hub. sources.lock keeps the commit that it stood for when first planned."""
+    runtime: Runtime = Runtime()
+    """Overrides of the top-level `runtime`."""
 
 
 def _shares(mixture: Mapping[str, float]) -> dict[str, float]:

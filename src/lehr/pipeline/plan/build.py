@@ -7,8 +7,7 @@ from lehr.migrations.projects import upgrade
 from lehr.params.load import load_params
 from lehr.params.methods import FineTune, method_of
 from lehr.params.root import ModelEntry, Params
-from lehr.params.training import Cooldown, Phase, Run
-from lehr.params.tuning import Pretrained
+from lehr.params.training import Cooldown, Phase, Pretrained, Run
 from lehr.pipeline.plan import (
     data_specs,
     export_specs,

@@ -29,10 +29,15 @@ class ModelInfo:
     """The count that settings such as `tokens: 20x` go by. It follows from params.yaml and sources.lock alone."""
     senses: Modalities | None = None
     """The modalities that it has adapters for, or None for a model of text alone."""
-    course: TrainingConfig | None = None
+    training: TrainingConfig | None = None
     """How a run, a phase or a cooldown is trained. A cooldown's is derived from its trunk's."""
     parent_context: int = 0
     """For a phase, the `max_context` of the model that it starts from."""
+
+    @property
+    def course(self) -> TrainingConfig | None:
+        """TEMPORARY: use `training`."""
+        return self.training
 
     @property
     def max_context(self) -> int:
@@ -45,7 +50,7 @@ class ModelInfo:
         if self.profile is None:
             return None
         usual = self.max_context if self.shape else min(self.max_context, USUAL_LENGTH)
-        return self.profile.flops_per_token(self.context if self.course else usual)
+        return self.profile.flops_per_token(self.context if self.training else usual)
 
 
 @dataclass

@@ -128,8 +128,8 @@ def _optimizer_of(plan: Plan, model: str) -> Literal["muon", "adamw"]:
     fine_tunes = plan.params.fine_tunes()
     while model in fine_tunes:
         model = fine_tunes[model].origin
-    course = plan.models[model].course
-    return course.optimizer.name if course else "muon"
+    training = plan.models[model].training
+    return training.optimizer.name if training else "muon"
 
 
 def _context(entry: Training, text: _Text, shortest: int, longest: int) -> int:

@@ -49,7 +49,7 @@ def add_run(plan: Plan, name: str, run: Run) -> ModelInfo:
         run, recipe = recipe_specs.scaled_run(key, run, info, _tokens_asked(plan, f"{key}.tokens", run, info))
     config = _training_config(plan, key, run, info, model=shape, counted_start=run.counted_start, recipe=recipe)
     gate = data_specs.add_mixture(plan, name, tokenizer, list(config.mixture))
-    return _add_training(plan, name, "pretrain", run, replace(info, course=config), {"gate": gate})
+    return _add_training(plan, name, "pretrain", run, replace(info, training=config), {"gate": gate})
 
 
 def add_phase(plan: Plan, name: str, phase: Phase) -> ModelInfo:
@@ -87,7 +87,7 @@ def add_phase(plan: Plan, name: str, phase: Phase) -> ModelInfo:
     # `base` has the weights to start from. A cooldown of this phase keeps it, and has a checkpoint as its `model`.
     parent_need = Need(f"models/{phase.origin}")
     needs = {"gate": gate, "model": parent_need, "base": parent_need}
-    return _add_training(plan, name, "phase", phase, replace(info, course=config), needs)
+    return _add_training(plan, name, "phase", phase, replace(info, training=config), needs)
 
 
 def _with_adamw(key: str, phase: Phase) -> Phase:
@@ -114,7 +114,7 @@ def add_cooldown(plan: Plan, name: str, cooldown: Cooldown) -> ModelInfo:
     require(f"{key}.from", cooldown.origin, "run or phase", trunks)
     info = plan.models[cooldown.origin]
     schedule = trunks[cooldown.origin].schedule
-    trunk = info.course
+    trunk = info.training
     assert trunk is not None
     if trunk.length:
         raise problem(f"{key}.from", f"{cooldown.origin} has `epochs`, and a cooldown needs it to have `tokens`.")
@@ -146,14 +146,14 @@ def add_cooldown(plan: Plan, name: str, cooldown: Cooldown) -> ModelInfo:
     trunk_stage = f"models/{cooldown.origin}"
     checkpoint = Need(trunk_stage, f"checkpoints/step-{step:08d}-*")
     needs = plan.specs[trunk_stage].needs | {"model": checkpoint}
-    return _add_training(plan, name, "cooldown", cooldown, replace(info, course=config), needs)
+    return _add_training(plan, name, "cooldown", cooldown, replace(info, training=config), needs)
 
 
 def _add_training(
     plan: Plan, name: str, rule: str, entry: Training | Cooldown, info: ModelInfo, needs: dict[str, Need]
 ) -> ModelInfo:
-    """Add the stage that trains a model as `info.course` says, and return `info`. `rule` is its Snakemake rule."""
-    config = info.course
+    """Add the stage that trains a model as `info.training` says, and return `info`. `rule` is its Snakemake rule."""
+    config = info.training
     assert config is not None
     if config.senses and entry.runtime.parallelism == "fsdp":
         raise problem(f"{name}: runtime.parallelism", "fsdp does not work with images, audio or video. Use ddp.")
@@ -174,13 +174,13 @@ def repeats_in_plan(plan: Plan, counted: Mapping[str, int]) -> list[str]:
     """Return the warnings for every model. `counted` has the tokens of the shards that exist, by their stage."""
     warnings = []
     for name, info in plan.models.items():
-        if info.course is None:
+        if info.training is None:
             continue
         tokens_by_source = {}
-        for source in info.course.mixture:
+        for source in info.training.mixture:
             guess = data_specs.estimated_tokens(plan, info.tokenizer, source)
             tokens_by_source[source] = counted.get(f"shards/{info.tokenizer}/{source}", guess)
-        warnings += repeat_warnings(name, info.course, tokens_by_source)
+        warnings += repeat_warnings(name, info.training, tokens_by_source)
     return warnings
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from lehr.data.io.files import is_remote, list_files
 from lehr.data.model_files import count_parameters, describe_folder, describe_hub
@@ -14,7 +14,7 @@ from lehr.params.methods import FineTune, method_of
 from lehr.params.modalities import Modalities
 from lehr.params.model import Shape
 from lehr.params.runtime import Runtime
-from lehr.params.tuning import Pretrained
+from lehr.params.training import Pretrained
 from lehr.pipeline.plan import data_specs, workloads
 from lehr.pipeline.plan.draft import ModelInfo, Plan, problem
 from lehr.pipeline.spec import Need, Spec
@@ -24,8 +24,6 @@ _CHECKED_RECORDS = 1000
 _CHECKED_WORDS = 1_000_000
 _FEWEST_TOKENS_A_WORD = 0.9  # Few tokenizers ever join two words.
 _UNPINNED_CONTEXT = 1 << 20  # While the Hub cannot be reached, no check may fail on a guess.
-
-Entry = TypeVar("Entry", bound=FineTune)
 
 
 def add_pretrained(plan: Plan, name: str, entry: Pretrained) -> ModelInfo:
@@ -111,17 +109,14 @@ def add_fine_tune(plan: Plan, name: str, entry: FineTune) -> ModelInfo:
             files[where] = plan.lock.pin(where, path)
             if not is_remote(path) and where not in plan.lock.absent:
                 _check_first_examples(plan, where, path, entry, entry.max_length or parent.max_context)
-    settings = with_template_text(entry, key, plan.lock.project.root).full()
+    settings = _with_template_text(entry, key, plan.lock.project.root).full()
     needs = {"model": Need(f"models/{entry.origin}")}
     needs |= {role: Need(f"models/{getattr(entry, role)}") for role in method.other_models}
     estimate = _estimate_of_fine_tune(plan, entry, parent, files[f"{key}.{entry.pairs_key}"])
     runtime = _runtime(plan, key, entry).for_model(parent.parameters)
     spec = Spec.new(f"models/{name}", method.name, settings, needs, files, runtime=runtime, estimate=estimate)
     plan.add(replace(spec, workload=workloads.of_training(plan, parent, entry)))
-    return replace(parent, course=None)  # The parent's training settings and checkpoints are not the fine-tune's.
-
-
-add_sft = add_dpo = add_fine_tune  # TEMPORARY: use build.add_model.
+    return replace(parent, training=None)  # The parent's training settings and checkpoints are not the fine-tune's.
 
 
 def _estimate_of_fine_tune(plan: Plan, entry: FineTune, parent: ModelInfo, pairs: dict[str, Any]) -> dict[str, float]:
@@ -138,7 +133,7 @@ def _estimate_of_fine_tune(plan: Plan, entry: FineTune, parent: ModelInfo, pairs
     estimate: dict[str, float] = {"tokens": round(tokens)} if tokens else {}
     if parent.profile:
         estimate["parameters"] = parent.profile.parameters
-    if flops := (replace(parent, course=None).flops_per_token or 0) * tokens:
+    if flops := (replace(parent, training=None).flops_per_token or 0) * tokens:
         estimate["flops"] = flops
     return estimate
 
@@ -157,7 +152,7 @@ def _runtime(plan: Plan, key: str, entry: FineTune) -> Runtime:
     return entry.runtime
 
 
-def with_template_text(entry: Entry, key: str, root: Path) -> Entry:
+def _with_template_text(entry: FineTune, key: str, root: Path) -> FineTune:
     """Return the entry with the text of its `chat_template`, if that setting names a file."""
     if entry.chat_template is None or "{" in entry.chat_template:  # Every Jinja template has a brace.
         return entry
