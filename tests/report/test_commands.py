@@ -101,7 +101,7 @@ def test_predict_adds_the_run_that_it_advises(finished, tmp_path, monkeypatch):
     assert "Added 1 run" in lehr("predict", "--add", "--name", "advised")
     planned = make_plan(Project.here()).models["advised"]
     assert planned.parameters == optimum["run"]["parameters"] == pytest.approx(optimum["parameters"]["value"], rel=0.1)
-    tokens = planned.course.curve.steps * planned.course.batch_tokens
+    tokens = planned.training.curve.steps * planned.training.batch_tokens
     assert tokens * planned.flops_per_token == pytest.approx(optimum["flops"], rel=0.01)
     (prediction,) = json.loads(lehr("predict", "advised", "--json"))["predictions"]
     assert prediction["notes"] == []
@@ -116,7 +116,7 @@ def test_an_added_run_cools_down_even_if_the_ladders_trunks_leave_that_to_their_
     YAML().dump(values, tmp_path / "params.yaml")
     monkeypatch.chdir(tmp_path)
     assert "differs" not in lehr("predict", "--add", "--name", "advised")
-    curve = make_plan(Project.here()).models["advised"].course.curve
+    curve = make_plan(Project.here()).models["advised"].training.curve
     assert curve.cooled and curve.stable / curve.steps == pytest.approx(0.5, abs=0.01)
 
 
@@ -242,8 +242,8 @@ def test_a_ladders_cooldowns_end_at_each_budget_with_the_trunks_shape(project):
     lehr("sweep", "size=1x32,2x64", "--budgets", "5x,20x,10x")
     models = make_plan(project).models
     for name, times in (("l2w64-5x", 5), ("l2w64-10x", 10), ("l2w64", 20), ("l1w32-5x", 5)):
-        curve = models[name].course.curve
-        batch = models[name].course.batch_tokens
+        curve = models[name].training.curve
+        batch = models[name].training.batch_tokens
         assert curve.steps * batch == pytest.approx(times * models[name].parameters, abs=batch / 2)
         assert curve.stable / curve.steps == pytest.approx(0.75, abs=0.01)
 

@@ -2,12 +2,14 @@ import io
 import json
 import re
 
+import numpy as np
 import pandas as pd
 import pytest
 from helpers import REPOSITORY
 from results_helpers import simulate, study, true_loss, varied
 
 from lehr.analysis.scores import Score
+from lehr.errors import LehrError
 from lehr.report import tables
 from lehr.report.answers import scaling_markdown
 from lehr.report.summarise import read_curve
@@ -171,3 +173,19 @@ def test_a_long_log_is_thinned_and_keeps_its_scores(tmp_path):
     curve = read_curve(tmp_path / "log", offset=5)
     assert (len(curve.loss), curve.tokens[-1], curve.validation) == (100, 200_005, {"notes": [[42_435, 1.5]]})
     assert curve.loss[-1] == pytest.approx(19.9, abs=0.01)
+
+
+def test_a_score_that_is_not_finite_is_null_and_stops_nothing(tmp_path):
+    broken = Score({"bpb": float("inf"), "stderr": float("nan")}, np.array([[np.inf, 1.0], [9.0, 9.0]]))
+    values = study((), runs={"a": {}, "b": {"seed": 1, "dropout": 0.1}})
+    summary = simulate(tmp_path, values, extra=lambda name: {"notes": broken} if name == "b" else {})
+    assert (summary.models["b"].bpb, summary.best.model) == (None, "a")
+    assert tables.table_files(summary) and scaling_markdown(summary)
+
+
+def test_a_summary_that_lacks_a_key_is_refused_with_its_name(summary, tmp_path):
+    stored = summary.model_dump()
+    del stored["models"]["w32"]["status"]
+    (tmp_path / "summary.json").write_text(json.dumps(stored))
+    with pytest.raises(LehrError, match=r"summary\.json.*models\.w32\.status"):
+        read_summary(tmp_path)

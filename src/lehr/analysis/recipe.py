@@ -298,6 +298,3 @@ def _by_dotted_key(values: dict[str, Any], skip: Collection[str] = (), prefix: s
         else:
             flat[dotted] = value
     return flat
-
-
-from lehr.analysis.recipe import training_step as course_step  # noqa: F401, E402 MOVED

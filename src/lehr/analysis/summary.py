@@ -145,7 +145,7 @@ class Model(Entry):
     """Its score on the study's metric."""
     bpb_stderr: float | None = None
     evals: dict[str, Facts] = {}
-    blocks: dict[str, list[list[float]]] = {}
+    blocks: dict[str, list[list[float | None]]] = {}
     """Some scores' unseen items, summed into blocks: enough to pair it with a model of another summary."""
     samples: list[Facts] = []
     scoring: int = 0

@@ -40,7 +40,7 @@ class Candidate:
         figures = dict(model.evals)
         if model.held_out_loss("after") is not None:
             figures[HELD_OUT] = {"nats_per_token": model.held_out_loss("after")}
-        blocks = {score: np.array(sums) for score, sums in model.blocks.items()}
+        blocks = {score: np.array(sums, float) for score, sums in model.blocks.items()}
         scores = {score: Score(own, blocks.get(score)) for score, own in figures.items()}
         kind = "pretraining" if model.kind in ("run", "cooldown") else model.kind
         return cls(name, model, (Step(kind, model.settings, tuple(model.seeds)),), scores)

@@ -89,7 +89,7 @@ def score(model: "str | Path | Speaker", text: str | Iterable[str], context: int
     from lehr.evaluate.scorer import Scorer
     from lehr.evaluate.tasks import text_score
     from lehr.inference.speaker import Speaker, load
-    from lehr.train.parallel.ranks import Ranks
+    from lehr.train.ranks import Ranks
 
     is_several = isinstance(text, Iterable) and not isinstance(text, str)
     texts: list[Any] = list(text) if is_several else [text]

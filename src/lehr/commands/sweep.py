@@ -102,7 +102,7 @@ def _base_run(values: dict[str, Any], origin: str | None) -> dict[str, Any]:
 def _equally_sized(project: Project, values: dict[str, Any], runs: dict[str, Any]) -> dict[str, Any]:
     """Give every run the size and the length that the first gets by default, or each would follow its own text."""
     planned = _plan(project, values, {"runs": runs})
-    first = planned.models[next(iter(runs))].course
+    first = planned.models[next(iter(runs))].training
     assert first is not None and first.model is not None
     equal = {}
     for name, run in runs.items():
@@ -176,7 +176,7 @@ def _add_ladder(project: Project, values: dict[str, Any], runs: dict[str, Any], 
     trunks = _plan(project, shared, {"runs": runs})
     cooldowns = {}
     for name, run in runs.items():
-        config = trunks.models[name].course
+        config = trunks.models[name].training
         assert config is not None
         curve = config.curve
         batch = config.batch_tokens

@@ -1,4 +1,0 @@
-# FORWARD lehr.analysis.recipe
-# ruff: noqa
-# fmt: off
-from lehr.analysis.recipe import Lineage  # MOVED
