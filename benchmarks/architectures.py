@@ -21,7 +21,7 @@ from lehr.model.transformer import Transformer
 from lehr.params.model import Shape
 from lehr.params.optimizer import OptimizerSettings, Schedule
 from lehr.train.optim.optimizers import build_optimizer
-from lehr.train.parallel.ranks import tune_cpu
+from lehr.train.ranks import tune_cpu
 
 RATES = OptimizerSettings(lr=0.02, embedding_lr=0.2, head_lr=0.006, vector_lr=0.004, betas=(0.8, 0.95))
 

@@ -8,13 +8,13 @@ import pytest
 import torch
 from train.tiny import CONTEXT, assert_same, make_job, run, terminate
 
+from lehr.model.devices import data_sheet_flops
 from lehr.params.runtime import Runtime
 from lehr.train import precision
 from lehr.train.checkpoint.checkpointer import RunFolders
 from lehr.train.loaders.feed import ShortFirstFeed
 from lehr.train.loop import train
-from lehr.train.parallel.ranks import Ranks
-from lehr.train.utilisation import data_sheet_flops
+from lehr.train.ranks import Ranks
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from lehr.errors import LehrError
 from lehr.model.load_model import load_model
 from lehr.model.lora import Lora, add_adapters, expert_adapters, merge_adapters
 from lehr.train.optim.fine_tuning import adapter_optimizer
-from lehr.train.parallel.ranks import Ranks
+from lehr.train.ranks import Ranks
 
 IDS = torch.randint(320, (2, 16), generator=torch.Generator().manual_seed(0))
 

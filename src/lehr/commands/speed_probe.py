@@ -20,7 +20,7 @@ from lehr.params.runtime import Runtime
 from lehr.pipeline.workload import Workload
 from lehr.train.job import Job
 from lehr.train.loaders.feed import MixtureFeed
-from lehr.train.parallel.ranks import Ranks, join
+from lehr.train.ranks import Ranks, join
 from lehr.train.step import Stepper
 
 # Layers, width, context, sequences and vocabulary. Each kind of operation has one that it dominates.

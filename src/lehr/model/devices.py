@@ -1,17 +1,40 @@
-"""What differs between a CPU, an NVIDIA GPU (`cuda`) and Apple's GPU (`mps`), apart from their speed."""
+"""What differs between a CPU, an NVIDIA GPU (`cuda`) and Apple's GPU (`mps`): memory, generators and peak speed."""
 
 import gc
 import os
+import re
+import resource
+import sys
+import time
 from contextlib import AbstractContextManager
 
 import psutil
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from lehr.model.kernels.matmul import product
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # torch's allocator may take this much of what is free. The rest is for NCCL, cuBLAS and compiled kernels, which
 # allocate for themselves. Without a limit, WSL2 never runs out: it spills into the host's memory, and crawls.
 _MEMORY_SHARE = 0.9
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+# Dense 16-bit TFLOPs per second, from NVIDIA's data sheets. The first pattern that matches counts.
+_DATA_SHEETS = {
+    "B200": 2250,
+    "H(100|200) NVL": 835,
+    "H100 PCIe": 756,
+    "H(100|200)": 989,
+    "L40S": 362,
+    "A100": 312,
+    "V100": 125,
+    "L4": 121,
+    "T4": 65,
+}
+# The smallest and the largest side of the square matrices whose product is timed.
+_FIRST_SIDE = 512
+_LAST_SIDE = 8192
+_LONG_ENOUGH = 0.003  # Seconds, beside which a launch and a wait count for little.
 
 
 def claim(device: torch.device) -> None:
@@ -39,6 +62,16 @@ def total_memory(device: torch.device) -> int:
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
     return psutil.virtual_memory().total
+
+
+def peak_memory(device: torch.device) -> int:
+    """Return the most bytes that this rank has held: on its GPU, or else in RAM. It does not wait for the GPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if device.type == "mps":  # It records no peak, but its allocator keeps what it has once needed.
+        return torch.mps.driver_allocated_memory()
+    unit = 1 if sys.platform == "darwin" else 1024  # macOS counts bytes, and Linux kibibytes.
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def release_memory(device: torch.device) -> None:
@@ -70,3 +103,51 @@ def varying_shapes() -> AbstractContextManager[object]:
     pass, so this context allows only the other kernels.
     """
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
+def data_sheet_flops(gpu: str) -> float | None:
+    """Look up a GPU's peak FLOPs per second, by the name that CUDA gives it."""
+    if "MIG" in gpu:  # A MIG instance is only a slice of the GPU that it is named after.
+        return None
+    for pattern, teraflops in _DATA_SHEETS.items():
+        if re.search(rf"\b{pattern}\b", gpu):
+            return 1e12 * teraflops
+    return None
+
+
+def peak_flops(device: torch.device, precision: str) -> float:
+    """Return the data sheet's FLOPs per second or, for any other device, those of a timed matrix product."""
+    if precision != "fp32":
+        listed_flops = data_sheet_flops(device_name(device))
+        if listed_flops:
+            return listed_flops
+    if device.type == "cpu":
+        return _measure_flops(device, torch.float32, _FIRST_SIDE)
+    # Only a large product keeps a GPU busy. How large depends on the GPU.
+    side = _FIRST_SIDE
+    while True:
+        flops = _measure_flops(device, DTYPES[precision], side)
+        seconds = 2 * side**3 / flops
+        if side == _LAST_SIDE or seconds > _LONG_ENOUGH:
+            return flops
+        side *= 2
+
+
+def _measure_flops(device: torch.device, dtype: torch.dtype, side: int) -> float:
+    """Return the FLOPs per second of the fastest of a few products of square matrices."""
+    matrix = torch.full((side, side), 1 / side, device=device, dtype=dtype)
+    durations = []
+    for _ in range(4):
+        started = time.perf_counter()
+        float(product(matrix, matrix)[0, 0])  # Reading a value waits for the device to finish.
+        durations.append(time.perf_counter() - started)
+    return 2 * side**3 / min(durations)
+
+
+def device_name(device: torch.device) -> str:
+    """Return the GPU's model, or `cpu`."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    if device.type == "mps":
+        return torch.backends.mps.get_name()
+    return "cpu"

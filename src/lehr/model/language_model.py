@@ -167,8 +167,11 @@ class LanguageModel(nn.Module, ABC):
         return sizes
 
     def flops_taken(self, statistics: Mapping[str, Any]) -> float:
-        """Return the FLOPs per token that a step with these `statistics` took. `sizes` gives the upper limit."""
-        return self.sizes()["flops_per_token"]
+        """Return the FLOPs per token of a step with these `statistics`, without the expert passes that it left out."""
+        profile = self.profile
+        passes = statistics.get("expert_passes") or profile.expert_passes  # Frozen experts do not count theirs.
+        left_out = (profile.expert_passes - passes) * profile.expert_pass_flops
+        return profile.flops_per_token(self.training_length) - left_out
 
     def logits(self, ids: Tensor) -> Tensor:
         """Return all logits for some token ids. lehr's own training and scoring never build these."""

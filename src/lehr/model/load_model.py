@@ -1,11 +1,13 @@
 """Building a model of either kind: from its folder, or without weights, to be measured."""
 
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from lehr.contention import share_cores
@@ -74,9 +76,12 @@ def _new_model(shape: Shape, vocab_size: int, modalities: Modalities | None) -> 
 
 
 def own_profile(shape: Shape, vocab_size: int, modalities: Modalities | None) -> Profile:
-    """Measure one of lehr's own models on the meta device."""
+    """Measure one of lehr's own models on the meta device. Its pattern is built once, so that depth costs no time."""
+    one_pattern = shape.model_copy(update={"layers": min(shape.layers, len(shape.pattern))})
     with torch.device("meta"), _WithoutInitialising():
-        return _new_model(shape, vocab_size, modalities).profile
+        model = _new_model(one_pattern, vocab_size, modalities)
+    model.blocks = nn.ModuleList(islice(cycle(model.blocks), shape.layers))
+    return model.measure()
 
 
 def pretrained_profile(config: Path) -> Profile | None:

@@ -89,7 +89,7 @@ class Multimodal(Transformer):
             tasks = senses.tasks(modality)
             if tasks:
                 self.add_module(modality, nn.ModuleDict({task: adapters[task] for task in tasks}))
-        self.profile = self._measure(*map(self.adapter, senses.tasks()))
+        self.profile = self.measure()
 
     @classmethod
     def grown(cls, model: Transformer, senses: Modalities) -> tuple["Multimodal", list[str]]:

@@ -1,9 +1,8 @@
 """lehr's own model: a pre-norm transformer in the layout of Qwen3, whose parts the shape can swap."""
 
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +26,7 @@ from lehr.model.mixers.spectral import Spectral
 from lehr.model.moe import Experts, FeedForward, expert_statistics
 from lehr.model.plugin_layers import PluginLayer, RecordedLayer
 from lehr.model.ternary.layers import Ternary, TernaryEmbedding, TernaryLinear, refresh_copies
+from lehr.params.modalities import MODALITIES
 from lehr.params.model import Profile, Shape
 from lehr.params.plugin_use import PluginRecord, PluginUse
 from lehr.registry.lookup import find
@@ -44,13 +44,9 @@ _MIXERS: dict[str, Callable[[Shape], nn.Module]] = {
 _KEEP_PACKED_EXAMPLES_APART = set("AWN")
 
 
-def _is_only_measured() -> bool:
-    return torch.get_default_device().type == "meta"
-
-
 def _plugin_layer(kind: str, use: PluginUse | None, shape: Shape) -> nn.Module:
     assert use is not None
-    if _is_only_measured():
+    if torch.get_default_device().type == "meta":
         return RecordedLayer(use.plugin or PluginRecord(code=""), shape)
     return PluginLayer(find(kind, use), use, shape)
 
@@ -117,10 +113,7 @@ class Transformer(LanguageModel):
         width = shape.width
         tied = shape.tied_embeddings
         self.embed = self.parts.embedding(vocab_size, width)
-        new_block: Callable[[str], Block] = partial(Block, shape)
-        if _is_only_measured():  # One block of each kind then stands for all, so that depth costs no time.
-            new_block = cache(new_block)
-        self.blocks = nn.ModuleList(map(new_block, shape.mixers))
+        self.blocks = nn.ModuleList(Block(shape, letter) for letter in shape.mixers)
         self.bottleneck = Bottleneck(shape) if shape.codebook else None
         self.norm = self.parts.norm(width)
         self.head: Linear | Ternary | None = None
@@ -132,10 +125,11 @@ class Transformer(LanguageModel):
             self.embed = TernaryEmbedding(vocab_size, width, shape.group, 0.02)
         else:
             self.head = Ternary(vocab_size, width, shape.group, 0.5 * width**-0.5, zero=True)
-        self.profile = self._measure()
+        self.profile = self.measure()
 
-    def _measure(self, *adapters: nn.Module) -> Profile:
-        """Return the model's profile. `adapters` are those for media, which count as its embeddings do."""
+    def measure(self) -> Profile:
+        """Return the model's profile. Any adapters for media count as its embeddings do."""
+        adapters = [child for name, child in self.named_children() if name in MODALITIES]
         (head,) = weights_of(self.head or self.embed)
         top_k = self.shape.chosen_experts if self.shape.routed else 0
         profile = measure(self, self.layers(), weights_of(self.embed, *adapters), head, top_k)
@@ -252,11 +246,6 @@ class Transformer(LanguageModel):
         if self.bottleneck is not None and self.bottleneck.tally.probe is not None:
             figures |= self.bottleneck.statistics()
         return figures
-
-    def flops_taken(self, statistics: Mapping[str, Any]) -> float:
-        """Leave out the expert passes that tokens did not take. Those of frozen experts are not known, so all count."""
-        passes_not_taken = self.profile.expert_passes - (statistics.get("expert_passes") or self.profile.expert_passes)
-        return self.profile.flops_per_token(self.training_length) - passes_not_taken * self.profile.expert_pass_flops
 
     def sizes(self) -> dict[str, Any]:
         """Return the counts and, for a ternary model, the bits that its file takes for each weight."""

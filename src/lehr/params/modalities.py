@@ -107,16 +107,3 @@ class Modalities(Settings):
         if modality:
             return tasks[modality]
         return [task for name in MODALITIES for task in tasks[name]]
-
-    def parameters(self, width: int) -> int:
-        """Count the parameters of all the adapters. Each of their matrices has rows of the model's width."""
-        rows = 0
-        if self.image:
-            rows += self.image.features + self.image.positions
-        if self.audio and "transcribe" in self.audio.objectives:
-            rows += self.audio.features
-        if self.audio and "speak" in self.audio.objectives:
-            rows += 2 * (self.audio.codes + 1)  # An embedding and a head, for the codes and the mark around them.
-        if self.video:
-            rows += self.video.frames + self.video.latent
-        return rows * width

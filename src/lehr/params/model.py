@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from lehr.params.base import Count, KeyProblem, Positive, Settings
-from lehr.params.plugin_use import PluginRecord, Use
+from lehr.params.plugin_use import Use
 
 MIXERS = {
     "A": "attention",
@@ -212,100 +212,6 @@ class Shape(Settings):
             if key not in (*_EXPORTED_SETTINGS, "experts"):
                 return f"model.{key} is set, and no architecture of {target} has such a layer"
         return None
-
-    def non_embedding_parameters(self) -> int:
-        """Count the parameters outside the embedding table and the output head."""
-        mixers = sum(self._mixer_matrices(letter) for letter in self.mixers)
-        filters = self.mixers.count("S") * self.width * self.modes
-        feed_forwards = self.layers * self._feed_forward_matrices(self.experts)
-        bottleneck = self._bottleneck_matrices() + self.codebook * CODE_SIZE
-        plugins = sum(layer.parameters for layer in self._plugin_layers())
-        return mixers + filters + feed_forwards + bottleneck + plugins + self._gains()
-
-    def parameters(self, vocab_size: int) -> int:
-        """Count all parameters."""
-        tables = 1 if self.tied_embeddings else 2
-        return self.non_embedding_parameters() + tables * vocab_size * self.width
-
-    def active_parameters(self, vocab_size: int) -> int:
-        """Count all parameters but those of the experts that a token's pass leaves out."""
-        idle = self._feed_forward_matrices(self.experts) - self._feed_forward_matrices(self.chosen_experts)
-        return self.parameters(vocab_size) - self.layers * idle
-
-    def flops_per_token(self, vocab_size: int) -> int:
-        """Count the training FLOPs per token: 6 for each weight that multiplies, plus the mixing across positions.
-
-        Every token is taken to make every pass through the experts.
-        """
-        passes = self.expert_passes if self.routed else 1
-        feed_forward = passes * self._feed_forward_matrices(self.chosen_experts)
-        head = vocab_size * self.width
-        weights = self.layers * feed_forward + self._bottleneck_matrices() + head
-        codebook_search = 2 * self.codes_a_token * self.codebook * CODE_SIZE  # It has no backward pass.
-        mixers = sum(6 * self._mixer_matrices(letter) + self._mixing_flops(letter) for letter in self.mixers)
-        plugins = sum(layer.flops_per_token for layer in self._plugin_layers())
-        return 6 * weights + codebook_search + mixers + plugins
-
-    def flops_per_expert_pass(self) -> int:
-        """Return the part of `flops_per_token` for one pass through the experts of every layer."""
-        return 6 * self.layers * self._feed_forward_matrices(self.chosen_experts)
-
-    def _plugin_layers(self) -> list[PluginRecord]:
-        """List the plug-in layers' sizes, as the plan has counted them. The methods below leave those layers out."""
-        uses = [self.mixer] * self.mixers.count("X") + [self.mlp] * self.layers
-        return [use.plugin for use in uses if use is not None and use.plugin is not None]
-
-    def _mixer_matrices(self, letter: str) -> int:
-        """Count the weights in one mixer's projections."""
-        width = self.width
-        query_and_output = 2 * width**2
-        key_and_value = 2 * width * self.key_heads * self.head_size
-        attention = query_and_output + key_and_value
-        decay_map = DECAY_RANK * (width + width // 2)
-        by_letter = {"A": attention, "W": attention, "S": 3 * width**2, "L": 4 * width**2 + decay_map, "N": 0, "X": 0}
-        return by_letter[letter]
-
-    def _mixing_flops(self, letter: str) -> int:
-        """Count the training FLOPs per token that one mixer takes beside its projections."""
-        chunk = min(self.chunk, self.context)
-        per_channel = {
-            "A": 12 * self.context,  # As in PaLM's appendix B.
-            "W": 12 * min(self.window, self.context),
-            # Two real FFTs of 2.5 n log2(n) and a complex product, on blocks of which three quarters are new.
-            "S": 4 * (5 * math.log2(4 * self.modes) + 3),
-            # Half of a chunk's scores with keys of half the size, their values, and writing and reading the state.
-            "L": 3 * (chunk / 2 + 2 * chunk + 2 * self.head_size),
-            "N": 0,
-            "X": 0,
-        }
-        return round(self.width * per_channel[letter])
-
-    def _feed_forward_matrices(self, experts: int) -> int:
-        """Count the weights of one feed-forward, with this many of its experts. A SwiGLU has three matrices."""
-        if self.mlp is not None:
-            return 0
-        if not self.routed:
-            return 3 * self.width * self.hidden
-        return self.width * (3 * experts * self.expert_hidden + self.router_outputs)
-
-    def _bottleneck_matrices(self) -> int:
-        """Count the weights that lead into the codebook's space, and out of it."""
-        return 2 * self.width * self.codes_a_token * CODE_SIZE if self.codebook else 0
-
-    def _gains(self) -> int:
-        """Count the weights of all norms."""
-        if self.weights == "ternary":  # Its norms have none.
-            return 0
-        gains = self.width  # The norm before the head.
-        for letter in self.mixers:
-            gains += self.width  # Before the feed-forward.
-            if letter != "N":
-                gains += self.width  # Before the mixer.
-            if letter in "AW" and self.qk_norm:
-                gains += 2 * self.head_size
-            if letter == "L":
-                gains += self.head_size  # On each head's output.
-        return gains
 
 
 class Matrices(NamedTuple):

@@ -20,6 +20,7 @@ _CPU_PROCESS = 400e6  # Python, torch and the allocator's slack.
 _LIBRARY = 200e6  # What importing transformers adds, or torch's compiler, which activation checkpointing does.
 _GPU_PROCESS = 2e9  # On the host, with CUDA's libraries.
 _GPU_CONTEXT = 1e9  # On the GPU, with the libraries' workspaces.
+_EXAMPLES_A_PASS = 2e9  # A fine-tune's pass on a CPU takes examples up to about this much.
 _UNFUSED = 1.15  # transformers fuses neither norms nor gates, so it keeps their intermediate values too.
 
 
@@ -164,6 +165,8 @@ def _training(work: Workload, runtime: Runtime, layout: Layout) -> Amount:
     activations = saved_bytes(model, half) + stream
     if runtime.activation_checkpointing:  # Each block's input, and all of the one block that is recomputed.
         activations = (model.layers + 2) * stream + activations / model.layers
+    if work.examples and runtime.micro_batch == "auto":
+        tokens = min(tokens, max(work.length, round(_EXAMPLES_A_PASS / activations)))
     activations *= tokens
 
     table = model.vocab_size * model.width

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from lehr.console import warn
+from lehr.model.devices import DTYPES as DTYPES
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _CALM_STEPS = 2000  # The steps without an overflow before the loss scale doubles: GradScaler's `growth_interval`.
 _LARGEST_SCALE = 2.0**127  # The largest power of two in fp32.
 

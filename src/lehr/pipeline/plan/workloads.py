@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
+from lehr.params.export import Export
 from lehr.params.methods import FineTune, method_of
 from lehr.params.model import USUAL_LENGTH
 from lehr.params.results import Eval
 from lehr.params.runtime import Runtime
 from lehr.params.training import TrainingConfig
-from lehr.params.tuning import Export
 from lehr.pipeline.plan import data_specs
 from lehr.pipeline.plan.draft import ModelInfo, Plan
 from lehr.pipeline.workload import FP32, HALF, Workload

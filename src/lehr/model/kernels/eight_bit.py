@@ -1,4 +1,0 @@
-# FORWARD lehr.model.lora
-# ruff: noqa
-# fmt: off
-from lehr.model.lora import import_bitsandbytes  # MOVED
