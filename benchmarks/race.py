@@ -18,6 +18,7 @@ from common import header, parser, peer_python, row, table
 from track import BATCH, LITGPT_RATE, MILLION, REFERENCE, Track, Units, Worker
 
 from lehr.model.kernels.matmul import product
+from lehr.model.transformer import Transformer
 from lehr.params.base import merged
 from lehr.params.model import Shape
 
@@ -113,7 +114,7 @@ def throughput(novels, rounds=12, steps=3):
         fastest = min(worker.seconds for name, worker in sides.items() if name.startswith("litgpt"))
         for name, worker in sides.items():
             speed = rounds * steps * BATCH / worker.seconds
-            share = speed * Shape(**shape).flops_per_token(4096) / best
+            share = speed * Transformer(Shape(**shape), 4096).sizes()["flops_per_token"] / best
             figures = [f"{speed:,.0f}", f"{fastest / worker.seconds:.2f}", f"{share:.0%}", f"{worker.peak / 1e6:.0f}"]
             rows.append([width, name, *figures, f"{worker.compile_seconds:.0f}"])
             worker.end()

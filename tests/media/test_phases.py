@@ -1,4 +1,4 @@
-"""Models that gain senses, phase by phase."""
+"""Models that gain modalities, phase by phase."""
 
 import numpy as np
 import pytest
@@ -57,7 +57,7 @@ def test_the_model_uses_its_inputs(study):
     assert scores["clips"]["mse"] < 0.5 * min(scores["clips"]["mse_shuffled"], scores["clips"]["chance"])
 
 
-def test_each_model_is_scored_on_text_and_on_the_senses_that_it_has(study):
+def test_each_model_is_scored_on_text_and_on_the_modalities_that_it_has(study):
     models = study.read("summary.json")["models"]
     assert [set(models[name]["evals"]) for name in ("small", "sees")] == [{"notes"}, {"notes", "pictures"}]
     assert all(set(models[name]["evals"]) == set(EVERYTHING) for name in ("all", "early", "tuned"))
@@ -87,7 +87,7 @@ def test_frozen_parts_keep_their_bits(study):
 
 def test_any_other_mismatch_of_weights_is_an_error(study):
     model = load_model(study.results / "models/sees")
-    wider = model.senses.model_copy(update={"image": model.senses.image.model_copy(update={"size": 16})})
+    wider = model.modalities.model_copy(update={"image": model.modalities.image.model_copy(update={"size": 16})})
     with pytest.raises(LehrError, match="size mismatch"):
         Multimodal.grown(model, wider)
 

@@ -38,7 +38,7 @@ class HeldOut:
     def __init__(self, clips: Clips, model: MediaModel, most: int = MOST_EXAMPLES) -> None:
         self.model = model
         self.modality = clips.modality
-        self.tasks = model.senses.tasks(self.modality)
+        self.tasks = model.modalities.tasks(self.modality)
         self.split = "validation" if clips.parts["validation"] else "train"
         total = sum(len(clips.captions(part)) for part in clips.parts[self.split])
         self.sampled = total > most
@@ -107,7 +107,7 @@ class HeldOut:
         from lehr.data.media.convert import audio_file, image_file, video_file
 
         model = self.model
-        modalities = model.senses
+        modalities = model.modalities
         sample = {"prompt": f"[{task}: {caption}] ", "text": ""}
         if task in ("caption", "transcribe"):
             sample["text"] = model.tokenizer.decode(list(model.describe(task, rows)))

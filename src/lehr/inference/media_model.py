@@ -29,8 +29,8 @@ class MediaModel:
             raise LehrError("This model was trained on text alone. Add a phase whose mixture has media.")
         self.model = model
         self.tokenizer = tokenizer
-        self.senses = model.senses
-        audio_codes = self.senses.audio.codes if self.senses.audio else 0
+        self.modalities = model.modalities
+        audio_codes = self.modalities.audio.codes if self.modalities.audio else 0
         self.markers = MediaMarkers(tokenizer.boundary, tokenizer.stop, audio_codes)
         folders = {"audio": tokenizer.folder, "video": tokenizer.folder}
         folders.update(codecs or {})
@@ -38,9 +38,9 @@ class MediaModel:
 
     def require(self, task: str) -> Any:
         """Return the settings of a task's modality. Raise if the model has not learnt the task."""
-        if task not in self.senses.tasks():
-            raise LehrError(f"This model cannot {task} {MODALITY[task]}. It can: {', '.join(self.senses.tasks())}.")
-        return getattr(self.senses, MODALITY[task])
+        if task not in self.modalities.tasks():
+            raise LehrError(f"This model cannot {task} {MODALITY[task]}. It can: {', '.join(self.modalities.tasks())}.")
+        return getattr(self.modalities, MODALITY[task])
 
     def batch(self, task: str, examples: Sequence[tuple[NDArray[Any], Sequence[int]]], scale: float = 1) -> MediaBatch:
         """Make a batch from pairs of stored rows and the token ids of their caption."""

@@ -71,11 +71,10 @@ class Multimodal(Transformer):
     An adapter is named by modality and task, as in `audio.speak`, so that `freeze` can name either.
     """
 
-    def __init__(self, shape: Shape, vocab_size: int, senses: Modalities) -> None:
+    def __init__(self, shape: Shape, vocab_size: int, modalities: Modalities) -> None:
         super().__init__(shape, vocab_size)
-        self.senses = senses
-        """The model's modalities, under the name that config.json has for them."""
-        image, audio, video = senses.image, senses.audio, senses.video
+        self.modalities = modalities
+        image, audio, video = modalities.image, modalities.audio, modalities.video
         adapters: dict[str, Adapter] = {}
         if image:
             adapters["caption"] = Adapter(self, features=image.features, indices=image.positions)
@@ -86,17 +85,18 @@ class Multimodal(Transformer):
         if video:
             adapters["film"] = Adapter(self, indices=video.frames, outputs=video.latent)
         for modality in MODALITIES:
-            tasks = senses.tasks(modality)
+            tasks = modalities.tasks(modality)
             if tasks:
                 self.add_module(modality, nn.ModuleDict({task: adapters[task] for task in tasks}))
         self.profile = self.measure()
 
     @classmethod
-    def grown(cls, model: Transformer, senses: Modalities) -> tuple["Multimodal", list[str]]:
+    def grown(cls, model: Transformer, modalities: Modalities) -> tuple["Multimodal", list[str]]:
         """Return a copy of a model that also has the adapters that it lacked, and the names of those."""
-        grown = cls(model.shape, model.vocab_size, senses)
-        old_tasks = model.senses.tasks() if isinstance(model, Multimodal) else []
-        added = [f"{MODALITY[task]}.{task}" for task in senses.tasks() if task not in old_tasks]
+        grown = cls(model.shape, model.vocab_size, modalities)
+        grown.extend_context(model.training_length)
+        old_tasks = model.modalities.tasks() if isinstance(model, Multimodal) else []
+        added = [f"{MODALITY[task]}.{task}" for task in modalities.tasks() if task not in old_tasks]
         fresh = {key: value for key, value in grown.state_dict().items() if key.startswith(tuple(added))}
         try:
             grown.load_state_dict(model.state_dict() | fresh)
@@ -142,7 +142,7 @@ class Multimodal(Transformer):
         All ranks must reduce the same gradients, whichever modalities their shares of the batch hold.
         """
         first_values = []
-        for task in self.senses.tasks():
+        for task in self.modalities.tasks():
             for parameter in self.adapter(task).parameters():
                 if parameter.requires_grad:
                     first_values.append(parameter.flatten()[0])
@@ -153,9 +153,9 @@ class Multimodal(Transformer):
         return "head" if name.endswith(".head.weight") else super().role(name, parameter)
 
     def save(self, folder: Path) -> None:
-        """Write the model, with its modalities in config.json."""
+        """Write the model, with its modalities in config.json, where their key is `senses`."""
         super().save(folder)
-        write_json(folder / "config.json", read_json(folder / "config.json") | {"senses": self.senses.full()})
+        write_json(folder / "config.json", read_json(folder / "config.json") | {"senses": self.modalities.full()})
 
     def _head(self, task: str) -> Tensor:
         head = self.adapter(task).head

@@ -17,6 +17,7 @@ from lehr.commands.init import presets
 from lehr.errors import is_out_of_memory
 from lehr.model.devices import synchronize, total_memory
 from lehr.model.language_model import Batch
+from lehr.model.profiles import profile_of
 from lehr.model.transformer import Transformer
 from lehr.params.load import load_params
 from lehr.params.model import Shape
@@ -55,7 +56,9 @@ class Timing:
         self.optimizer = OptimizerSettings(name="adamw", lr=1e-4) if self.is_llama else run.optimizer
 
         if isinstance(run.tokens, str):  # Tokens a parameter, such as 20x.
-            self.tokens = round(float(run.tokens.removesuffix("x")) * self.shape.parameters(self.vocab_size))
+            self.tokens = round(
+                float(run.tokens.removesuffix("x")) * profile_of(self.shape, self.vocab_size).parameters
+            )
         else:
             self.tokens = run.tokens
         batch = run.batch_tokens
@@ -82,7 +85,7 @@ class Timing:
             return Result("skipped", "transformers is not installed")
         memory = total_memory(self.device)
         too_large = Result("too large", f"it does not fit in {memory / 2**30:.1f} GiB")
-        least_memory = _FEWEST_BYTES_A_PARAMETER * self.shape.parameters(self.vocab_size)
+        least_memory = _FEWEST_BYTES_A_PARAMETER * profile_of(self.shape, self.vocab_size).parameters
         if self.shape.weights == "float" and least_memory > memory:  # Apple's GPU would swap for minutes first.
             return too_large
         try:

@@ -27,7 +27,7 @@ class ModelInfo:
     """Its sizes, if they are known. They serve estimates, and may differ with what a machine has downloaded."""
     parameters: int | None = None
     """The count that settings such as `tokens: 20x` go by. It follows from params.yaml and sources.lock alone."""
-    senses: Modalities | None = None
+    modalities: Modalities | None = None
     """The modalities that it has adapters for, or None for a model of text alone."""
     training: TrainingConfig | None = None
     """How a run, a phase or a cooldown is trained. A cooldown's is derived from its trunk's."""

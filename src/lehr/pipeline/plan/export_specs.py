@@ -49,7 +49,7 @@ def add_exports(plan: Plan) -> None:
 
 def _check_formats(plan: Plan, key: str, entry: Export, lora: bool) -> None:
     shape = plan.models[entry.origin].shape
-    if plan.models[entry.origin].senses:
+    if plan.models[entry.origin].modalities:
         raise problem(key, f"{entry.origin} has adapters for images, audio or video, which no format can express.")
     for kind in entry.formats:
         if kind == "adapter" and not lora:

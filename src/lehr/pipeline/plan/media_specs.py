@@ -69,7 +69,7 @@ def add_unused_codecs(plan: Plan) -> None:
             plan.add(Spec.new(f"codecs/{modality}", "codec", {"unused": True}))
 
 
-def with_senses(plan: Plan, key: str, entry: Training, info: ModelInfo) -> ModelInfo:
+def with_modalities(plan: Plan, key: str, entry: Training, info: ModelInfo) -> ModelInfo:
     """Return a model's description with its media adapters: its parent's, and those that its mixture calls for."""
     sources = plan.params.sources
     mixture = entry.mixture or sources
@@ -84,13 +84,13 @@ def with_senses(plan: Plan, key: str, entry: Training, info: ModelInfo) -> Model
         if kind in kinds and positions + 3 > info.context:
             message = f"each {kind} takes {positions} positions, which leaves a context of {info.context} no room"
             raise problem(f"{key}.mixture", f"{message} for text. Raise the context, or shrink media.{kind}.")
-    before = info.senses or Modalities()
+    before = info.modalities or Modalities()
     after = before.model_copy(update={kind: getattr(media, kind) for kind in kinds})
     if info.profile is None or info.parameters is None:
-        return replace(info, senses=after)
+        return replace(info, modalities=after)
     profile = profile_of(info.shape, info.profile.vocab_size, after)
     added = profile.parameters - info.profile.parameters
-    return replace(info, senses=after, profile=profile, parameters=info.parameters + added)
+    return replace(info, modalities=after, profile=profile, parameters=info.parameters + added)
 
 
 def _add_codec(plan: Plan, modality: str) -> Need:

@@ -119,7 +119,7 @@ def auto_phase(plan: Plan, phase: Phase, parent: ModelInfo) -> tuple[Phase, auto
     chosen |= {"optimizer.name": optimizer, "optimizer.lr": lr, "optimizer.clip": 1.0}
 
     # Weight decay would pull the weights towards zero, and so away from what the parent knows.
-    takes_dropout = parent.shape and parent.shape.weights == "float" and not (parent.senses or text.has_media)
+    takes_dropout = parent.shape and parent.shape.weights == "float" and not (parent.modalities or text.has_media)
     return _completed(phase, chosen, tokens, list(scaled.DROPOUT_KEYS) if takes_dropout else [])
 
 
@@ -173,7 +173,7 @@ def _completed(entry: Entry, chosen: auto.Values, tokens: int, follows: list[str
 
 def scaled_run(key: str, run: Run, info: ModelInfo, tokens: int) -> tuple[Run, scaled.PlannedRecipe]:
     """Return a run with its batch size settled, and what its stage needs to settle the rest."""
-    if run.optimizer.name != "muon" or run.optimizer.rule or run.model.weights == "ternary" or info.senses:
+    if run.optimizer.name != "muon" or run.optimizer.rule or run.model.weights == "ternary" or info.modalities:
         message = "is for Muon, on a model of text alone with float weights. Here, write `recipe: auto`."
         raise problem(f"{key}.recipe", message)
     sets = [name for name in scaled.OPTIMIZER_KEYS if name not in run.optimizer.model_fields_set]

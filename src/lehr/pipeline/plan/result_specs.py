@@ -91,7 +91,7 @@ def _add_evaluation(plan: Plan, model: str, model_runtime: Runtime, pins_by_eval
     params, info = plan.params, plan.models[model]
     text_sources = [name for name in params.sources if not media_specs.is_media(plan, name)]
     # A model is scored on the media that it has adapters for.
-    media_sources = [name for name, source in params.sources.items() if getattr(info.senses, source.kind, None)]
+    media_sources = [name for name, source in params.sources.items() if getattr(info.modalities, source.kind, None)]
     evals = {name: entry for name, entry in params.evals.items() if entry.models is None or model in entry.models}
     default_context = info.max_context if info.shape else min(info.max_context, _DOWNLOADED_CONTEXT)
     context = min(info.max_context, params.report.context or default_context)

@@ -41,8 +41,8 @@ def add_run(plan: Plan, name: str, run: Run) -> ModelInfo:
     if vocab_size:
         profile = profile_of(shape, vocab_size)
         info = replace(info, profile=profile, parameters=profile.parameters)
-    info = media_specs.with_senses(plan, key, run, info)
-    if run.counted_start and (shape.tied_embeddings or shape.weights == "ternary" or shape.codebook or info.senses):
+    info = media_specs.with_modalities(plan, key, run, info)
+    if run.counted_start and (shape.tied_embeddings or shape.weights == "ternary" or shape.codebook or info.modalities):
         message = "is for a model of text alone, with float weights, a head of its own and no codebook."
         raise problem(_key_as_written(plan, key, "counted_start", run), message)
     if run.recipe == "scaled":
@@ -69,11 +69,11 @@ def add_phase(plan: Plan, name: str, phase: Phase) -> ModelInfo:
         _check_frozen_parts(f"{key}.freeze", phase.freeze, parent.shape.layers)
     else:
         context = phase.context or min(parent.context, max(DOWNLOADED_CONTEXTS))
-    info = media_specs.with_senses(
+    info = media_specs.with_modalities(
         plan, key, phase, replace(parent, context=context, parent_context=parent.max_context)
     )
     lora = phase.lora if phase.method == "lora" else None
-    if lora and info.senses:
+    if lora and info.modalities:
         raise problem(f"{key}.method", "`lora` is for models of text alone. To train a part, use `freeze`.")
     if lora and lora.adapt_embeddings and parent.shape and parent.shape.weights == "ternary":
         raise problem(f"{key}.lora.adapt_embeddings", f"{phase.origin} has ternary embeddings. Use `method: full`.")
@@ -209,7 +209,7 @@ def _training_config(plan: Plan, key: str, entry: Training, info: ModelInfo, **o
     # Most settings go into the config as they are. Those that it has in other terms follow.
     shared = {name: getattr(entry, name) for name in Training.model_fields.keys() & TrainingConfig.model_fields.keys()}
     resolved = {
-        "senses": info.senses,
+        "senses": info.modalities,
         "short_context": _short_context(key, entry, info, steps),
         "context": context,
         "sequences": batch // context,
@@ -227,10 +227,10 @@ def _check_techniques(plan: Plan, key: str, entry: Training, info: ModelInfo) ->
     """Refuse the settings that this model, or the entry's other settings, do not allow."""
     is_ternary = info.shape and info.shape.weights == "ternary"
     for setting in ("objective", "short_context"):
-        if getattr(entry, setting) and info.senses:
+        if getattr(entry, setting) and info.modalities:
             raise problem(f"{key}.{setting}", "is for models of text alone.")
     for setting in ("sampled_softmax", "dropout", "embedding_dropout"):
-        if getattr(entry, setting) and (info.senses or info.shape is None):
+        if getattr(entry, setting) and (info.modalities or info.shape is None):
             raise problem(_key_as_written(plan, key, setting, entry), "is for lehr's own models of text alone.")
     if entry.average_weights and is_ternary:
         raise problem(_key_as_written(plan, key, "average_weights", entry), "is for float weights.")

@@ -44,7 +44,7 @@ def add_pretrained(plan: Plan, name: str, entry: Pretrained) -> ModelInfo:
         shape = Shape.model_validate(pin["shape"])
         modalities = Modalities.model_validate(pin["senses"]) if pin.get("senses") else None
         profile, of_text = profile_of(shape, vocab_size, modalities), profile_of(shape, vocab_size)
-        info = ModelInfo(tokenizer, shape.context, shape, profile, of_text.parameters, senses=modalities)
+        info = ModelInfo(tokenizer, shape.context, shape, profile, of_text.parameters, modalities=modalities)
     elif find_spec("transformers") is None:
         raise problem(key, str(missing_extra("hf", "A model from the Hub or from transformers")))
     else:
@@ -146,7 +146,7 @@ def _runtime(plan: Plan, key: str, entry: FineTune) -> Runtime:
     parent = plan.models[entry.origin]
     ternary = parent.shape is not None and parent.shape.weights == "ternary"
     from_defaults = entry.runtime.parallelism == plan.params.defaults.runtime.parallelism == "fsdp"
-    if from_defaults and (ternary or parent.senses):
+    if from_defaults and (ternary or parent.modalities):
         plan.warnings.append(f"{key} uses ddp, since fsdp cannot shard ternary weights or media adapters.")
         return entry.runtime.model_copy(update={"parallelism": "ddp"})
     return entry.runtime
