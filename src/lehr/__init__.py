@@ -16,7 +16,7 @@ _API = {
     "score": "lehr.commands.from_python",
     "results": "lehr.commands.from_python",
     "load_params": "lehr.params.load",
-    "read_summary": "lehr.report.summary",
+    "read_summary": "lehr.report.summary_file",
     "Fit": "lehr.analysis.scaling_fit",
     "Point": "lehr.analysis.scaling_fit",
     "LehrError": "lehr.errors",

@@ -10,9 +10,8 @@ from rich.console import Console
 
 from lehr.commands import show_plan
 from lehr.commands.cleanup import discard
-from lehr.params.bookkeeping import BOOKKEEPING
 from lehr.params.methods import Sft
-from lehr.params.training import Run
+from lehr.params.training import BOOKKEEPING, Run
 from lehr.pipeline.project import Project
 from lehr.pipeline.training_path import TrainingPath
 from lehr.train.step import Stepper

@@ -44,7 +44,8 @@ def kinds_and_rules(plan):
 
 
 def test_each_kind_has_a_module_and_each_module_a_kind():
-    assert {file.stem for file in SOURCE.glob("lehr/pipeline/stages/[a-z]*.py")} == set(KINDS)
+    modules = {f"lehr.pipeline.stages.{file.stem}" for file in SOURCE.glob("lehr/pipeline/stages/[a-z]*.py")}
+    assert modules == {kind.module for kind in KINDS.values() if not kind.own_module}
     assert all(callable(importlib.import_module(kind.module).run) for kind in KINDS.values())
 
 

@@ -10,9 +10,8 @@ from helpers import Sandbox
 from safetensors.torch import load_file
 
 import lehr
-from lehr.commands.live_summary import summary_so_far
 from lehr.commands.preview import load_newest
-from lehr.commands.status import status_text
+from lehr.commands.status import status_text, summary_so_far
 from lehr.console import Progress
 from lehr.errors import LehrError
 from lehr.train.step import Stepper
@@ -44,7 +43,7 @@ def test_status_and_the_summary_follow_a_run(sandbox, monkeypatch):
         monkeypatch, "small", 25, lambda: seen.extend([status_text(sandbox.project), summary_so_far(sandbox.project)])
     )
     sandbox.build()
-    status, summary = seen
+    status, summary = seen[0], seen[1].model_dump()
     score = sandbox.rows("small")[19]["evals"]["notes"]
     _, state, steps, _, validation, _, time_left = cells(status, "small")
     assert (state, steps, validation) == ("training", "20 of 40", f"{score:.3f} at step 20") and ":" in time_left

@@ -12,7 +12,7 @@ from lehr.pipeline.store.entries import Code, Entry, behind_gate
 
 if TYPE_CHECKING:  # The smallest stages do without pydantic and torch.
     from lehr.params.runtime import Runtime
-    from lehr.train.parallel.ranks import Ranks
+    from lehr.train.ranks import Ranks
 
 
 @dataclass
@@ -81,5 +81,3 @@ class Context:
         """List every folder of checkpoints in the store that a run may borrow from."""
         attempts = self.code.accepted(StoreContents(self.project).attempts_under("models/"))
         return [attempt.checkpoints for attempt in attempts if attempt.checkpoints.is_dir()]
-
-    shelves = stored_checkpoints

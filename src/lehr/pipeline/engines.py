@@ -12,7 +12,7 @@ from lehr.pipeline.dvc_file import require_fit
 from lehr.pipeline.forecast import NO_FULL_CHECKPOINT
 from lehr.pipeline.kinds import KINDS, RESULT_FOLDERS
 from lehr.pipeline.launch import torchrun_arguments
-from lehr.pipeline.memory.limits import memory_warnings
+from lehr.pipeline.memory_limits import memory_warnings
 from lehr.pipeline.plan.build import Plan, make_plan
 from lehr.pipeline.plan.training_specs import repeats_in_plan
 from lehr.pipeline.project import MANIFEST, REPORT, VERSIONED_BY_GIT, Project, check_folder_name, in_checkout

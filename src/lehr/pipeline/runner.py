@@ -28,7 +28,7 @@ from lehr.pipeline.store.entries import Entry, holding, mismatch
 from lehr.pipeline.store.publishing import publish
 
 if TYPE_CHECKING:
-    from lehr.train.parallel.ranks import Ranks
+    from lehr.train.ranks import Ranks
 
 _LIBRARIES = (
     *("torch", "numpy", "tokenizers", "pyarrow", "pandas", "scipy"),
@@ -108,7 +108,7 @@ def _claim_alone(project: Project, stage: str, held: ExitStack) -> Context | Non
     if context and context.launch["torchrun"]:
         context.joined = _join(context.launch, held)
     elif context and "workload" in context.launch:  # Under torchrun, the launcher has made this check.
-        from lehr.pipeline.memory.limits import require_memory
+        from lehr.pipeline.memory_limits import require_memory
 
         require_memory(stage, context.launch)
     return context
@@ -144,7 +144,7 @@ def _join(launch: dict[str, Any], held: ExitStack) -> "Ranks":
     """Join the other processes that torchrun has started."""
     with lasting():
         from lehr.params.runtime import Runtime
-        from lehr.train.parallel.ranks import join
+        from lehr.train.ranks import join
 
     runtime = Runtime.model_validate(launch["runtime"])
     return held.enter_context(join(runtime.threads_each(), accelerator=runtime.accelerator))

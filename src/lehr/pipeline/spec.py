@@ -20,7 +20,7 @@ from lehr.url_secrets import masked, masks_in, unmasked
 
 if TYPE_CHECKING:
     from lehr.params.runtime import Runtime
-    from lehr.pipeline.memory.estimate import Workload
+    from lehr.pipeline.workload import Workload
 
 FORMAT = 2
 _SECRETS = "LEHR_URL_SECRETS"

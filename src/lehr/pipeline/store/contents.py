@@ -1,5 +1,7 @@
 """What the store holds: the stage that each of its folders belongs to, and each stage's attempts."""
 
+import json
+import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,12 +13,14 @@ from lehr.disk import read_json
 from lehr.errors import LehrError
 from lehr.pipeline.project import MANIFEST, Project
 from lehr.pipeline.spec import Artefact
+from lehr.pipeline.store.locks import is_held
 
 RECORD = "stage.json"
 DISCARDS = "discards.json"
 UNKNOWN = "unknown"
 """Stands for the stage, or the code, of a folder whose record was lost."""
 _FINGERPRINT = re.compile(r"[0-9a-f]{32}")
+_TAIL_BYTES = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +45,7 @@ class Attempt:
 
     @cached_property
     def record(self) -> dict[str, Any]:
-        """What that folder's stage.json says."""
+        """What that folder's stage.json says. `training` is there once it has begun to train."""
         return read_record(self.entry)
 
     @property
@@ -54,7 +58,7 @@ class Attempt:
         """The folder that has its checkpoints, if it trains."""
         return self.folder / "checkpoints"
 
-    @cached_property
+    @property
     def saved(self) -> list[Path]:
         """Its checkpoints and snapshots, oldest first."""
         return sorted(self.checkpoints.glob("step-[0-9]*-*"))
@@ -62,14 +66,12 @@ class Attempt:
     @property
     def last_step(self) -> int:
         """The step of its newest checkpoint, or 0."""
-        return step_of(self.saved[-1]) if self.saved else 0
+        return max(map(step_of, self.saved), default=0)
 
     @property
     def last_used(self) -> float:
         """When it was last published or, if it is unfinished, when it last saved a checkpoint."""
-        with suppress(FileNotFoundError):
-            return (self.folder / MANIFEST if self.artefact else self.checkpoints).stat().st_mtime
-        return 0.0
+        return _modified(self.folder / MANIFEST if self.artefact else self.checkpoints)
 
     @property
     def planned_steps(self) -> int:
@@ -80,6 +82,41 @@ class Attempt:
     def checkpoint_keys(self) -> list[str]:
         """The `run_key`s that its checkpoints are named by, where a migration has noted that they are not today's."""
         return self.facts.get("checkpoint_keys", [])
+
+    @cached_property
+    def running(self) -> bool:
+        """Whether a job is at work on it."""
+        return is_held(self.entry / "lock")
+
+    @property
+    def log(self) -> Path:
+        """Its training log, if it has begun to train."""
+        return self.folder / "train.jsonl"
+
+    @property
+    def last_written(self) -> float:
+        """When its log last grew, or 0."""
+        return _modified(self.log)
+
+    @cached_property
+    def last_rows(self) -> list[dict[str, Any]]:
+        """The newest rows of its log."""
+        with suppress(FileNotFoundError), self.log.open("rb") as log:
+            start = max(0, log.seek(0, os.SEEK_END) - _TAIL_BYTES)
+            log.seek(start)
+            # The first line may lack its start, and the last may still be being written.
+            lines = log.read().split(b"\n")[1 if start else 0 : -1]
+            return [json.loads(line) for line in lines]
+        return []
+
+    def last_scored(self) -> dict[str, Any] | None:
+        """Return the newest row of its log that has validation scores."""
+        newest = None
+        with suppress(FileNotFoundError), self.log.open("rb") as log:
+            for line in log:
+                if b'"evals"' in line and line.endswith(b"\n"):
+                    newest = line
+        return json.loads(newest) if newest else None
 
 
 class StoreContents:
@@ -112,6 +149,16 @@ class StoreContents:
     def attempts_under(self, prefix: str) -> list[Attempt]:
         """List the attempts of every stage whose id starts with a prefix, such as `models/`."""
         return [attempt for stage in self.folders if stage.startswith(prefix) for attempt in self.attempts(stage)]
+
+
+def unfinished_work(project: Project) -> dict[str, Attempt]:
+    """Return, for each stage that has one, the unfinished attempt that is running, or else the one that ran last."""
+    found = {}
+    for stage, entries in StoreContents(project).folders.items():
+        attempts = [_unfinished(stage, work) for entry in entries for work in entry.glob("partial")]
+        if attempts:
+            found[stage] = max(attempts, key=lambda attempt: (attempt.running, attempt.last_written))
+    return found
 
 
 def step_of(checkpoint: Path) -> int:
@@ -159,10 +206,20 @@ def _stage_of(folder: Path) -> str:
     return UNKNOWN
 
 
+def _modified(path: Path) -> float:
+    with suppress(FileNotFoundError):
+        return path.stat().st_mtime
+    return 0.0
+
+
+def _unfinished(stage: str, work: Path) -> Attempt:
+    record = read_record(work.parent)
+    return Attempt(work, stage, record.get("code", UNKNOWN), record.get("spec"), record.get("inputs", {}), None)
+
+
 def _attempt(stage: str, work: Path) -> Attempt | None:
     if work.name == "partial":
-        record = read_record(work.parent)
-        return Attempt(work, stage, record.get("code", UNKNOWN), record.get("spec"), record.get("inputs", {}), None)
+        return _unfinished(stage, work)
     artefact = artefact_if_any(work)
     if artefact is None:
         return None

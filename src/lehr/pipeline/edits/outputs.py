@@ -1,4 +1,0 @@
-# FORWARD lehr.pipeline.forecast
-# ruff: noqa
-# fmt: off
-from lehr.pipeline.forecast import Forecaster  # MOVED

@@ -1,4 +1,0 @@
-# FORWARD lehr.pipeline.runner
-# ruff: noqa
-# fmt: off
-from lehr.pipeline.runner import lasting  # MOVED
