@@ -20,7 +20,7 @@ from lehr.evaluate.scorer import Scorer
 from lehr.evaluate.tasks import QUESTION_TASKS, text_score
 from lehr.model.load_model import load_model
 from lehr.params.results import Eval
-from lehr.train.parallel.ranks import Ranks
+from lehr.train.ranks import Ranks
 
 ITEMS = 100
 PROMPT = "Question: {goal}\nAnswer:"

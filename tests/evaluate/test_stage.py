@@ -19,7 +19,7 @@ from lehr.evaluate.scorer import Scorer
 from lehr.model.load_model import load_model
 from lehr.params.base import parse_count
 from lehr.train.loaders.pairs_feed import example_losses
-from lehr.train.parallel.ranks import Ranks
+from lehr.train.ranks import Ranks
 
 
 @pytest.fixture(scope="module")

@@ -23,7 +23,7 @@ from lehr.model.load_model import load_model
 from lehr.model.transformer import Transformer
 from lehr.params.model import Shape
 from lehr.params.results import Eval
-from lehr.train.parallel.ranks import Ranks
+from lehr.train.ranks import Ranks
 
 CONTEXT = 24
 TEXTS = ["The fox 🦊 naïvely <|endoftext|> 狐狸", "a", stories(1, sentences=9)[0]]

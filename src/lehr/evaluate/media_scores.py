@@ -18,7 +18,7 @@ from lehr.data.hashing import permutation
 from lehr.data.media.clips import Clips
 from lehr.inference.media_model import MediaModel
 from lehr.model.loss import IGNORE
-from lehr.train.parallel.ranks import Ranks
+from lehr.train.ranks import Ranks
 
 MOST_EXAMPLES = 2000
 _TOKENS_PER_BATCH = 4096

@@ -19,7 +19,7 @@ from lehr.inference.generate import Ending, equal_length_batches, greedy_answers
 from lehr.model.kernels.matmul import product
 from lehr.model.language_model import Batch, LanguageModel
 from lehr.model.loss import IGNORE
-from lehr.train.parallel.ranks import Ranks
+from lehr.train.ranks import Ranks
 
 _TOKENS_PER_BATCH = {"cpu": 2048, "cuda": 16384, "mps": 8192}
 

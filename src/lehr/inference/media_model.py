@@ -38,8 +38,9 @@ class MediaModel:
 
     def require(self, task: str) -> Any:
         """Return the settings of a task's modality. Raise if the model has not learnt the task."""
-        if task not in self.modalities.tasks():
-            raise LehrError(f"This model cannot {task} {MODALITY[task]}. It can: {', '.join(self.modalities.tasks())}.")
+        tasks = self.modalities.tasks()
+        if task not in tasks:
+            raise LehrError(f"This model cannot {task} {MODALITY[task]}. It can: {', '.join(tasks)}.")
         return getattr(self.modalities, MODALITY[task])
 
     def batch(self, task: str, examples: Sequence[tuple[NDArray[Any], Sequence[int]]], scale: float = 1) -> MediaBatch:

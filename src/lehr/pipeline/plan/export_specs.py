@@ -132,7 +132,7 @@ def _link(plan: Plan, lineage: Lineage, name: str) -> dict[str, Any]:
     elif isinstance(entry, FineTune):
         link["data"] = {"pairs": entry.pairs}
     else:
-        config = lineage.courses[name]
+        config = lineage.configs[name]
         link["data"] = {source: plan.params.sources[source].path for source in config.mixture}
         link["tokens"] = (config.curve.steps - config.branch) * config.batch_tokens
     return link

@@ -30,8 +30,8 @@ from lehr.pipeline.stages.shared.inputs import validation_texts
 from lehr.report.before_and_after import gguf_sentence
 from lehr.train.checkpoint.on_disk import LOG, Checkpoint
 from lehr.train.log import read_rows
-from lehr.train.parallel.ranks import Ranks
 from lehr.train.precision import DTYPES
+from lehr.train.ranks import Ranks
 
 _GGUF = "model.gguf"
 _PASSAGE = 1000  # Characters. The interval of what quantising costs is over passages.
