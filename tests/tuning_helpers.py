@@ -1,5 +1,7 @@
 """Tiny models for the tests of fine-tuning and export."""
 
+import importlib
+
 import torch
 from helpers import stories
 
@@ -7,6 +9,9 @@ from lehr.data.tokens.tokenizer import Tokenizer, train_bpe
 from lehr.model.lora import adapters
 from lehr.model.transformer import Transformer
 from lehr.params.model import Shape
+from lehr.pipeline.kinds import KINDS
+from lehr.pipeline.runner import locate
+from lehr.train.log import read_rows
 from lehr.train.step import Stepper
 
 _SMALL = {"vocab_size": 320, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
@@ -87,3 +92,13 @@ def steps_taken(monkeypatch):
     taken, step = [], Stepper.step
     monkeypatch.setattr(Stepper, "step", lambda self, at, *rest: taken.append(at) or step(self, at, *rest))
     return taken
+
+
+def train_on(ranks, sandbox, name):
+    """For `on_ranks`: run a planned model's stage without torchrun. Returns its losses and its folder."""
+    context, _ = locate(sandbox.project, f"models/{name}")
+    context.joined = ranks
+    context.out.mkdir(parents=True, exist_ok=True)
+    facts = importlib.import_module(KINDS[context.spec.kind].module).run(context)
+    assert facts["runtime"]["ranks"] == ranks.size
+    return [row["loss"] for row in read_rows(context.out / "train.jsonl")] if ranks.leader else None, context.out

@@ -7,7 +7,10 @@ from helpers import Sandbox, write_jsonl
 from media.material import write_media
 from PIL import Image
 from safetensors.torch import load_file
+from train.harness import on_ranks
+from tuning_helpers import train_on
 
+from lehr.commands.cleanup import discard
 from lehr.errors import LehrError
 from lehr.model.load_model import load_model
 from lehr.model.media import Multimodal
@@ -122,13 +125,10 @@ def test_ranks_stay_in_step_when_their_batches_hold_different_modalities(tmp_pat
     )
     sandbox.build("models/small")
     alone = [row["loss"] for row in sandbox.rows("small")]
-    sandbox.lehr("discard", "small")
-    sandbox.run("python", "-m", "lehr.stage", "plan")
-    sandbox.run("torchrun", "--standalone", "--nproc-per-node", "2", "-m", "lehr.stage", "models/small")
-    assert sandbox.facts("models/small")["runtime"]["ranks"] == 2
-    assert [row["loss"] for row in sandbox.rows("small")] == pytest.approx(
-        alone, abs=1e-4 if weights == "float" else 0.1
-    )
+    discard(sandbox.project, "small")
+    sandbox.build("gates/models/small")
+    losses, _ = on_ranks(2, train_on, sandbox, "small")[0]
+    assert losses == pytest.approx(alone, abs=1e-4 if weights == "float" else 0.1)
 
 
 @pytest.mark.parametrize(

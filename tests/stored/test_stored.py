@@ -18,7 +18,7 @@ from lehr.evaluate.scorer import score_text
 from lehr.params.load import load_params
 from lehr.report.summary_file import read_summary
 from lehr.train.checkpoint.on_disk import Checkpoint
-from lehr.train.parallel.ranks import Ranks
+from lehr.train.ranks import Ranks
 from lehr.train.step import Stepper
 
 MODELS = [folder for project in (FIRST, LATER) for folder in sorted(project.glob("results/models/*"))]

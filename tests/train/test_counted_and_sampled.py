@@ -8,6 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import Sandbox
+from train.harness import on_ranks
+from tuning_helpers import train_on
 
 from lehr.data.tokens.stream import Mixture, Windows, count_bigrams, count_tokens
 from lehr.errors import LehrError
@@ -153,10 +155,8 @@ def test_two_ranks_follow_one(sandbox, tmp_path, parallelism):
     sandbox.set(runs={"small": FAST}).build("models/small")
     two = Sandbox(tmp_path / "two", sandbox.params).set(runtime={"devices": 2, "parallelism": parallelism})
     two.build("gates/models/small")
-    two.snakemake("results/models/small/manifest.json")
-    assert two.facts("models/small")["runtime"]["ranks"] == 2
-    losses = [[row["loss"] for row in each.rows("small")] for each in (sandbox, two)]
-    assert losses[1] == pytest.approx(losses[0], abs=2e-3)
+    losses, _ = on_ranks(2, train_on, two, "small")[0]
+    assert losses == pytest.approx([row["loss"] for row in sandbox.rows("small")], abs=2e-3)
 
 
 def test_a_model_that_cannot_start_from_counts_is_refused(sandbox):

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from helpers import stories, write_jsonl
 from train.harness import on_ranks
-from tuning_helpers import steps_taken, with_base
+from tuning_helpers import steps_taken, train_on, with_base
 
 import lehr
 from lehr.commands.cleanup import discard
@@ -19,7 +19,6 @@ from lehr.data.hashing import permutation
 from lehr.errors import LehrError
 from lehr.methods import dpo
 from lehr.methods.dpo import preference_score
-from lehr.pipeline.runner import locate
 
 BATCH, LR = 6, 0.002
 
@@ -120,17 +119,6 @@ def test_a_resume_is_exact_and_does_not_score_the_reference_again(sandbox, monke
     assert (sandbox.weights()["liked"], losses(sandbox)) == unbroken
 
 
-def tune(ranks, sandbox):
-    context, _ = locate(sandbox.project, "models/liked")
-    context.joined = ranks
-    context.out.mkdir(parents=True, exist_ok=True)
-    dpo.run(context)
-    if not ranks.leader:
-        return None
-    rows = map(json.loads, (context.out / "train.jsonl").read_text().splitlines())
-    return [row["loss"] for row in rows], json.loads((context.out / "preferences.json").read_text())["figures"]
-
-
 @pytest.mark.parametrize(
     "runtime", [{"micro_batch": 1}, pytest.param({"parallelism": "fsdp"}, marks=pytest.mark.slow)], ids=str
 )
@@ -141,7 +129,8 @@ def test_ranks_and_micro_batches_change_nothing(sandbox, runtime):
     for file in sandbox.root.glob(".work/cache/reference-*"):
         file.unlink()
     sandbox.set(runtime=runtime).build("models/base")
-    shared, shared_score = on_ranks(2, tune, sandbox)[0]
+    shared, folder = on_ranks(2, train_on, sandbox, "liked")[0]
+    shared_score = json.loads((folder / "preferences.json").read_text())["figures"]
     assert shared == pytest.approx(alone, rel=1e-3)
     assert shared_score["margin"]["value"] == pytest.approx(score["margin"]["value"], rel=1e-3)
 

@@ -23,7 +23,7 @@ from lehr.params.runtime import Runtime
 from lehr.pipeline.plan.build import make_plan
 from lehr.pipeline.project import Project
 from lehr.train.loaders.feed import OnPolicyFeed
-from lehr.train.parallel.ranks import Ranks
+from lehr.train.ranks import Ranks
 from lehr.train.step import Stepper
 
 SETTINGS = '''

@@ -3,7 +3,8 @@
 import pytest
 import torch
 from safetensors.torch import load_file
-from tuning_helpers import save_tokenizer, steps_taken, tiny_model
+from train.harness import on_ranks
+from tuning_helpers import save_tokenizer, steps_taken, tiny_model, train_on
 
 import lehr
 from lehr.commands.cleanup import discard
@@ -74,6 +75,15 @@ def test_a_lora_phase_is_a_model_like_any_other(sandbox, kind, rate):
     assert tuned.generate("The fox", max_tokens=8) == exported.generate("The fox", max_tokens=8)
 
 
+@pytest.mark.slow
+def test_two_sharded_ranks_train_the_adapters_that_one_does(sandbox):
+    with_phase(sandbox, epochs=0.05, method="lora").build("models/read")
+    alone = [loss for _, loss, _ in curve(sandbox)]
+    discard(sandbox.project, "read")
+    sandbox.set(runtime={"parallelism": "fsdp"}).build("gates/models/read")
+    assert on_ranks(2, train_on, sandbox, "read")[0][0] == pytest.approx(alone, rel=1e-4)
+
+
 def test_epochs_are_counted_in_real_tokens_and_a_longer_phase_goes_on(sandbox, monkeypatch):
     (sandbox.root / "data/greek.txt").write_text("".join(f"η αλεπού {number} τρέχει\n" for number in range(100)))
     sandbox.set(sources={"greek": {"path": "data/greek.txt", "validation": 0}})
@@ -94,9 +104,11 @@ def test_a_phase_without_them_has_the_spec_that_it_always_had(sandbox):
     assert not settings(with_phase(sandbox)).keys() & {"lora", "moments", "length"}
 
 
-def test_adapters_do_not_take_the_optimiser_of_the_runs(sandbox):
+def test_adapters_neither_take_the_optimiser_of_the_runs_nor_pass_theirs_on(sandbox):
+    sandbox.set(phases={"later": {"from": "read", "recipe": "auto"}})
     optimizer = settings(with_phase(sandbox, method="lora"))["optimizer"]
     assert (optimizer["name"], optimizer["lr"]) == ("adamw", None)
+    assert sandbox.standings()["models/later"].spec.settings["optimizer"]["name"] == "muon"
 
 
 @pytest.mark.parametrize(

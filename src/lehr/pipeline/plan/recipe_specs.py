@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from lehr.model.profiles import non_embedding_parameters
 from lehr.params import auto_recipe as auto
 from lehr.params import scaled_recipe as scaled
 from lehr.params.base import merged
+from lehr.params.methods import FineTune
 from lehr.params.model import Shape
 from lehr.params.optimizer import snap
 from lehr.params.training import BOOKKEEPING, Phase, Run, Training, TrainingConfig, epoch_tokens, tokens_in_epochs
@@ -125,10 +126,10 @@ def auto_phase(plan: Plan, phase: Phase, parent: ModelInfo) -> tuple[Phase, auto
 
 def _optimizer_of(plan: Plan, model: str) -> Literal["muon", "adamw"]:
     """Return the optimiser that one of lehr's own models was pretrained by. Its weights have that one's scale."""
-    fine_tunes = plan.params.fine_tunes()
-    while model in fine_tunes:
-        model = fine_tunes[model].origin
+    entries: dict[str, Any] = {name: entry for _, name, entry in plan.params.models()}
     training = plan.models[model].training
+    if isinstance(entries[model], FineTune) or (training and training.lora):
+        return _optimizer_of(plan, entries[model].origin)
     return training.optimizer.name if training else "muon"
 
 
@@ -199,7 +200,7 @@ def note_recipe(plan: Plan, key: str, config: TrainingConfig, info: ModelInfo) -
     if optimizer.lr:
         parts.append(f"{optimizer.name} at a learning rate of {optimizer.lr:g}")
     parts.append(f"a weight decay of about {optimizer.weight_decay:g} and a dropout of about {settled.dropout:g}")
-    switches = ("counted_start", "sampled_softmax", "shift_windows", "average_weights")
+    switches = ("lora", "counted_start", "sampled_softmax", "shift_windows", "average_weights")
     also = [name for name in switches if getattr(config, name)] + (["keep: best"] if config.keep == "best" else [])
     plan.notes.append(f"{key}.recipe: {', '.join(parts)} at the end" + (f". Also {', '.join(also)}" if also else ""))
 

@@ -34,7 +34,7 @@ from lehr.train.job import Evaluator, Regularisation, objective_of
 from lehr.train.loaders.feed import COUNTED_TOKENS, Feed, MixtureFeed, SampledFeed, ShortFirstFeed
 from lehr.train.loaders.media_feed import Examples, MediaFeed
 from lehr.train.optim.optimizers import with_scaled_rates
-from lehr.train.parallel.ranks import Ranks
+from lehr.train.ranks import Ranks
 
 _MOST_OVERLONG = 0.05  # The share of a source of media that may be left out. Under `recipe: null`, any may.
 _SCORED_IN_TRAINING = 256  # Examples of each source of media.

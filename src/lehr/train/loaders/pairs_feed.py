@@ -19,7 +19,7 @@ from lehr.data.sft.examples import Example
 from lehr.errors import is_out_of_memory
 from lehr.model.language_model import Batch, LanguageModel
 from lehr.model.loss import IGNORE
-from lehr.train.parallel.ranks import Ranks
+from lehr.train.ranks import Ranks
 
 # A packed row attends under a mask, which costs the square of its length. So rows stay short, and longer examples,
 # which have little to gain, are not packed.
@@ -212,7 +212,7 @@ def example_losses(
     batches = list(_layouts(examples, max_tokens, max_tokens, packed))
     batches_here = batches[ranks.rank :: ranks.size]
     progress = Progress(label or "", len(batches_here))
-    found = {}
+    found: dict[int, float] = {}
     for number, rows in enumerate(batches_here, 1):
         found |= {index_of[id(example)]: nats for example, nats in _scored(model, rows, ranks.device)}
         if label:

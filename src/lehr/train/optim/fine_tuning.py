@@ -15,7 +15,7 @@ from lehr.params.optimizer import OptimizerSettings
 from lehr.train.optim.moments import BLOCK
 from lehr.train.optim.optimizers import AdamW, Optimizer, build_optimizer
 from lehr.train.optim.rules import Rule
-from lehr.train.parallel.sharded import is_sharded
+from lehr.train.sharded import is_sharded
 
 Builder = Callable[[LanguageModel, OptimizerSettings, torch.dtype], Optimizer]
 
