@@ -15,13 +15,12 @@ from lehr.analysis.intervals import Array
 from lehr.console import Progress
 from lehr.data.sft.chat import Chat, own_template
 from lehr.data.tokens.tokenizer import Tokenizer, lost_bytes, require_embeddings
+from lehr.hardware import SCORING_TOKENS
 from lehr.inference.generate import Ending, equal_length_batches, greedy_answers
 from lehr.model.kernels.matmul import product
 from lehr.model.language_model import Batch, LanguageModel
 from lehr.model.loss import IGNORE
 from lehr.train.ranks import Ranks
-
-_TOKENS_PER_BATCH = {"cpu": 2048, "cuda": 16384, "mps": 8192}
 
 Sequences = Sequence[Sequence[int]]
 Measure = Callable[[LanguageModel, Batch], Iterable[Tensor]]
@@ -153,7 +152,7 @@ class Scorer:
 
     @property
     def _batch_tokens(self) -> int:
-        return _TOKENS_PER_BATCH[self.ranks.device.type]
+        return SCORING_TOKENS[self.ranks.device.type]
 
     def _windows(self, sequences: Sequences, firsts: Sequence[int], stride: int) -> list[Window]:
         require_embeddings(self.tokenizer, self.model.vocab_size, sequences)

@@ -8,9 +8,10 @@ from lehr.data.model_files import hub_file
 from lehr.disk import read_json
 from lehr.errors import LehrError
 from lehr.export.gguf_support import WAY_OUT, check_support, deciding_facts
+from lehr.params.export import Export
 from lehr.params.methods import FineTune
 from lehr.params.optimizer import snap
-from lehr.params.tuning import Export, Pretrained
+from lehr.params.training import Pretrained
 from lehr.pipeline.plan import data_specs, media_specs, workloads
 from lehr.pipeline.plan.draft import Plan, problem, require
 from lehr.pipeline.spec import Need, Spec
@@ -25,7 +26,7 @@ def add_exports(plan: Plan) -> None:
     for name, entry in plan.params.exports.items():
         key = f"exports.{name}"
         require(f"{key}.from", entry.origin, "model", plan.models)
-        training = plan.params.fine_tunes().get(entry.origin) or plan.models[entry.origin].course
+        training = plan.params.fine_tunes().get(entry.origin) or plan.models[entry.origin].training
         lora = training is not None and training.lora is not None
         _check_formats(plan, f"{key}.formats", entry, lora)
         # The card quotes the model's facts, and a snapshot's folder is known only from those.
@@ -43,7 +44,7 @@ def add_exports(plan: Plan) -> None:
             "step": _step(plan, f"{key}.at", entry),
             "lineage": [_link(plan, lineage, model) for model in lineage.ancestry(entry.origin)],
         }
-        workload = workloads.of_export(plan, plan.models[entry.origin], entry)
+        workload = workloads.of(plan.models[entry.origin], "export", exported_bytes=4 if entry.dtype == "fp32" else 2)
         plan.add(Spec.new(f"exports/{name}", "export", settings, needs, workload=workload))
 
 
@@ -91,7 +92,7 @@ def _step(plan: Plan, key: str, entry: Export) -> int | str | None:
     What only training can tell, such as which snapshots it kept, is checked by the stage.
     """
     at, name = entry.at, entry.origin
-    config = plan.models[name].course
+    config = plan.models[name].training
     tuning = plan.params.fine_tunes().get(name)
     if at is None:
         return None

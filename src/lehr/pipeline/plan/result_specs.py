@@ -116,7 +116,7 @@ def _add_evaluation(plan: Plan, model: str, model_runtime: Runtime, pins_by_eval
 
     evals_with_pins = [(entry, pins_by_eval[name]) for name, entry in evals.items()]
     runtime = scoring_runtime(plan, model_runtime, info, text_sources, evals_with_pins, len(media_sources))
-    workload = workloads.of_evaluation(plan, info, context)
+    workload = workloads.of(info, "score", length=context)
     spec = Spec.new(f"evals/{model}", "evaluate", settings, needs, files, runtime=runtime, workload=workload)
     plan.add(spec)
     is_one_process = runtime.processes() * runtime.nodes == 1

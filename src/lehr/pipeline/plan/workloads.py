@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from lehr.params.export import Export
 from lehr.params.methods import FineTune, method_of
 from lehr.params.model import USUAL_LENGTH
 from lehr.params.results import Eval
@@ -11,7 +10,7 @@ from lehr.params.runtime import Runtime
 from lehr.params.training import TrainingConfig
 from lehr.pipeline.plan import data_specs
 from lehr.pipeline.plan.draft import ModelInfo, Plan
-from lehr.pipeline.workload import FP32, HALF, Workload
+from lehr.pipeline.workload import Workload
 
 # Scoring of fewer FLOPs takes less time than importing torch, which uses one core. So several such jobs run at once.
 _BRIEF_FLOPS = 2e11
@@ -40,16 +39,6 @@ def of_training(plan: Plan, info: ModelInfo, settings: TrainingConfig | FineTune
     # An example's sequences go through the model together.
     length = method.sequences * (settings.max_length or min(info.max_context, USUAL_LENGTH))
     return of(info, "train", length=length, sequences=settings.batch_examples, examples=True, **details)
-
-
-def of_evaluation(plan: Plan, info: ModelInfo, context: int) -> Workload | None:
-    """Return the workload of scoring a model on sequences of `context` tokens."""
-    return of(info, "score", length=context)
-
-
-def of_export(plan: Plan, info: ModelInfo, entry: Export) -> Workload | None:
-    """Return the workload of an export."""
-    return of(info, "export", exported_bytes=FP32 if entry.dtype == "fp32" else HALF)
 
 
 def of(info: ModelInfo, task: Any, **details: Any) -> Workload | None:

@@ -24,7 +24,7 @@ from lehr.model.language_model import LanguageModel
 from lehr.model.load_model import load_model
 from lehr.model.lora import Lora, add_adapters, merge_adapters
 from lehr.model.transformer import Transformer, as_floats
-from lehr.params.tuning import Export
+from lehr.params.export import Export
 from lehr.pipeline.context import Context
 from lehr.pipeline.stages.shared.inputs import validation_texts
 from lehr.report.before_and_after import gguf_sentence
