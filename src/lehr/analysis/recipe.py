@@ -76,7 +76,7 @@ class Lineage:
         """`specs` has each stage's spec as a manifest records it, and `sections` each model's section."""
         self._specs = specs
         self.kinds = {name: _ON_A_MIXTURE.get(section, section) for name, section in sections.items()}
-        self.configs = self.courses = {
+        self.configs = {
             name: TrainingConfig.model_validate(specs[f"models/{name}"]["settings"])
             for name, section in sections.items()
             if section in _ON_A_MIXTURE

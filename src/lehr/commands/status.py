@@ -6,13 +6,13 @@ from statistics import fmean
 from typing import NamedTuple
 
 from lehr.analysis.summary import Summary
-from lehr.commands.unfinished import Unfinished, unfinished_work
 from lehr.console import duration, named_scores, short
 from lehr.disk import read_json
 from lehr.errors import LehrError
 from lehr.pipeline.plan.build import make_plan
 from lehr.pipeline.project import REPORT, Project
 from lehr.pipeline.stage_status import StageStatus, stage_statuses
+from lehr.pipeline.store.contents import Attempt, unfinished_work
 from lehr.report.summarise import Stage, summarise
 
 
@@ -54,12 +54,12 @@ def _is_model(stage: str) -> bool:
     return stage.startswith("models/")
 
 
-def _is_under_way(status: StageStatus, attempt: Unfinished) -> bool:
+def _is_under_way(status: StageStatus, attempt: Attempt) -> bool:
     """Whether an attempt has trained some of a stage as that is planned now, and the stage has no result."""
     return bool(not status.artefact and status.entry and attempt.entry == status.entry.folder and attempt.last_rows)
 
 
-def _line(status: StageStatus, statuses: Mapping[str, StageStatus], attempt: Unfinished | None) -> _Line:
+def _line(status: StageStatus, statuses: Mapping[str, StageStatus], attempt: Attempt | None) -> _Line:
     name = status.spec.name
     if attempt and (attempt.running or _is_under_way(status, attempt)):
         return _of_attempt(attempt)
@@ -76,7 +76,7 @@ def _line(status: StageStatus, statuses: Mapping[str, StageStatus], attempt: Unf
     return _Line(name, status.artefact.status, f"{steps:,}" if steps else "", validation=named_scores(scores))
 
 
-def _of_attempt(attempt: Unfinished) -> _Line:
+def _of_attempt(attempt: Attempt) -> _Line:
     name = attempt.stage.removeprefix("models/")
     training, rows = attempt.record.get("training"), attempt.last_rows
     if not rows:
@@ -133,7 +133,7 @@ def summary_so_far(project: Project) -> Summary | None:
     return summarise(stages, sections, plan.params.report)
 
 
-def _in_progress(status: StageStatus, attempt: Unfinished) -> Stage:
+def _in_progress(status: StageStatus, attempt: Attempt) -> Stage:
     training, row = attempt.record["training"], attempt.last_rows[-1]
     own_tokens = max(0, row["tokens"] - training["tokens_before"])
     facts = training["sizes"] | {

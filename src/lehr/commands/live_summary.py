@@ -1,4 +1,0 @@
-# FORWARD lehr.commands.status
-# ruff: noqa
-# fmt: off
-from lehr.commands.status import summary_so_far  # MOVED
