@@ -68,7 +68,7 @@ def uncertainty(values: Array, sizes: Array, documents: NDArray[Any] | None = No
     return {"stderr": error, "low": low, "high": high}
 
 
-def pooled(items: Array) -> list[list[float]]:
+def pooled(items: Array) -> list[list[Any]]:
     """Sum [2, items] into blocks of neighbours: few enough for JSON, and still enough for a paired interval."""
     count = items.shape[1]
     starts = np.unique(np.arange(_BLOCKS) * count // _BLOCKS)
