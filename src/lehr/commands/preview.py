@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from lehr.commands.unfinished import Unfinished, unfinished_work
 from lehr.console import say
 from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.disk import link_tree
@@ -21,6 +20,7 @@ from lehr.params.load import load_params
 from lehr.params.model import Shape
 from lehr.pipeline.project import MANIFEST, Project
 from lehr.pipeline.stages.shared.trainer import SAVE_REQUEST
+from lehr.pipeline.store.contents import Attempt, unfinished_work
 from lehr.pipeline.store.locks import is_held
 from lehr.registry.lookup import naming
 from lehr.train.checkpoint.on_disk import Checkpoint
@@ -44,7 +44,7 @@ def load_newest(project: Project, model: str, device: str | None, plugins: Seque
         return _from_checkpoint(project, attempt, usable_device(device))
 
 
-def _request_checkpoint(attempt: Unfinished) -> None:
+def _request_checkpoint(attempt: Attempt) -> None:
     """Have the job save its weights now, and wait for that. It deletes the request when it has."""
     request = attempt.entry / SAVE_REQUEST
     request.touch()
@@ -54,7 +54,7 @@ def _request_checkpoint(attempt: Unfinished) -> None:
     request.unlink(missing_ok=True)
 
 
-def _from_checkpoint(project: Project, attempt: Unfinished, device: torch.device) -> Speaker:
+def _from_checkpoint(project: Project, attempt: Attempt, device: torch.device) -> Speaker:
     name, training = attempt.stage.removeprefix("models/"), attempt.record["training"]
     settings = attempt.record["spec"]["settings"]
     if settings.get("senses"):
@@ -66,6 +66,7 @@ def _from_checkpoint(project: Project, attempt: Unfinished, device: torch.device
         model = Transformer(Shape.model_validate(settings["model"]), tokenizer.size)
     else:
         model = load_model(origin)
+        model.extend_context(settings.get("context") or model.context)  # A phase may train on longer sequences.
     if training.get("lora"):
         add_adapters(model, Lora(**training["lora"]))
     newest = attempt.saved[-1]

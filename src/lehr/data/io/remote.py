@@ -14,7 +14,6 @@ from typing import Any, BinaryIO, NamedTuple
 from urllib.parse import unquote
 
 from lehr.data.io.network import DOWNLOAD_ATTEMPTS, Outage, retrying, translated
-from lehr.data.io.network import translated as explained  # noqa: F401 MOVED
 from lehr.errors import LehrError
 
 WEB = ("http://", "https://")

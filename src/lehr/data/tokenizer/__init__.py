@@ -1,1 +1,0 @@
-"""Only forwarders are left here. Delete this package with the last of them."""
