@@ -56,7 +56,7 @@ import contextlib, hashlib, os, torch
 from lehr.contention import sleeping_at_barriers
 from train.tiny import make_job
 from lehr.params.runtime import Runtime
-from lehr.train.parallel.ranks import Ranks
+from lehr.train.ranks import Ranks
 from lehr.train.step import Stepper
 
 torch.set_num_threads(2)

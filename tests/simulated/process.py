@@ -29,6 +29,8 @@ from pathlib import Path
 import pytest
 
 FOLDER = Path(__file__).parent
+ONE_WORKER = pytest.mark.xdist_group("simulated")
+"""For short tests, or each of pytest's workers would start simulations of its own for them."""
 
 
 def on_device(card, function, *arguments, **options):

@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 from simulated.cards import H100, MAC, T4
-from simulated.process import environment, on_device
+from simulated.process import ONE_WORKER, environment, on_device
 
 from lehr.commands.gpu_check.command import TIMINGS
 
@@ -74,6 +74,7 @@ def describe(watch, device):
 
 
 @pytest.mark.parametrize(("device", "seen"), [("cuda:1", "up to cuda:0"), ("mps", "no Apple GPU")])
+@ONE_WORKER
 def test_a_device_that_is_not_there_is_named(device, seen):
     result = on_device(T4, describe, device)
     assert result.is_failure and f"--device is {device}" in result.detail and seen in result.detail
@@ -124,6 +125,7 @@ def time_shrunk(watch, part, context, sequences):
     return outcome.status, outcome.detail, outcome.figures
 
 
+@ONE_WORKER
 def test_a_timing_backs_off_and_shows_the_goal_on_an_h100():
     status, detail, figures = on_device(replace(H100, memory=2_000_000), time_shrunk, "gpt2", 32, 16)
     assert status == "ok"

@@ -6,7 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from simulated.cards import H100, MAC, RTX, T4
-from simulated.process import on_device
+from simulated.process import ONE_WORKER, on_device
+
+pytestmark = ONE_WORKER
 
 
 def gradient_gap(watch):

@@ -9,7 +9,7 @@ from helpers import EVALS, Sandbox, stories, write_jsonl
 from media.test_phases import EVERYTHING, with_media
 from ruamel.yaml import YAML
 from simulated.cards import CARDS
-from simulated.process import on_device
+from simulated.process import ONE_WORKER, on_device
 from tuning_helpers import with_base
 
 import lehr
@@ -52,10 +52,13 @@ STUDIES = {
     "granite lora": lambda sandbox: with_base(sandbox, "granitemoehybrid", require_kernels=False, **TUNE),
 }
 QUICK = [("llama lora", "T4")]
-SLOW = [(study, card) for study in ("text", "media", "llama lora") for card in CARDS if (study, card) not in QUICK]
+# The RTX differs from the H100 only in two kernels, which test_steps and test_ternary_and_experts cover.
+SLOW = [(study, card) for study in ("text", "media") for card in ("T4", "H100", "Mac")]
+SLOW += [("llama lora", "H100"), ("llama lora", "Mac")]
 SLOW += [("ternary media", "T4"), ("ternary media", "Mac"), ("llama in full", "RTX")]
 SLOW += [("gpt2 lora", "H100"), ("granite lora", "H100")]
-CASES = QUICK + [pytest.param(*case, marks=pytest.mark.slow) for case in SLOW]
+CASES = [pytest.param(*case, marks=ONE_WORKER) for case in QUICK]
+CASES += [pytest.param(*case, marks=pytest.mark.slow) for case in SLOW]
 
 
 def project(folder, study, accelerator):

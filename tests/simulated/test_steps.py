@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from simulated.cards import CARDS, H100, MAC, NVIDIA, T4
-from simulated.process import on_device
+from simulated.process import ONE_WORKER, on_device
 from train.tiny import make_job, run, terminate
 
 from lehr.commands.init import presets
@@ -19,6 +19,7 @@ from lehr.params.runtime import Runtime
 from lehr.train.ranks import Ranks
 from lehr.train.step import Stepper
 
+pytestmark = ONE_WORKER
 STEPS = 3
 SMALL = {"width": 32, "heads": 2, "context": 8, "window": 4, "modes": 4, "chunk": 4}
 

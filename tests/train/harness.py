@@ -15,9 +15,8 @@ from lehr.errors import LehrError
 from lehr.train import ranks as ranks_module
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["pytest", "lehr.train.loop", "lehr.train.fsdp", "lehr.model.transformer", "torch._dynamo"]
-)
+# What a rank would otherwise import for itself, each time.
+_LIBRARIES = ["pytest", "numpy.random", "pandas", "torch._dynamo", "lehr.train.fsdp", "lehr.train.loop"]
 _HANG = 900  # Seconds after which a rank counts as hung.
 
 
@@ -30,6 +29,8 @@ def on_ranks(size, function, *arguments, **options):
 
 def outcomes(size, function, *arguments, **options):
     """How each rank ended: ("returned", value), ("error", message), ("crashed", traceback) or ("exit", status)."""
+    # The first call starts the server. By then the tests have been collected, and have imported lehr's modules.
+    _CONTEXT.set_forkserver_preload([*_LIBRARIES, *(name for name in sys.modules if name.startswith("lehr."))])
     place = (inspect.getfile(function), function.__name__, function.__module__)
     with tempfile.TemporaryDirectory() as folder:
         pipes = [_CONTEXT.Pipe(duplex=False) for _ in range(size)]

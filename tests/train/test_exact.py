@@ -12,6 +12,7 @@ from lehr.model.loss import IGNORE
 from lehr.params.optimizer import Decay
 from lehr.train.checkpoint.on_disk import Checkpoint
 from lehr.train.loaders.feed import Prefetcher
+from lehr.train.ranks import Ranks
 
 OPTIMIZERS = {
     "adamw": {"name": "adamw", "lr": 0.01, "weight_decay": 0.1, "clip": 1},
@@ -49,7 +50,7 @@ def test_any_micro_batch_gives_the_same_run(tmp_path, micro_batch):
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_one_then_three_then_two_ranks_see_the_batches_of_one(tmp_path, optimizer):
     job = {"optimizer": OPTIMIZERS[optimizer], "marks": {"evals": [(3, None)]}}
-    alone = run_on_one(tmp_path / "alone", job)
+    alone = run_on(Ranks(), tmp_path / "alone", job)
     first = run(tmp_path / "mixed", make_job(events={3: terminate}, **job))
     second = on_ranks(3, run_on, tmp_path / "mixed", job, stop=8, micro_batch=1)
     third = on_ranks(2, run_on, tmp_path / "mixed", job, micro_batch=2)
@@ -58,10 +59,6 @@ def test_one_then_three_then_two_ranks_see_the_batches_of_one(tmp_path, optimize
     assert third[0].losses == pytest.approx(alone.losses, abs=1e-4)
     assert third[0].rows[-1]["evals"] == pytest.approx(alone.rows[-1]["evals"], abs=1e-4)
     assert_same(third[0].weights, third[1].weights)
-
-
-def run_on_one(folder, job):
-    return on_ranks(1, run_on, folder, job)[0]
 
 
 def test_more_ranks_than_sequences(tmp_path):

@@ -10,9 +10,8 @@ from train.harness import on_ranks
 from train.tiny import make_job, run
 
 from lehr.params.runtime import Runtime
-from lehr.train.micro_batch import even_size
 from lehr.train.ranks import Ranks
-from lehr.train.step import Stepper
+from lehr.train.step import Stepper, even_size
 
 PARTS = {"window": 4, "modes": 4, "chunk": 4}
 

@@ -124,14 +124,8 @@ def nameless(tmp_path):
 
 
 @pytest.mark.slow
-def test_two_ranks_train_on_a_machine_whose_name_does_not_resolve(sandbox, nameless):
-    sandbox.set(runtime={"devices": 2, "accelerator": "cpu"}).build("gates/models/small")
-    launch(sandbox, "models/small", **nameless)
-    assert sandbox.facts("models/small")["runtime"]["ranks"] == 2
-
-
-@pytest.mark.slow
 def test_both_engines_run_on_a_machine_whose_name_does_not_resolve(sandbox, nameless):
+    sandbox.build("gates/models/small")
     sandbox.snakemake("results/models/small/manifest.json", **nameless)
     assert not (sandbox.results / "evals/small/scores.json").exists()
     sandbox.dvc("repro", "evaluate_run@small", **nameless)
@@ -179,10 +173,10 @@ def test_two_launchers_on_loopback_train_as_one_process_does_and_say_little(sand
 
 
 @pytest.mark.slow
-def test_an_error_on_two_ranks_is_one_line(sandbox):
+def test_two_ranks_meet_where_the_machines_name_does_not_resolve_and_their_error_is_one_line(sandbox, nameless):
     phase = {"from": "small", "freeze": ["blocks.0.mixr"], "runtime": {"devices": 2, "accelerator": "cpu"}}
     sandbox.set(phases={"later": phase}).build("models/small", "gates/models/later")
-    _, error = launch(sandbox, "models/later", ok=False).splitlines()
+    _, error = launch(sandbox, "models/later", ok=False, **nameless).splitlines()
     assert error.startswith("error: params.yaml: phases.later.freeze") and error.endswith("?")
 
 

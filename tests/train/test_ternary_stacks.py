@@ -15,6 +15,7 @@ from lehr.model.ternary.layers import Ternary, stacks_of
 from lehr.model.transformer import Transformer
 from lehr.params.model import Shape
 from lehr.train.optim.ternary import RoundingNoise
+from lehr.train.ranks import Ranks
 
 # Neither 5 nor the group divides the sizes of its matrices, so each has padding of its own within a stack.
 SHAPE = {"weights": "ternary", "group": 7, "experts": 4, "expert_passes": 2, "expert_width": 11, "codebook": 16}
@@ -96,7 +97,7 @@ def run_grouped(ranks, folder, job, **runtime):
 @pytest.mark.parametrize("parallelism", ["ddp", "fsdp"])
 def test_grouped_experts_train_on_two_ranks_as_the_loop_does_on_one(tmp_path, parallelism):
     job = {"steps": 4, "decay": 0, "shape": {"experts": 4, "expert_passes": 2, "codebook": 16}}
-    (expected,) = on_ranks(1, run_on, tmp_path / "one", job)
+    expected = run_on(Ranks(), tmp_path / "one", job)
     got, _ = on_ranks(2, run_grouped, tmp_path / "two", job, parallelism=parallelism)
     assert got.losses == pytest.approx(expected.losses, abs=1e-3)
     assert_same(got.weights, expected.weights, 2e-3)
@@ -104,6 +105,6 @@ def test_grouped_experts_train_on_two_ranks_as_the_loop_does_on_one(tmp_path, pa
 
 def test_experts_and_a_codebook_take_fsdps_half_precision(tmp_path):
     job = {"steps": 3, "decay": 0, "shape": {"experts": 4, "expert_passes": 2, "codebook": 16}}
-    (expected,) = on_ranks(1, run_on, tmp_path / "one", job)
+    expected = run_on(Ranks(), tmp_path / "one", job)
     got, _ = on_ranks(2, run_grouped, tmp_path / "two", job, parallelism="fsdp", precision="bf16")
     assert got.losses == pytest.approx(expected.losses, abs=0.05)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from lehr.errors import LehrError, is_out_of_memory
+from lehr.hardware import TRAINING_TOKENS
 from lehr.model import devices
 from lehr.model.language_model import Batch, LanguageModel
 from lehr.model.transformer import Transformer
@@ -22,10 +23,13 @@ from lehr.train.compiler import BlockCompiler, blames_compiler, compile_repays
 from lehr.train.ddp import DataParallel
 from lehr.train.job import Job
 from lehr.train.loaders.feed import OnPolicyFeed, Prefetcher
-from lehr.train.micro_batch import DoesNotFit, does_not_fit, even_size, first_size
 from lehr.train.optim.average import WeightAverage
 from lehr.train.precision import DTYPES, LossScaler, allow_tf32, autocast, choose_precision
 from lehr.train.ranks import Ranks
+
+
+class DoesNotFit(LehrError):
+    """A step ran out of memory, and a smaller pass is no way out."""
 
 
 class Stepper:
@@ -55,7 +59,9 @@ class Stepper:
                 kind = type(rule).__name__
                 raise LehrError(f"{job.name}: runtime.parallelism: fsdp does not work with {kind}. Use ddp.")
         self.scaler = LossScaler(ranks.device) if self.precision == "fp16" else None
-        self.micro_batch = first_size(runtime, ranks.device, job.feed.length)
+        usual_size = max(1, TRAINING_TOKENS[ranks.device.type] // job.feed.length)
+        self.micro_batch = runtime.micro_batch if runtime.micro_batch != "auto" else usual_size
+        """The items in a pass. It changes the memory and the speed of a step, and never its batch."""
         self.prefetcher = Prefetcher(job.feed, ranks.device)
         can_read_ahead = not (job.feed.uneven or isinstance(job.feed, OnPolicyFeed))
         self.prefetches = can_read_ahead and ranks.device.type == "cuda"  # A CPU has no core to spare for it.
@@ -349,7 +355,16 @@ class Stepper:
         print(f"warning: {self.job.name}: {place}{message}", file=sys.stderr, flush=True)
 
     def _does_not_fit(self) -> DoesNotFit:
-        return does_not_fit(self.job.name, self.runtime, self.micro_batch, self.ranks.size)
+        """Build the out-of-memory error, which lists the settings that are left to try."""
+        options = []
+        if self.micro_batch > 1:
+            options.append(f"runtime.micro_batch below {self.micro_batch}")
+        if not self.runtime.activation_checkpointing:
+            options.append("runtime.activation_checkpointing: true")
+        if self.ranks.size > 1 and self.runtime.parallelism != "fsdp":
+            options.append("runtime.parallelism: fsdp")
+        options.append("more or larger devices")
+        return DoesNotFit(f"{self.job.name}: out of memory. To go on, try {', or '.join(options)}.")
 
     @contextmanager
     def _explaining_a_model_too_large(self) -> Iterator[None]:
@@ -360,3 +375,16 @@ class Stepper:
                 raise
             problem = "the model and its optimiser do not fit in a device's memory"
             raise DoesNotFit(f"{self.job.name}: {problem}. {self.parallelism.if_too_large}.") from None
+
+
+def even_size(limit: int, share: int) -> int:
+    """Return a micro-batch size up to `limit`, for a rank that has `share` sequences per step.
+
+    A size that divides the share leaves no short last pass, which would be slower and need graphs of its own. That is
+    worth a smaller size, but not one of half or less.
+    """
+    largest = max(1, min(limit, share))
+    for size in range(largest, largest // 2, -1):
+        if share % size == 0:
+            return size
+    return largest

@@ -24,9 +24,8 @@ from lehr.params.model import Shape
 from lehr.params.optimizer import LearningRateCurve, OptimizerSettings
 from lehr.params.scaled_recipe import batch_tokens
 from lehr.train.job import Job
-from lehr.train.micro_batch import DoesNotFit
 from lehr.train.ranks import Ranks
-from lehr.train.step import Stepper
+from lehr.train.step import DoesNotFit, Stepper
 from lehr.train.utilisation import device_name, peak_flops, peak_memory
 
 H100_GOALS = {"gpt2": 0.45, "multilingual": 0.5, "hybrid": 0.25, "ternary": 0.15}
