@@ -31,6 +31,15 @@ class MissingFiles(LehrError):
     """Nothing is at a path, as when a clone lacks the data. That differs from files that are there and unreadable."""
 
 
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Put what a block works on, such as `params.yaml: sources.web`, in front of the errors that it raises."""
+    try:
+        yield
+    except LehrError as error:
+        raise LehrError(f"{subject}: {error}") from None
+
+
 def nearest(word: str, choices: Iterable[str]) -> str:
     """Return a sentence that points from a wrong word to the valid ones."""
     options = [str(choice) for choice in choices]
