@@ -83,6 +83,7 @@ class Workflow:
             self._without_rule.pop(rule.name, None)
             if rule.name in RULES:
                 rule.docstring = RULES[rule.name].description
+                rule.ruleinfo.name = None  # Or in Snakemake 9.10, a `use rule` of it would take its name as well.
 
     def stages(self, rule: str) -> str:
         """Return the wildcard's constraint for a rule."""
