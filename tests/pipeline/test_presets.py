@@ -80,9 +80,9 @@ def test_a_preset_plans_at_full_size_without_a_network(sandbox, monkeypatch, nam
 def test_a_published_or_measured_recipe_takes_nothing_from_the_defaults(sandbox, monkeypatch, name, optimizer, batch):
     monkeypatch.setattr(Lock, "remote", lambda *_: PINS | {"share": 0.001})
     models = plan(check_params(read_yaml(presets()[name])), Lock(sandbox.project)).models
-    for course in [model.course for model in models.values() if model.course]:
-        assert (course.optimizer.chosen(), course.batch_tokens) == (optimizer, batch)
-        assert not {"recipe", "dropout", "shift_windows", "average_weights", "keep"} & set(course.chosen())
+    for config in [model.training for model in models.values() if model.training]:
+        assert (config.optimizer.chosen(), config.batch_tokens) == (optimizer, batch)
+        assert not {"recipe", "dropout", "shift_windows", "average_weights", "keep"} & set(config.chosen())
 
 
 def test_a_trial_keeps_away_from_mirrors_and_finds_the_projects_files(sandbox):
@@ -146,6 +146,7 @@ def stand_ins(root):
         r"openai-community/gpt2|ibm-granite/[\w.-]+": "data/model",
         r"HuggingFaceTB/SmolLM2-135M-Instruct": "data/llama",
         r"devices: \d+": "devices: 1",
+        r"context: 2048": "context: 256",  # A trial keeps the context, whose attention would be most of its time.
         r"validation: \d+MB": "validation: 3kB",
     }
 

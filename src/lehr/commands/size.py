@@ -118,7 +118,7 @@ class Sizer:
         if name not in sections:
             raise LehrError(f"params.yaml has no entry '{name}' that trains. {nearest(name, sections)}")
         info = plan.models[name]
-        mixture = info.course.mixture if info.course else {}
+        mixture = info.training.mixture if info.training else {}
         shards = {source: f"shards/{info.tokenizer}/{source}" for source in mixture}
         shards = {source: stage for source, stage in shards.items() if plan.specs[stage].kind == "shards"}
 
@@ -143,23 +143,23 @@ class Sizer:
         return getattr(self.plan.params, self.section)[self.name]
 
     @property
-    def course(self) -> TrainingConfig:
+    def config(self) -> TrainingConfig:
         """How a run, a phase or a cooldown is planned now."""
-        course = self.plan.models[self.name].course
-        assert course is not None
-        return course
+        config = self.plan.models[self.name].training
+        assert config is not None
+        return config
 
     @property
     def text_tokens(self) -> float:
         """The tokens of one epoch."""
-        return epoch_tokens(self.course.mixture, self.available)
+        return epoch_tokens(self.config.mixture, self.available)
 
     @property
     def chooses_shape(self) -> bool:
         """Whether the rules for shapes and rates hold for it. Of any other entry, only the length is chosen."""
         if not isinstance(self.entry, Run):
             return False
-        return not (self.course.senses or self.entry.model.weights == "ternary" or self.entry.optimizer.rule)
+        return not (self.config.senses or self.entry.model.weights == "ternary" or self.entry.optimizer.rule)
 
     def planned(self, values: auto.Values) -> tuple[Plan, Spec]:
         """Plan the entry with these settings."""
@@ -215,7 +215,7 @@ class Sizer:
 
     def choose(self, seconds: float) -> tuple[Shape, int]:
         """Return a run's best shape and length for some time."""
-        context = self.course.context
+        context = self.config.context
         choice = best_shape(context, self.text_tokens, lambda shape: self.affordable(shape, seconds))
         if choice is None:
             raise self.too_short(self.settings(auto.shape_of(*auto.SHAPES[0], context), _SHORTEST_RUN))
@@ -237,15 +237,15 @@ def size(project: Project, name: str, time: str, dry_run: bool, afresh: bool) ->
         if isinstance(warmup, int) and warmup > values["tokens"] / 2:  # It was written for a longer run.
             values["schedule"] = {"warmup": None}
     try:
-        course = make_plan(project, {sizer.section: {name: values}}).models[name].course
+        config = make_plan(project, {sizer.section: {name: values}}).models[name].training
     except LehrError as error:
         raise LehrError(f"{error}\nThat is with {flow(values)} for {name}, so params.yaml is as it was.") from None
 
-    if course is None:
+    if config is None:
         length = f"{values['epochs']:g} epochs"
     else:
         length = f"{short(values['tokens'])} tokens"
-        if epochs := course.epochs(sizer.available):
+        if epochs := config.epochs(sizer.available):
             length += f" ({shown_epochs(max(epochs.values()))} epochs)"
     subject = f"{values['model']['layers']}×{values['model']['width']} on" if "model" in values else "training on"
     reason = f"{subject} {length} takes about {rough_duration(sizer.seconds(values))} here."
@@ -275,8 +275,8 @@ def _length(sizer: Sizer, seconds: float) -> tuple[auto.Values, bool]:
         def settings(length: float) -> auto.Values:
             return {"epochs": float(f"{length:.2g}")}
     else:
-        batch = sizer.course.batch_tokens
-        most_epochs = auto.PHASE_EPOCHS if sizer.course.model is None else auto.RUN_EPOCHS
+        batch = sizer.config.batch_tokens
+        most_epochs = auto.PHASE_EPOCHS if sizer.config.model is None else auto.RUN_EPOCHS
         low, high = _FEWEST_STEPS, max(_FEWEST_STEPS, min(most_epochs * sizer.text_tokens, 10**13) / batch)
 
         def settings(length: float) -> auto.Values:
@@ -302,5 +302,5 @@ def _going_on_from_a_download(sizer: Sizer) -> list[str]:
         f"{_DOWNLOAD} scores 1.08 bits per byte, where a new model on 600 kB of them scores 1.87. "
         f"Going on from it would take about {rough_duration(seconds)} here:",
         f"  pretrained: {flow({'downloaded': {'from': _DOWNLOAD}})}",
-        f"  phases: {flow({'adapted': {'from': 'downloaded', 'mixture': sizer.course.mixture}})}",
+        f"  phases: {flow({'adapted': {'from': 'downloaded', 'mixture': sizer.config.mixture}})}",
     ]
