@@ -146,7 +146,7 @@ def stand_ins(root):
         r"openai-community/gpt2|ibm-granite/[\w.-]+": "data/model",
         r"HuggingFaceTB/SmolLM2-135M-Instruct": "data/llama",
         r"devices: \d+": "devices: 1",
-        r"context: 2048": "context: 256",  # A trial keeps the context, whose attention would be most of its time.
+        r"context: 2048": "context: 512",  # A trial keeps the context, whose attention would be most of its time.
         r"validation: \d+MB": "validation: 3kB",
     }
 
