@@ -29,7 +29,7 @@ from lehr.model.loss import differentiable_losses, rows_at_once
 from lehr.params.methods import Dpo
 from lehr.pipeline.context import Context
 from lehr.train.job import Evaluator
-from lehr.train.loaders.pairs_feed import EpochOrder, collate, example_losses, pack
+from lehr.train.loaders.pairs_feed import PairsFeed, collate, example_losses, pack
 
 _LR_SHARE = 0.1  # Of a supervised fine-tune's. The loss is of sums over replies, so a small change moves it far.
 _SIMILAR_LENGTH = 0.8  # Without packing, a pair joins a pass if it is at least this share of the longest there.
@@ -69,17 +69,11 @@ class PreferenceBatch(Batch):
     """[pairs, 2]: the log-probabilities of those two replies under the model that training started from."""
 
 
-class PreferenceFeed(EpochOrder):
+class PreferenceFeed(PairsFeed):
     """An item is a pair's index. A pair's loss needs both of its replies, so the two go into the same forward pass."""
 
     reference: Array
-    """The `log_probabilities` of `pairs` under the model that training starts from. `Rewards` sets it."""
-
-    def __init__(self, pairs: Sequence[PreferencePair], epochs: float, batch: int, seed: int, packed: int = 0) -> None:
-        """`batch` is the pairs in a step. `packed` is the longest packed row, or 0 for no packing."""
-        super().__init__([len(pair.chosen.ids) + len(pair.rejected.ids) for pair in pairs], epochs, batch, seed)
-        self.pairs = pairs
-        self.packed = packed
+    """The `log_probabilities` of its pairs under the model that training starts from. `Rewards` sets it."""
 
     def weight(self, items: Sequence[int]) -> float:
         """Count the pairs. The loss is a mean over them, however long their replies are."""
@@ -97,18 +91,18 @@ class PreferenceFeed(EpochOrder):
             yield self._batch(group)
 
     def _longer_side(self, item: int) -> int:
-        return max(len(side.ids) for side in self.pairs[item].sides)
+        return max(len(side.ids) for side in self.examples[item].sides)
 
     def _suits_a_pass(self, longest_first: list[int]) -> bool:
         width = self._longer_side(longest_first[0])
         max_tokens = self.most // 2  # Only a CPU has a limit. At half of it, one long pair usually sets the peak.
         if width <= self.packed:
-            return sum(len(side.ids) for item in longest_first for side in self.pairs[item].sides) <= max_tokens
+            return sum(len(side.ids) for item in longest_first for side in self.examples[item].sides) <= max_tokens
         little_padding = self._longer_side(longest_first[-1]) >= _SIMILAR_LENGTH * width
         return little_padding and 2 * len(longest_first) * width <= max_tokens
 
     def _batch(self, items: list[int]) -> PreferenceBatch:
-        sequences = [side for item in items for side in self.pairs[item].sides]
+        sequences = [side for item in items for side in self.examples[item].sides]
         longest_first = sorted(sequences, key=lambda sequence: len(sequence.ids), reverse=True)
         if len(longest_first[0].ids) <= self.packed:
             rows = pack(longest_first, self.packed)
@@ -162,7 +156,7 @@ class Rewards(Evaluator):
     def before(self, model: LanguageModel) -> None:
         """Take the reference of the training pairs and of the held-out ones."""
         started = time.perf_counter()
-        self.feed.reference = self._reference(model, self.feed.pairs)
+        self.feed.reference = self._reference(model, self.feed.examples)
         self.reference_seconds = time.perf_counter() - started
         if pairs := self.tuning.held_out:
             self.held_out_reference = dict(zip(map(id, pairs), self._reference(model, pairs), strict=True))

@@ -1,6 +1,6 @@
 """What every fine-tuning method shares: its examples, its learning rate, and what it saves and reports."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import takewhile
 from typing import Any, TypeVar
@@ -25,13 +25,13 @@ from lehr.pipeline.context import Context
 from lehr.pipeline.stages.shared.inputs import example_files
 from lehr.pipeline.stages.shared.trainer import Trainer
 from lehr.train.job import Evaluator, Objective
-from lehr.train.loaders.pairs_feed import EpochOrder, cpu_pass_tokens, example_losses, packed_width
+from lehr.train.loaders.pairs_feed import PairsFeed, cpu_pass_tokens, example_losses, packed_width
 from lehr.train.optim.fine_tuning import require_mamba_kernels
 
 _MAX_TOKENS = 64  # Of a reply for the report.
 _SPARE_TOKENS = 8  # A reply is cut at twice the length of the wanted one, and this many more.
 
-FeedOfExamples = TypeVar("FeedOfExamples", bound=EpochOrder)
+FeedOfExamples = TypeVar("FeedOfExamples", bound=PairsFeed)
 
 
 class FineTuning(Trainer):
@@ -85,12 +85,14 @@ class FineTuning(Trainer):
         """Load one of the method's `other_models`, frozen, on this rank's device."""
         return load_model(self.context.need(setting).folder).requires_grad_(False).to(self.context.ranks.device)
 
-    def feed(self, feed_class: Callable[..., FeedOfExamples], **more: Any) -> FeedOfExamples:
-        """Make a feed of the training examples, of a class that takes the arguments of `PairsFeed`, and any `more`."""
+    def feed(self, feed_class: type[FeedOfExamples], **more: Any) -> FeedOfExamples:
+        """Make a feed of the training examples, with `more` for a subclass that takes more arguments."""
         settings = self.settings
         return feed_class(self.training, settings.epochs, settings.batch_examples, settings.seed, self.packed, **more)
 
-    def tune(self, feed: Any, objective: Objective, evaluator: Evaluator, lr_share: float = 1.0) -> dict[str, Any]:
+    def tune(
+        self, feed: PairsFeed, objective: Objective, evaluator: Evaluator, lr_share: float = 1.0
+    ) -> dict[str, Any]:
         """Train, write the model, and return the manifest's facts. `lr_share` scales the default learning rate."""
         context, settings, model, encoder = self.context, self.settings, self.model, self.encoder
         ranks = context.ranks

@@ -35,11 +35,6 @@ class ModelInfo:
     """For a phase, the `max_context` of the model that it starts from."""
 
     @property
-    def course(self) -> TrainingConfig | None:
-        """TEMPORARY: use `training`."""
-        return self.training
-
-    @property
     def max_context(self) -> int:
         """The longest sequence that the model takes. A phase may train on shorter ones, and `context` is then that."""
         return max(self.context, self.parent_context)

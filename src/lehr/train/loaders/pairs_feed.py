@@ -142,23 +142,29 @@ def cpu_pass_tokens(model: LanguageModel) -> int:
     return max(256, _CPU_STREAM_FLOATS // (layers * width))
 
 
-class EpochOrder:
-    """The order in which a fine-tune sees its items. Each epoch is a fresh permutation. The last batch may be short."""
+class PairsFeed:
+    """The feed of a fine-tune. An item is an example's index, and each epoch has them in a new order.
+
+    The last batch may be short. A method whose loss is not over tokens overrides `weight` and `batches`.
+    """
 
     uneven = True
     shape_steps: tuple[int, ...] = ()
     most = 1 << 30
     """A limit on the tokens in a pass of several items, beside the micro-batch."""
 
-    def __init__(self, lengths: Sequence[int], epochs: float, batch: int, seed: int) -> None:
-        """`lengths` are each item's tokens, and `batch` is the items in a step."""
-        self.count = len(lengths)
+    def __init__(self, examples: Sequence[Any], epochs: float, batch: int, seed: int, packed: int = 0) -> None:
+        """`batch` is the examples in a step. `packed` is the longest packed row, or 0 for no packing."""
+        self.examples = examples
+        self.packed = packed
+        self.count = len(examples)
         self.batch = batch
         permutations = [permutation(self.count, seed, epoch) for epoch in range(math.ceil(epochs))]
         # Without the rounding, 0.07 epochs of 100 examples would come to 8.
         total = max(1, math.ceil(round(epochs * self.count, 6)))
         self.order = np.concatenate(permutations)[:total]
         self.steps = math.ceil(len(self.order) / batch)
+        lengths = [sum(len(side.ids) for side in example.sides) for example in examples]
         self.length = max(lengths)
         self.cumulative_tokens = np.concatenate([[0], np.array(lengths)[self.order].cumsum()])
 
@@ -176,16 +182,6 @@ class EpochOrder:
 
     def _examples_seen(self, steps: int) -> int:
         return min(steps * self.batch, len(self.order))
-
-
-class PairsFeed(EpochOrder):
-    """The feed for supervised fine-tuning. An item is an example's index."""
-
-    def __init__(self, examples: Sequence[Example], epochs: float, batch: int, seed: int, packed: int = 0) -> None:
-        """`batch` is the examples in a step. `packed` is the longest packed row, or 0 for no packing."""
-        super().__init__([len(example.ids) for example in examples], epochs, batch, seed)
-        self.examples = examples
-        self.packed = packed
 
     def weight(self, items: Sequence[int]) -> float:
         """Count the tokens of these examples that carry loss."""
