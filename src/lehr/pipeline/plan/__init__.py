@@ -7,7 +7,7 @@
 - `plugin_settings` resolves the settings that name plug-ins, before any stage is added.
 - `data_specs`, `media_specs`, `training_specs`, `tuning_specs`, `result_specs` and `export_specs` each check their
   sections of params.yaml and add those sections' stages.
-- `workloads` describes a stage for the memory estimate, and `scoring_runtime` picks an evaluation's threads and GPUs.
+- `workloads` describes a stage for the memory estimate, and picks an evaluation's threads and GPUs.
 
 A spec's settings, needs and files are in its fingerprint, so a change to them here reruns existing projects' stages.
 """
