@@ -146,6 +146,9 @@ def stand_ins(root):
         r"openai-community/gpt2|ibm-granite/[\w.-]+": "data/model",
         r"HuggingFaceTB/SmolLM2-135M-Instruct": "data/llama",
         r"devices: \d+": "devices: 1",
+        r"size: 64, frames: 16, latent: 64": "size: 16, frames: 4, latent: 8",
+        r"expert_passes: 4": "expert_passes: 2",
+        r"experts: 8": "experts: 3",
         r"context: 2048": "context: 512",  # A trial keeps the context, whose attention would be most of its time.
         r"validation: \d+MB": "validation: 3kB",
     }
