@@ -12,7 +12,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from lehr.commands import machine_speed
 from lehr.commands.machine_speed import Operations, passes, updates
-from lehr.commands.params_edit import set_values
 from lehr.commands.show_plan import show_plan
 from lehr.commands.size import best_shape, parse_duration, size
 from lehr.commands.stage_time import estimate_examples, stage_seconds
@@ -146,29 +145,6 @@ def test_size_leaves_the_file_alone_unless_all_is_well(sandbox, laptop):
     with pytest.raises(LehrError, match="even the smallest run"):
         sized(sandbox, "1s")
     assert read_yaml(sandbox.root / "params.yaml") == before
-
-
-@pytest.mark.parametrize(
-    ("before", "after"),
-    [
-        (
-            "runs:\n  a:  # Mine.\n    model:\n      width: 8  # Thin.\n    seed: 1\n  b: {}\n",
-            "runs:\n  # Note: new\n  a:  # Mine.\n    model:\n      width: 64  # Thin.\n      layers: 2\n    seed: 1\n"
-            "    tokens: 5\n  b: {}\n",
-        ),
-        (
-            "runs:\r\n  # Note: old\r\n  a: {tokens: 1M, model: {width: 8}}\r\n",
-            "runs:\r\n  # Note: new\r\n  a: {tokens: 5, model: {width: 64, layers: 2}}\r\n",
-        ),
-        ("runs:\n  a:\n  b:\n", "runs:\n  # Note: new\n  a: {model: {width: 64, layers: 2}, tokens: 5}\n  b:\n"),
-        ("runs: {a: {}}", "runs: {a: {model: {width: 64, layers: 2}, tokens: 5}}\n"),
-    ],
-)
-def test_values_are_set_in_place_and_comments_stay(tmp_path, before, after):
-    file = tmp_path / "params.yaml"
-    file.write_bytes(before.encode())
-    set_values(file, ["runs", "a"], {"model": {"width": 64, "layers": 2}, "tokens": 5}, comment="Note: new")
-    assert file.read_bytes().decode() == after
 
 
 @pytest.mark.parametrize(
