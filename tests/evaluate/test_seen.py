@@ -29,7 +29,7 @@ def seen_text(texts, training):
 
 def seen_questions(rows, text=(), examples=(), **settings):
     entry = Eval(**{"task": "generate", "path": "x", "prompt": "{q}", "answer": "{a}"} | settings)
-    questions = [question_of(entry, Record(row, ""), None, False) for row in rows]
+    questions = [question_of(entry, Record(row, "")) for row in rows]
     in_text, in_examples = (HashSet([Words(texts).fingerprints(13)]) for texts in (text, examples))
     return QuestionProbe(questions, 13).seen(in_text, in_examples, examples).tolist()
 

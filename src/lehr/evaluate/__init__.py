@@ -4,7 +4,7 @@
 - seen.py tells which of those a model was trained on. No figure counts them.
 - scorer.py has the `Scorer`, which runs a model over sequences of any length.
 - tasks.py scores items with a `Scorer`: text, multiple choice, last word and generation.
-- harness.py runs lm-evaluation-harness on harness_model.py. harness_files.py reads its task files for the plan.
+- harness.py runs lm-evaluation-harness. harness_files.py reads its task files for the plan, which need not import it.
 - media_scores.py scores images, audio and video.
 
 Scores are stored, compared and given intervals in `lehr.analysis`.

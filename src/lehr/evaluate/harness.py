@@ -1,9 +1,10 @@
-"""Tasks of lm-evaluation-harness, as scores that keep each item's result."""
+"""Tasks of lm-evaluation-harness, as scores that keep each item's result. Importing this needs the harness."""
 
 import logging
 import math
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import chdir, contextmanager
 from functools import cached_property
@@ -12,16 +13,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs
 
 from lehr.analysis.intervals import Array, uncertainty
 from lehr.analysis.scores import Score
 from lehr.console import warn
 from lehr.data.corpus.leaks import Mask
+from lehr.data.sft.chat import listed_stops
+from lehr.data.sft.span_tokenizer import SpanTokenizer
 from lehr.errors import LehrError, is_out_of_memory
 from lehr.evaluate.harness_files import OwnTasks, harness_version
 from lehr.evaluate.items import Question, question_in
 from lehr.evaluate.scorer import Scorer
 from lehr.evaluate.tasks import Subsets, score_of
+from lehr.inference.generate import Ending
 from lehr.params.results import Eval
 
 Sample = dict[str, Any]
@@ -31,30 +38,26 @@ _QUIET = {
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",  # Or `datasets` would report each load to its makers.
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
-    "TQDM_DISABLE": "1",
 }
 
 
 class Harness:
     """Runs the tasks of one entry of `evals`. Paths in task files are relative to `root`, the project's folder."""
 
-    def __init__(self, name: str, entry: Eval, root: Path) -> None:
+    def __init__(self, name: str, entry: Eval, root: Path, find_seen: Callable[[list[Question]], Mask]) -> None:
+        """`find_seen` tells which items the model was trained on. They are known only once the harness has run."""
         self.key = f"evals.{name}"
         self.entry = entry
         self.root = root
+        self.find_seen = find_seen
 
-    def score(self, scorer: Scorer, task: str, find_seen: Callable[[list[Question]], Mask] | None = None) -> Score:
-        """Score a model on a task, or on all the tasks of a group or a tag.
-
-        `find_seen` tells which items the model was trained on. They are known only once the harness has run.
-        """
+    def score(self, scorer: Scorer, task: str) -> Score:
+        """Score a model on a task, or on all the tasks of a group or a tag."""
         entry = self.entry
         with self._running(task):
             from lm_eval import simple_evaluate
 
-            from lehr.evaluate.harness_model import HarnessModel
-
-            model = HarnessModel(scorer, entry)
+            model = _Model(scorer, entry)
             output = simple_evaluate(
                 model,
                 tasks=[task],
@@ -66,9 +69,11 @@ class Harness:
                 bootstrap_iters=0,  # The intervals are lehr's own.
             )
         results = {name: _metrics(values) for name, values in output["results"].items()}
-        by_task = [_under_first_filter(output["samples"][name]) for name in sorted(output["samples"])]
+        # A task may extract its answers in several ways. The first is its main one.
+        logged = [output["samples"][name] for name in sorted(output["samples"])]
+        by_task = [[sample for sample in samples if sample["filter"] == samples[0]["filter"]] for samples in logged]
         questions = [_question(sample) for samples in by_task for sample in samples]
-        subsets = Subsets(find_seen(questions) if find_seen else None)
+        subsets = Subsets(self.find_seen(questions))
         counted = subsets.counted(len(questions))
         figures, items = _main_figures(by_task, results.get(task, {}), counted)
         if items is None:
@@ -117,15 +122,83 @@ class Harness:
             sys.dont_write_bytecode = wrote_bytecode
 
 
+class _Model(TemplateLM):
+    """Answers requests as the `hf` back end does. Every rank runs the whole harness, and the scorer shares out work."""
+
+    tokenizer_name = "lehr"  # The harness would name a cache by this.
+
+    def __init__(self, scorer: Scorer, entry: Eval) -> None:
+        super().__init__()
+        self.scorer = scorer
+        self.chat = scorer.chat if entry.chat else None
+        self.spans = SpanTokenizer(scorer.tokenizer)
+        self.start_ids = scorer.start_ids(entry.boundary)
+        self.truncated = 0
+        """The requests so far that did not fit the context, and so lost their start."""
+
+    @property
+    def eot_token_id(self) -> int:
+        """The token that ends a text."""
+        return self.scorer.tokenizer.stop
+
+    @property
+    def prefix_token_id(self) -> int:
+        """The token from which a text without context is predicted."""
+        return self.scorer.tokenizer.boundary
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **options: Any) -> list[int]:
+        """Return a text's ids, after the start token if the tokenizer adds one and the text lacks it."""
+        ids, _ = self.spans.encode(string, [])
+        if add_special_tokens is False or ids[: len(self.start_ids)] == self.start_ids:
+            return ids
+        return self.start_ids + ids
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        """Return a conversation's text. Without the prompt for a reply, the last message is a reply's start."""
+        assert self.chat is not None
+        if add_generation_prompt:
+            return self.chat.template.render(chat_history, ask=True)
+        return self.chat.template.render(chat_history[:-1], ask=True) + chat_history[-1]["content"]
+
+    def _loglikelihood_tokens(
+        self, requests: list[tuple[Any, list[int], list[int]]], **options: Any
+    ) -> list[tuple[float, bool]]:
+        """Return each continuation's log-probability, and whether all of its tokens were the likeliest."""
+        contexts = [context or [self.prefix_token_id] for _, context, _ in requests]
+        sequences = [context + request[2] for context, request in zip(contexts, requests, strict=True)]
+        self.truncated += sum(map(self.scorer.is_overlong, sequences))
+        nats, misses = self.scorer.measure(sequences, [len(context) for context in contexts], misses=True)
+        return list(zip((-nats).tolist(), (misses == 0).tolist(), strict=True))
+
+    def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
+        """Return each whole text's log-probability, from windows that do not overlap."""
+        sequences = [[self.prefix_token_id, *self.tok_encode(request.args[0])] for request in requests]
+        # The harness fills its last window with context from the one before.
+        (nats,) = self.scorer.measure(sequences, [1] * len(sequences), fill_last=True)
+        return (-nats).tolist()
+
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
+        """Return each prompt's greedy answer."""
+        stop_ids = tuple(self.chat.stops() if self.chat else listed_stops(self.scorer.tokenizer))
+        by_ending = defaultdict(list)
+        for index, request in enumerate(requests):
+            options = normalize_gen_kwargs(request.args[1])
+            if options["do_sample"]:
+                raise LehrError(f"the task {request.task_name} samples its answers, and lehr gives greedy ones only.")
+            by_ending[Ending(options["max_gen_toks"], stop_ids, tuple(filter(None, options["until"])))].append(index)
+        answers: dict[int, str] = {}
+        for ending, indices in by_ending.items():
+            prompts = [self.tok_encode(requests[index].args[0]) or [self.prefix_token_id] for index in indices]
+            texts, truncated = self.scorer.answers(prompts, ending)
+            answers.update(zip(indices, texts, strict=True))
+            self.truncated += truncated
+        return [answers[index] for index in range(len(requests))]
+
+
 def _metrics(values: dict[str, Any]) -> dict[str, float]:
     """Return the harness's own figures of a task or a group. Their keys are `METRIC,FILTER`."""
     figures = {key: value for key, value in values.items() if "," in key and "_stderr," not in key}
     return {key: float(value) for key, value in figures.items() if isinstance(value, Real)}
-
-
-def _under_first_filter(samples: Sequence[Sample]) -> list[Sample]:
-    """A task may extract its answers in several ways. The first is its main one."""
-    return [sample for sample in samples if sample["filter"] == samples[0]["filter"]]
 
 
 def _texts_of(arguments: Sequence[Any]) -> list[str]:

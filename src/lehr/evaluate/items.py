@@ -1,8 +1,6 @@
 """From an evaluation's files to the texts or the questions that are scored. The plan reads them too, without torch."""
 
-import ast
 import heapq
-import json
 import random
 import re
 from collections import Counter
@@ -17,6 +15,7 @@ from lehr.data.io.files import File
 from lehr.data.io.formats import format_of
 from lehr.data.io.text_stream import BadRow
 from lehr.data.records import Reader, Record, as_text, read_lines
+from lehr.data.sft.messages import Unusable, parse_cell
 from lehr.data.sft.shapes import fields_in, only_names_a_field
 from lehr.errors import LehrError
 from lehr.params.data import Reading
@@ -29,8 +28,6 @@ _GOLDEN_SECTION = (3 - 5**0.5) / 2
 _CLAUSE = re.compile(r"(?:\{[^{}]*\}|[^.:?!。：？！\n])+[.:?!。：？！]*")
 _WHOLE_TEXT = re.compile(r".{48}|.*[.?!。？！؟]\s*$", re.DOTALL)  # It is long, or it ends as a sentence does.
 _NUMBER = re.compile(r"\d{1,9}(\.\d*)?([eE]\+?\d{1,2})?")  # NumPy saves the label 1 as 1.000e+00.
-_QUOTED = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
-_PRINTED_LIST = re.compile(rf"\[\s*(?:(?:{_QUOTED})[\s,]*)+\]")  # Python puts commas between texts, and NumPy none.
 
 
 @dataclass(frozen=True)
@@ -82,24 +79,20 @@ class EvalSet:
 
     def check(self, only_start: bool) -> None:
         """Read the items, or only the first, to see that the files have the right fields."""
-        if self.entry.task == "parallel":
-            if not only_start:  # Even the first needs every language's lines.
-                self.texts(next(iter(self.entry.languages)))
-        elif only_start:
-            next(self._texts(None) if self.entry.task == "text" else self._questions(), None)
-        elif self.entry.task == "text":
-            self.texts()
-        else:
-            self.questions()
+        language = next(iter(self.entry.languages), None)
+        if not only_start:
+            self._sample(islice(self._items(language), self.entry.shots, None))
+        elif language is None:  # Even the first sentence of a parallel text needs every language's lines.
+            next(self._items(), None)
 
     def texts(self, language: str | None = None) -> list[str]:
         """Return the documents of a `text` task, or one language's sentences."""
-        return self._sample(self._texts(language))
+        return self._sample(self._items(language))
 
     def questions(self) -> list[Question]:
         """Return the questions of the other tasks. The first `shots` become few-shot examples before the rest."""
         entry = self.entry
-        questions = self._questions()
+        questions = self._items()
         shots = tuple(question for question, _ in islice(questions, entry.shots))
         scored = self._sample(questions)
         if entry.chat:
@@ -107,38 +100,27 @@ class EvalSet:
         preamble = "".join(f"{shot.solved(entry.separator)}\n\n" for shot in shots)
         return [replace(question, prompt=preamble + question.prompt) for question in scored]
 
-    def _texts(self, language: str | None) -> Iterator[tuple[str, str]]:
-        if language is not None:
-            return ((sentence, "") for sentence in self._parallel_sentences(language))
-        texts = self._convert(
-            lambda record: (record.text(self.entry.field), self._group(record)), self._records("path")
-        )
-        return ((text, group) for text, group in texts if self._keep_text(text))
-
-    def _questions(self) -> Iterator[tuple[Question, str]]:
+    def _items(self, language: str | None = None) -> Iterator[tuple[Any, str]]:
+        """Yield each text or question, with the label of its group. A bad row is counted or raised."""
         entry = self.entry
-        records = self._records("path")
-        labelled = self._with_labels(records) if entry.labels else ((record, None) for record in records)
-        in_table = all(format_of(file, entry.reading()) in ("csv", "tsv") for file in self.files("path"))
-
-        def convert(record_and_label: tuple[Record, Record | None]) -> tuple[Question, str]:
-            record, label = record_and_label
-            question = question_of(entry, record, label, in_table)
+        if language:
+            yield from ((sentence, "") for sentence in self._parallel_sentences(language))
+            return
+        for record, label in self._with_labels(self._records("path")):
+            try:
+                item = record.text(entry.field) if entry.task == "text" else question_of(entry, record, label)
+                group = _group(record, entry.group_by)
+            except BadRow as error:
+                Reader(entry.reading(), self.dropped).reject(error)
+                continue
             values = _values(entry.prompt or "", record)
             if values and not "".join(values).strip():
                 self.empty_prompts.append(record.where)
-            return question, self._group(record)
-
-        return self._convert(convert, labelled)
-
-    def _group(self, record: Record) -> str:
-        field = self.entry.group_by
-        if field == "file" and not record.has(field):
-            return record.file
-        return as_text(record.get(field)).strip() if field else ""
+            if isinstance(item, Question) or self._keep_text(item):
+                yield item, group
 
     def _sample(self, grouped: Iterable[tuple[T, str]]) -> list[T]:
-        chosen = list(grouped) if self.entry.limit is None else spread(grouped, self.entry.limit)
+        chosen = list(grouped) if self.entry.limit is None else _spread(grouped, self.entry.limit)
         if not chosen:
             shots = f", after {self.entry.shots} shots" if self.entry.shots else ""
             raise LehrError(f"params.yaml: {self.key}: there is nothing to score{shots}.")
@@ -180,6 +162,9 @@ class EvalSet:
         return lines
 
     def _with_labels(self, records: Iterable[Record]) -> Iterator[tuple[Record, Record | None]]:
+        if not self.entry.labels:
+            yield from ((record, None) for record in records)
+            return
         if self.entry.bad_rows == "skip":
             raise LehrError(f"params.yaml: {self.key}.bad_rows: a skipped row would shift every label after it.")
         labels = Reader(Reading(format="lines", encoding=self.entry.encoding)).all(self.files("labels"))
@@ -190,14 +175,6 @@ class EvalSet:
                 raise LehrError(f"{record.where} has no label: there are fewer labels than records.")
             yield record, label
 
-    def _convert(self, convert: Callable[[Any], T], rows: Iterable[Any]) -> Iterator[T]:
-        """Convert each row. A bad row is counted or raised, as `bad_rows` says."""
-        for row in rows:
-            try:
-                yield convert(row)
-            except BadRow as error:
-                Reader(self.entry.reading(), self.dropped).reject(error)
-
     def _keep_text(self, text: str) -> bool:
         """Whether a text is kept. A blank one is counted as dropped."""
         if text.strip():
@@ -206,7 +183,13 @@ class EvalSet:
         return False
 
 
-def spread(items: Iterable[T], count: int) -> list[T]:
+def _group(record: Record, field: str | None) -> str:
+    if field == "file" and not record.has(field):
+        return record.file
+    return as_text(record.get(field)).strip() if field else ""
+
+
+def _spread(items: Iterable[T], count: int) -> list[T]:
     """Return `count` of some items, in order, at nearly even distances. A larger count adds to the same sample.
 
     Multiples of the golden section fill a range evenly, and fall in step with no pattern such as alternating labels.
@@ -238,13 +221,13 @@ def sample_of(texts: Iterable[str], most_bytes: int) -> tuple[list[str], bool]:
     return [chosen[index] for index in sorted(chosen) if chosen[index]], True
 
 
-def question_of(entry: Eval, record: Record, label: Record | None, in_table: bool) -> Question:
-    """Make a record's question. `label` is its line of a `labels` file, and `in_table` says that cells are all text."""
+def question_of(entry: Eval, record: Record, label: Record | None = None) -> Question:
+    """Make a record's question. `label` is its line of a `labels` file."""
     if entry.task == "last_word":
         question = _last_word_question(entry, record)
         wording = values = [question.prompt]
     else:
-        question = _asked_question(entry, record, label, in_table)
+        question = _asked_question(entry, record, label)
         wording = _wording(entry.prompt or "", record)
         values = _values(entry.prompt or "", record)
     statements = (question.solved(entry.separator), *(" ".join([*own, question.answer]) for own in (wording, values)))
@@ -287,10 +270,10 @@ def _last_word_question(entry: Eval, record: Record) -> Question:
     return Question(prompt=match[1], answer=match[2])
 
 
-def _asked_question(entry: Eval, record: Record, label: Record | None, in_table: bool) -> Question:
+def _asked_question(entry: Eval, record: Record, label: Record | None) -> Question:
     prompt = record.fill(entry.prompt or "")
     choices = _choices(entry, record) if entry.task == "choice" else ()
-    answers = [str(label.get("text"))] if label else _answers(entry, record, choices, in_table)
+    answers = [str(label.get("text"))] if label else _answers(entry, record, choices)
     where = (label or record).where
     if entry.task == "generate":
         return _generation_question(entry, prompt, answers, where)
@@ -309,9 +292,10 @@ def _asked_question(entry: Eval, record: Record, label: Record | None, in_table:
     return Question(prompt, choices[right], choices, right, tuple(choices[place] for place in also_right), continuation)
 
 
-def _answers(entry: Eval, record: Record, choices: Sequence[str], in_table: bool) -> list[str]:
+def _answers(entry: Eval, record: Record, choices: Sequence[str]) -> list[str]:
     """Return a record's right answers. A template that is just one field gives each entry, if that holds a list."""
     templates = entry.answer if isinstance(entry.answer, list) else [entry.answer or "{answer}"]
+    in_table = record.from_header or bool(entry.columns)  # Then every cell is text.
     answers = []
     for template in templates:
         whole = record.fill(template)
@@ -336,21 +320,15 @@ def _entries(value: Any, in_table: bool) -> list[str] | None:
         return [as_text(entry) for entry in value]
     listed = _list_in_text(value) if in_table and isinstance(value, str) else None
     # A cell such as [1, 2, 3] is more likely one answer than three.
-    if listed and all(isinstance(entry, str) for entry in listed):
+    if isinstance(listed, list) and listed and all(isinstance(entry, str) for entry in listed):
         return listed
     return None
 
 
-def _list_in_text(text: str) -> list[Any] | None:
-    """Return the list that a table's cell spells out: in JSON, or as pandas writes a list or an array of texts."""
-    text = text.strip()
-    if not text.startswith("["):
-        return None
-    with suppress(ValueError, RecursionError):
-        return json.loads(text)
-    if _PRINTED_LIST.fullmatch(text):
-        with suppress(ValueError, SyntaxError):
-            return [ast.literal_eval(quoted) for quoted in re.findall(_QUOTED, text)]
+def _list_in_text(text: str) -> Any:
+    """Return the list that a table's cell spells out, or else None."""
+    with suppress(Unusable):
+        return parse_cell(text, "the cell") if text.lstrip().startswith("[") else None
     return None
 
 

@@ -20,7 +20,6 @@ from lehr.inference.media_model import MediaModel
 from lehr.model.loss import IGNORE
 from lehr.train.ranks import Ranks
 
-MOST_EXAMPLES = 2000
 _TOKENS_PER_BATCH = 4096
 _SAMPLES = 2
 _LOSS_NAMES = {"film": "mse", "speak": "nats_per_code"}  # The other tasks predict text, and have nats_per_token.
@@ -29,13 +28,13 @@ Example = tuple[NDArray[Any], list[int]]
 """The matrix of a piece of media, and its caption's ids."""
 
 
-class HeldOut:
+class MediaScorer:
     """The validation set of a media source, with the model that is scored on it, during training or afterwards.
 
     A source that holds nothing out is scored on its training examples.
     """
 
-    def __init__(self, clips: Clips, model: MediaModel, most: int = MOST_EXAMPLES) -> None:
+    def __init__(self, clips: Clips, model: MediaModel, most: int = 2000) -> None:
         self.model = model
         self.modality = clips.modality
         self.tasks = model.modalities.tasks(self.modality)
@@ -54,7 +53,7 @@ class HeldOut:
         """Return the loss per target, averaged over the tasks. This is the validation loss during training."""
         task_losses = []
         for task in self.tasks:
-            losses, targets, _ = measure(self.model, task, self.examples, ranks)
+            losses, targets, _ = self._measure(task, self.examples, ranks)
             task_losses.append(losses.sum() / targets.sum())
         return float(np.mean(task_losses))
 
@@ -75,8 +74,8 @@ class HeldOut:
         mismatched = self._mismatched_examples()
         accuracy_items = None
         for task in self.tasks:
-            losses, targets, correct = measure(self.model, task, self.examples, ranks)
-            control_losses, control_targets, control_correct = measure(self.model, task, mismatched, ranks)
+            losses, targets, correct = self._measure(task, self.examples, ranks)
+            control_losses, control_targets, control_correct = self._measure(task, mismatched, ranks)
             loss_name = _LOSS_NAMES.get(task, "nats_per_token")
             figures[loss_name] = float(losses.sum() / targets.sum())
             figures[f"{loss_name}_shuffled"] = float(control_losses.sum() / control_targets.sum())
@@ -121,6 +120,33 @@ class HeldOut:
             sample["image"] = _data_uri("image/gif", video_file(model.film(caption), modalities.video))
         return sample
 
+    @torch.no_grad()
+    def _measure(self, task: str, examples: Sequence[Example], ranks: Ranks) -> Array:
+        """Return [3, examples]: each one's summed loss, its number of targets, and 1 if all were the likeliest."""
+        sums = torch.zeros(3, len(examples), dtype=torch.float64)  # Until the end, the last row counts the misses.
+        indices_here = ranks.share(range(len(examples)))
+        longest = max(_length(example) for example in examples)
+        batch_size = max(1, _TOKENS_PER_BATCH // longest)
+        for start in range(0, len(indices_here), batch_size):
+            indices = indices_here[start : start + batch_size]
+            batch = self.model.batch(task, [examples[index] for index in indices])
+            outputs = self.model.model.predictions(batch.to(ranks.device)).cpu()  # [targets, logits or latents]
+            has_target = batch.targets != IGNORE  # [rows, length]
+            row_of_target = has_target.nonzero()[:, 0]
+            example_of_target = torch.tensor(indices)[row_of_target]
+            if task == "film":
+                losses = (outputs - batch.features).square().mean(1)
+                misses = torch.ones(len(outputs))  # A latent is never exactly right.
+            else:
+                targets = batch.targets[has_target]
+                losses = F.cross_entropy(outputs, targets, reduction="none")
+                misses = outputs.argmax(1) != targets
+            per_target = torch.stack([losses, torch.ones_like(losses), misses])  # [3, targets]
+            sums.index_add_(1, example_of_target, per_target.double())
+        ranks.total(sums)
+        sums[2] = sums[2] == 0
+        return sums.numpy()
+
     def _mismatched_examples(self) -> list[Example]:
         """Return the control. Each caption takes the next one's media along a random cycle, so none keeps its own."""
         cycle = permutation(len(self.examples), "control").tolist()
@@ -141,34 +167,6 @@ class HeldOut:
         return max(caption_counts.values()) / len(self.examples)
 
 
-@torch.no_grad()
-def measure(model: MediaModel, task: str, examples: Sequence[Example], ranks: Ranks) -> Array:
-    """Return [3, examples]: each one's summed loss, its number of targets, and 1 if every target was the likeliest."""
-    sums = torch.zeros(3, len(examples), dtype=torch.float64)  # Until the end, the last row counts the misses.
-    indices_here = ranks.share(range(len(examples)))
-    longest = max(_length(example) for example in examples)
-    batch_size = max(1, _TOKENS_PER_BATCH // longest)
-    for start in range(0, len(indices_here), batch_size):
-        indices = indices_here[start : start + batch_size]
-        batch = model.batch(task, [examples[index] for index in indices])
-        outputs = model.model.predictions(batch.to(ranks.device)).cpu()  # [targets, logits or latents]
-        has_target = batch.targets != IGNORE  # [rows, length]
-        row_of_target = has_target.nonzero()[:, 0]
-        example_of_target = torch.tensor(indices)[row_of_target]
-        if task == "film":
-            losses = (outputs - batch.features).square().mean(1)
-            misses = torch.ones(len(outputs))  # A latent is never exactly right.
-        else:
-            targets = batch.targets[has_target]
-            losses = F.cross_entropy(outputs, targets, reduction="none")
-            misses = outputs.argmax(1) != targets
-        per_target = torch.stack([losses, torch.ones_like(losses), misses])  # [3, targets]
-        sums.index_add_(1, example_of_target, per_target.double())
-    ranks.total(sums)
-    sums[2] = sums[2] == 0
-    return sums.numpy()
-
-
 def _length(example: Example) -> int:
     """Return the positions that an example takes: its media, its caption and two markers."""
     rows, caption_ids = example
@@ -177,3 +175,6 @@ def _length(example: Example) -> int:
 
 def _data_uri(media_type: str, content: bytes) -> str:
     return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
+
+
+from lehr.evaluate.media_scores import MediaScorer as HeldOut  # noqa: E402, F401 MOVED

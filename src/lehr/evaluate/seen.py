@@ -1,6 +1,6 @@
 """Which passages and questions of an evaluation a model has seen in training. This needs no torch.
 
-A `Probe` has the sorted `hashes` to look for. Its `seen` is given those that were found in the training text and in
+A probe has the sorted `hashes` to look for. Its `seen` is given those that were found in the training text and in
 fine-tuning examples, and the examples themselves, and tells which of its items were seen.
 """
 
@@ -125,9 +125,6 @@ class QuestionProbe:
                             seen[number] = True
                             by_rarest_word[word].remove(number)
         return seen
-
-
-Probe = TextProbe | QuestionProbe
 
 
 def _by_text(values: Hashes, texts: Indices, count: int) -> list[Hashes]:

@@ -8,13 +8,8 @@ from lehr.errors import LehrError
 ARCHITECTURES = {"llama": "llama", "mistral": "llama", "smollm3": "smollm3", "qwen2": "qwen2", "qwen3": "qwen3"}
 """llama.cpp's name for each `model_type` of transformers. SmolLM and SmolLM2 are Llamas."""
 SENTENCEPIECE = "sentencepiece"
-WAY_OUT = "Export it as hf, and give that folder to llama.cpp's convert_hf_to_gguf.py."
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _YARN_KEYS = {"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"}
-_DECIDING_KEYS = (
-    *("model_type", "hidden_act", "attention_bias", "mlp_bias", "no_rope_layers"),
-    *("rope_theta", "rope_scaling", "rope_parameters"),
-)
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
 _REST = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -39,19 +34,8 @@ _PRE_TOKENIZERS: dict[tuple[str | None, ...], str] = {
 class Unsupported(LehrError):
     """llama.cpp would not run a model as lehr does."""
 
-
-def deciding_facts(config: dict[str, Any], tokenizer: dict[str, Any] | None) -> dict[str, Any]:
-    """Return the parts of a config.json and a tokenizer.json that `check_support` reads. sources.lock keeps them."""
-    facts: dict[str, Any] = {"config": {key: config[key] for key in _DECIDING_KEYS if key in config}, "tokenizer": None}
-    if tokenizer is not None:
-        model = tokenizer["model"]
-        facts["tokenizer"] = {
-            # Old files do not name their type.
-            "model": {"type": model.get("type", "BPE"), "byte_fallback": model.get("byte_fallback", False)},
-            "normalizer": tokenizer.get("normalizer"),
-            "pre_tokenizer": tokenizer.get("pre_tokenizer"),
-        }
-    return facts
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause} Export it as hf, and give that folder to llama.cpp's convert_hf_to_gguf.py.")
 
 
 def check_support(config: dict[str, Any], tokenizer: dict[str, Any] | None) -> None:
@@ -84,7 +68,7 @@ def rope_of(config: dict[str, Any]) -> dict[str, Any]:
 
 def splitting_of(tokenizer: dict[str, Any]) -> str:
     """Return the name under which llama.cpp splits text as a tokenizer.json does, or SENTENCEPIECE."""
-    model = tokenizer["model"]
+    model = {"type": "BPE"} | tokenizer["model"]  # Old files do not name their type.
     pre_tokenizers = steps_of(tokenizer, "pre_tokenizer")
     normalizers = {step["type"] for step in steps_of(tokenizer, "normalizer")}
     names = tuple(_step_name(step) for step in pre_tokenizers)
@@ -102,7 +86,7 @@ def splitting_of(tokenizer: dict[str, Any]) -> str:
 
 def steps_of(tokenizer: dict[str, Any], part: str) -> list[dict[str, Any]]:
     """List the steps of a tokenizer.json's `normalizer` or `pre_tokenizer`."""
-    step = tokenizer[part]
+    step = tokenizer.get(part)
     if step is None:
         return []
     return step.get("pretokenizers", step.get("normalizers", [step]))

@@ -1,5 +1,6 @@
 """The decoding loops, over token ids: one stream that samples, and a batch of greedy answers."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lehr.data.tokens.tokenizer import Tokenizer
+from lehr.errors import LehrError
 from lehr.model.devices import varying_shapes
 from lehr.model.language_model import LanguageModel
 
@@ -20,6 +22,8 @@ class Sampler:
     """
 
     def __init__(self, temperature: float = 0.0, top_p: float = 1.0, seed: int = 0) -> None:
+        if not (0 <= temperature < math.inf and 0 < top_p <= 1 and 0 <= seed < 2**63):
+            raise LehrError("temperature and seed must be 0 or more, and top_p above 0 and at most 1.")
         self.temperature = temperature
         self.top_p = top_p
         self.generator = torch.Generator().manual_seed(seed)
@@ -40,23 +44,19 @@ class Sampler:
         return int(torch.multinomial(probabilities, 1, generator=self.generator))
 
 
+_GREEDY = Sampler()
+
+
 @torch.no_grad()
 def generate(
-    model: LanguageModel,
-    prompt: Sequence[int],
-    max_tokens: int,
-    stop: Collection[int] = (),
-    temperature: float = 0.0,
-    seed: int = 0,
-    top_p: float = 1.0,
+    model: LanguageModel, prompt: Sequence[int], max_tokens: int, stop: Collection[int] = (), sample: Sampler = _GREEDY
 ) -> Iterator[int]:
-    """Yield up to `max_tokens` ids after a prompt, ending before a stop token. Temperature 0 is greedy.
+    """Yield up to `max_tokens` ids after a prompt, ending before a stop token.
 
     The model never reads more than its context. Of a longer prompt it reads the end. When the context fills up, it
     forgets the older half and goes on.
     """
     device = model.head_weight().device
-    sample = Sampler(temperature, top_p, seed)
     window = list(prompt)[-model.context :]
     unread = window  # The ids that the cache has not seen yet.
     cache = None

@@ -14,7 +14,7 @@ from lehr.data.sft.messages import Message
 from lehr.data.tokens.tokenizer import Tokenizer, require_embeddings
 from lehr.disk import read_json
 from lehr.errors import LehrError, nearest
-from lehr.inference.generate import generate
+from lehr.inference.generate import Sampler, generate
 from lehr.inference.media_model import MediaModel
 from lehr.model.language_model import LanguageModel
 from lehr.model.load_model import load_model
@@ -36,20 +36,19 @@ class Speaker:
         self.template = own_template(tokenizer)
         """The chat template. It is None for a model that was never taught to chat."""
 
-    def generate(self, prompt: str, **sampling: float) -> str:
+    def generate(self, prompt: str, **sampling: Any) -> str:
         """Return the text that follows a prompt."""
         return "".join(self.stream(prompt, **sampling))
 
-    def stream(self, prompt: str, **sampling: float) -> Iterator[str]:
+    def stream(self, prompt: str, **sampling: Any) -> Iterator[str]:
         """Yield the text that follows a prompt, in pieces, as it is generated."""
-        stops = self._chat.stops() if self.template else listed_stops(self.tokenizer)
-        return self._generate_text(self.prompt_ids(prompt), stops, **sampling)  # type: ignore[arg-type]
+        return self._generate_text(self.prompt_ids(prompt), **sampling)
 
-    def chat(self, messages: str | Sequence[Message], tools: Any = None, **sampling: float) -> str:
+    def chat(self, messages: str | Sequence[Message], tools: Any = None, **sampling: Any) -> str:
         """Return the reply to a message, or to a list of {"role": ..., "content": ...}. `tools` are as OpenAI's."""
         return "".join(self.stream_chat(messages, tools, **sampling))
 
-    def stream_chat(self, messages: str | Sequence[Message], tools: Any = None, **sampling: float) -> Iterator[str]:
+    def stream_chat(self, messages: str | Sequence[Message], tools: Any = None, **sampling: Any) -> Iterator[str]:
         """Yield the reply in pieces. When the context is too short for all turns, the oldest are left out.
 
         A model without a chat template continues the last message, as it would a prompt.
@@ -71,7 +70,7 @@ class Speaker:
                 break
             del turns[oldest : later_questions[0]]  # A message and its reply, with any tool calls and their results.
             ids = self._chat.prompt(turns, tools)
-        return self._generate_text(ids, self._chat.stops(), **sampling)  # type: ignore[arg-type]
+        return self._generate_text(ids, **sampling)
 
     def describe(self, file: str | Path, modality: str = "image", start: str = "", **sampling: Any) -> str:
         """Return the caption of an `image` or the transcript of some `audio`, going on from the text `start`."""
@@ -113,22 +112,14 @@ class Speaker:
     def _chat(self) -> Chat:
         return Chat(self.tokenizer, self.template or PLAIN)
 
-    def _generate_text(
-        self,
-        ids: list[int],
-        stops: list[int],
-        max_tokens: int = 256,
-        temperature: float = 0.0,
-        top_p: float = 1.0,
-        seed: int = 0,
-    ) -> Iterator[str]:
-        if not (max_tokens >= 0 and 0 <= temperature < float("inf") and 0 < top_p <= 1 and 0 <= seed < 2**63):
-            raise LehrError("max_tokens, temperature and seed must be 0 or more, and top_p above 0 and at most 1.")
+    def _generate_text(self, ids: list[int], max_tokens: int = 256, **sampling: Any) -> Iterator[str]:
+        if max_tokens < 0:
+            raise LehrError("max_tokens must be 0 or more.")
         if len(ids) > self.model.context:
             warn(f"the prompt has {len(ids):,} tokens, and the model reads only the last {self.model.context:,}.")
         require_embeddings(self.tokenizer, self.model.vocab_size, [ids])
-        tokens = generate(self.model, ids, max_tokens, stops, temperature, seed, top_p)
-        return self._pieces(ids, tokens)
+        stops = self._chat.stops() if self.template else listed_stops(self.tokenizer)
+        return self._pieces(ids, generate(self.model, ids, max_tokens, stops, Sampler(**sampling)))
 
     def _pieces(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
         """Decode tokens as they come, into pieces of whole characters.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
@@ -72,19 +72,8 @@ class Example:
         return "".join(f"⟦{text}⟧" if carries_loss else text for text, carries_loss in runs)
 
 
-class Encoded(Protocol):
-    """What an encoder gives: an example, or a pair of them."""
-
-    @property
-    def key(self) -> int:
-        """The hash of its prompt."""
-
-    @property
-    def sides(self) -> tuple[Example, ...]:
-        """Its sequences."""
-
-
-Item = TypeVar("Item", bound=Encoded)
+Item = TypeVar("Item")
+"""What an encoder gives, such as an example or a pair. It has the `key` of its prompt, and examples as `sides`."""
 
 
 class Encoder(ABC, Generic[Item]):

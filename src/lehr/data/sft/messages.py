@@ -49,8 +49,8 @@ _CONTENT_FIELDS = ("content", "value", "refusal")
 _WEIGHT_FIELDS = ("weight", "loss_weight", "loss", "train", "training")
 _TEXT_PARTS = (None, "text", "input_text", "output_text", "refusal")
 _REASONING_PARTS = ("reasoning", "thinking")
-# A Python string, which must be left alone, or else the gap that numpy leaves between two dictionaries of an array.
-_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|\}\s+\{""")
+# A Python string or the end of a dictionary, and any gap after it that numpy leaves in place of a comma.
+_VALUE_AND_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\})(\s+(?=['"{]))?""")
 
 
 class Unusable(LehrError):
@@ -135,7 +135,7 @@ def parse_cell(value: Any, name: str) -> Any:
         return value
     with suppress(ValueError, RecursionError):
         return json.loads(value)
-    source = _STRING_OR_GAP.sub(lambda match: match[1] or "}, {", value.strip())
+    source = _VALUE_AND_GAP.sub(lambda match: match[1] + ("," if match[2] else ""), value.strip())
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
         warnings.simplefilter("error")  # Python only warns of an unknown escape.
         return ast.literal_eval(source)

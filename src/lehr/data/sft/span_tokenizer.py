@@ -68,7 +68,9 @@ class SpanTokenizer:
         meant = "".join(sections[1::2])
         written = "".join(run for run, carries_loss in runs if carries_loss)
         if _letters(written) != _letters(meant):
-            raise Unteachable(f"the tokenizer cannot write {_first_lost(meant, written)!r}")
+            kept = _letters(written)
+            lost = next((word for word in re.findall(r"\w+|\S", meant) if _letters(word) not in kept), meant)
+            raise Unteachable(f"the tokenizer cannot write {lost[:30]!r}")
         decoded = "".join(run for run, _ in runs)
         if _letters(decoded) != _letters(text):
             return ["the tokenizer cannot write some characters of the prompt"]
@@ -150,16 +152,6 @@ def _without_prefix_space(step: Any) -> Any:
 def _letters(text: str) -> str:
     """Return what any tokenizer must keep of a text: not its white space, its case, or its ligatures and the like."""
     return unicodedata.normalize("NFKC", "".join(unicodedata.normalize("NFKC", text).casefold().split()))
-
-
-def _first_lost(meant: str, written: str) -> str:
-    """Return the first word of a text from which on another text differs."""
-    rest = _letters(written)
-    for word in re.findall(r"\w+|\S", meant):
-        if not rest.startswith(_letters(word)):
-            return word[:30]
-        rest = rest.removeprefix(_letters(word))
-    return meant[-30:]
 
 
 def decoded_runs(tokenizer: Tokenizer, ids: Sequence[int], loss: Sequence[bool]) -> list[tuple[str, bool]]:

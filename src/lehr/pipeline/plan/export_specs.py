@@ -6,8 +6,8 @@ from typing import Any
 from lehr.analysis.recipe import Lineage
 from lehr.data.model_files import hub_file
 from lehr.disk import read_json
-from lehr.errors import LehrError
-from lehr.export.gguf_support import WAY_OUT, check_support, deciding_facts
+from lehr.errors import about
+from lehr.export.gguf_support import check_support
 from lehr.params.export import Export
 from lehr.params.methods import FineTune
 from lehr.params.optimizer import snap
@@ -68,22 +68,21 @@ def _check_gguf_of_download(plan: Plan, key: str, name: str) -> None:
     if "names" not in pin or pin_key in plan.lock.absent:  # Its files cannot be reached. The stage checks again.
         return
     origin, revision = download.settings["from"], pin.get("revision")
+    folder = plan.lock.project.home / Path(origin).expanduser()
 
     def read(file: str) -> Any:
-        if file not in pin["names"]:
-            return None
-        folder = plan.lock.project.home / Path(origin).expanduser()
         return read_json(hub_file(origin, revision, file) if revision else folder / file)
 
-    def read_facts() -> dict[str, Any]:
-        return deciding_facts(read("config.json"), read("tokenizer.json"))
+    def check() -> dict[str, bool]:
+        with about(f"{name} cannot be exported as gguf"):
+            check_support(read("config.json"), read("tokenizer.json") if "tokenizer.json" in pin["names"] else None)
+        return {"supported": True}
 
-    facts = plan.lock.remote(key, f"gguf:{origin}@{revision}", read_facts) if revision else read_facts()
-    try:
-        if facts is not None:
-            check_support(facts["config"], facts["tokenizer"])
-    except LehrError as error:
-        raise problem(key, f"{name} cannot be exported as gguf: {error} {WAY_OUT}") from None
+    if revision:  # The answer goes into sources.lock, so that later plans need no network.
+        plan.lock.remote(key, f"gguf:{origin}@{revision}", check)
+    else:
+        with about(f"params.yaml: {key}"):
+            check()
 
 
 def _step(plan: Plan, key: str, entry: Export) -> int | str | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from lehr.data.io.files import is_remote, list_files
 from lehr.data.io.text_stream import BadRow
-from lehr.errors import LehrError, nearest
+from lehr.errors import LehrError, about, nearest
 from lehr.evaluate.harness_files import OwnTasks, built_in_names, harness_version
 from lehr.params.data import OVERLAP_WORDS
 from lehr.params.methods import METHODS
@@ -53,10 +53,8 @@ def _pin_eval(plan: Plan, name: str, entry: Eval) -> Pins:
 def _pin_harness(plan: Plan, name: str, entry: Eval) -> Pins:
     """Return what decides the scores beside the settings: the harness's version, and the user's own task files."""
     key = f"evals.{name}"
-    try:
+    with about(f"params.yaml: {key}.task"):
         version = harness_version()
-    except LehrError as error:
-        raise problem(f"{key}.task", str(error)) from None
     pins: Pins = {f"{key}.task": {"lm_eval": version, "bytes": 0}}
     own_names: set[str] = set()
     if entry.include_path is not None:
@@ -64,10 +62,8 @@ def _pin_harness(plan: Plan, name: str, entry: Eval) -> Pins:
         pins[where] = plan.lock.pin(where, entry.include_path)
         if where in plan.lock.absent:
             raise problem(where, plan.lock.absent[where])
-        try:
+        with about(f"params.yaml: {where}"):
             own = OwnTasks(plan.lock.project.home / Path(entry.include_path).expanduser())
-        except LehrError as error:
-            raise problem(where, str(error)) from None
         own_names = set(own.by_name)
         for task, paths in own.data_files(entry.tasks).items():
             for path in paths:

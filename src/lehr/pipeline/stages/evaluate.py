@@ -1,52 +1,60 @@
 """Score a model, and draw a few samples."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from functools import cache, cached_property, partial
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lehr.analysis.scores import Score, Scores
 from lehr.console import warn
+from lehr.data.corpus.leaks import Mask
 from lehr.data.media.clips import Clips
 from lehr.data.tokens.tokenizer import Tokenizer, require_embeddings
 from lehr.disk import digest, read_json
-from lehr.evaluate.harness import Harness
-from lehr.evaluate.items import EvalSet, Question, sample_of
-from lehr.evaluate.media_scores import HeldOut
+from lehr.evaluate.items import EvalSet, sample_of
+from lehr.evaluate.media_scores import MediaScorer
 from lehr.evaluate.scorer import Scorer
-from lehr.evaluate.seen import Probe, QuestionProbe, TextProbe
 from lehr.evaluate.tasks import QUESTION_TASKS, Subsets, text_score
-from lehr.inference.generate import generate
+from lehr.inference.generate import Sampler, generate
 from lehr.inference.media_model import MediaModel
 from lehr.model.devices import varying_shapes
 from lehr.model.load_model import load_model
 from lehr.params.methods import METHODS
 from lehr.params.results import Eval
 from lehr.pipeline.context import Context
+from lehr.pipeline.spec import Artefact
 from lehr.pipeline.stages.shared.inputs import files, validation_texts
 from lehr.pipeline.stages.shared.training_data import TrainingData
+from lehr.pipeline.store.contents import StoreContents
 from lehr.pipeline.store.entries import Entry
 from lehr.train.precision import allow_tf32
 
 _TEMPERATURE = 0.8
-Seen = NDArray[np.bool_] | None
 
 
-class _Work(NamedTuple):
-    """A score to compute."""
+@dataclass(frozen=True)
+class _Data:
+    """The texts or the questions of one score."""
 
-    score: Callable[[Seen], Score | None]
-    """Runs the model, given which items it was trained on."""
-    probe: Probe | None = None
-    """The items to look for in the training data. Without it, that is for `score` to do."""
+    items: list[Any]
+    tags: dict[str, Any]
+    """Figures that describe them."""
+    entry: Eval
+    groups: list[str] | None = None
 
 
-_Job = tuple[Any, Callable[[], _Work]]
-"""What decides a score apart from the model, and the function that reads its items."""
+@dataclass(frozen=True)
+class _Job:
+    """How to get a score: `read` its items for a `Scorer`, or else `compute` it in another way."""
+
+    decided_by: Any
+    """All that decides it, apart from the model."""
+    read: Callable[[], _Data | None] = lambda: None
+    compute: Callable[[], Score | None] = lambda: None
 
 
 def run(context: Context) -> dict[str, Any]:
@@ -54,102 +62,129 @@ def run(context: Context) -> dict[str, Any]:
     # Scores are compared to a thousandth of a bit, and bf16's rounding would show in them. TF32's is 8 times finer.
     allow_tf32(context.ranks.device, context.runtime.precision)
     evaluation = _Evaluation(context)
-    scores = Scores()
-    known = _earlier_scores(context)
     training = evaluation.training
+    jobs = dict(evaluation.jobs())
     lineage = [context.digest(role) for role in context.spec.needs if not role.startswith(("source:", "clips:"))]
     model_key = [lineage, training.length, training.unchecked, context.settings["context"]]
-    jobs = evaluation.jobs()
-    keys = {name: digest([model_key, decided_by]) for name, (decided_by, _) in jobs.items()}
-    works = {name: read() for name, (_, read) in jobs.items() if keys[name] not in known}
-    probes = {name: work.probe for name, work in works.items() if work.probe}
-    seen = training.seen(probes) if probes else {}  # One search serves all the scores.
+    keys = {name: digest([model_key, job.decided_by]) for name, job in jobs.items()}
+    known = _earlier_scores(context)
+
+    # All items are read first, so that one search of the training data serves them all.
+    data = {name: read for name, job in jobs.items() if keys[name] not in known and (read := job.read())}
+    seen = dict(zip(data, training.seen([each.items for each in data.values()]), strict=True))
+    scores = Scores()
     for name, key in keys.items():
         with varying_shapes():
-            score = known.get(key) or works[name].score(seen.get(name))
+            score = evaluation.score(name, data[name], seen[name]) if name in data else known.get(key)
+            score = score or jobs[name].compute()
         if score:
             scores.evals[name] = _tagged(score, unchecked=training.unchecked) if score.seen is not None else score
             scores.keys[name] = key
     if context.ranks.leader:
         scores.samples = [evaluation.sample(prompt) for prompt in context.settings["prompts"]]
-        for source in evaluation.media:
-            scores.samples += evaluation.held_out(source).samples()
+        for media in evaluation.media.values():
+            scores.samples += media.samples()
         scores.write(context.out)
     return {}
 
 
 class _Evaluation:
-    """The scores and samples of one model. The model is loaded only when one of them has to be computed."""
+    """The scores and samples of one model."""
 
     def __init__(self, context: Context) -> None:
-        self.context, self.settings = context, context.settings
-        self.media = [role.removeprefix("clips:") for role in context.spec.needs if role.startswith("clips:")]
+        self.context = context
+        self.settings = context.settings
         self.training = TrainingData(context)
+        model = load_model(context.need("model").folder).to(context.ranks.device)
+        tokenizer = Tokenizer(context.need("model").folder)
+        self.scorer = Scorer(model, tokenizer, context.ranks, self.settings["context"])
+        self.media = {
+            role.removeprefix("clips:"): MediaScorer(Clips(context.need(role).folder), MediaModel(model, tokenizer))
+            for role in context.spec.needs
+            if role.startswith("clips:")
+        }
 
-    def jobs(self) -> dict[str, _Job]:
-        """Return the job of each score, by its name."""
+    def jobs(self) -> Iterator[tuple[str, _Job]]:
+        """Yield the name and the job of each score."""
         context = self.context
-        jobs: dict[str, _Job] = {}
         for source in self.settings["sources"]:
-            decided_by: Any = [context.digest(f"source:{source}"), self.settings["validation_bytes"]]
-            jobs[source] = (decided_by, partial(self._validation_work, source))
-        for source in self.media:
-            jobs[source] = (context.digest(f"clips:{source}"), _unsearched(self._media_score, source))
+            decided_by = [context.digest(f"source:{source}"), self.settings["validation_bytes"]]
+            yield source, _Job(decided_by, read=partial(self._validation_data, source))
+        for source, media in self.media.items():
+            yield source, _Job(context.digest(f"clips:{source}"), compute=partial(media.score, context.ranks))
         for name, values in self.settings["evals"].items():
             entry = Eval.model_validate(values)
+            decided_by = [values, {key: context.spec.files[f"evals.{name}.{key}"] for key in entry.paths()}]
             if entry.task == "lm_eval":
-                jobs |= self._harness_jobs(name, entry)
-                continue
-            pins = {key: context.spec.files[f"evals.{name}.{key}"] for key in entry.paths()}
-            decided_by = [values, pins]
+                yield from self._harness_jobs(name, entry)
+            elif entry.task != "parallel":
+                yield name, _Job(decided_by, read=partial(self._eval_data, name, entry))
             for language in entry.languages:
-                jobs[f"{name}.{language}"] = ([decided_by, language], partial(self._eval_work, name, entry, language))
-            if not entry.languages:
-                jobs[name] = (decided_by, partial(self._eval_work, name, entry, None))
+                read = partial(self._eval_data, name, entry, language)
+                yield f"{name}.{language}", _Job([decided_by, language], read=read)
         for method in METHODS.values():  # Some scores can be had only in training, which leaves them with the model.
             file = context.need("model").folder / str(method.score_file)
             if method.score and file.exists():
-                jobs[method.score] = (file.name, _unsearched(_stored_score, file))
-        return jobs
+                yield method.score, _Job(file.name, compute=partial(_stored_score, file))
 
-    def _harness_jobs(self, name: str, entry: Eval) -> dict[str, _Job]:
+    def _harness_jobs(self, name: str, entry: Eval) -> Iterator[tuple[str, _Job]]:
         """Each task is a job of its own, so that adding one does not run the others again."""
+        from lehr.evaluate.harness import Harness
+
+        if entry.include_path:  # This checks that the task files are still those that were planned.
+            files(self.context, f"evals.{name}.include_path", entry.include_path)
         pins = [pin for key, pin in self.context.spec.files.items() if key.startswith(f"evals.{name}.")]
         settings = {key: value for key, value in entry.chosen().items() if key != "tasks"}
-
-        @cache
-        def harness() -> Harness:
-            if entry.include_path:  # This checks that the task files are still those that were planned.
-                files(self.context, f"evals.{name}.include_path", entry.include_path)
-            return Harness(name, self._as_it_can_be_asked(name, entry), self.context.project.home)
-
-        def find_seen(questions: list[Question]) -> NDArray[np.bool_]:
-            return self.training.seen({name: QuestionProbe(questions, self.training.length)})[name]
+        entry, tags = self._as_asked(name, entry)
+        harness = Harness(name, entry, self.context.project.home, lambda questions: self.training.seen([questions])[0])
 
         def score(task: str) -> Score:
-            result = harness().score(self._labelled_scorer(f"{name}.{task}"), task, find_seen)
-            return _tagged(result, task=entry.task, limit=entry.limit, **self._chat_figure(entry))
+            return _tagged(harness.score(self._labelled(f"{name}.{task}"), task), **tags)
 
-        return {f"{name}.{task}": ([settings, pins, task], _unsearched(score, task)) for task in entry.tasks}
+        for task in entry.tasks:
+            yield f"{name}.{task}", _Job([settings, pins, task], compute=partial(score, task))
 
-    def _as_it_can_be_asked(self, name: str, entry: Eval) -> Eval:
-        """Return an entry without `chat` for a model that has no chat template, such as the base of a fine-tune."""
-        if not entry.chat or self._scorer.chat:
-            return entry
-        warn(f"evals.{name}: {self.context.spec.name} has no chat template, so it is asked in raw text.")
-        return entry.model_copy(update={"chat": False, "system": None})
+    def _validation_data(self, source: str) -> _Data | None:
+        texts, sampled = sample_of(validation_texts(self.context, source), self.settings["validation_bytes"])
+        return _Data(texts, {"task": "validation", "sampled": sampled}, Eval(path=source)) if texts else None
 
-    def _chat_figure(self, entry: Eval) -> dict[str, bool]:
-        """For an entry with `chat`, say whether the model has a template to be asked under."""
-        return {"chat_template": self._scorer.chat is not None} if entry.chat else {}
+    def _eval_data(self, name: str, entry: Eval, language: str | None = None) -> _Data:
+        entry, tags = self._as_asked(name, entry)
+        if language:
+            tags["language"] = language
+        eval_set = EvalSet(name, entry, lambda key: files(self.context, f"evals.{name}.{key}", entry.paths()[key]))
+        items: list[Any] = eval_set.questions() if entry.task in QUESTION_TASKS else eval_set.texts(language)
+        if empty := eval_set.empty_prompts:
+            warn(f"evals.{name}: {len(empty):,} of the prompts are empty, and are scored so. The first is {empty[0]}.")
+            tags["empty_prompts"] = len(empty)
+        return _Data(items, tags | {"dropped": dict(eval_set.dropped)}, entry, eval_set.groups)
+
+    def _as_asked(self, name: str, entry: Eval) -> tuple[Eval, dict[str, Any]]:
+        """Return an entry as this model can be asked it, and the figures that say how that is."""
+        tags: dict[str, Any] = {"task": entry.task, "limit": entry.limit}
+        if entry.chat:
+            tags["chat_template"] = self.scorer.chat is not None
+        if entry.chat and self.scorer.chat is None:  # Such as the base of a fine-tune.
+            warn(f"evals.{name}: {self.context.spec.name} has no chat template, so it is asked in raw text.")
+            entry = entry.model_copy(update={"chat": False, "system": None})
+        return entry, tags
+
+    def score(self, name: str, data: _Data, seen: Mask) -> Score:
+        """Score the model on texts or questions, given which of them it was trained on."""
+        scorer, subsets = self._labelled(name), Subsets(seen, data.groups)
+        if data.entry.task in QUESTION_TASKS:
+            score = QUESTION_TASKS[data.entry.task](scorer, data.entry, data.items, subsets)
+        else:
+            score = text_score(scorer, data.items, data.entry.stride, subsets, self._token_counts)
+        return _tagged(score, **data.tags)
 
     def sample(self, prompt: str) -> dict[str, Any]:
         """Let the model continue a prompt, which it sees as the start of a document."""
-        model, tokenizer = self._scorer.model, self._scorer.tokenizer
+        model, tokenizer = self.scorer.model, self.scorer.tokenizer
         start = [tokenizer.boundary, *tokenizer.encode(prompt)]
         require_embeddings(tokenizer, model.vocab_size, [start])
         try:
-            ids = list(generate(model, start, self.settings["sample_tokens"], [tokenizer.stop], _TEMPERATURE))
+            ids = list(generate(model, start, self.settings["sample_tokens"], [tokenizer.stop], Sampler(_TEMPERATURE)))
         except RuntimeError as error:
             if "probability tensor" not in str(error):  # torch.multinomial's words for a NaN or an infinity.
                 raise
@@ -157,66 +192,12 @@ class _Evaluation:
             ids = []
         return {"prompt": prompt, "text": tokenizer.decode(ids)}
 
-    @cached_property
-    def _scorer(self) -> Scorer:
-        folder, ranks = self.context.need("model").folder, self.context.ranks
-        return Scorer(load_model(folder).to(ranks.device), Tokenizer(folder), ranks, self.settings["context"])
-
-    def held_out(self, source: str) -> HeldOut:
-        """Return the held-out examples of a source of media, as this model reads them."""
-        model = MediaModel(self._scorer.model, self._scorer.tokenizer)
-        return HeldOut(Clips(self.context.need(f"clips:{source}").folder), model)
-
-    def _media_score(self, source: str) -> Score | None:
-        return self.held_out(source).score(self.context.ranks)
-
-    def _labelled_scorer(self, name: str) -> Scorer:
-        return replace(self._scorer, label=f"{self.context.spec.name} on {name}")
+    def _labelled(self, name: str) -> Scorer:
+        return replace(self.scorer, label=f"{self.context.spec.name} on {name}")
 
     @cached_property
     def _token_counts(self) -> NDArray[np.int64] | None:
-        return self.training.token_counts(self._scorer.tokenizer.size)
-
-    def _validation_work(self, source: str) -> _Work:
-        texts, sampled = sample_of(validation_texts(self.context, source), self.settings["validation_bytes"])
-        if not texts:
-            return _Work(lambda seen: None)
-
-        def score(seen: Seen) -> Score:
-            result = text_score(self._labelled_scorer(source), texts, None, Subsets(seen), self._token_counts)
-            return _tagged(result, task="validation", sampled=sampled)
-
-        return _Work(score, TextProbe(texts, self.training.length))
-
-    def _eval_work(self, name: str, entry: Eval, language: str | None) -> _Work:
-        paths = entry.paths()
-        tags: dict[str, Any] = {"task": entry.task, "limit": entry.limit, **self._chat_figure(entry)}
-        if language:
-            tags["language"] = language
-        entry = self._as_it_can_be_asked(name, entry)
-        scorer = self._labelled_scorer(name if language is None else f"{name}.{language}")
-        data = EvalSet(name, entry, lambda key: files(self.context, f"evals.{name}.{key}", paths[key]))
-        asks = entry.task in QUESTION_TASKS
-        items: list[Any] = data.questions() if asks else data.texts(language)
-        if data.empty_prompts:
-            count, first = len(data.empty_prompts), data.empty_prompts[0]
-            warn(f"evals.{name}: {count:,} of the prompts are empty, and are scored so. The first is {first}.")
-            tags["empty_prompts"] = count
-
-        def score(seen: Seen) -> Score:
-            subsets = Subsets(seen, data.groups)
-            if asks:
-                result = QUESTION_TASKS[entry.task](scorer, entry, items, subsets)
-            else:
-                result = text_score(scorer, items, entry.stride, subsets, self._token_counts)
-            return _tagged(result, **tags, dropped=dict(data.dropped))
-
-        return _Work(score, (QuestionProbe if asks else TextProbe)(items, self.training.length))
-
-
-def _unsearched(score: Callable[..., Score | None], *arguments: Any) -> Callable[[], _Work]:
-    """Return the work of a score whose items are not known beforehand, or are no text."""
-    return lambda: _Work(lambda seen: score(*arguments))
+        return self.training.token_counts(self.scorer.tokenizer.size)
 
 
 def _stored_score(file: Path) -> Score:
@@ -230,27 +211,16 @@ def _tagged(score: Score, **figures: Any) -> Score:
 
 
 def _earlier_scores(context: Context) -> dict[str, Score]:
-    """Return the scores in this stage's earlier results, by the hash of what decided each."""
+    """Return the scores in the store's other results of this stage, by their keys. `lehr discard` deletes those too."""
+    project, spec = context.project, context.spec
+
+    def is_usable(result: Artefact) -> bool:
+        has_scores = "scores.json" in result.manifest["files"] and result.manifest["spec"]["revision"] == spec.revision
+        return has_scores and Entry.of(project, result).verified(result.folder, context.code) is not None
+
+    def search() -> list[str]:
+        return [str(result.folder) for result in StoreContents(project).results(spec.id) if is_usable(result)]
+
     # Only the leader searches the store, so that all ranks agree on which scores are left to compute together.
-    folders = context.ranks.lead(lambda: _earlier_results(context))
-    known = {}
-    for folder in folders:
-        earlier = Scores.read(Path(folder))
-        for name, score in earlier.evals.items():
-            known[earlier.keys[name]] = score
-    return known
-
-
-def _earlier_results(context: Context) -> list[str]:
-    """Return the folders of the store's other results of this stage. `lehr discard` deletes those too."""
-    folders = []
-    for file in context.project.work.glob("*/built-*/scores.json"):
-        fingerprint = file.parent.parent.name
-        entry = Entry(context.project, context.spec.id, fingerprint)
-        record = entry.folder / "stage.json"
-        if not record.exists() or read_json(record)["stage"] != context.spec.id:
-            continue
-        found = entry.verified(file.parent, context.code)
-        if found and found.manifest["spec"]["revision"] == context.spec.revision:
-            folders.append(str(found.folder))
-    return folders
+    earlier = [Scores.read(Path(folder)) for folder in context.ranks.lead(search)]
+    return {scores.keys[name]: score for scores in earlier for name, score in scores.evals.items()}

@@ -12,12 +12,11 @@ from lehr.data.sft.chat import Chat, own_template
 from lehr.data.sft.chat_templates import PLAIN
 from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.disk import read_json, write_text
-from lehr.errors import LehrError
+from lehr.errors import LehrError, about
 from lehr.evaluate.items import sample_of
 from lehr.evaluate.scorer import Scorer
 from lehr.evaluate.tasks import text_score
 from lehr.export.card import Card
-from lehr.export.gguf_support import WAY_OUT, Unsupported
 from lehr.export.hf import write_adapter, write_model
 from lehr.export.modelfile import modelfile
 from lehr.model.language_model import LanguageModel
@@ -99,10 +98,8 @@ def _write_gguf(context: Context, entry: Export, model: LanguageModel, chat: Cha
     from lehr.export.gguf_file import adds_spaces_to_chats, usable_context, write_gguf
 
     key, file = f"exports.{context.spec.name}", context.out / _GGUF
-    try:
+    with about(f"params.yaml: {key}"):  # The plan sees only a tokenizer.json that comes with a download.
         unquantised = write_gguf(model, chat, file, DTYPES[entry.dtype], context.spec.name, entry.quantize)
-    except Unsupported as error:  # The plan sees only a tokenizer.json that comes with a download.
-        raise LehrError(f"params.yaml: {key}.formats: {error} {WAY_OUT}") from None
     if adds_spaces_to_chats(chat):
         warn(f"{key}: llama.cpp puts a space after each special token of a chat, which {entry.origin} has not seen.")
     if unquantised:

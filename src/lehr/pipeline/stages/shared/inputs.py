@@ -13,7 +13,7 @@ from lehr.data.records import read_lines
 from lehr.data.tokens.shards import open_shards, read_listing
 from lehr.data.tokens.stream import Windows
 from lehr.disk import read_json
-from lehr.errors import LehrError
+from lehr.errors import LehrError, about
 from lehr.params.data import Reading, Source
 from lehr.params.methods import FineTune
 from lehr.params.training import TrainingConfig
@@ -31,10 +31,8 @@ def files(context: Context, key: str, path: str, dropped: Counter[str] | None = 
 def pinned_files(project: Project, spec: Spec, key: str, path: str, dropped: Counter[str] | None = None) -> list[File]:
     """Do what `files` does, for any stage's spec."""
     pin = spec.files.get(key, {})
-    try:
+    with about(f"params.yaml: {key}"):
         found = retrying()(list_files, path, project.home, pin.get("revision"), dropped)
-    except LehrError as error:
-        raise LehrError(f"params.yaml: {key}: {error}") from None
     if pin.get("digest") and not match_pin(project, path, found, pin):
         cure = "Run `lehr repin` to take them as they are now." if is_remote(path) else "Run the pipeline again."
         raise LehrError(f"params.yaml: {key}: the files have changed since sources.lock recorded them. {cure}")

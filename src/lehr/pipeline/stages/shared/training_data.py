@@ -2,22 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lehr.console import Progress
-from lehr.data.corpus.leaks import (
-    Hashes,
-    HashSet,
-    Mask,
-    Words,
-    among,
-    batched,
-    digest_of,
-    distinct,
-)
+from lehr.data.corpus.leaks import Hashes, HashSet, Mask, Words, among, batched, digest_of, distinct
 from lehr.data.corpus.parts import parts
 from lehr.data.io.files import File
 from lehr.data.pieces import in_parallel
@@ -25,7 +16,7 @@ from lehr.data.sft.samples import SampleReader
 from lehr.data.tokens.shards import Shard, open_shards, read_listing
 from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.errors import LehrError
-from lehr.evaluate.seen import Probe
+from lehr.evaluate.seen import QuestionProbe, TextProbe
 from lehr.params.methods import METHODS
 from lehr.pipeline.context import Context
 from lehr.pipeline.spec import Artefact, Spec, with_secrets
@@ -93,30 +84,30 @@ class TrainingData:
         else:
             self._fine_tunes.append((method.encoder_class().Reader(settings), files))
 
-    def _examples(self) -> Iterator[list[str]]:
-        for reader, files in self._fine_tunes:
-            yield from reader.training_texts(files)
-
-    def seen(self, probes: Mapping[str, Probe]) -> dict[str, Mask]:
-        """Return which items of each probe were seen. Every rank calls this, and searches a share of the text."""
-        wanted = HashSet(probe.hashes for probe in probes.values())
-        by_digest = {digest_of(probe.hashes): probe.hashes for probe in probes.values()}
+    def seen(self, item_sets: Sequence[Sequence[Any]]) -> list[Mask]:
+        """Return which passages or questions of each set were seen. Every rank calls this, and searches a share."""
+        if not item_sets:
+            return []
+        probes = [
+            (TextProbe if isinstance(items[0], str) else QuestionProbe)(items, self.length) for items in item_sets
+        ]
+        wanted = HashSet(probe.hashes for probe in probes)
+        by_digest = {digest_of(probe.hashes): probe.hashes for probe in probes}
         chunks = self.context.ranks.share(self._chunks)
         progress = Progress(f"{self.context.spec.name}: searching its training text", len(chunks))
         is_found = np.zeros(len(wanted.hashes), bool)
         for done, hashes in enumerate(in_parallel(partial(self._search_chunk, wanted, by_digest), chunks), 1):
             is_found[np.searchsorted(wanted.hashes, hashes)] = True
             progress.update(done)
-        for packed in self.context.ranks.gather(np.packbits(is_found).tobytes().hex()):
-            is_found |= np.unpackbits(np.frombuffer(bytes.fromhex(packed), np.uint8), count=len(is_found)).view(bool)
-        in_text = HashSet([wanted.hashes[is_found]])
+        in_text = HashSet(
+            wanted.hashes[found] for found in self.context.ranks.gather(np.flatnonzero(is_found).tolist())
+        )
 
+        examples = [texts for reader, files in self._fine_tunes for texts in reader.training_texts(files)]
         # A short text may be a whole example, or one of its messages.
-        texts = (text for example in self._examples() for text in (" ".join(example), *example))
+        texts = (text for example in examples for text in (" ".join(example), *example))
         in_examples = HashSet([self._search(wanted, batched(texts))])
-        return {
-            name: probe.seen(in_text, in_examples, map(" ".join, self._examples())) for name, probe in probes.items()
-        }
+        return [probe.seen(in_text, in_examples, map(" ".join, examples)) for probe in probes]
 
     def _search_chunk(self, wanted: HashSet, by_digest: Mapping[str, Hashes], chunk: _Chunk) -> Hashes:
         """Return the wanted hashes that a chunk has.
