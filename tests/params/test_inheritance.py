@@ -2,11 +2,15 @@
 
 import pytest
 from media.material import write_media
+from tuning_helpers import save_tokenizer
 
-from lehr.commands.smoke import shrunk
+from lehr.commands.smoke import write_trial
 from lehr.errors import LehrError
-from lehr.params.load import check_params, load_params
+from lehr.model.transformer import Transformer
+from lehr.params.load import check_params
+from lehr.params.model import Shape
 from lehr.pipeline.plan.build import make_plan
+from lehr.pipeline.project import Project
 
 PAIRS = {"pairs": "data/pairs.jsonl"}
 SHARDED = {"parallelism": "fsdp", "devices": 2, "mirror": "backup"}
@@ -14,6 +18,10 @@ SHARDED = {"parallelism": "fsdp", "devices": 2, "mirror": "backup"}
 
 def runtimes(params):
     return {name: entry.runtime.chosen() for _, name, entry in params.models()}
+
+
+def parallelism(plan, name):
+    return plan.specs[f"models/{name}"].runtime.parallelism
 
 
 def test_a_runtime_passes_down_a_chain_and_is_overridden_key_by_key():
@@ -62,20 +70,29 @@ def test_fsdp_is_not_passed_to_a_model_that_cannot_be_sharded(sandbox):
         },
     )
     plan = make_plan(sandbox.project)
-    for params in (load_params(sandbox.root / "params.yaml"), check_params(shrunk(plan.params))):
-        sharded = {name for name, runtime in runtimes(params).items() if "parallelism" in runtime}
-        assert sharded == {"small", "trits", "plain"}
+    trial = write_trial(sandbox.project)
+    for each in (plan, make_plan(Project(trial, trial / ".work"))):
+        assert {name for name in each.models if parallelism(each, name) == "fsdp"} == {"small", "trits", "plain"}
     assert plan.specs["models/cooled"].runtime.chosen() == {"threads": 1, "devices": 2, "mirror": "backup"}
-    with pytest.raises(LehrError, match="fsdp does not work with images"):
-        make_plan(sandbox.set(phases={"sees": {"runtime": {"parallelism": "fsdp"}}}).project)
+    sandbox.set(runs={"small": {"runtime": {"parallelism": "ddp"}}}, phases={"sees": {"runtime": SHARDED}})
+    with pytest.raises(LehrError, match=r"sees: runtime\.parallelism"):
+        make_plan(sandbox.project)
 
 
-def test_fsdp_is_not_passed_to_the_fine_tune_of_a_ternary_model_in_a_folder(sandbox):
-    sandbox.set(runs={"small": {"model": {"weights": "ternary"}}}).build("models/small")
-    sandbox.set(defaults={"runtime": SHARDED}, pretrained={"trits": {"from": "results/models/small"}})
-    plan = make_plan(sandbox.set(sft={"voted": {"from": "trits", "method": "full", **PAIRS}}).project)
-    assert (plan.specs["models/voted"].runtime.parallelism, plan.specs["models/voted"].runtime.devices) == ("ddp", 2)
-    assert "sft.voted uses ddp" in plan.warnings[0]
+def test_fsdp_is_not_passed_to_what_starts_from_a_ternary_model_in_a_folder(sandbox):
+    save_tokenizer(sandbox.root / "trits")
+    Transformer(Shape(layers=1, width=32, heads=2, context=32, weights="ternary"), 320).save(sandbox.root / "trits")
+    sandbox.set(defaults={"runtime": SHARDED}, pretrained={"trits": {"from": "trits"}})
+    sandbox.set(sft={"voted": {"from": "trits", "method": "full", **PAIRS}}, phases={"read": {"from": "trits"}})
+    plan = make_plan(sandbox.project)
+    for name in ("voted", "read"):
+        assert (parallelism(plan, name), plan.specs[f"models/{name}"].runtime.devices) == ("ddp", 2)
+        assert any(warning.startswith(f"{name} uses ddp") for warning in plan.warnings)
+
+
+def test_an_empty_runtime_takes_nothing_away():
+    params = check_params({"runtime": {"threads": 2}, "runs": {"a": {"runtime": None}}})
+    assert runtimes(params) == {"a": {"threads": 2}}
 
 
 def test_hosts_are_not_passed_to_a_model_on_another_number_of_nodes():

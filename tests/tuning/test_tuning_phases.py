@@ -8,11 +8,13 @@ from tuning_helpers import save_tokenizer, steps_taken, tiny_model, train_on
 
 import lehr
 from lehr.commands.cleanup import discard
+from lehr.commands.examples import describe_examples
 from lehr.errors import LehrError
 from lehr.model.lora import import_bitsandbytes
+from lehr.pipeline.plan.build import make_plan
 from lehr.train.step import Stepper
 
-LORA = {"method": "lora", "lora": {"rank": 4, "dropout": 0.1}}
+LORA = {"method": "lora", "rank": 4, "dropout": 0.1}
 
 
 def with_phase(sandbox, kind="lehr", **phase):
@@ -39,7 +41,7 @@ def test_a_killed_phase_resumes_to_the_same_bits(sandbox, monkeypatch, kind, pha
     with_phase(sandbox, kind, epochs=0.1, checkpoint_every=512, **phase).build("models/read")
     unbroken = sandbox.weights()["read"], curve(sandbox)
     state = load_file(max(sandbox.results.glob("models/read/checkpoints/*/optimizer.safetensors")))
-    assert all("lora" in name for name in state) == ("lora" in phase)
+    assert all("lora" in name for name in state) == (phase is LORA)
     assert any(name.endswith(".mean8") for name in state) == ("moments" in phase)
     discard(sandbox.project, "read")
 
@@ -111,11 +113,35 @@ def test_adapters_neither_take_the_optimiser_of_the_runs_nor_pass_theirs_on(sand
     assert sandbox.standings()["models/later"].spec.settings["optimizer"]["name"] == "muon"
 
 
+def test_a_phase_and_a_fine_tune_take_the_same_settings_of_lora(sandbox):
+    shared = {"from": "small", "method": "lora", "rank": 8, "alpha": 4, "targets": ["up"], "dropout": 0.2, "lr": 0.001}
+    sandbox.set(defaults={"embedding_dropout": 0.1}, phases={"read": shared | {"recipe": "auto"}})
+    plan = make_plan(sandbox.set(sft={"tuned": shared | {"pairs": "data/pairs.jsonl"}}).project)
+    config = plan.models["read"].training.settled(10_000, {"notes": 1}, step=1000)
+    assert config.lora == plan.params.sft["tuned"].lora and config.lora.dropout == 0.2
+    assert (config.optimizer.lr, config.dropout, config.embedding_dropout) == (0.001, 0, 0)
+
+
+@pytest.mark.parametrize("recipe", ["auto", None])
+def test_a_phase_s_lr_replaces_that_of_defaults_and_auto_moments_keep_its_optimiser(sandbox, recipe):
+    config = settings(sandbox.set(phases={"read": {"from": "small", "lr": 0.005, "moments": "auto", "recipe": recipe}}))
+    assert (config["optimizer"]["name"], config["optimizer"]["lr"], config.get("moments")) == ("muon", 0.005, None)
+
+
+def test_lehr_examples_knows_that_a_short_phase_leaves_the_context_whole(sandbox):
+    with_phase(sandbox, context=4).set(sft={"tuned": {"from": "read", "pairs": "data/pairs.jsonl"}})
+    sandbox.build("models/base")
+    assert next(describe_examples(sandbox.project, "tuned", 0)).startswith("80 examples")
+
+
 @pytest.mark.parametrize(
     ("phase", "key"),
     [
         ({"epochs": 2, "tokens": 512}, "epochs"),
-        ({"lora": {"rank": 4}}, "lora"),
+        ({"epochs": 2, "short_context": {"context": 8, "until": 0.5}}, "short_context"),
+        ({"method": "lora", "lora": {"rank": 4}}, "lora"),
+        ({"rank": 4}, "rank"),
+        ({"lr": 0.01, "optimizer": {"lr": 0.02}}, "lr"),
         ({"method": "lora", "freeze": ["embed"]}, "freeze"),
         ({"method": "lora", "moments": "8bit"}, "moments"),
         ({"moments": "8bit", "optimizer": {"name": "muon"}}, "optimizer"),
@@ -128,5 +154,5 @@ def test_settings_that_do_not_go_together_are_refused(sandbox, phase, key):
 
 def test_a_cooldown_needs_a_trunk_whose_steps_are_known(sandbox):
     sandbox.set(phases={"read": {"from": "small", "epochs": 1}}, cooldowns={"early": {"from": "read", "tokens": 256}})
-    with pytest.raises(LehrError, match=r"cooldowns\.early\.from:"):
+    with pytest.raises(LehrError, match=r"cooldowns\.early\.from:.*`tokens`"):
         settings(sandbox)

@@ -35,7 +35,7 @@ def describe_examples(
         target = f"results/{_maker(model_info.tokenizer)}/manifest.json"
         raise LehrError(f"the tokenizer is not built. Run `snakemake --cores all {target}`.")
     tokenizer = Tokenizer(folder)
-    encoder = method.encoder_class()(settings, tokenizer, settings.max_length or model_info.context)
+    encoder = method.encoder_class()(settings, tokenizer, settings.max_length or model_info.max_context)
     revision = spec.files[f"{spec.kind}.{name}.{settings.pairs_key}"].get("revision")
     files = list_files(settings.pairs, project.home, revision)
 

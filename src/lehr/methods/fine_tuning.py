@@ -15,7 +15,7 @@ from lehr.data.sft.chat import listed_stops
 from lehr.data.sft.examples import Encoder, Example
 from lehr.data.tokens.tokenizer import Tokenizer, require_embeddings
 from lehr.disk import write_json
-from lehr.errors import LehrError
+from lehr.errors import LehrError, about
 from lehr.inference.generate import generate
 from lehr.model.language_model import LanguageModel
 from lehr.model.load_model import load_model
@@ -76,10 +76,8 @@ class FineTuning(Trainer):
         return training, validation
 
     def _require_most(self) -> None:
-        try:
+        with about(f"params.yaml: {self.key}"):
             self.encoder.reader.require_most()
-        except LehrError as error:
-            raise LehrError(f"params.yaml: {self.key}: {error}") from None
 
     def other_model(self, setting: str) -> LanguageModel:
         """Load one of the method's `other_models`, frozen, on this rank's device."""
@@ -106,7 +104,7 @@ class FineTuning(Trainer):
         replies.ask(model, "before")
 
         if settings.lora:
-            self.add_lora(settings.lora.model_copy(update={"adapt_embeddings": self._adapts_embeddings()}))
+            self.add_lora(settings.lora.model_copy(update={"embeddings": self._adapts_embeddings()}))
         lr = settings.lr if isinstance(settings.lr, float) else self.tuning_rate(lr_share, capped=settings.lr == "auto")
         optimizer = OptimizerSettings(
             name="adamw", lr=lr, betas=settings.betas, weight_decay=settings.weight_decay, clip=settings.clip

@@ -20,13 +20,13 @@ from lehr.params.root import Params
 from lehr.params.training import TrainingConfig
 from lehr.pipeline.kinds import KINDS
 from lehr.pipeline.plan.data_specs import share_name
-from lehr.pipeline.plan.kept_defaults import ANY_WORK, work_key
 from lehr.pipeline.project import MANIFEST, Project
 from lehr.pipeline.spec import FORMAT, Artefact, Spec, with_secrets
 from lehr.pipeline.store.contents import RECORD, StoreContents, artefact_if_any, read_record
 from lehr.pipeline.store.hashes import remembered
 from lehr.pipeline.store.locks import is_held, readers, store_lock
 from lehr.pipeline.store.sources_lock import Lock
+from lehr.pipeline.training_path import ANY_WORK, work_key
 from lehr.url_secrets import masked_url
 
 Values = dict[str, Any]

@@ -7,22 +7,26 @@ reads this file, so a row names its code in strings, and imports no torch.
 
 from dataclasses import dataclass
 from pkgutil import resolve_name
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from lehr.params.base import Count, Fraction, KeyProblem, Name, Positive, Seed, Span, length_of
+from lehr.params.base import Count, Fraction, KeyProblem, Positive, Seed, Span, length_of
 from lehr.params.data import Reading, Validation
+from lehr.params.optimizer import LearningRateCurve, Schedule
 from lehr.params.plugin_use import Use
 from lehr.params.runtime import Runtime
-from lehr.params.training import Guards, LoraSettings, Moments, StepMarks
+from lehr.params.training import Guards, Moments, StepMarks, Tuning
 
 
-class FineTune(Reading):
+class FineTune(Tuning, Reading):
     """The settings that the entries of every method share."""
 
-    origin: Name = Field(alias="from")
-    """The model to fine-tune."""
+    EXAMPLE_FIELDS: ClassVar[tuple[str, ...]] = (
+        *("pairs", "validation", "split", "limit", "max_length"),
+        *("prompt", "chat", "chat_template", "system", "bos"),
+    )
+
     pairs: str
     """The examples: a file, a folder, a glob or a URL."""
     prompt: str | None = None
@@ -51,16 +55,8 @@ class FineTune(Reading):
     prompt alone decides, so adding records moves none."""
     method: Literal["lora", "full"] = "lora"
     """Train adapters, or every weight."""
-    rank: int = Field(16, ge=1, le=4096)
-    """LoRA's rank."""
-    alpha: Positive | None = None
-    """LoRA's update is scaled by alpha / rank. The default is twice the rank."""
     dropout: Fraction = 0.0
     """Dropout on the adapters' inputs."""
-    targets: list[str] = []
-    """The projections that get adapters, such as `q_proj`. The default is all of the blocks' that can take one."""
-    adapt_embeddings: bool | Literal["auto"] = "auto"
-    """Adapt the embeddings and the head too. `auto` does when the model must learn a new token to end its replies."""
     moments: Moments = "auto"
     """AdamW's moments. `auto` is `8bit` in full tuning of a transformers model on a GPU without FSDP, else `fp32`."""
     lr: Positive | Literal["auto"] | None = "auto"
@@ -113,8 +109,6 @@ class FineTune(Reading):
             raise KeyProblem("validation", "must be a share below 1, such as 0.05, or a path.")
         if self.system and self.templated and self.chat is False:
             raise KeyProblem("system", "is for conversations. Remove `chat: false`, or put the text into `prompt`.")
-        if self.moments == "8bit" and self.method == "lora":
-            raise KeyProblem("moments", "8bit is for `method: full`. Adapters' moments are small anyway.")
         if self.stop_after == 0:
             raise KeyProblem("stop_after", "must be above 0.")
         return self
@@ -123,6 +117,11 @@ class FineTune(Reading):
         """Return the step at which `stop_after` ends a schedule of so many steps."""
         stop = length_of(self.stop_after or planned_steps, planned_steps)
         return min(planned_steps, max(1, round(stop)))
+
+    def schedule(self, planned_steps: int) -> tuple[LearningRateCurve, StepMarks]:
+        """Return its learning rates and its marks, given the steps that its epochs come to."""
+        curve = Schedule(name="cosine", warmup=self.warmup, floor=self.floor).curve(planned_steps, 1)
+        return curve.model_copy(update={"steps": self.last_step(planned_steps)}), self.marks
 
     @property
     def marks(self) -> StepMarks:
@@ -136,15 +135,10 @@ class FineTune(Reading):
         """What params.yaml calls `pairs`. A method whose examples are no pairs may give that field an alias."""
         return type(self).model_fields["pairs"].alias or "pairs"
 
-    @property
-    def lora(self) -> LoraSettings | None:
-        """Its adapters, as a phase's `lora` block has them. The stage settles `adapt_embeddings: auto`."""
-        if self.method != "lora":
-            return None
-        embeddings = self.adapt_embeddings is True
-        return LoraSettings(
-            rank=self.rank, alpha=self.alpha, dropout=self.dropout, targets=self.targets, adapt_embeddings=embeddings
-        )
+    @classmethod
+    def example_keys(cls) -> list[str]:
+        """List the keys that decide which examples it holds out, and which of their tokens count."""
+        return [cls.model_fields[name].alias or name for name in cls.EXAMPLE_FIELDS]
 
     @property
     def templated(self) -> bool:
@@ -159,6 +153,8 @@ class FineTune(Reading):
 
 class Sft(FineTune):
     """An entry of `sft`."""
+
+    EXAMPLE_FIELDS = (*FineTune.EXAMPLE_FIELDS, "completion", "messages")
 
     completion: str | None = Field(None, min_length=1)
     """A template over the file's fields. Only this part carries loss."""
@@ -186,6 +182,8 @@ class Sft(FineTune):
 
 class Dpo(FineTune):
     """An entry of `dpo`. It also takes the settings of `sft`, but for `completion`, `messages` and `objective`."""
+
+    EXAMPLE_FIELDS = (*FineTune.EXAMPLE_FIELDS, "chosen_template", "rejected_template")
 
     # `chosen` is the name of a method of all settings.
     chosen_template: str = Field("{chosen}", alias="chosen", min_length=1)

@@ -9,7 +9,7 @@ from lehr.params.base import KeyProblem, Name, Settings, merged
 from lehr.params.data import Source, TokenizerSettings
 from lehr.params.export import Export
 from lehr.params.methods import METHODS, FineTune
-from lehr.params.modalities import MODALITIES, Media
+from lehr.params.modalities import Media
 from lehr.params.results import Eval, Report
 from lehr.params.runtime import Runtime
 from lehr.params.training import Cooldown, Phase, Pretrained, Run, Training
@@ -23,8 +23,8 @@ _HOW_TO_TRAIN = {
 }
 
 Values = dict[str, Any]
-_Entries = dict[tuple[str, Any], Values]
-"""Each model's entry, by its section and its name."""
+_Place = tuple[str, Any]
+"""A model's section and its name."""
 
 
 class _Sections(Settings):
@@ -81,13 +81,17 @@ class _Sections(Settings):
         entries = getattr(self, section)
         written = entries[name].model_dump(by_alias=True, exclude_unset=True)
         defaults = self.defaults.model_dump(by_alias=True, exclude_unset=True)
-        below = merged(fallbacks, from_defaults(defaults, section, written))
+        below = merged(fallbacks, _from_defaults(defaults, section, written, has_runs=bool(self.runs)))
         entry = type(entries[name]).model_validate(merged(below, written, replace=("mixture",)))
         return self.model_copy(update={section: entries | {name: entry}})
 
     def fine_tunes(self) -> dict[str, FineTune]:
         """The entries of every fine-tuning method, by name."""
         return {name: entry for section in METHODS for name, entry in getattr(self, section).items()}
+
+    def entry(self, name: str) -> ModelEntry:
+        """A model's entry, whichever section has it."""
+        return next(entries[name] for section in MODEL_SECTIONS if name in (entries := getattr(self, section)))
 
     def models(self) -> Iterator[tuple[str, str, ModelEntry]]:
         """Every model's section, name and entry."""
@@ -117,105 +121,72 @@ def inherit(values: Values) -> Values:
     and leaves that for the schema to report.
     """
     values = {key: value for key, value in values.items() if value is not None}
-    models = _entries_with_defaults(values)
-    result = dict(values)
-    for (section, name), entry in models.items():
-        runtime = _block(values.get("runtime"))
-        if section != "pretrained":
-            runtime = merged(runtime, _passed_down(_lineage(models, section, name), values))
-        whole = merged({"runtime": runtime}, entry)
-        if whole["runtime"] is None and section in _FROM_ANOTHER_MODEL:  # `runtime:` with nothing after it.
-            whole["runtime"] = runtime
-        result[section] = result[section] | {name: whole}
-    return result
-
-
-def _entries_with_defaults(values: Values) -> _Entries:
-    """Return every model's entry, with all of `defaults` that it takes, except for `runtime`."""
-    written: _Entries = {}
-    for section in MODEL_SECTIONS:
-        for name, entry in _block(values.get(section)).items():
-            if isinstance(entry, dict | None):
-                written[section, name] = entry or {}
-
-    downloads = [entry for (section, _), entry in written.items() if section == "pretrained"]
-    defaults = _block(values.get("defaults"))
-    models: _Entries = {}
+    defaults, has_runs = _block(values.get("defaults")), bool(values.get("runs"))
+    written = {
+        (section, name): entry or {}
+        for section in MODEL_SECTIONS
+        for name, entry in _block(values.get(section)).items()
+        if isinstance(entry, dict | None)
+    }
     for (section, name), entry in written.items():
-        taken = from_defaults(defaults, section, entry)
-        # Beside runs, `defaults` says how to train a new model. Its rates would wreck a download, and suit no adapter.
-        if section == "phases" and values.get("runs"):
-            oldest = _lineage(written, section, name)[0]
-            if (taken | entry).get("recipe", "auto") and any(oldest is download for download in downloads):
-                taken = {key: value for key, value in taken.items() if key not in _HOW_TO_TRAIN}
-            if entry.get("method") == "lora" or entry.get("moments", "fp32") != "fp32":
-                taken.pop("optimizer", None)
-        models[section, name] = merged(taken, entry, replace=("mixture",))
-    return models
+        lineage = _lineage(written, section, name)
+        taken = _from_defaults(defaults, section, entry, has_runs)
+        # Beside runs, `defaults` says how to train a new model. Its rates would wreck a download.
+        if has_runs and lineage[0][0] == "pretrained" and (taken | entry).get("recipe", "auto"):
+            taken = {key: value for key, value in taken.items() if key not in _HOW_TO_TRAIN}
+        whole = merged(taken, entry, replace=("mixture",))
+        if isinstance(entry.get("runtime"), dict | None):
+            start = {} if section == "pretrained" else _block(defaults.get("runtime"))
+            passed_down = _passed_down(start, [_block(written[key].get("runtime")) for key in lineage])
+            whole["runtime"] = merged(_block(values.get("runtime")), passed_down)
+        values[section] = values[section] | {name: whole}
+    return values
 
 
-def from_defaults(defaults: Values, section: str, entry: Values) -> Values:
+def _from_defaults(defaults: Values, section: str, entry: Values, has_runs: bool) -> Values:
     """Return those settings of `defaults` that an entry of some section can take, but for `runtime`."""
-    taken = {key: value for key, value in defaults.items() if key != "runtime"}
-    if section != "phases":
-        return taken if section == "runs" else {}
-    taken = {key: value for key, value in taken.items() if key in Training.model_fields and key != "branch_points"}
-    if taken.get("recipe") == "scaled":  # It is for new models.
-        del taken["recipe"]
-    if entry.get("epochs"):
-        taken.pop("tokens", None)
+    if section not in ("runs", "phases"):
+        return {}
+    unsuited = {"runtime"}
+    if section == "phases":
+        unsuited |= {"branch_points", *(Run.model_fields.keys() - Training.model_fields.keys())}
+        if defaults.get("recipe") == "scaled":  # It is for new models.
+            unsuited.add("recipe")
+        if entry.get("epochs"):
+            unsuited |= {"tokens", "short_context"}
+        if has_runs and entry.get("method") == "lora":  # The runs' rates and dropouts suit no adapter.
+            unsuited |= {"optimizer", "dropout", "embedding_dropout"}
+        if has_runs and entry.get("moments") == "8bit":  # Only AdamW has such moments.
+            unsuited.add("optimizer")
+    taken = {key: value for key, value in defaults.items() if key not in unsuited}
+    if entry.get("lr", "auto") != "auto" and isinstance(taken.get("optimizer"), dict):
+        taken["optimizer"] = taken["optimizer"] | {"lr": None}
     return taken
 
 
-def _lineage(models: _Entries, section: str, name: Any) -> list[Values]:
-    """List the entries of a model and of its ancestors, oldest first. The plan reports a missing one, or a circle."""
-    keys = [(section, name)]
-    while section in _FROM_ANOTHER_MODEL:
-        entry = models[section, name]
+def _lineage(models: dict[_Place, Values], section: str, name: Any) -> list[_Place]:
+    """List a model and its ancestors, oldest first. The plan reports a missing one, or a circle."""
+    lineage = [(section, name)]
+    while lineage[0][0] in _FROM_ANOTHER_MODEL:
+        entry = models[lineage[0]]
         origin = entry.get("from", entry.get("origin"))
-        parent = next((key for key in models if key[1] == origin and key not in keys), None)
+        parent = next((place for place in models if place[1] == origin and place not in lineage), None)
         if parent is None:
             break
-        keys.insert(0, parent)
-        section, name = parent
-    return [models[key] for key in keys]
+        lineage.insert(0, parent)
+    return lineage
 
 
-def _passed_down(lineage: list[Values], values: Values) -> Values:
-    """Return the `runtime` that reaches the last model of a lineage, without settings that it cannot run with."""
-    runtime = _block(_block(values.get("defaults")).get("runtime"))
-    for count, entry in enumerate(lineage, 1):
-        own = _block(entry.get("runtime"))
-        if count > 1:
-            unusable = _unusable(merged(runtime, own), lineage[:count], _block(values.get("sources")))
-            runtime = {key: value for key, value in runtime.items() if key not in unusable}
+def _passed_down(start: Values, runtimes: list[Values]) -> Values:
+    """Merge a lineage's own `runtime` blocks onto `start`. The plan takes back an FSDP that a model cannot use."""
+    runtime = merged(start, runtimes[0])
+    for own in runtimes[1:]:
+        nodes, hosts = (runtime | own).get("nodes", 1), (runtime | own).get("hosts")
+        # The two disagree when a model sets one of them, and inherits the other.
+        if isinstance(hosts, list) and hosts and nodes not in (1, len(hosts)):
+            runtime = {key: value for key, value in runtime.items() if key not in ("nodes", "hosts")}
         runtime = merged(runtime, own)
     return runtime
-
-
-def _unusable(runtime: Values, lineage: list[Values], sources: Values) -> set[str]:
-    """Return the keys that a model does not inherit, because they would stop it. Those that it sets itself stay."""
-    keys = set()
-    nodes = runtime.get("nodes", 1)
-    hosts = runtime.get("hosts")
-    # The two disagree when a model sets one of them, and inherits the other.
-    if isinstance(hosts, list) and hosts and nodes not in (1, len(hosts)):
-        keys |= {"nodes", "hosts"}
-
-    # FSDP cannot shard any of these.
-    ternary = _block(lineage[0].get("model")).get("weights") == "ternary"
-    has_adapters = any(_trains_on_media(entry, sources) for entry in lineage)
-    eight_bit = lineage[-1].get("moments") == "8bit"
-    if runtime.get("parallelism") == "fsdp" and (ternary or has_adapters or eight_bit):
-        keys.add("parallelism")
-    return keys
-
-
-def _trains_on_media(entry: Values, sources: Values) -> bool:
-    mixture = _block(entry.get("mixture"))
-    if not mixture and len(sources) == 1:  # A project's only source needs no naming.
-        mixture = sources
-    return any(_block(sources.get(name)).get("kind") in MODALITIES for name in mixture)
 
 
 def _block(value: Any) -> Values:

@@ -59,21 +59,62 @@ class SampledSoftmax(Settings):
 
 
 class LoraSettings(Settings):
-    """The `lora` block."""
+    """A model's adapters as the plan resolves them. It is not written by users."""
 
+    rank: int
+    alpha: int | float
+    dropout: float
+    targets: tuple[str, ...]
+    embeddings: bool
+
+
+Moments = Literal["auto", "fp32", "8bit"]
+
+
+class Tuning(Settings):
+    """What phases and fine-tunes have in common: the model that they start from, and how much of it they train."""
+
+    origin: Name = Field(alias="from")
+    """The model to start from."""
+    method: Literal["lora", "full"]
     rank: int = Field(16, ge=1, le=4096)
     """LoRA's rank."""
     alpha: Positive | None = None
     """LoRA's update is scaled by alpha / rank. The default is twice the rank."""
-    dropout: Fraction = 0.0
-    """Dropout on the adapters' inputs."""
     targets: list[str] = []
     """The projections that get adapters, such as `q_proj`. The default is all of the blocks' that can take one."""
-    adapt_embeddings: bool = False
-    """Adapt the embeddings and the head too."""
+    adapt_embeddings: bool | Literal["auto"] = "auto"
+    """Adapt the embeddings and the head too. `auto` does when the model must learn a new token to end its replies."""
+    dropout: Fraction
+    moments: Moments
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_lora_block(cls, values: Any) -> Any:
+        if isinstance(values, dict) and "lora" in values:
+            raise KeyProblem("lora", "unknown setting. Write `method: lora`, with `rank` and the like beside it.")
+        return values
+
+    @model_validator(mode="after")
+    def _small_moments_for_full(self) -> Self:
+        if self.moments == "8bit" and self.method == "lora":
+            raise KeyProblem("moments", "8bit is for `method: full`. Adapters' moments are small anyway.")
+        return self
+
+    @property
+    def lora(self) -> LoraSettings | None:
+        """Its adapters, if it has any. A fine-tune's stage settles `adapt_embeddings: auto`."""
+        if self.method == "full":
+            return None
+        return LoraSettings(
+            rank=self.rank,
+            alpha=self.alpha or 2 * self.rank,
+            dropout=self.dropout,
+            targets=tuple(self.targets),
+            embeddings=self.adapt_embeddings is True,
+        )
 
 
-Moments = Literal["auto", "fp32", "8bit"]
 Table = Count | list[Interval]
 
 
@@ -94,7 +135,8 @@ class Training(Settings):
     sampled_softmax: SampledSoftmax | None = None
     """Score only a part of the vocabulary in each step, which speeds up a small model. `{}` takes the defaults."""
     dropout: Fraction = 0.0
-    """The share of each mixer's and feed-forward's output that a step sets to zero. It helps when text is repeated."""
+    """The share of each mixer's and feed-forward's output that a step sets to zero. It helps when text is repeated.
+    Under `method: lora`, it is the share of the adapters' inputs."""
     embedding_dropout: Fraction = 0.0
     """As `dropout`, for the token embeddings."""
     shift_windows: bool = False
@@ -144,38 +186,30 @@ class Run(Training):
     """Start the embeddings and the head from the training text's counts of bigrams, and not at random."""
 
 
-class Phase(Training):
+class Phase(Training, Tuning):
     """An entry of `phases`."""
 
-    origin: Name = Field(alias="from")
-    """The model to go on from."""
     context: Count | None = None
     """Tokens per training sequence. The default is the model's own, up to 2,048 for a downloaded one."""
     freeze: list[str] = []
     """Parts that keep their weights, by the start of their names, such as `embed` or `blocks.0`."""
     epochs: float | None = Field(None, gt=0, le=10_000)
     """Passes over the source that is repeated most, in place of `tokens`. It may be a fraction."""
-    method: Literal["full", "lora"] = "full"
+    method: Literal["lora", "full"] = "full"
     """Train every weight, or only adapters, by AdamW at a fine-tune's rate. They are merged into the finished model."""
-    lora: LoraSettings = LoraSettings()
-    """See `lora`."""
+    lr: Positive | Literal["auto"] = "auto"
+    """The peak learning rate. It is short for `optimizer.lr`."""
     moments: Moments = "fp32"
-    """AdamW's moments. `auto` is `8bit` for a transformers model on a GPU without FSDP, and else `fp32`."""
+    """AdamW's moments. `auto` is `8bit` in full tuning of a transformers model on a GPU without FSDP, else `fp32`."""
 
     @model_validator(mode="after")
     def _suits_its_method(self) -> Self:
-        if self.method == "full" and self.lora != LoraSettings():
-            raise KeyProblem("lora", "is for `method: lora`. Add that too.")
+        for key in ("rank", "alpha", "targets", "adapt_embeddings"):
+            if key in self.model_fields_set and "method" not in self.model_fields_set:
+                raise KeyProblem(key, "is for `method: lora`. Add that too, since a phase trains every weight.")
         if self.method == "lora" and self.freeze:
-            raise KeyProblem("freeze", "is for `method: full`. Choose what gets adapters by `lora.targets`.")
-        if self.method == "lora" and self.moments == "8bit":
-            raise KeyProblem("moments", "8bit is for `method: full`. Adapters' moments are small anyway.")
+            raise KeyProblem("freeze", "is for `method: full`. Choose what gets adapters by `targets`.")
         return self
-
-    @property
-    def needs_adamw(self) -> bool:
-        """Whether it has adapters or moments, of which no other optimiser knows."""
-        return self.method == "lora" or self.moments != "fp32"
 
 
 class Cooldown(Settings):
@@ -299,6 +333,11 @@ class TrainingConfig(Settings):
         tokens = self.curve.steps * self.batch_tokens
         shares = _shares(self.mixture)
         return {source: share * tokens / size for source, share in shares.items() if (size := available.get(source))}
+
+    def schedule(self, steps: int) -> tuple[LearningRateCurve, StepMarks]:
+        """Return its learning rates and its marks, given the steps that its stage counted, or 0 before that."""
+        counted = self.with_steps(steps or self.curve.steps)
+        return counted.curve, counted.marks
 
     def with_steps(self, steps: int) -> Self:
         """Return a phase that gives `epochs` with its schedule over so many steps. Any other training stays."""

@@ -7,8 +7,7 @@ from typing import Any
 
 from lehr.disk import digest
 from lehr.params.methods import METHODS, FineTune
-from lehr.params.optimizer import LearningRateCurve, Schedule
-from lehr.params.training import StepMarks, TrainingConfig, only_bookkeeping, without_bookkeeping
+from lehr.params.training import TrainingConfig, only_bookkeeping, without_bookkeeping
 from lehr.pipeline.spec import Spec
 from lehr.pipeline.store.contents import Attempt
 from lehr.train.checkpoint.timeline import Timeline, run_key
@@ -19,11 +18,22 @@ _LENGTH = ("curve", "length", "branch", "stop_after", "keep")
 # This bookkeeping is in the names all the same, as are the marks for scores and snapshots. So a run never skips the
 # scores that it asks for by borrowing from another run. It finds its own earlier checkpoints through `aliases`.
 _SCORING = ("eval_tokens", "eval_every", "eval_examples", "snapshot_every")
+ANY_WORK = "any"
+"""The `work_key` of work whose spec is not known. The first plan replaces it with that of the spec that it makes."""
 
 
-def learning_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _learning_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings of a model that decide its weights at each step, however long it trains."""
     return {key: value for key, value in without_bookkeeping(settings).items() if key not in _LENGTH}
+
+
+def work_key(spec: Spec) -> str:
+    """Return a hash that stays the same as long as a stage can go on from its stored work, if its inputs do."""
+    essence = spec.essence()
+    pins = list(essence["files"].values())  # Without their keys, which have the entry's name in them.
+    if spec.kind in ("source", "media"):  # Other settings may well give the same text.
+        return digest(pins[0]["digest"])
+    return digest([_learning_settings(essence["settings"]), pins])
 
 
 @dataclass(frozen=True)
@@ -71,21 +81,13 @@ class TrainingPath:
         ]
         return list(dict.fromkeys(keys + migrated))
 
-    def schedule(self, planned_steps: int) -> tuple[LearningRateCurve, StepMarks]:
-        """Return its learning rates and marks, given the steps that its stage counted, before any `stop_after`."""
-        settings = self.settings
-        if isinstance(settings, TrainingConfig):
-            counted = settings.with_steps(planned_steps or settings.curve.steps)
-            return counted.curve, counted.marks
-        curve = Schedule(name="cosine", warmup=settings.warmup, floor=settings.floor).curve(planned_steps, 1)
-        return curve.model_copy(update={"steps": settings.last_step(planned_steps)}), settings.marks
-
     def timeline(self, earlier: Sequence[Attempt], planned_steps: int = 0) -> Timeline:
         """Return a timeline that covers the same checkpoints as the loop's will."""
         if "length" in self.spec.settings:
             planned_steps = self._steps_of_epochs(earlier)
         first = self.spec.settings.get("branch", 0)
-        return Timeline(*self.schedule(planned_steps), self.identity(self._moments()[0]), first, self.aliases(earlier))
+        curve, marks = self.settings.schedule(planned_steps)
+        return Timeline(curve, marks, self.identity(self._moments()[0]), first, self.aliases(earlier))
 
     def _steps_of_epochs(self, earlier: Sequence[Attempt]) -> int:
         """Return the steps that a phase's `epochs` come to, going by the longest attempt that counted, or else 0."""
@@ -121,7 +123,7 @@ class TrainingPath:
     def _identity(self, scoring: dict[str, Any], moments: str | None) -> object:
         """The form of this value is frozen, since stored checkpoints are named by its hash."""
         spec = self.spec
-        settings = learning_settings(self._named_by) | scoring
+        settings = _learning_settings(self._named_by) | scoring
         if isinstance(self.settings, FineTune):
             others = [self.inputs[role] for role in METHODS[spec.kind].other_models]
             return [spec.revision, settings, list(spec.files.values()), self.inputs["model"], moments, *others]

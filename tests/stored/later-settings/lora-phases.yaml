@@ -9,6 +9,11 @@ phases:
   adapted:
     from: small
     method: lora
-    lora: {rank: 4, alpha: 8, dropout: 0.1, targets: [], adapt_embeddings: true}
+    rank: 4
+    alpha: 8
+    dropout: 0.1
+    targets: []
+    adapt_embeddings: true
+    lr: 0.001
     epochs: 2
   lean: {from: small, moments: 8bit}

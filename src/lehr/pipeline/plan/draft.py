@@ -35,6 +35,11 @@ class ModelInfo:
     """For a phase, the `max_context` of the model that it starts from."""
 
     @property
+    def is_ternary(self) -> bool:
+        """Whether its weights are."""
+        return self.shape is not None and self.shape.weights == "ternary"
+
+    @property
     def max_context(self) -> int:
         """The longest sequence that the model takes. A phase may train on shorter ones, and `context` is then that."""
         return max(self.context, self.parent_context)

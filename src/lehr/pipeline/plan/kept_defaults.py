@@ -15,19 +15,7 @@ from lehr.errors import LehrError
 from lehr.pipeline.plan import data_specs
 from lehr.pipeline.plan.draft import ModelInfo, Plan
 from lehr.pipeline.spec import Spec
-from lehr.pipeline.training_path import learning_settings
-
-ANY_WORK = "any"
-"""The key of work whose spec is not known. The first plan replaces it with that of the spec that it makes."""
-
-
-def work_key(spec: Spec) -> str:
-    """Return a hash that stays the same as long as a stage can go on from its stored work, if its inputs do."""
-    essence = spec.essence()
-    pins = list(essence["files"].values())  # Without their keys, which have the entry's name in them.
-    if spec.kind in ("source", "media"):  # Other settings may well give the same text.
-        return digest(pins[0]["digest"])
-    return digest([learning_settings(essence["settings"]), pins])
+from lehr.pipeline.training_path import ANY_WORK, work_key
 
 
 def add_sources(plan: Plan) -> None:

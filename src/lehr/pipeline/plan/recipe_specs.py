@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 from lehr.model.profiles import non_embedding_parameters
 from lehr.params import auto_recipe as auto
@@ -120,16 +120,17 @@ def auto_phase(plan: Plan, phase: Phase, parent: ModelInfo) -> tuple[Phase, auto
     chosen |= {"optimizer.name": optimizer, "optimizer.lr": lr, "optimizer.clip": 1.0}
 
     # Weight decay would pull the weights towards zero, and so away from what the parent knows.
-    takes_dropout = parent.shape and parent.shape.weights == "float" and not (parent.modalities or text.has_media)
+    is_plain = parent.shape and not (parent.is_ternary or parent.modalities or text.has_media)
+    takes_dropout = is_plain and phase.method == "full"
     return _completed(phase, chosen, tokens, list(scaled.DROPOUT_KEYS) if takes_dropout else [])
 
 
 def _optimizer_of(plan: Plan, model: str) -> Literal["muon", "adamw"]:
     """Return the optimiser that one of lehr's own models was pretrained by. Its weights have that one's scale."""
-    entries: dict[str, Any] = {name: entry for _, name, entry in plan.params.models()}
-    training = plan.models[model].training
-    if isinstance(entries[model], FineTune) or (training and training.lora):
-        return _optimizer_of(plan, entries[model].origin)
+    entry, training = plan.params.entry(model), plan.models[model].training
+    if isinstance(entry, FineTune) or (training and training.lora):
+        assert not isinstance(entry, Run)
+        return _optimizer_of(plan, entry.origin)
     return training.optimizer.name if training else "muon"
 
 
@@ -174,7 +175,7 @@ def _completed(entry: Entry, chosen: auto.Values, tokens: int, follows: list[str
 
 def scaled_run(key: str, run: Run, info: ModelInfo, tokens: int) -> tuple[Run, scaled.PlannedRecipe]:
     """Return a run with its batch size settled, and what its stage needs to settle the rest."""
-    if run.optimizer.name != "muon" or run.optimizer.rule or run.model.weights == "ternary" or info.modalities:
+    if run.optimizer.name != "muon" or run.optimizer.rule or info.is_ternary or info.modalities:
         message = "is for Muon, on a model of text alone with float weights. Here, write `recipe: auto`."
         raise problem(f"{key}.recipe", message)
     sets = [name for name in scaled.OPTIMIZER_KEYS if name not in run.optimizer.model_fields_set]

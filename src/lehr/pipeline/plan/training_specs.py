@@ -8,16 +8,21 @@ from lehr.model.profiles import profile_of
 from lehr.params.auto_recipe import DOWNLOADED_CONTEXTS, AutoRecipe
 from lehr.params.modalities import MODALITIES
 from lehr.params.optimizer import Decay, OptimizerSettings, snap
+from lehr.params.plugin_use import Use
+from lehr.params.root import ModelEntry
+from lehr.params.runtime import Runtime
 from lehr.params.scaled_recipe import PlannedRecipe
 from lehr.params.training import (
     Cooldown,
     Epochs,
+    Moments,
     Phase,
     Run,
     StepMarks,
     Table,
     Training,
     TrainingConfig,
+    Tuning,
     repeat_warnings,
 )
 from lehr.pipeline.plan import data_specs, media_specs, recipe_specs, workloads
@@ -42,7 +47,7 @@ def add_run(plan: Plan, name: str, run: Run) -> ModelInfo:
         profile = profile_of(shape, vocab_size)
         info = replace(info, profile=profile, parameters=profile.parameters)
     info = media_specs.with_modalities(plan, key, run, info)
-    if run.counted_start and (shape.tied_embeddings or shape.weights == "ternary" or shape.codebook or info.modalities):
+    if run.counted_start and (shape.tied_embeddings or info.is_ternary or shape.codebook or info.modalities):
         message = "is for a model of text alone, with float weights, a head of its own and no codebook."
         raise problem(_key_as_written(plan, key, "counted_start", run), message)
     if run.recipe == "scaled":
@@ -59,8 +64,12 @@ def add_phase(plan: Plan, name: str, phase: Phase) -> ModelInfo:
         raise problem(f"{key}.recipe", "`scaled` is for new models. Write `auto`, or `null`.")
     if phase.epochs and "tokens" in phase.model_fields_set:
         raise problem(f"{key}.epochs", "cannot go with `tokens`. Give one or the other.")
-    if phase.needs_adamw:
-        phase = _with_adamw(key, phase)
+    if phase.epochs and phase.short_context:
+        raise problem(f"{key}.short_context", "needs the length in `tokens`, and not in `epochs`.")
+    check_lora(key, phase, parent)
+    phase, lora = _with_optimizer(key, phase), phase.lora
+    if lora:  # Its `dropout` is that of the adapters, and the frozen model has none.
+        phase = phase.model_copy(update={"dropout": 0.0})
     recipe = None
     if phase.recipe == "auto":
         phase, recipe = recipe_specs.auto_phase(plan, phase, parent)
@@ -72,16 +81,14 @@ def add_phase(plan: Plan, name: str, phase: Phase) -> ModelInfo:
     info = media_specs.with_modalities(
         plan, key, phase, replace(parent, context=context, parent_context=parent.max_context)
     )
-    lora = phase.lora if phase.method == "lora" else None
     if lora and info.modalities:
         raise problem(f"{key}.method", "`lora` is for models of text alone. To train a part, use `freeze`.")
-    if lora and lora.adapt_embeddings and parent.shape and parent.shape.weights == "ternary":
-        raise problem(f"{key}.lora.adapt_embeddings", f"{phase.origin} has ternary embeddings. Use `method: full`.")
     length = None
     if phase.epochs:
         length = Epochs(epochs=phase.epochs, schedule=phase.schedule)
         phase = phase.model_copy(update={"tokens": recipe_specs.estimated_length(plan, phase, parent.tokenizer)})
-    own = {"freeze": tuple(phase.freeze), "lora": lora, "moments": phase.moments, "length": length}
+    moments = phase.moments if _is_adamw(phase.optimizer) else "fp32"  # `auto` changes no optimiser.
+    own = {"freeze": tuple(phase.freeze), "lora": lora, "moments": moments, "length": length}
     config = _training_config(plan, key, phase, info, recipe=recipe, **own)
     gate = data_specs.add_mixture(plan, name, parent.tokenizer, list(config.mixture))
     # `base` has the weights to start from. A cooldown of this phase keeps it, and has a checkpoint as its `model`.
@@ -90,12 +97,30 @@ def add_phase(plan: Plan, name: str, phase: Phase) -> ModelInfo:
     return _add_training(plan, name, "phase", phase, replace(info, training=config), needs)
 
 
-def _with_adamw(key: str, phase: Phase) -> Phase:
-    """Return a phase with `optimizer.name: adamw`, as if the user had written that."""
-    written = phase.optimizer.model_dump(exclude_unset=True)
-    if written.get("name", "adamw") != "adamw" or phase.optimizer.rule:
-        raise problem(f"{key}.optimizer", "`method: lora` and `moments` are for AdamW alone. Write `name: adamw`.")
-    return phase.model_copy(update={"optimizer": OptimizerSettings.model_validate(written | {"name": "adamw"})})
+def check_lora(key: str, entry: Tuning, parent: ModelInfo) -> None:
+    """Refuse adapters that the parent of a phase or a fine-tune cannot take."""
+    if parent.is_ternary and entry.lora and entry.lora.embeddings:
+        raise problem(f"{key}.adapt_embeddings", f"{entry.origin} has ternary embeddings. Use `method: full`.")
+
+
+def _with_optimizer(key: str, phase: Phase) -> Phase:
+    """Return a phase with what its other settings imply in its `optimizer` block, as if the user had written that."""
+    optimizer = phase.optimizer
+    if phase.lr != "auto":
+        if optimizer.lr:
+            raise problem(f"{key}.lr", "cannot go with `optimizer.lr`. Give one or the other.")
+        optimizer = optimizer.model_copy(update={"lr": phase.lr})
+    if phase.method == "lora" or phase.moments == "8bit":
+        if "name" not in optimizer.model_fields_set:
+            optimizer = optimizer.model_copy(update={"name": "adamw"})
+        if not _is_adamw(optimizer):
+            message = "`method: lora` and `moments: 8bit` are for AdamW alone. Write `{name: adamw, rule: null}`."
+            raise problem(f"{key}.optimizer", message)
+    return phase.model_copy(update={"optimizer": optimizer})
+
+
+def _is_adamw(optimizer: OptimizerSettings) -> bool:
+    return optimizer.name == "adamw" and optimizer.rule is None
 
 
 def _check_frozen_parts(key: str, frozen: list[str], layers: int) -> None:
@@ -117,7 +142,8 @@ def add_cooldown(plan: Plan, name: str, cooldown: Cooldown) -> ModelInfo:
     trunk = info.training
     assert trunk is not None
     if trunk.length:
-        raise problem(f"{key}.from", f"{cooldown.origin} has `epochs`, and a cooldown needs it to have `tokens`.")
+        cure = f"Give it `tokens` in place of `epochs`: those come to about {trunk.curve.steps * trunk.batch_tokens}."
+        raise problem(f"{key}.from", f"the plan must know the steps of phases.{cooldown.origin}. {cure}")
     batch = trunk.batch_tokens
     saved_steps = sorted({*trunk.marks.branches, trunk.curve.steps})
     step = cooldown.branch_step(trunk.curve, batch)
@@ -150,24 +176,39 @@ def add_cooldown(plan: Plan, name: str, cooldown: Cooldown) -> ModelInfo:
 
 
 def _add_training(
-    plan: Plan, name: str, rule: str, entry: Training | Cooldown, info: ModelInfo, needs: dict[str, Need]
+    plan: Plan, name: str, rule: str, entry: ModelEntry, info: ModelInfo, needs: dict[str, Need]
 ) -> ModelInfo:
     """Add the stage that trains a model as `info.training` says, and return `info`. `rule` is its Snakemake rule."""
     config = info.training
     assert config is not None
-    if config.senses and entry.runtime.parallelism == "fsdp":
-        raise problem(f"{name}: runtime.parallelism", "fsdp does not work with images, audio or video. Use ddp.")
-    if config.optimizer.rule and entry.runtime.parallelism == "fsdp":
-        raise problem(f"{name}: runtime.parallelism", "fsdp does not work with a plug-in's optimiser rule. Use ddp.")
+    runtime = usable_runtime(plan, name, entry, info, config.moments, config.optimizer.rule)
+    if runtime.parallelism == "fsdp" and (config.senses or config.optimizer.rule):
+        obstacle = "images, audio or video" if config.senses else "a plug-in's optimiser rule"
+        raise problem(f"{name}: runtime.parallelism", f"fsdp does not work with {obstacle}. Use ddp.")
     steps = config.curve.steps - config.branch  # A cooldown's curve includes the steps that its trunk took.
     tokens = steps * config.batch_tokens
     estimate: dict[str, float] = {"steps": steps, "tokens": tokens}
     if info.profile and info.flops_per_token:
         estimate |= {"parameters": info.profile.parameters, "flops": info.flops_per_token * tokens}
-    runtime = entry.runtime.for_model(info.parameters)
     spec = Spec.new(f"models/{name}", "pretrain", config.full(), needs, rule=rule, runtime=runtime, estimate=estimate)
     plan.add(replace(spec, workload=workloads.of_training(plan, info, config)))
     return info
+
+
+def usable_runtime(
+    plan: Plan, name: str, entry: ModelEntry, info: ModelInfo, moments: Moments, rule: Use | None = None
+) -> Runtime:
+    """Return a model's runtime, with DDP in place of an FSDP that it inherits and cannot use."""
+    runtime = entry.runtime.for_model(info.parameters)
+    defaults = plan.params.defaults
+    parent = defaults if isinstance(entry, Run) else plan.params.entry(entry.origin)
+    inherits_fsdp = "fsdp" in (defaults.runtime.parallelism, parent.runtime.parallelism)
+    is_unshardable = info.is_ternary or info.modalities or moments == "8bit" or rule
+    if runtime.parallelism == "fsdp" and inherits_fsdp and is_unshardable:
+        obstacles = "ternary weights, media, 8-bit moments or a plug-in's optimiser rule"
+        plan.warnings.append(f"{name} uses ddp, since fsdp does not work with {obstacles}.")
+        return runtime.model_copy(update={"parallelism": "ddp"})
+    return runtime
 
 
 def repeats_in_plan(plan: Plan, counted: Mapping[str, int]) -> list[str]:
@@ -225,18 +266,17 @@ def _training_config(plan: Plan, key: str, entry: Training, info: ModelInfo, **o
 
 def _check_techniques(plan: Plan, key: str, entry: Training, info: ModelInfo) -> None:
     """Refuse the settings that this model, or the entry's other settings, do not allow."""
-    is_ternary = info.shape and info.shape.weights == "ternary"
     for setting in ("objective", "short_context"):
         if getattr(entry, setting) and info.modalities:
             raise problem(f"{key}.{setting}", "is for models of text alone.")
     for setting in ("sampled_softmax", "dropout", "embedding_dropout"):
         if getattr(entry, setting) and (info.modalities or info.shape is None):
             raise problem(_key_as_written(plan, key, setting, entry), "is for lehr's own models of text alone.")
-    if entry.average_weights and is_ternary:
+    if entry.average_weights and info.is_ternary:
         raise problem(_key_as_written(plan, key, "average_weights", entry), "is for float weights.")
     if entry.keep == "best" and not (entry.eval_every or entry.snapshot_every):
         raise problem(f"{key}.keep", "`best` needs scores from during training. Set `eval_every` too.")
-    if entry.optimizer.rule and is_ternary:
+    if entry.optimizer.rule and info.is_ternary:
         raise problem(f"{key}.optimizer.rule", "updates float matrices, and a ternary model has none.")
     if entry.optimizer.embedding_decay and entry.optimizer.name != "muon":
         raise problem(f"{key}.optimizer.embedding_decay", "is for Muon. Under AdamW, `weight_decay` reaches them all.")

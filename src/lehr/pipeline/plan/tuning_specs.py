@@ -8,15 +8,15 @@ from typing import Any
 from lehr.data.io.files import is_remote, list_files
 from lehr.data.model_files import count_parameters, describe_folder, describe_hub
 from lehr.disk import digest
-from lehr.errors import LehrError, MissingFiles, missing_extra
+from lehr.errors import LehrError, MissingFiles, about, missing_extra
 from lehr.model.profiles import profile_of, profile_of_download
 from lehr.params.methods import FineTune, method_of
 from lehr.params.modalities import Modalities
 from lehr.params.model import Shape
-from lehr.params.runtime import Runtime
 from lehr.params.training import Pretrained
 from lehr.pipeline.plan import data_specs, workloads
 from lehr.pipeline.plan.draft import ModelInfo, Plan, problem
+from lehr.pipeline.plan.training_specs import check_lora, usable_runtime
 from lehr.pipeline.spec import Need, Spec
 from lehr.pipeline.store.hashes import remembered
 
@@ -98,8 +98,7 @@ def add_fine_tune(plan: Plan, name: str, entry: FineTune) -> ModelInfo:
             raise problem(f"{section}.{method.score}", f"{key} is scored under this name. Choose another.")
     if (entry.max_length or 0) > parent.max_context:
         raise problem(f"{key}.max_length", f"is above the context of {entry.origin}, {parent.max_context:,} tokens.")
-    if parent.shape and parent.shape.weights == "ternary" and entry.adapt_embeddings is True:
-        raise problem(f"{key}.adapt_embeddings", f"{entry.origin} has ternary embeddings. Use `method: full`.")
+    check_lora(key, entry, parent)
     if entry.keep == "best" and not (entry.validation and (entry.eval_every or entry.snapshot_every)):
         raise problem(f"{key}.keep", "`best` needs scores from during training. Set `eval_every` and `validation` too.")
     files = {}
@@ -108,12 +107,13 @@ def add_fine_tune(plan: Plan, name: str, entry: FineTune) -> ModelInfo:
             where = f"{key}.{setting}"
             files[where] = plan.lock.pin(where, path)
             if not is_remote(path) and where not in plan.lock.absent:
-                _check_first_examples(plan, where, path, entry, entry.max_length or parent.max_context)
+                with about(f"params.yaml: {where}"):
+                    _check_first_examples(plan, path, entry, entry.max_length or parent.max_context)
     settings = _with_template_text(entry, key, plan.lock.project.root).full()
     needs = {"model": Need(f"models/{entry.origin}")}
     needs |= {role: Need(f"models/{getattr(entry, role)}") for role in method.other_models}
     estimate = _estimate_of_fine_tune(plan, entry, parent, files[f"{key}.{entry.pairs_key}"])
-    runtime = _runtime(plan, key, entry).for_model(parent.parameters)
+    runtime = usable_runtime(plan, name, entry, parent, entry.moments)
     spec = Spec.new(f"models/{name}", method.name, settings, needs, files, runtime=runtime, estimate=estimate)
     plan.add(replace(spec, workload=workloads.of_training(plan, parent, entry)))
     return replace(parent, training=None)  # The parent's training settings and checkpoints are not the fine-tune's.
@@ -138,20 +138,6 @@ def _estimate_of_fine_tune(plan: Plan, entry: FineTune, parent: ModelInfo, pairs
     return estimate
 
 
-def _runtime(plan: Plan, key: str, entry: FineTune) -> Runtime:
-    """Return a fine-tune's runtime, with DDP in place of an FSDP that it has from `defaults` and cannot use.
-
-    params.yaml does not tell whether a `pretrained` model can be sharded, so only the plan can decide this.
-    """
-    parent = plan.models[entry.origin]
-    ternary = parent.shape is not None and parent.shape.weights == "ternary"
-    from_defaults = entry.runtime.parallelism == plan.params.defaults.runtime.parallelism == "fsdp"
-    if from_defaults and (ternary or parent.modalities):
-        plan.warnings.append(f"{key} uses ddp, since fsdp cannot shard ternary weights or media adapters.")
-        return entry.runtime.model_copy(update={"parallelism": "ddp"})
-    return entry.runtime
-
-
 def _with_template_text(entry: FineTune, key: str, root: Path) -> FineTune:
     """Return the entry with the text of its `chat_template`, if that setting names a file."""
     if entry.chat_template is None or "{" in entry.chat_template:  # Every Jinja template has a brace.
@@ -162,27 +148,24 @@ def _with_template_text(entry: FineTune, key: str, root: Path) -> FineTune:
         raise problem(f"{key}.chat_template", f"is neither a template nor a UTF-8 file: {error}") from None
 
 
-def _check_first_examples(plan: Plan, key: str, path: str, entry: FineTune, max_length: int) -> None:
+def _check_first_examples(plan: Plan, path: str, entry: FineTune, max_length: int) -> None:
     """Read the first records, so that what would stop the fine-tune is reported before pretraining, and not after."""
     limit = min(entry.limit or _CHECKED_RECORDS, _CHECKED_RECORDS)
     reader = method_of(entry).encoder_class().Reader(entry.model_copy(update={"limit": limit}))
     usable = words_read = 0
-    try:
-        for content, where in reader.contents(list_files(path, plan.lock.project.home)):
-            words = max(len(" ".join(side.texts()).split()) for side in content.sides)
-            if words * _FEWEST_TOKENS_A_WORD > max_length:
-                reader.drop("overlong", f"{where}: it has {words:,} words, and the limit is {max_length:,} tokens.")
-            else:
-                usable += 1
-            words_read += words
-            if words_read > _CHECKED_WORDS:
-                return
-        read_all = reader.read < _CHECKED_RECORDS
-        # If the records so far are all empty or rejected, the fields are right, and later ones may be usable.
-        if not usable and (read_all or reader.dropped["malformed"]):
-            causes = " ".join(reader.report()) or f"{path} has no records."
-            raise LehrError(f"no example is left. {causes}")
-        if read_all and path == entry.pairs:
-            reader.require_most()
-    except LehrError as error:
-        raise problem(key, str(error)) from None
+    for content, where in reader.contents(list_files(path, plan.lock.project.home)):
+        words = max(len(" ".join(side.texts()).split()) for side in content.sides)
+        if words * _FEWEST_TOKENS_A_WORD > max_length:
+            reader.drop("overlong", f"{where}: it has {words:,} words, and the limit is {max_length:,} tokens.")
+        else:
+            usable += 1
+        words_read += words
+        if words_read > _CHECKED_WORDS:
+            return
+    read_all = reader.read < _CHECKED_RECORDS
+    # If the records so far are all empty or rejected, the fields are right, and later ones may be usable.
+    if not usable and (read_all or reader.dropped["malformed"]):
+        causes = " ".join(reader.report()) or f"{path} has no records."
+        raise LehrError(f"no example is left. {causes}")
+    if read_all and path == entry.pairs:
+        reader.require_most()

@@ -43,7 +43,7 @@ _SCORED_IN_TRAINING = 256  # Examples of each source of media.
 def run(context: Context) -> dict[str, Any]:
     """Write the model, its tokenizer, its log and the checkpoints that it keeps."""
     config = TrainingConfig.model_validate(context.settings)
-    trainer = Trainer(context, config, _origin(context), f"phases.{context.spec.name}")
+    trainer = Trainer(context, config, _origin(context), f"phases.{context.spec.name}", config.model)
     model = trainer.model
     model.extend_context(config.context)  # A phase may train on longer sequences than its parent did.
     windows = training_windows(context, config)

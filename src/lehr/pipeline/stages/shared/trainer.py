@@ -14,12 +14,13 @@ import torch
 
 from lehr.data.tokens.tokenizer import Tokenizer, copy_tokenizer
 from lehr.disk import write_text
-from lehr.errors import LehrError
+from lehr.errors import about
 from lehr.model.language_model import LanguageModel
 from lehr.model.load_model import load_model, merged
 from lehr.model.lora import Lora, add_adapters
 from lehr.model.transformer import Transformer
 from lehr.params.methods import FineTune
+from lehr.params.model import Shape
 from lehr.params.optimizer import OptimizerSettings
 from lehr.params.training import LoraSettings, TrainingConfig
 from lehr.pipeline.context import Context
@@ -45,8 +46,13 @@ _HIGHEST_AUTO_RATE = 0.003
 class Trainer:
     """A stage's model, from its first weights to its folder. The stage calls `train`, and then `save`."""
 
-    def __init__(self, context: Context, settings: FineTune | TrainingConfig, origin: Path, key: str) -> None:
-        """`origin` has the tokenizer, and the weights unless the model is new. `key` is the entry in params.yaml."""
+    def __init__(
+        self, context: Context, settings: FineTune | TrainingConfig, origin: Path, key: str, shape: Shape | None = None
+    ) -> None:
+        """`origin` has the tokenizer, and the weights unless the model is a new one of some `shape`.
+
+        `key` is the entry in params.yaml.
+        """
         self.context = context
         self.settings = settings
         self.origin = origin
@@ -55,23 +61,15 @@ class Trainer:
         self.precision = choose_precision(context.runtime.precision, context.ranks.device)
         self.lora: Lora | None = None
         torch.manual_seed(settings.seed)
-        self.model = self._initial_model()
-
-    def _initial_model(self) -> LanguageModel:
-        if isinstance(self.settings, TrainingConfig) and self.settings.model:
-            return Transformer(self.settings.model, self.tokenizer.size)
-        precision = weight_precision(self.settings.lora is not None, self.precision, self.context.runtime)
-        return load_model(self.origin, DTYPES[precision])
+        dtype = DTYPES[weight_precision(settings.lora is not None, self.precision, context.runtime)]
+        self.model: LanguageModel = Transformer(shape, self.tokenizer.size) if shape else load_model(origin, dtype)
 
     def add_lora(self, settings: LoraSettings) -> None:
         """Freeze the model, and give it adapters. Its checkpoints then hold only those."""
-        alpha = settings.alpha or 2 * settings.rank
-        self.lora = Lora(settings.rank, alpha, settings.dropout, tuple(settings.targets), settings.adapt_embeddings)
+        self.lora = Lora(**dict(settings))
         torch.manual_seed(self.settings.seed)
-        try:
+        with about(f"params.yaml: {self.key}"):
             add_adapters(self.model, self.lora)
-        except LehrError as error:
-            raise LehrError(f"params.yaml: {self.key}: {error}") from None
 
     def tuning_rate(self, share: float = 1.0, capped: bool = True) -> float:
         """Return a share of the usual learning rate at which this model is fine-tuned."""
@@ -100,7 +98,7 @@ class Trainer:
             other_runs = context.stored_checkpoints()
             earlier = code.accepted(StoreContents(context.project).attempts(context.spec.id))
 
-        curve, marks = path.schedule(steps)
+        curve, marks = settings.schedule(steps)
         if self.lora:
             fields["build_optimizer"] = adapter_optimizer(curve.steps)
         elif self.moments() == "8bit":
