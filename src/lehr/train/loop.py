@@ -17,8 +17,8 @@ from lehr.console import Progress, duration, named_scores, say, short, warn
 from lehr.disk import digest
 from lehr.errors import LehrError
 from lehr.migrations.older_values import with_eval_size
+from lehr.model import devices
 from lehr.params.runtime import Runtime
-from lehr.train import utilisation
 from lehr.train.checkpoint.checkpointer import Checkpointer, RunFolders
 from lehr.train.checkpoint.on_disk import LOG, Checkpoint
 from lehr.train.checkpoint.timeline import Timeline
@@ -62,7 +62,7 @@ class Loop:
         self.log = self._new_log()
         self.pending: list[dict[str, Tensor]] = []
         """The figures, such as the loss, of each step that has no row in the log yet. They are still on the device."""
-        self.peak_flops = runtime.peak_flops or utilisation.peak_flops(ranks.device, self.stepper.precision)
+        self.peak_flops = runtime.peak_flops or devices.peak_flops(ranks.device, self.stepper.precision)
         self.pending_since = self.saved_at = time.perf_counter()
         self.checkpoint_seconds = 0.0
         self.warned_of_upturn = False
@@ -160,7 +160,7 @@ class Loop:
         # All figures leave the device in one copy. This is the one place where the host waits for it.
         values = iter(torch.stack([value.float() for figures in self.pending for value in figures.values()]).tolist())
         seconds_per_step = (time.perf_counter() - self.pending_since) / len(self.pending)
-        memory = utilisation.peak_memory(self.ranks.device)
+        memory = devices.peak_memory(self.ranks.device)
         rows = []
         for step, names in enumerate(self.pending, self.step - len(self.pending) + 1):
             figures = {name: _finite(next(values)) for name in names}
@@ -311,7 +311,7 @@ class Loop:
             "mirror": mirror and {"uploads": mirror.uploads, "bytes": mirror.bytes, "complete": not mirror.failure},
             "runtime": {
                 "ranks": self.ranks.size,
-                "device": utilisation.device_name(self.ranks.device),
+                "device": devices.device_name(self.ranks.device),
                 "parallelism": self.runtime.parallelism if self.ranks.size > 1 else None,
                 "threads": torch.get_num_threads(),
                 "micro_batch": stepper.micro_batch,

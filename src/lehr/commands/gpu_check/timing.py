@@ -15,7 +15,7 @@ from lehr.commands.gpu_check.paths import SyntheticFeed, llama
 from lehr.commands.gpu_check.processes import Options, Result
 from lehr.commands.init import presets
 from lehr.errors import is_out_of_memory
-from lehr.model.devices import synchronize, total_memory
+from lehr.model.devices import device_name, peak_flops, peak_memory, synchronize, total_memory
 from lehr.model.language_model import Batch
 from lehr.model.profiles import profile_of
 from lehr.model.transformer import Transformer
@@ -26,7 +26,6 @@ from lehr.params.scaled_recipe import batch_tokens
 from lehr.train.job import Job
 from lehr.train.ranks import Ranks
 from lehr.train.step import DoesNotFit, Stepper
-from lehr.train.utilisation import device_name, peak_flops, peak_memory
 
 H100_GOALS = {"gpt2": 0.45, "multilingual": 0.5, "hybrid": 0.25, "ternary": 0.15}
 """The utilisation that lehr aims for."""

@@ -27,10 +27,9 @@ from lehr import hardware
 from lehr.commands.gpu_check import paths, study, timing
 from lehr.commands.gpu_check.command import TIMINGS
 from lehr.commands.gpu_check.processes import Options, Result, kill_tree
-from lehr.model.devices import claim, total_memory
+from lehr.model.devices import claim, device_name, total_memory
 from lehr.train.precision import choose_precision
 from lehr.train.ranks import tune_cpu
-from lehr.train.utilisation import device_name
 
 _MOST_THREADS = 8  # As a stage takes on a GPU.
 _LIBRARIES = ("triton", "transformers", "peft", "tokenizers", "numpy", "pydantic")

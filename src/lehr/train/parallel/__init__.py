@@ -1,2 +1,0 @@
-# FORWARD lehr.train
-# ruff: noqa
