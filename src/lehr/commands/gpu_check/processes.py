@@ -98,7 +98,7 @@ class Part:
                 stdout=log,
                 stderr=log,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | {"HF_HUB_OFFLINE": "1"},
+                env=os.environ | {"HF_HUB_OFFLINE": "1", "LEHR_CACHE": str(self.scratch / "cache")},
                 start_new_session=True,  # Ctrl-C is for the command, which then ends its workers.
             )
 

@@ -262,10 +262,8 @@ class Mirror:
         lacking = {}
         for part, checksum in checkpoint.log_parts.items():
             # A kill can tear an upload, so an earlier process's part is believed only once it has been read.
-            is_there = part.name in listing and (
-                part.name in self.intact_parts or self._fetch_part(part.name, checksum)
-            )
-            if not is_there:
+            is_listed = part.name in listing
+            if not (is_listed and (part.name in self.intact_parts or self._fetch_part(part.name, checksum))):
                 lacking[part.name] = part
         return lacking
 
