@@ -2,7 +2,7 @@
 
 Such a module holds a probe: a leaf tensor of any shape over a single stored zero. Autograd sums into its `grad` as it
 does for a parameter, so gradient accumulation, activation checkpointing and compiling need no special case, and a
-forward pass changes nothing. The rules that read probes are in `lehr.train.optim.probe_rules`.
+forward pass changes nothing. The rules that read probes are in `lehr.train.optim.rules`.
 """
 
 from typing import Any

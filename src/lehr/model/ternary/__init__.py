@@ -2,5 +2,5 @@
 
 Read `trits` first, for how they are packed into bytes. `layers` builds projections and embeddings on that, and
 `triton_kernels` works on the packed bytes on a GPU. The layers have no parameters: their gradients go to a probe
-(`lehr.model.probe`), from which `lehr.train.optim.ternary_rule` moves the trits.
+(`lehr.model.probe`), from which `lehr.train.optim.ternary` moves the trits.
 """

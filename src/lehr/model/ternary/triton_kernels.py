@@ -73,7 +73,7 @@ def packed_product(
 
 @triton.jit
 def _update(packed, counters, votes, noise, count, threshold, BYTES: tl.constexpr):
-    # This is `ternary_rule.count_votes` for BYTES bytes of one matrix of a stack. A matrix has `count` weights.
+    # This is `optim.ternary.count_votes` for BYTES bytes of one matrix of a stack. A matrix has `count` weights.
     matrix = tl.program_id(1).to(tl.int64)
     packed += matrix * ((count + 4) // 5)
     counters += matrix * count
