@@ -4,7 +4,7 @@
 # `plan` writes one spec file a stage, and each stage depends on its own. So a change to params.yaml reruns only
 # the stages whose specs it changes.
 #
-# lehr keeps its stages here up to date, until you change one of them. You can add your own.
+# `lehr init --update` renews lehr's stages here, unless you have changed one of them. You can add your own.
 vars:
   # Any section may be missing from params.yaml. This file gives each a default, and says why it has such a name.
   - workflow/delete-the-empty-section-from-params.yaml
@@ -20,7 +20,7 @@ stages:
     outs:
       - .plan/specs
     meta:
-      checksum: 813199a2c3e5ed28ae6ff308545c2565
+      checksum: cd7aa3cacc1a3a4b5f74f6312844a543
 
   source:
     foreach: ${sources}
@@ -40,32 +40,6 @@ stages:
         - results/sources
       outs:
         - results/gates/tokenizers/${key}
-
-  mixture_gate:
-    foreach: ${runs}
-    do:
-      cmd: ${env} python -m lehr.stage gates/models/${key}
-      deps:
-        - .plan/specs/gates/models/${key}.json
-        - results/codecs
-        - results/sources
-        - results/tokenizers
-        - results/shards
-      outs:
-        - results/gates/models/${key}
-
-  phase_gate:
-    foreach: ${phases}
-    do:
-      cmd: ${env} python -m lehr.stage gates/models/${key}
-      deps:
-        - .plan/specs/gates/models/${key}.json
-        - results/codecs
-        - results/sources
-        - results/tokenizers
-        - results/shards
-      outs:
-        - results/gates/models/${key}
 
   tokenizer:
     foreach: ${tokenizers}
@@ -123,6 +97,32 @@ stages:
         - results/sources
       outs:
         - results/codecs/${item}
+
+  mixture_gate:
+    foreach: ${runs}
+    do:
+      cmd: ${env} python -m lehr.stage gates/models/${key}
+      deps:
+        - .plan/specs/gates/models/${key}.json
+        - results/codecs
+        - results/sources
+        - results/tokenizers
+        - results/shards
+      outs:
+        - results/gates/models/${key}
+
+  phase_gate:
+    foreach: ${phases}
+    do:
+      cmd: ${env} python -m lehr.stage gates/models/${key}
+      deps:
+        - .plan/specs/gates/models/${key}.json
+        - results/codecs
+        - results/sources
+        - results/tokenizers
+        - results/shards
+      outs:
+        - results/gates/models/${key}
 
   pretrain:
     foreach: ${runs}

@@ -130,19 +130,21 @@ class Sandbox:
         subprocess.run(["cp", "-a", self.root, root], check=True)
         return Sandbox(root, self.params, fill=False)
 
-    def standings(self):
+    def statuses(self):
         return check(self.project)[1]
+
+    standings = statuses
 
     def build(self, *targets):
         """Run the stale stages that the targets need, or all of them, and return those that did real work."""
         # No DVC has read dvc.yaml here, and checking it would take a tenth of the time.
-        with contextlib.chdir(self.root), mock.patch("lehr.pipeline.engines.require_fit"):
-            standings, before = plan_for_dvc(self.project), self.builds()
-            wanted = set(targets or standings)
-            for stage in reversed(standings):
-                wanted |= {need.stage for need in standings[stage].spec.needs.values() if stage in wanted}
-            for stage, standing in standings.items():
-                if stage in wanted and not standing.published:
+        with contextlib.chdir(self.root), mock.patch("lehr.pipeline.engines.dvc_problems", return_value=[]):
+            statuses, before = plan_for_dvc(self.project), self.builds()
+            wanted = set(targets or statuses)
+            for stage in reversed(statuses):
+                wanted |= {need.stage for need in statuses[stage].spec.needs.values() if stage in wanted}
+            for stage, status in statuses.items():
+                if stage in wanted and not status.published:
                     run_stage(self.project, stage)
         return self.built_since(before)
 

@@ -3,9 +3,9 @@
 # so the name gives the cure.
 sources: {}
 tokenizers: {}
+pretrained: {}
 runs: {}
 phases: {}
-pretrained: {}
 cooldowns: {}
 sft: {}
 dpo: {}

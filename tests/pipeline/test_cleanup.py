@@ -74,7 +74,7 @@ def test_in_a_terminal_gc_asks(with_removed_run):
 def test_gc_keeps_what_a_renamed_run_can_reuse(trained):
     trained.params["runs"] = {"little": trained.params["runs"]["small"]}
     collect_garbage(trained.set().project, unfinished=True, confirm=yes)
-    assert trained.standings()["models/little"].forecast.steps_left == 0
+    assert trained.statuses()["models/little"].forecast.steps_left == 0
 
 
 def test_gc_keeps_an_abandoned_half_trained_run_unless_told(half_trained):
@@ -97,7 +97,7 @@ def test_empty_records_block_nothing(half_trained):
     for record in half_trained.root.glob(".work/*/stage.json"):
         record.write_text("")
     assert collect_garbage(half_trained.project, confirm=yes)[0] == []
-    assert half_trained.standings()["models/small"].state == "resumable"
+    assert half_trained.statuses()["models/small"].state == "resumable"
     discard(half_trained.project, "small")
     discard(half_trained.project, "tokenizers/bpe")
     assert half_trained.build("models/small") == {"tokenizers/bpe", "models/small"}
@@ -125,7 +125,7 @@ def test_files_that_cannot_stay_are_saved_and_named(trained, capsys):
     assert (trained.root / "kept/exports/out/hf/tokenizer_config.json").read_text() == '{"edited": true}'
     assert (trained.root / "kept/exports/out/README.md").read_text() == "mine"
     assert "results/exports/out/README.md is saved as kept/exports/out/README.md" in capsys.readouterr().err
-    assert trained.standings()["models/small"].state == "cached"
+    assert trained.statuses()["models/small"].state == "cached"
 
 
 def test_a_users_file_is_saved_when_a_rebuild_needs_its_name(trained):

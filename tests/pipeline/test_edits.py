@@ -48,7 +48,7 @@ def steps(monkeypatch):
 
 
 def build_models(sandbox):
-    return sandbox.build(*[stage for stage in sandbox.standings() if stage.startswith("models/")])
+    return sandbox.build(*[stage for stage in sandbox.statuses() if stage.startswith("models/")])
 
 
 @pytest.fixture
@@ -64,7 +64,7 @@ def printed_plan(capsys):
 
 
 def small(sandbox):
-    return sandbox.standings()["models/small"]
+    return sandbox.statuses()["models/small"]
 
 
 RUN_BOOKKEEPING = {
@@ -99,7 +99,7 @@ def test_bookkeeping_changes_no_weight_and_so_retrains_nothing(sandbox, tmp_path
     weights = sandbox.weights()
     steps.clear()
     sandbox.set(runs={"small": RUN_BOOKKEEPING}, sft={"tuned": SFT_BOOKKEEPING})
-    statuses = sandbox.standings()
+    statuses = sandbox.statuses()
     assert {status.forecast.steps_left for status in statuses.values() if status.forecast} == {0}
     assert not any(status.restart for status in statuses.values())
     assert build_models(sandbox) == {"models/small", "models/cool", "models/tuned"}
@@ -153,7 +153,7 @@ def test_the_plan_gives_the_first_step_and_the_work_left(sandbox, printed_plan):
 
 def test_a_project_that_only_has_a_fine_tune_left_has_work_left(trained, printed_plan):
     trained.set(sft=FAMILY["sft"]).build("models/small")
-    guess = trained.standings()["models/tuned"].spec.estimate["flops"]
+    guess = trained.statuses()["models/tuned"].spec.estimate["flops"]
     assert f"Left to train: about {guess:.2g} FLOPs." in printed_plan(trained)
     trained.build("models/tuned")
     assert 0.5 < guess / trained.facts("models/tuned")["own_flops"] < 10  # The file's JSON counts as text.
@@ -192,14 +192,14 @@ def test_a_restart_is_announced_by_the_plan_and_by_the_stage(trained, capsys):
 def test_a_renamed_run_is_free_and_a_renamed_source_is_said_not_to_be(trained, steps):
     steps.clear()
     trained.params["runs"] = {"little": trained.params["runs"]["small"]}
-    status = trained.set().standings()["models/little"]
+    status = trained.set().statuses()["models/little"]
     assert (status.why, status.forecast.steps_left) == ("new, with checkpoints of models/small", 0)
     trained.build("models/little")
     assert steps == {}
 
     trained.params["sources"] = {"text": trained.params["sources"]["notes"]}
     trained.params["defaults"]["mixture"] = {"text": 1}
-    restart = trained.set(tokenizers={"bpe": {"train_on": ["text"]}}).standings()["models/little"].restart
+    restart = trained.set(tokenizers={"bpe": {"train_on": ["text"]}}).statuses()["models/little"].restart
     assert "mixture has text in place of notes" in restart
     assert "a renamed source gives other weights). So it starts from step 0, with 40 steps to train." in restart
 
@@ -231,14 +231,14 @@ def test_the_store_is_gone_through_once_for_a_whole_sweep(sandbox, monkeypatch):
     sandbox.set(sft={name: {"lr": 0.5} for name in sweep})
     keyed, real = [], TrainingPath.key.fget
     monkeypatch.setattr(TrainingPath, "key", property(lambda path: keyed.append(path) or real(path)))
-    sandbox.standings()
+    sandbox.statuses()
     assert len(keyed) == 2 * len(sweep)  # Once as it is stored, and once as it is planned.
 
 
 def test_an_export_names_its_model_card_as_the_reason(trained):
     trained.set(exports={"out": {"from": "small"}}).build("exports/out")
     trained.set(runs={"small": {"eval_every": 640}})
-    assert trained.standings()["exports/out"].why == "what its model card says changed"
+    assert trained.statuses()["exports/out"].why == "what its model card says changed"
 
 
 def random_edit(sandbox, pick):
@@ -288,7 +288,7 @@ def test_the_forecast_of_random_edits_is_what_then_happens(sandbox, steps, capsy
     sandbox.set(**FAMILY, runs={"small": {"tokens": 2560, "checkpoint_every": 512}})
     certain = 0
     for _ in range(10):
-        every = sandbox.standings()
+        every = sandbox.statuses()
         statuses = {stage: status for stage, status in every.items() if stage.startswith("models/")}
         data_is_built = every["shards/bpe/notes"].state == "cached"
         steps.clear()

@@ -127,7 +127,7 @@ def test_snakemakes_results_reach_a_clone_through_dvc_and_nothing_is_trained_aga
     clone = Sandbox(tmp_path / "clone", origin.params, fill=False)
     assert not (clone.root / "data").exists()
     with pytest.raises(LehrError, match="`dvc repro`"):
-        clone.standings()
+        clone.statuses()
 
     before = origin.builds()
     origin.dvc("repro")
@@ -137,7 +137,7 @@ def test_snakemakes_results_reach_a_clone_through_dvc_and_nothing_is_trained_aga
     clone.run("git", "checkout", "--quiet", ".")
     clone.run("git", "pull", "--quiet")
     with pytest.raises(LehrError) as error:
-        clone.standings()
+        clone.statuses()
     assert "`dvc pull`" in str(error.value) and "`dvc repro`" not in str(error.value)
     clone.dvc("pull")
     assert IDLE in clone.snakemake()
@@ -178,7 +178,7 @@ def kill_while_training(sandbox, command):
     job.wait()
     stalled.unlink()
     # The rank has a session of its own. It notices a moment later that its launcher is gone, and frees the lock.
-    with sandbox.standings()["models/small"].entry.locked():
+    with sandbox.statuses()["models/small"].entry.locked():
         pass
 
 
@@ -188,7 +188,7 @@ def test_a_run_that_is_killed_under_each_engine_resumes_to_the_same_bits(sandbox
     snakemake, dvc = ("snakemake", "--cores", "all"), ("dvc", "repro", "pretrain")
     for command in (dvc, snakemake, snakemake):
         kill_while_training(sandbox, command)
-        assert sandbox.standings()["models/small"].state == "resumable"
+        assert sandbox.statuses()["models/small"].state == "resumable"
     assert "resuming from step 36 of 40" in sandbox.run(*dvc)  # Each killed attempt finished 12 saves, one a step.
     assert sandbox.weights() == trained.weights()
     assert [(row["step"], row["loss"]) for row in sandbox.rows("small")] == [

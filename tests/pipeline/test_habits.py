@@ -43,7 +43,7 @@ def test_the_files_that_users_want_are_targets(sandbox):
     assert "Dashboard:" not in sandbox.set(exports={"out": {"dtype": "fp16"}}).snakemake(targets[1])
     assert "Dashboard:" in sandbox.snakemake(*targets)
     assert len((sandbox.root / targets[1]).read_bytes()) < len(before)
-    assert all(status.published for status in sandbox.standings().values())
+    assert all(status.published for status in sandbox.statuses().values())
 
 
 @pytest.mark.slow
@@ -86,7 +86,7 @@ def test_an_empty_section_is_explained(sandbox):
 
 def test_from_has_one_spelling(sandbox):
     with pytest.raises(LehrError, match=r"cooldowns\.cool\.origin: unknown setting\. Did you mean 'from'"):
-        sandbox.set(cooldowns={"cool": {"origin": "small", "tokens": 512}}).standings()
+        sandbox.set(cooldowns={"cool": {"origin": "small", "tokens": 512}}).statuses()
 
 
 def test_a_phase_on_short_sequences_leaves_a_download_its_context(sandbox):
@@ -97,9 +97,9 @@ def test_a_phase_on_short_sequences_leaves_a_download_its_context(sandbox):
         phases={"more": {"from": "base", "batch_tokens": 2048}},
         sft={"tuned": {"from": "more", "pairs": "data/pairs.jsonl", "max_length": 8192}},
     )
-    assert sandbox.standings()["models/more"].spec.settings["context"] == 2048
+    assert sandbox.statuses()["models/more"].spec.settings["context"] == 2048
     with pytest.raises(LehrError, match="above the context of more, 32,768 tokens"):
-        sandbox.set(sft={"tuned": {"max_length": 40_000}}).standings()
+        sandbox.set(sft={"tuned": {"max_length": 40_000}}).statuses()
 
 
 # With its limit on a file's size, a process gets an error from every write that passes it, as on a full disk.
@@ -129,7 +129,7 @@ def test_a_full_disk_is_a_plain_message_in_every_stage(sandbox):
     for stage in stages:  # With this setting, what other code built is built again.
         launch = sandbox.project.launch_file(stage)
         launch.write_text(launch.read_text().replace('"keep"', '"rerun"').replace('"hash": "', '"hash": "new'))
-    sandbox.standings()
+    sandbox.statuses()
     printed = sandbox.run(sys.executable, "-c", FULL_DISK, *stages, PYTHONDONTWRITEBYTECODE="1")
     assert "Traceback" not in printed
     assert printed.endswith(f"{[2] * len(stages)}\n")

@@ -42,7 +42,7 @@ def test_another_engine_and_gc_do_not_reach_a_running_stage(sandbox, tmp_path, m
     assert tokenizer_of(sandbox, "models/small") == tokenizer_of(undisturbed, "tokenizers/bpe")
     assert tokenizer_of(sandbox, "models/small") != tokenizer_of(sandbox, "tokenizers/bpe")
     assert sandbox.weights() == undisturbed.weights()
-    assert sandbox.standings()["models/small"].state == "to run"
+    assert sandbox.statuses()["models/small"].state == "to run"
     sandbox.params = params
     assert sandbox.set().build("models/small") == set()
     assert discard(sandbox.project, "bpe") == "tokenizers/bpe"
@@ -55,14 +55,14 @@ def test_a_stage_that_starts_late_reads_what_its_gate_recorded(sandbox):
     with contextlib.chdir(sandbox.root):
         run_stage(sandbox.project, "models/small")
     assert tokenizer_of(sandbox, "models/small") == planned_on
-    assert sandbox.standings()["models/small"].state == "to run"
+    assert sandbox.statuses()["models/small"].state == "to run"
 
 
 @pytest.mark.parametrize("section", ["cooldowns", "phases"])
 def test_a_model_never_goes_on_with_the_shards_of_another_tokenizer(trained, section):
     trained.set(**{section: {"later": {"from": "small", "tokens": 512}}}).build("models/small")
     trained.set(tokenizers=OTHER_TOKENIZER)
-    trained.build(*[stage for stage in trained.standings() if stage.startswith("gates/models")])
+    trained.build(*[stage for stage in trained.statuses() if stage.startswith("gates/models")])
     with contextlib.chdir(trained.root), pytest.raises(LehrError, match=r"has been replaced.*Run the pipeline again"):
         run_stage(trained.project, "models/later")
 
@@ -73,7 +73,7 @@ def test_a_pulled_result_is_read_though_the_store_has_other_bits_for_its_fingerp
     manifest.unlink()
     manifest.write_text(json.dumps(pulled))
     trained.set(exports={"out": {"from": "small"}}).build("exports/out")
-    assert trained.standings()["exports/out"].state == "cached"
+    assert trained.statuses()["exports/out"].state == "cached"
 
 
 def test_a_file_that_is_edited_while_it_is_read_is_an_error(sandbox):

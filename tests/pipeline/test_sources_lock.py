@@ -26,8 +26,8 @@ def test_planning_an_edit_and_undoing_it_leaves_everything_cached(sandbox):
     sandbox.set(sources={"notes": {"validation": "5KB"}}).build("sources/notes")
     write_notes(sandbox, 400)  # A share measured now would differ.
     sandbox.build("sources/notes")
-    sandbox.set(sources={"notes": {"validation": "9KB"}}).standings()
-    assert sandbox.set(sources={"notes": {"validation": "5KB"}}).standings()["sources/notes"].state == "cached"
+    sandbox.set(sources={"notes": {"validation": "9KB"}}).statuses()
+    assert sandbox.set(sources={"notes": {"validation": "5KB"}}).statuses()["sources/notes"].state == "cached"
 
 
 def test_a_held_out_size_stays_that_size_when_max_bytes_changes(sandbox):
@@ -46,9 +46,9 @@ def test_a_share_that_the_first_release_locked_stands_for_the_max_bytes_that_it_
     lock["paths"][name.partition(", within")[0]] = {"share": lock["paths"].pop(name)["share"]}
     for first_edit in ("20KB", "400KB"):
         lock_file.write_text(json.dumps(lock | {"format": 1}))
-        planned = sandbox.set(sources={"notes": {"max_bytes": first_edit}}).standings()["sources/notes"].spec
+        planned = sandbox.set(sources={"notes": {"max_bytes": first_edit}}).statuses()["sources/notes"].spec
         assert (planned.settings["validation"] < 0.05) == (first_edit == "400KB")
-        assert sandbox.set(sources={"notes": {"max_bytes": "20KB"}}).standings()["sources/notes"].state == "cached"
+        assert sandbox.set(sources={"notes": {"max_bytes": "20KB"}}).statuses()["sources/notes"].state == "cached"
 
 
 def test_a_dangling_link_is_an_error_and_hides_no_new_file(sandbox):
@@ -57,7 +57,7 @@ def test_a_dangling_link_is_an_error_and_hides_no_new_file(sandbox):
     write_jsonl(sandbox.root / "texts/b.jsonl", [{"text": text} for text in stories(50, seed=1)])
     (sandbox.root / "texts/c.jsonl").symlink_to("nowhere")
     with pytest.raises(LehrError, match=r"sources\.notes\.path: .*c\.jsonl cannot be read"):
-        sandbox.standings()
+        sandbox.statuses()
 
 
 def test_an_edit_is_noticed_on_a_full_disk(sandbox, monkeypatch):

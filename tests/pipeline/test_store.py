@@ -46,13 +46,13 @@ def test_touching_a_file_changes_nothing_and_editing_it_does(trained):
     (trained.root / "data/notes.jsonl").touch()
     assert trained.build("models/small") == set()
     write_jsonl(trained.root / "data/notes.jsonl", [{"text": text} for text in stories(200, seed=9)])
-    assert trained.standings()["sources/notes"].why == "the files of sources.notes.path changed"
+    assert trained.statuses()["sources/notes"].why == "the files of sources.notes.path changed"
     assert models(trained.build("models/small")) == {"small"}
 
 
 def test_the_plan_says_which_setting_changed(trained):
     trained.set(runs={"small": {"optimizer": {"lr": 0.01}}})
-    assert trained.standings()["models/small"].why == "optimizer.lr changed"
+    assert trained.statuses()["models/small"].why == "optimizer.lr changed"
     printed = trained.lehr("plan")
     assert "optimizer.lr changed" in printed
     assert "5,120" in printed
@@ -65,7 +65,7 @@ def test_a_deleted_result_comes_back_from_the_store_and_a_damaged_one_is_rebuilt
     with (trained.results / "models/small/model.safetensors").open("r+b") as file:  # This damages the store's too.
         file.seek(-4, 2)
         file.write(b"oops")
-    assert trained.standings()["models/small"].why == "files damaged"
+    assert trained.statuses()["models/small"].why == "files damaged"
     trained.build("models/small")
     assert trained.weights() == original
 
@@ -73,9 +73,9 @@ def test_a_deleted_result_comes_back_from_the_store_and_a_damaged_one_is_rebuilt
 def test_missing_raw_files_matter_only_to_a_stage_that_must_run(sandbox):
     sandbox.build("sources/notes")
     (sandbox.root / "data/notes.jsonl").unlink()
-    assert sandbox.standings()["sources/notes"].state == "cached"
+    assert sandbox.statuses()["sources/notes"].state == "cached"
     with pytest.raises(LehrError, match=r"sources\.notes\.path: .*dvc pull"):
-        sandbox.set(sources={"notes": {"validation": 0.2}}).standings()
+        sandbox.set(sources={"notes": {"validation": 0.2}}).statuses()
 
 
 @pytest.mark.parametrize(
@@ -85,16 +85,16 @@ def test_edited_code_reruns_only_where_that_is_the_policy(trained, edit_code, ch
     edit_code(checkout)
     trained.set(runtime={"on_code_change": policy})
     assert trained.build("models/small") == ({"models/small"} if retrains else set())
-    assert trained.standings()["models/small"].other_code != retrains
+    assert trained.statuses()["models/small"].other_code != retrains
 
 
 def test_a_half_trained_run_never_restarts_unasked(half_trained, edit_code):
-    assert half_trained.standings()["models/small"].state == "resumable"
+    assert half_trained.statuses()["models/small"].state == "resumable"
     edit_code(checkout=True)
     with pytest.raises(LehrError, match=r"half trained.*on_code_change: keep.*lehr discard"):
-        half_trained.standings()
-    assert half_trained.set(runtime={"on_code_change": "keep"}).standings()["models/small"].state == "resumable"
-    assert half_trained.set(runtime={"on_code_change": "rerun"}).standings()["models/small"].state == "to run"
+        half_trained.statuses()
+    assert half_trained.set(runtime={"on_code_change": "keep"}).statuses()["models/small"].state == "resumable"
+    assert half_trained.set(runtime={"on_code_change": "rerun"}).statuses()["models/small"].state == "to run"
 
 
 def test_the_code_hash_follows_imports_and_ignores_comments(tmp_path, monkeypatch):
@@ -136,7 +136,7 @@ def test_a_newer_manifest_format_is_refused(sandbox):
     manifest = sandbox.results / "sources/notes/manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
     with pytest.raises(LehrError, match=r"format 99.*Upgrade lehr"):
-        sandbox.standings()
+        sandbox.statuses()
 
 
 def test_a_lock_excludes_and_a_file_system_without_locks_is_named(tmp_path, monkeypatch):

@@ -7,9 +7,8 @@ from lehr.commands.init import init_project, update_project
 from lehr.errors import LehrError
 from lehr.params.load import read_yaml
 from lehr.pipeline import dvc_file
-from lehr.pipeline.dvc_file import dvc_problems, stages_from_table, state_of, write_dvc_file
+from lehr.pipeline.dvc_file import dvc_problems, lehrs_stages, stages_from_table, write_dvc_file
 from lehr.pipeline.engines import check, plan_for_dvc
-from lehr.pipeline.project import Project
 
 SFT = {"tuned": {"from": "small", "pairs": "data/pairs.jsonl"}}
 OWN_RULES = """
@@ -27,7 +26,7 @@ def outdated(sandbox, monkeypatch):
     """A project whose dvc.yaml is from a release without `sft`, and has a stage of the owner's."""
     (sandbox.root / "dvc.yaml").unlink()
     with monkeypatch.context() as patch:
-        patch.setattr(dvc_file, "RULES", {name: rule for name, rule in dvc_file.RULES.items() if name != "sft"})
+        patch.setattr(dvc_file, "LOOPS", {name: loop for name, loop in dvc_file.LOOPS.items() if name != "sft"})
         write_dvc_file(sandbox.root)
     text = (sandbox.root / "dvc.yaml").read_text()
     (sandbox.root / "dvc.yaml").write_text(text.replace("\nmetrics:", "  mine:\n    cmd: touch mine.txt\n\nmetrics:"))
@@ -35,25 +34,32 @@ def outdated(sandbox, monkeypatch):
 
 
 def test_the_checkouts_dvc_file_is_current():
-    assert state_of(REPOSITORY) == "current", "run `lehr init --update`"
+    assert lehrs_stages(REPOSITORY) == stages_from_table(), "run `lehr init --update`"
 
 
-def test_an_outdated_dvc_file_is_written_anew_before_any_work(outdated):
+def test_an_outdated_dvc_file_stops_dvc_before_any_work_until_it_is_updated(outdated):
     (problem,) = dvc_problems(outdated.project, check(outdated.project)[0].params)
     assert "models/tuned" in problem
-    with pytest.raises(LehrError, match=r"dvc\.yaml.*again"):
+    with pytest.raises(LehrError, match=r"models/tuned.*`lehr init --update`"):
         plan_for_dvc(outdated.project)
     assert not outdated.project.spec_file("report").exists()
+    update_project(outdated.root)
     assert read_yaml(outdated.root / "dvc.yaml")["stages"] == stages_from_table() | {"mine": {"cmd": "touch mine.txt"}}
     plan_for_dvc(outdated.project)
 
 
-def test_an_experiments_copy_asks_for_the_update_of_its_origin(outdated, tmp_path):
-    (tmp_path / ".dvc").mkdir()
-    copy = outdated.root.rename(tmp_path / ".dvc/copy")
-    (copy / "data").rename(tmp_path / "data")
-    with pytest.raises(LehrError, match="`lehr init --update`"):
-        plan_for_dvc(Project(copy, tmp_path / ".work"))
+def test_a_note_on_one_of_lehrs_stages_is_an_edit(outdated):
+    file = outdated.root / "dvc.yaml"
+    file.write_text(file.read_text().replace("  report:\n", "  report:\n    meta: {owner: me}\n"))
+    update_project(outdated.root)
+    assert lehrs_stages(outdated.root)["report"]["meta"] == {"owner": "me"}
+
+
+def test_a_line_that_the_owner_has_deleted_does_not_come_back(sandbox):
+    file = sandbox.root / ".gitignore"
+    file.write_text(file.read_text().replace("/*.html\n", ""))
+    update_project(sandbox.root)
+    assert "/*.html" not in file.read_text()
 
 
 def test_an_edited_dvc_file_is_left_alone_and_runs_what_it_can(outdated):
@@ -78,7 +84,6 @@ def test_a_project_has_rules_of_its_own_only_if_asked(sandbox, tmp_path):
     copy = sandbox.root / rules
     copy.write_text(copy.read_text().replace("logs/report.log", "logs/mine.log"))
     update_project(sandbox.root, force=True)
-    with pytest.raises(LehrError, match="own rules"):
-        update_project(sandbox.root, copy_rules=True)
+    update_project(sandbox.root, copy_rules=True)
     jobs = sandbox.snakemake("--dry-run", "--quiet", "host")
     assert "logs/mine.log" in jobs and "Training in my own way" in jobs

@@ -86,7 +86,7 @@ def test_the_released_copies_run_under_both_engines_and_retrain_only_what_is_wro
 @pytest.mark.slow
 def test_the_released_copies_can_run_every_setting_of_their_release(released):
     shutil.copyfile(STORED / "every-setting.yaml", released.root / "params.yaml")
-    planned = released.standings()
+    planned = released.statuses()
     jobs = released.snakemake("--dry-run", "--forceall", "--quiet", "host")
     commands = released.dvc("repro", "--dry", "--force")
     for stage in planned.keys() - {"report"}:
@@ -96,7 +96,7 @@ def test_the_released_copies_can_run_every_setting_of_their_release(released):
 
 def test_a_lacking_stage_stops_both_engines_before_any_work_and_the_update_adds_it(released):
     released.set(dpo=DPO)  # The first release had none.
-    released.standings()
+    released.statuses()
     before = released.builds()
     output = released.snakemake(ok=False)
     assert "models/liked" in output and "`lehr init --update`" in output and "Traceback" not in output
@@ -115,6 +115,7 @@ def test_a_lacking_stage_stops_both_engines_before_any_work_and_the_update_adds_
 def test_renamed_rules_and_stages_are_not_lacking(released_later):
     replace(released_later.root / "workflow/rules/tuning.smk", "as sft with", "as tune with")
     replace(released_later.root / "dvc.yaml", "  sft:\n", "  tune: &mine\n")
+    replace(released_later.root / "dvc.yaml", "${env} python -m lehr.launch", "${env} nice python -m lehr.launch")
     assert "rule tune:" in released_later.snakemake("--dry-run", "--quiet", "host")
     plan_for_dvc(released_later.project)
 
@@ -141,7 +142,10 @@ def test_the_owners_additions_settings_and_deletions_are_kept(released):
     (root / ".gitignore").write_bytes(gitignore.replace("\n", "\r\n").encode("cp1252"))  # As saved on Windows.
     (root / "workflow/rules/mine.smk").write_text("# Mine.\n")
     (root / "workflow/plots/lines.json").unlink()
-    replace(root / "dvc.yaml", "\nstages:\n", "  - mine: 1\n\nstages:\n  mine:\n    cmd: echo ${mine}  # Why.\n")
+    own_lines = ["  # What.", "  mine:", "    cmd: echo ${mine}  # Why.", "", "# Mine too.", "metrics:"]
+    replace(root / "dvc.yaml", "\nstages:\n", "  - mine: 1\n\nstages:\n")
+    replace(root / "dvc.yaml", "metrics:", "\n".join(own_lines))
+    replace(root / "dvc.yaml", "\n", "\r\n")
 
     report = update_project(root)
     assert profile.read_bytes() == own_profile and any("profiles/slurm/config.yaml" in line for line in report)
@@ -151,7 +155,9 @@ def test_the_owners_additions_settings_and_deletions_are_kept(released):
     assert not (root / "workflow/plots/lines.json").exists()
     written = read_yaml(root / "dvc.yaml")
     assert written["stages"] == stages_from_table() | {"mine": {"cmd": "echo ${mine}"}}
-    assert {"mine": 1} in written["vars"] and "# Why." in (root / "dvc.yaml").read_text()
+    assert {"mine": 1} in written["vars"]
+    content = (root / "dvc.yaml").read_bytes()
+    assert "\r\n".join(own_lines).encode() in content and content.count(b"\n") == content.count(b"\r\n")
 
 
 def test_edited_rules_and_stages_stay_until_the_update_is_forced_and_are_then_saved(released_later, sandbox):

@@ -30,7 +30,6 @@ class _Garbage:
     label: str
     trained: bool
     """Whether it holds a finished model that lehr trained."""
-    in_store: bool
 
 
 def discard(project: Project, name: str) -> str:
@@ -64,9 +63,8 @@ def discard(project: Project, name: str) -> str:
 
 def _stage_named(name: str, stages: list[str]) -> str:
     """Find the stage that a user means: by its id, by a model's name, or else by the end of its id."""
-    matches = [stage for stage in (name, f"models/{name}") if stage in stages]
-    if not matches:
-        matches = [stage for stage in stages if stage.endswith(f"/{name}")]
+    exact = [stage for stage in (name, f"models/{name}") if stage in stages]
+    matches = exact or [stage for stage in stages if stage.endswith(f"/{name}")]
     if not matches:
         raise LehrError(f"There is no stage '{name}'. {nearest(name, stages)}")
     return min(matches, key=lambda stage: stage.count("/"))
@@ -92,7 +90,7 @@ def collect_garbage(
 
     with store_lock(project):
         being_read = readers(project)
-        garbage = [each for each in garbage if not (each.in_store and _in_use(each.folder, being_read))]
+        garbage = [each for each in garbage if not (each.folder.name in being_read or is_held(each.folder / "lock"))]
         freed_bytes = _bytes_freed_by_deleting(each.folder for each in garbage)
         if not dry_run:
             _delete(project, garbage)
@@ -113,14 +111,13 @@ def collect_garbage(
 
 def _delete(project: Project, garbage: list[_Garbage]) -> None:
     for each in garbage:
-        if each.in_store:
-            lock = try_lock(each.folder / "lock")
-            if lock is not None:  # Or a stage has just begun to publish it, for which it needs no `store_lock`.
-                with lock:
-                    remove(each.folder)
-        else:
+        if each.folder.parent != project.work:
             keep_edited_files(project, each.stage)
             unpublish(project, each.stage)
+        # Without the lock, a stage has just begun to publish it, for which it needs no `store_lock`.
+        elif lock := try_lock(each.folder / "lock"):
+            with lock:
+                remove(each.folder)
 
 
 def _stale_entries(project: Project, statuses: dict[str, StageStatus], unfinished: bool) -> list[_Garbage]:
@@ -139,7 +136,7 @@ def _stale_entries(project: Project, statuses: dict[str, StageStatus], unfinishe
                 continue
             models = [attempt for attempt in attempts if attempt.artefact and _is_trained(attempt.artefact)]
             label = _describe(models[0]) if models else f"{stage} ({folder.name[:8]} in the store)"
-            stale.append(_Garbage(folder, stage, label, trained=bool(models), in_store=True))
+            stale.append(_Garbage(folder, stage, label, trained=bool(models)))
     return stale
 
 
@@ -152,7 +149,7 @@ def _stale_results(project: Project, statuses: dict[str, StageStatus]) -> list[_
         artefact = artefact_if_any(folder)
         # A copy that the user made names another stage in its manifest, and stays.
         if stage not in statuses and artefact and artefact.manifest.get("stage") == stage:
-            stale.append(_Garbage(folder, stage, f"results/{stage}", _is_trained(artefact), in_store=False))
+            stale.append(_Garbage(folder, stage, f"results/{stage}", _is_trained(artefact)))
     return stale
 
 
@@ -169,11 +166,6 @@ def _describe(attempt: Attempt) -> str:
     elif attempt.saved:
         details.append(f"unfinished, at step {attempt.last_step:,}")
     return f"{attempt.stage} ({', '.join(details)})"
-
-
-def _in_use(folder: Path, being_read: dict[str, str]) -> bool:
-    """Whether a running stage builds or reads a folder of the store."""
-    return is_held(folder / "lock") or folder.name in being_read
 
 
 def _bytes_freed_by_deleting(folders: Iterable[Path]) -> int:

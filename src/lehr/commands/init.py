@@ -13,7 +13,7 @@ from pathlib import Path
 from lehr.disk import remove, write_json
 from lehr.errors import LehrError, nearest
 from lehr.migrations.workflow_files import COPIED_RULES, RELEASED, STAMP, has_copied_rules, signature, with_todays_lines
-from lehr.pipeline.dvc_file import DEFAULTS_FILE, DVC_FILE, state_of, write_dvc_file
+from lehr.pipeline.dvc_file import DEFAULTS_FILE, DVC_FILE, are_edited, lehrs_stages, stages_from_table, write_dvc_file
 from lehr.pipeline.project import TEMPLATE, check_folder_name, in_checkout
 from lehr.pipeline.store import sources_lock
 from lehr.pipeline.store.publishing import back_up
@@ -63,13 +63,14 @@ def init_project(folder: Path, preset: str = "default", copy_rules: bool = False
     set_up_engines(folder, written)
 
 
-def _copy_rules(folder: Path) -> None:
-    """Have the Snakefile include a copy of the packaged rules."""
+def _copy_rules(folder: Path) -> str:
+    """Have the Snakefile include a copy of the packaged rules, and return a line that says so."""
     snakefile = (folder / "Snakefile").read_bytes() if (folder / "Snakefile").exists() else b""
     if b"include: PACKAGED_RULES" not in snakefile or (folder / _RULES).exists():
-        raise LehrError(f"{folder} has its own rules already, or no Snakefile that includes lehr's.")
+        return f"{_RULES}: not copied, since the project has rules of its own, or no Snakefile that includes lehr's"
     _write(folder / _RULES, original(_RULES).read_bytes())
     _write(folder / "Snakefile", snakefile.replace(b"include: PACKAGED_RULES", f'include: "{_RULES}"'.encode()))
+    return f"{_RULES}: added, and yours to edit"
 
 
 def _write(file: Path, content: bytes) -> None:
@@ -116,20 +117,21 @@ def update_project(folder: Path, copy_rules: bool = False, force: bool = False) 
         report += [*_update_rules(folder, force), *_update_copies(folder)]
         remove(folder / STAMP)
     if copy_rules:
-        _copy_rules(folder)
-        report.append(f"{_RULES}: added, and yours to edit")
+        report.append(_copy_rules(folder))
     if not report:
         return ["The workflow files are up to date."]
     return [*report, "This trains nothing again. See the changes with `git diff`, and commit them."]
 
 
 def _update_dvc_file(folder: Path, force: bool) -> Iterator[str]:
-    state = state_of(folder) if (folder / DVC_FILE).exists() else "deleted"
-    if state in ("outdated", "unmarked") or (force and state != "current"):
-        write_dvc_file(folder)
-        yield f"{DVC_FILE}: updated"
-    elif state == "edited":
+    if not (folder / DVC_FILE).exists() or (stages := lehrs_stages(folder)) == stages_from_table():
+        return
+    if are_edited(stages) and not force:
         yield f"{DVC_FILE}: stays as it is, since you have changed lehr's stages. {_FORCE_ADVICE}"
+        return
+    back_up(folder, DVC_FILE)
+    write_dvc_file(folder)
+    yield f"{DVC_FILE}: updated"
 
 
 def _update_rules(folder: Path, force: bool) -> Iterator[str]:

@@ -5,14 +5,23 @@ from typing import Any
 
 RELEASED = {
     "Snakefile": [(15, "faddd4552770f544"), (34, "e403383b108c2c04"), (30, "0d9114e3403da865")],
-    ".gitignore": [(17, "a96b426d3910b1cf"), (11, "d494d9e2b7e7af05"), (10, "7e2173ac7b330854")],
+    ".gitignore": [
+        (17, "9de4a696f18e5c11"),
+        (17, "a96b426d3910b1cf"),
+        (11, "d494d9e2b7e7af05"),
+        (10, "7e2173ac7b330854"),
+    ],
     "profiles/default/config.yaml": [(7, "f82cc2d1a6d5754b")],
     "profiles/slurm/config.yaml": [(12, "1940407fdcf4bbe2"), (12, "aa9f6ecf6dcb69cb")],
     "workflow/envs/lehr.yaml": [(10, "c021e7fbe2c44598")],
     "workflow/plots/lines.json": [(14, "0e1f639f9fa8af3d")],
     "workflow/plots/scatter.json": [(16, "4002406c08e39084")],
 }
-"""The `signature` of each version of each file that a project gets, today's first."""
+"""The `signature` of each version of each file that a project gets, today's first.
+
+A new version must change a line, and not only add some. Or a copy from which the owner has deleted the added lines
+would pass for the earlier version, and get them back.
+"""
 COPIED_RULES = {
     "workflow/rules/data.smk": [(85, "d488b5038719e00e"), (80, "d3018283d5b0cc3b")],
     "workflow/rules/training.smk": [(39, "6ebdc459975eebb0"), (36, "a33787fe1e834c69")],
@@ -22,7 +31,7 @@ COPIED_RULES = {
 """The same for the rules, of which every project had a copy."""
 STAMP = "workflow/stamp.json"
 """It held the text of those copies, for a merge."""
-DVC_CHECKSUMS = {"240bb7672a6d72f639a661fa886a5a3a", "11cc3c4df7d210cd0374080dfb01822b"}
+DVC_CHECKSUMS = {"a892bcc84d28552ce91f7621b080d8e3", "3b13b45ef8db77ec67d5bc0b3b7f2bde"}
 """Those of the stages in each dvc.yaml that did not record its own."""
 
 

@@ -1,14 +1,19 @@
 """What a stage's function is given."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lehr.pipeline.project import Project
-from lehr.pipeline.spec import Artefact, Spec
+from lehr.console import warn
+from lehr.errors import LehrError
+from lehr.pipeline.project import REPORT, Project
+from lehr.pipeline.spec import Artefact, Need, Spec
 from lehr.pipeline.store.contents import StoreContents
-from lehr.pipeline.store.entries import Code, Entry, behind_gate
+from lehr.pipeline.store.entries import Code, Entry, behind_gate, stored_copy
+from lehr.pipeline.store.locks import reading, store_lock
 
 if TYPE_CHECKING:  # The smallest stages do without pydantic and torch.
     from lehr.params.runtime import Runtime
@@ -63,7 +68,7 @@ class Context:
     @cached_property
     def gated(self) -> dict[str, Artefact]:
         """The artefacts that its gate recorded, by role."""
-        return behind_gate(self.project, self.need("gate"))
+        return behind_gate(self.project, self.need("gate")) if "gate" in self.spec.needs else {}
 
     def need(self, role: str) -> Artefact:
         """The artefact of a need."""
@@ -81,3 +86,32 @@ class Context:
         """List every folder of checkpoints in the store that a run may borrow from."""
         attempts = self.code.accepted(StoreContents(self.project).attempts_under("models/"))
         return [attempt.checkpoints for attempt in attempts if attempt.checkpoints.is_dir()]
+
+    @contextmanager
+    def holding_inputs(self) -> Iterator[None]:
+        """Point the stage at the store's copies of its inputs, which nothing deletes until the block ends."""
+        self._require_matching_inputs()
+        with ExitStack() as held:
+            with store_lock(self.project):
+                self.artefacts = {key: stored_copy(self.project, key, [each]) for key, each in self.artefacts.items()}
+                inputs = [*self.artefacts.values(), *self.gated.values()]
+                fingerprints = {artefact.manifest["fingerprint"] for artefact in inputs}
+                held.enter_context(reading(self.project, self.spec.id, fingerprints))
+            yield
+
+    def _require_matching_inputs(self) -> None:
+        """Stop if one of its needs was built on another version of one of the others."""
+        for stage, artefact in self.artefacts.items():
+            for role, values in artefact.manifest["spec"]["needs"].items():
+                need = Need(**values)
+                present = self.artefacts.get(need.stage)
+                if present is None or present.digest(need) == artefact.manifest["inputs"][role]:
+                    continue
+                message = (
+                    f"{self.spec.id}: {need.stage} has been replaced since {stage} was built on it, as happens when "
+                    "two commands run at once. Run the pipeline again."
+                )
+                if self.spec.id != REPORT:
+                    raise LehrError(message)
+                warn(message)  # Each result that the report quotes is still right in itself.
+                return

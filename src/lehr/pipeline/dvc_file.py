@@ -1,24 +1,22 @@
-"""dvc.yaml, which is written from the table of kinds.
+"""dvc.yaml, which `lehr init` and `lehr init --update` write from the table of kinds.
 
-DVC reads the file before lehr's first stage runs, so that stage cannot add to the pipeline that it is part of. If
-another release wrote the file, the stage writes it anew and stops. A file in which the owner has changed one of lehr's
-stages stays as it is, and runs for as long as it has the stages that params.yaml needs. A checksum tells the two apart.
+DVC reads the file before lehr's first stage runs, so lehr cannot add to it as it can to the Snakemake rules. A file
+from another release, or with the owner's edits, runs for as long as it has the stages that params.yaml needs.
 """
 
 import io
+import re
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, CommentedMap
 
 from lehr.disk import digest, write_text
-from lehr.errors import LehrError
 from lehr.migrations.workflow_files import DVC_CHECKSUMS, name_defaults_file
 from lehr.params.load import read_yaml
 from lehr.params.root import Params
-from lehr.pipeline.kinds import LOOPED_SECTIONS, RESULT_FOLDERS, RULES, Loop, Rule
+from lehr.pipeline.kinds import LOOPED_SECTIONS, LOOPS, RESULT_FOLDERS, RULES, Loop
 from lehr.pipeline.project import MANIFEST, REPORT_FOLDERS, VERSIONED_BY_GIT, Project
-from lehr.pipeline.store.publishing import back_up
 
 DVC_FILE = "dvc.yaml"
 DEFAULTS_FILE = "workflow/delete-the-empty-section-from-params.yaml"
@@ -31,7 +29,7 @@ _FRAME = f"""\
 # `plan` writes one spec file a stage, and each stage depends on its own. So a change to params.yaml reruns only
 # the stages whose specs it changes.
 #
-# lehr keeps its stages here up to date, until you change one of them. You can add your own.
+# `lehr init --update` renews lehr's stages here, unless you have changed one of them. You can add your own.
 vars:
   # Any section may be missing from params.yaml. This file gives each a default, and says why it has such a name.
   - {DEFAULTS_FILE}
@@ -57,6 +55,7 @@ _DEFAULTS_HEADER = """\
 # A section with nothing after its colon makes DVC stop before lehr can explain. DVC's message quotes this file's name,
 # so the name gives the cure.
 """
+_COMMENTED_KEY = re.compile(r"^(?P<comment>(?: *#.*\n+)+)(?P<key>(?:  )?[\w-]+:)", re.MULTILINE)
 Stages = dict[str, Any]
 
 
@@ -76,14 +75,14 @@ def stages_from_table() -> Stages:
             *({f"results/{name}": {"cache": False}} for name in VERSIONED_BY_GIT),
         ],
     }
-    loops = {loop.name or rule.name: _stage(rule, loop) for rule in RULES.values() for loop in rule.loops}
-    stages: Stages = {"plan": plan, **loops, "report": report}
-    plan["meta"] = {"checksum": _checksum(stages)}
+    stages: Stages = {"plan": plan, **{name: _stage(loop) for name, loop in LOOPS.items()}, "report": report}
+    plan["meta"] = {"checksum": digest(str(stages))}  # By this, a later release can tell whether they were edited.
     return stages
 
 
-def _stage(rule: Rule, loop: Loop) -> dict[str, Any]:
-    launcher = f"-m lehr.launch torchrun $(cat .plan/launch/{loop.id}.args) " if rule.takes == "torchrun" else ""
+def _stage(loop: Loop) -> dict[str, Any]:
+    uses_torchrun = RULES[loop.rule].takes == "torchrun"
+    launcher = f"-m lehr.launch torchrun $(cat .plan/launch/{loop.id}.args) " if uses_torchrun else ""
     body = {
         "cmd": f"${{env}} python {launcher}-m lehr.stage {loop.id}",
         "deps": [f".plan/specs/{loop.id}.json", *(f"results/{need}" for need in loop.needs)],
@@ -94,32 +93,32 @@ def _stage(rule: Rule, loop: Loop) -> dict[str, Any]:
     return {"foreach": f"${{{loop.over}}}" if isinstance(loop.over, str) else loop.over, "do": body}
 
 
-def _checksum(stages: Stages) -> str:
-    """Hash stages by their content, which `dvc stage add` leaves alone. `meta` is where the hash itself goes."""
-    return digest(str({name: {**(stage or {}), "meta": None} for name, stage in stages.items()}))
-
-
 def write_dvc_file(root: Path) -> None:
-    """Write dvc.yaml with today's stages. What else it has stays, and the earlier file is saved."""
+    """Write dvc.yaml with today's stages. What else it has stays, and so do its line ends."""
+    file = root / DVC_FILE
+    earlier = file.read_text(encoding="utf-8-sig") if file.exists() else ""
+    line_end = "\r\n" if earlier and b"\r\n" in file.read_bytes() else "\n"
     yaml = YAML()
     yaml.indent(mapping=2, sequence=4, offset=2)
     yaml.width = 1000  # A command stays on one line.
+    yaml.preserve_quotes = True
+    document = yaml.load(earlier) or yaml.load(_FRAME)
+    name_defaults_file(document.setdefault("vars", yaml.load(_FRAME)["vars"]), DEFAULTS_FILE)
+
     stages = CommentedMap(stages_from_table())
-    if (root / DVC_FILE).exists():
-        lehrs = _lehrs_stages(root)
-        document = yaml.load(root / DVC_FILE) or yaml.load(_FRAME)
-        back_up(root, DVC_FILE)
-        stages.update({name: stage for name, stage in (document.get("stages") or {}).items() if name not in lehrs})
-        name_defaults_file(document.setdefault("vars", yaml.load(_FRAME)["vars"]), DEFAULTS_FILE)
-    else:
-        document = yaml.load(_FRAME)
     for name in list(stages)[1:]:
         stages.yaml_set_comment_before_after_key(name, before="\n")
+    stages.update({name: stage for name, stage in (document.get("stages") or {}).items() if not _is_lehrs(name, stage)})
     document["stages"] = stages
-    text = io.StringIO()
-    yaml.dump(document, text)
+    stream = io.StringIO()
+    yaml.dump(document, stream)
+    text = stream.getvalue()
+    # ruamel.yaml ties a comment to the line before it, and so drops those that follow one of lehr's stages.
+    for comment, key in _COMMENTED_KEY.findall(earlier):
+        if comment.strip() not in text:
+            text = text.replace(f"\n{key}", f"\n\n{comment}{key}", 1)
     _add_defaults(root / DEFAULTS_FILE)
-    write_text(root / DVC_FILE, text.getvalue())
+    write_text(file, text.replace("\n", line_end))
 
 
 def _add_defaults(file: Path) -> None:
@@ -127,70 +126,49 @@ def _add_defaults(file: Path) -> None:
         write_text(file, _DEFAULTS_HEADER)
     present = read_yaml(file)
     lacking = [f"{section}: {{}}" for section in LOOPED_SECTIONS if section not in present]
-    write_text(file, "\n".join([*file.read_text(encoding="utf-8").splitlines(), *lacking, ""]))
+    if lacking:
+        write_text(file, "\n".join([*file.read_text(encoding="utf-8").splitlines(), *lacking, ""]))
 
 
-def _written_stages(root: Path) -> Stages:
-    return read_yaml(root / DVC_FILE, anchors=True).get("stages") or {}
+def lehrs_stages(root: Path) -> Stages:
+    """Return the stages of a project's dvc.yaml that are not the owner's own."""
+    stages = read_yaml(root / DVC_FILE, anchors=True).get("stages") or {}
+    return {name: stage for name, stage in stages.items() if _is_lehrs(name, stage)}
 
 
-def _lehrs_stages(root: Path) -> Stages:
-    """Return the stages of a project's dvc.yaml that are not the owner's own, even if they are renamed."""
-    names = stages_from_table().keys()
-    stages = _written_stages(root)
-    return {name: stage for name, stage in stages.items() if name in names or "-m lehr.stage " in str(stage)}
+def _is_lehrs(name: str, stage: Any) -> bool:
+    """Whether a stage has the name of one of lehr's or, as it may have been renamed, the command."""
+    return name in ("plan", *LOOPS, "report") or "-m lehr.stage " in str(stage)
 
 
-def state_of(root: Path) -> str:
-    """Say whether lehr's stages in dvc.yaml are `current`, `outdated`, `unmarked` (a release's copy) or `edited`."""
-    stages = _lehrs_stages(root)
-    checksum = _checksum(stages)
-    if checksum == _checksum(stages_from_table()):
-        return "current"
-    if (stages.get("plan") or {}).get("meta") == {"checksum": checksum}:
-        return "outdated"
-    return "unmarked" if checksum in DVC_CHECKSUMS else "edited"
-
-
-def require_fit(project: Project, params: Params) -> None:
-    """Stop DVC if the dvc.yaml that it has read is outdated, or lacks a stage. An outdated one is written anew."""
-    if not (project.root / DVC_FILE).is_file():
-        return
-    state = state_of(project.root)
-    if state == "outdated" and project.root != project.home:
-        raise LehrError("another release of lehr wrote dvc.yaml. Run `lehr init --update` in the project.")
-    if state == "outdated":
-        write_dvc_file(project.root)
-        raise LehrError("dvc.yaml was from another release of lehr, and has been updated. Run the same command again.")
-    problems = [] if state == "current" else _lacking_stages(project.root, params)
-    if problems:
-        raise LehrError("\n".join(problems))
+def are_edited(stages: Stages) -> bool:
+    """Whether the owner has changed lehr's stages. Their layout does not count, since `dvc stage add` changes that."""
+    plan = dict(stages.get("plan") or {})
+    recorded = plan.pop("meta", None)
+    checksum = digest(str(stages | {"plan": plan}))
+    return recorded != {"checksum": checksum} and checksum not in DVC_CHECKSUMS
 
 
 def dvc_problems(project: Project, params: Params) -> list[str]:
-    """Say what would stop DVC, though Snakemake may run."""
+    """Say what stops DVC, though Snakemake may run. For a stage that dvc.yaml lacks, DVC would fail only at the end."""
     if not (project.root / DVC_FILE).is_file():
         return []
+    stages = lehrs_stages(project.root)
     written = read_yaml(project.root / "params.yaml")
-    empty_sections = [
+    problems = [
         f"params.yaml: {section}: is empty, which DVC refuses. Delete the line, or write `{section}: {{}}`."
         for section in LOOPED_SECTIONS
-        if written.get(section, {}) is None
+        if written.get(section, {}) is None and f"${{{section}}}" in str(stages)
     ]
-    return _lacking_stages(project.root, params) + empty_sections
-
-
-def _lacking_stages(root: Path, params: Params) -> list[str]:
-    """A message for each of lehr's stages that params.yaml needs and dvc.yaml lacks. DVC would fail only at the end."""
-    written = _written_stages(root)
-    problems = []
-    for rule in RULES.values():
-        for loop in rule.loops:
-            name = loop.name or rule.name
-            if name in written or _stage(rule, loop) in written.values():  # It may have been renamed.
-                continue
-            entries = [list(getattr(params, section)) for section in loop.sections]
-            if all(entries):
-                stage = loop.id.replace("${key}", entries[0][0]) if entries else loop.id
-                problems.append(f"params.yaml needs the stage {stage}, and dvc.yaml has no `{name}`. {UPDATE_ADVICE}")
+    for name, loop in LOOPS.items():
+        entries = [list(getattr(params, section)) for section in loop.sections]
+        if all(entries) and name not in stages and not any(_runs(stage, loop) for stage in stages.values()):
+            stage = loop.id.replace("${key}", entries[0][0]) if entries else loop.id
+            problems.append(f"params.yaml needs the stage {stage}, and dvc.yaml has no `{name}`. {UPDATE_ADVICE}")
     return problems
+
+
+def _runs(stage: Any, loop: Loop) -> bool:
+    """Whether a stage does a loop's work, under any name and with any edits."""
+    parts = [f"-m lehr.stage {loop.id}", *(f"${{{section}}}" for section in loop.sections)]
+    return all(part in str(stage) for part in parts)

@@ -8,7 +8,7 @@ from lehr.console import say, warn
 from lehr.disk import files_under, remove, write_json, write_text
 from lehr.errors import LehrError
 from lehr.pipeline.changes import FIXED_FAULT
-from lehr.pipeline.dvc_file import require_fit
+from lehr.pipeline.dvc_file import dvc_problems
 from lehr.pipeline.forecast import NO_FULL_CHECKPOINT
 from lehr.pipeline.kinds import KINDS, RESULT_FOLDERS
 from lehr.pipeline.launch import torchrun_arguments
@@ -30,10 +30,8 @@ def check(project: Project, overrides: dict[str, Any] | None = None) -> tuple[Pl
     statuses = stage_statuses(project, plan)
     problems = []
     for stage, status in statuses.items():
-        if status.state == "cached":
-            continue
         for key in status.spec.files:
-            if key in plan.lock.absent:
+            if key in plan.lock.absent and status.state != "cached":
                 problems.append(
                     f"params.yaml: {key}: {plan.lock.absent[key]} {stage} is not built, so it needs these files. "
                     f"Put them back, or {_how_to_fetch(project, stage)}"
@@ -116,7 +114,7 @@ def write_plan(project: Project, plan: Plan, statuses: dict[str, StageStatus]) -
         triggers = {"code": None if code.policy == "keep" else code.hash, "discards": discards.get(stage, 0)}
         write_json(project.spec_file(stage), status.spec.essence() | triggers)
         hand_down_secrets(status.spec.settings)
-        _write_launch_files(project, plan, stage, status)
+        _write_launch_files(project, plan, status)
         if not status.published:
             keep_edited_files(project, stage)
     specs_folder = project.spec_file("any").parent
@@ -127,7 +125,7 @@ def write_plan(project: Project, plan: Plan, statuses: dict[str, StageStatus]) -
         (project.results / name).mkdir(parents=True, exist_ok=True)
 
 
-def _write_launch_files(project: Project, plan: Plan, stage: str, status: StageStatus) -> None:
+def _write_launch_files(project: Project, plan: Plan, status: StageStatus) -> None:
     """Write how a stage is to be run. No DVC stage depends on these files, so a change in them reruns nothing."""
     spec = status.spec
     runtime = spec.runtime or plan.params.runtime
@@ -145,15 +143,16 @@ def _write_launch_files(project: Project, plan: Plan, stage: str, status: StageS
     if spec.follow_up is not None:
         launch["follow_up"] = spec.follow_up
     launch["planned"] = time.time()  # Snakemake overlooks a newer input whose content is the same.
-    write_json(project.launch_file(stage), launch)
+    write_json(project.launch_file(spec.id), launch)
     if uses_torchrun:
-        write_text(project.launch_file(stage).with_suffix(".args"), torchrun_arguments(runtime) + "\n")
+        write_text(project.launch_file(spec.id).with_suffix(".args"), torchrun_arguments(runtime) + "\n")
 
 
 def plan_for_dvc(project: Project) -> dict[str, StageStatus]:
     """Check the plan, write it out, and return each stage's status. This is the first stage of dvc.yaml."""
     plan, statuses = check(project)
-    require_fit(project, plan.params)
+    if problems := dvc_problems(project, plan.params):
+        raise LehrError("\n".join(problems))
     tell(plan, statuses)
     tell_memory(statuses, on_cluster=False)
     write_plan(project, plan, statuses)

@@ -10,7 +10,8 @@ from lehr.disk import link
 from lehr.errors import LehrError, nearest
 from lehr.pipeline.project import Project
 from lehr.pipeline.spec import Artefact
-from lehr.pipeline.store.contents import StoreContents
+from lehr.pipeline.store.entries import stored_copy
+from lehr.pipeline.store.locks import store_lock
 
 # These are listed, since a pattern for any file would compete with a project's own rules that write into results/.
 REPORT_FILES = r"dashboard\.html|summary\.json|metrics\.json|curves\.csv|scaling\.(csv|md|tex)"
@@ -25,11 +26,8 @@ def relink(project: Project, stage: str, name: str) -> None:
     files = published.manifest["files"]
     if name not in files:
         raise LehrError(f"{stage} has no file {name}. {nearest(name, files)}")
-    for attempt in StoreContents(project).attempts(stage):
-        if attempt.artefact and attempt.artefact.manifest == published.manifest:
-            link(attempt.folder / name, published.folder / name)
-            return
-    raise LehrError(f"{stage} is not in the store. Run the pipeline again.")
+    with store_lock(project):
+        link(stored_copy(project, stage, [published]).folder / name, published.folder / name)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from typing import IO
 from lehr.console import say
 from lehr.errors import LehrError
 from lehr.params.runtime import Runtime
-from lehr.pipeline.store.locks import try_lock
+from lehr.pipeline.store.locks import try_lock, wait_for_lock
 
 LOOPBACK = {"localhost", "127.0.0.1"}
 
@@ -30,8 +30,7 @@ def lease_gpus(visible: Sequence[str], count: int, label: str, scope: str = "") 
     told = False
     while True:
         held: dict[str, IO[str]] = {}
-        # Jobs take turns to pick their GPUs. With `wait`, the lock is never None.
-        with try_lock(folder / "turn", wait=True):  # type: ignore[union-attr]
+        with wait_for_lock(folder / "turn"):  # Jobs take turns to pick their GPUs.
             for name in visible:
                 if len(held) >= count:
                     break

@@ -9,7 +9,7 @@ import os
 import platform
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
 from importlib import metadata
@@ -21,10 +21,9 @@ from lehr.console import say, warn
 from lehr.disk import read_json
 from lehr.errors import LehrError, is_out_of_memory
 from lehr.pipeline.context import Context
-from lehr.pipeline.project import MANIFEST, REPORT, Project
+from lehr.pipeline.project import MANIFEST, Project
 from lehr.pipeline.spec import FORMAT, Artefact, Spec, with_secrets
 from lehr.pipeline.store.contents import StoreContents, read_record
-from lehr.pipeline.store.entries import Entry, holding, mismatch
 from lehr.pipeline.store.publishing import publish
 
 if TYPE_CHECKING:
@@ -42,41 +41,47 @@ def run_stage(project: Project, stage: str) -> None:
     launch = _read_launch(project, stage)
     with ExitStack() as held:
         if launch["torchrun"] and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            context = _claim_together(project, stage, _join(launch, held), held)
-        else:
-            context = _claim_alone(project, stage, held)
+            context = _claim_on_leader(project, stage, _join(launch, held), held)
+        else:  # A lone process asks the store before it pays for importing torch.
+            context = _claim(project, stage, held)
         if context is None:
             return
-        manifest = _build(context)
+        manifest = _build(context, held)
         if context.joined is None or context.joined.leader:
             _publish(context, context.entry.commit(manifest))
 
 
 def publish_if_cached(project: Project, stage: str) -> bool:
     """Publish a stage's result if the store has it, and say whether it had."""
-    context, entry = locate(project, stage)
-    with entry.locked():
+    context = context_of(project, stage)
+    with context.entry.locked():
         return _published_from_store(context)
 
 
 def build_ahead(project: Project, stage: str) -> None:
     """Build a stage of one process into the store, for its own job to publish. results/ is that job's to write."""
-    context, entry = locate(project, stage)
-    with entry.locked(), ExitStack() as held:
-        if entry.finished(context.code) is None:
+    context = context_of(project, stage)
+    with context.entry.locked(), ExitStack() as held:
+        if context.entry.finished(context.code) is None:
             _begin(context, held)
-            context.joined = _join(context.launch, held)
-            entry.commit(_build(context))
-            entry.record(ahead=True)
+            context.entry.commit(_build(context, held))
+            context.entry.record(ahead=True)
 
 
-def locate(project: Project, stage: str) -> tuple[Context, Entry]:
-    """Return a planned stage, with its needs as results/ has them now, and its place in the store."""
+def context_of(project: Project, stage: str) -> Context:
+    """Return a planned stage, with its needs as results/ has them now."""
     launch = _read_launch(project, stage)
     spec = Spec.from_essence(with_secrets(project, read_json(project.spec_file(stage))))
-    artefacts = {need.stage: _published(project, need.stage) for need in spec.needs.values()}
-    context = Context(project, spec, artefacts, launch)
-    return context, context.entry
+    folders = {need.stage: project.folder(need.stage) for need in spec.needs.values()}
+    for need, folder in folders.items():
+        if not (folder / MANIFEST).exists():
+            raise LehrError(f"{need} is not built. Run `snakemake --cores all` or `dvc repro`, or `dvc pull`.")
+    return Context(project, spec, _artefacts(folders), launch)
+
+
+def locate(project: Project, stage: str) -> tuple[Context, None]:  # MOVED
+    """Stands in for `context_of`."""
+    return context_of(project, stage), None
 
 
 def _read_launch(project: Project, stage: str) -> dict[str, Any]:
@@ -86,36 +91,18 @@ def _read_launch(project: Project, stage: str) -> dict[str, Any]:
     return launch
 
 
-def _published(project: Project, stage: str) -> Artefact:
-    if not (project.folder(stage) / MANIFEST).exists():
-        raise LehrError(f"{stage} is not built. Run `snakemake --cores all` or `dvc repro`, or fetch it: `dvc pull`.")
-    return Artefact.at(project.folder(stage))
-
-
 def _claim(project: Project, stage: str, held: ExitStack) -> Context | None:
     """Lock a stage and its inputs, and make it ready for the work. Return None if the store had the result."""
-    context, entry = locate(project, stage)
-    held.enter_context(entry.locked())
+    context = context_of(project, stage)
+    held.enter_context(context.entry.locked())
     if _published_from_store(context):
         return None
     _begin(context, held)
     return context
 
 
-def _claim_alone(project: Project, stage: str, held: ExitStack) -> Context | None:
-    """A lone process asks the store before it pays for importing torch."""
-    context = _claim(project, stage, held)
-    if context and context.launch["torchrun"]:
-        context.joined = _join(context.launch, held)
-    elif context and "workload" in context.launch:  # Under torchrun, the launcher has made this check.
-        from lehr.pipeline.memory_limits import require_memory
-
-        require_memory(stage, context.launch)
-    return context
-
-
-def _claim_together(project: Project, stage: str, ranks: "Ranks", held: ExitStack) -> Context | None:
-    """One rank decides for all, since the plan or results/ could change between two ranks' looks at them."""
+def _claim_on_leader(project: Project, stage: str, ranks: "Ranks", held: ExitStack) -> Context | None:
+    """One rank claims for all, since the plan or results/ could change between two ranks' looks at them."""
 
     def claim_as_json() -> list[Any] | None:
         context = _claim(project, stage, held)
@@ -127,7 +114,8 @@ def _claim_together(project: Project, stage: str, ranks: "Ranks", held: ExitStac
     if claim is None:
         return None
     essence, launch, needs, gated = claim
-    context = Context(project, Spec.from_essence(with_secrets(project, essence)), _artefacts(needs), launch, ranks)
+    spec = Spec.from_essence(with_secrets(project, essence))
+    context = Context(project, spec, _artefacts(needs), launch, ranks)
     context.gated = _artefacts(gated)
     return context
 
@@ -136,7 +124,7 @@ def _folders(artefacts: dict[str, Artefact]) -> dict[str, str]:
     return {key: str(artefact.folder) for key, artefact in artefacts.items()}
 
 
-def _artefacts(folders: dict[str, str]) -> dict[str, Artefact]:
+def _artefacts(folders: Mapping[str, Path | str]) -> dict[str, Artefact]:
     return {key: Artefact.at(Path(folder)) for key, folder in folders.items()}
 
 
@@ -152,7 +140,7 @@ def _join(launch: dict[str, Any], held: ExitStack) -> "Ranks":
 
 def _begin(context: Context, held: ExitStack) -> None:
     """Hold a stage's inputs, warn if it will train steps again, and make its locked entry ready."""
-    held.enter_context(holding_inputs(context))
+    held.enter_context(context.holding_inputs())
     spec = context.spec
     # A mirror has the same run's checkpoints, or the stage stops.
     if context.launch["trains"] and not context.runtime.mirror:
@@ -163,31 +151,22 @@ def _begin(context: Context, held: ExitStack) -> None:
     context.entry.begin(context.code, spec, spec.inputs(context.artefacts))
 
 
-@contextmanager
-def holding_inputs(context: Context) -> Iterator[None]:
-    """Point a located stage at the store's copies of its inputs, which stay as they are until the block ends."""
-    problem = mismatch(context.artefacts)
-    if problem is not None:
-        message = f"{context.spec.id}: {problem}, as happens when two commands run at once. Run the pipeline again."
-        if context.spec.id != REPORT:
-            raise LehrError(message)
-        warn(message)  # Each result that the report quotes is still right in itself.
-    with holding(context.project, context.spec, context.artefacts) as (needs, gated):
-        context.artefacts = needs
-        context.gated = gated
-        yield
-
-
-def _build(context: Context) -> dict[str, Any]:
+def _build(context: Context, held: ExitStack) -> dict[str, Any]:
     """Do the stage's work, and return its manifest without the list of files."""
-    spec = context.spec
+    spec, launch = context.spec, context.launch
+    if launch["torchrun"]:
+        context.joined = context.joined or _join(launch, held)
+    elif "workload" in launch:  # Under torchrun, the launcher has made this check.
+        from lehr.pipeline.memory_limits import require_memory
+
+        require_memory(spec.id, launch)
     started = time.perf_counter()
     failed = _failed_model(context)
     if failed is not None:
         facts = {"status": "skipped", "reason": f"{failed.manifest['stage']} {failed.status}"}
     else:
         with lasting():
-            module = importlib.import_module(context.launch["module"])
+            module = importlib.import_module(launch["module"])
         with _explaining_out_of_memory(spec.id), _naming_plugins(context):
             facts = module.run(context)
     versions = {name: _version_of(name) for name in _LIBRARIES if name in sys.modules}

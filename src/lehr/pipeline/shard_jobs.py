@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from lehr.errors import LehrError, explaining_disk_errors
 from lehr.pipeline.project import Project
-from lehr.pipeline.runner import holding_inputs, locate
+from lehr.pipeline.runner import context_of
 from lehr.pipeline.stages import shards
 
 if TYPE_CHECKING:
@@ -35,9 +35,9 @@ def marks(standings: Mapping[str, "StageStatus"]) -> Callable[[Any], list[str]]:
 
 def run_job(project: Project, stage: str, job: int, jobs: int) -> None:
     """Tokenise one job's share, unless the store has the whole stage. `job` counts from 1."""
-    context, entry = locate(project, stage)
-    if entry.finished(context.code) is None:
-        with holding_inputs(context):
+    context = context_of(project, stage)
+    if context.entry.finished(context.code) is None:
+        with context.holding_inputs():
             shards.run(context, job - 1, jobs)
 
 

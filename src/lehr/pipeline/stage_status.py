@@ -74,10 +74,9 @@ def _look_up(project: Project, spec: Spec, code: Code, cached: dict[str, Artefac
     entry = Entry(project, spec.id, spec.fingerprint(cached))
     is_current = published is not None and published.manifest["fingerprint"] == entry.fingerprint
     if published and is_current and code.accepts(published.manifest["code"]):
-        return StageStatus(spec, code, "cached", "", published, True, entry)
-    stored = entry.finished(code)
-    if stored is not None:
-        return StageStatus(spec, code, "cached", "in the store", stored, False, entry)
+        return StageStatus(spec, code, "cached", artefact=published, published=True, entry=entry)
+    if stored := entry.finished(code):
+        return StageStatus(spec, code, "cached", "in the store", artefact=stored, entry=entry)
     if entry.resumable(code):
         return StageStatus(spec, code, "resumable", "has a checkpoint", entry=entry)
     return StageStatus(spec, code, "to run", "files damaged" if published is None else "the code changed", entry=entry)

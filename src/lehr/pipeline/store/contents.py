@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -138,8 +139,8 @@ class StoreContents:
     def attempts(self, stage: str) -> list[Attempt]:
         """List a stage's attempts, under any settings."""
         if stage not in self._attempts:
-            found = [_attempt(stage, work) for folder in self.folders.get(stage, []) for work in _work_in(folder)]
-            self._attempts[stage] = [attempt for attempt in found if attempt is not None]
+            folders = [work for entry in self.folders.get(stage, []) for work in _work_in(entry)]
+            self._attempts[stage] = list(_attempts(stage, folders))
         return self._attempts[stage]
 
     def results(self, stage: str) -> list[Artefact]:
@@ -155,7 +156,7 @@ def unfinished_work(project: Project) -> dict[str, Attempt]:
     """Return, for each stage that has one, the unfinished attempt that is running, or else the one that ran last."""
     found = {}
     for stage, entries in StoreContents(project).folders.items():
-        attempts = [_unfinished(stage, work) for entry in entries for work in entry.glob("partial")]
+        attempts = list(_attempts(stage, [work for entry in entries for work in entry.glob("partial")]))
         if attempts:
             found[stage] = max(attempts, key=lambda attempt: (attempt.running, attempt.last_written))
     return found
@@ -196,14 +197,11 @@ def _work_in(folder: Path) -> list[Path]:
 
 
 def _stage_of(folder: Path) -> str:
-    stage = read_record(folder).get("stage")
-    if stage is not None:
+    """Return the id of the stage that a folder belongs to. If its record is lost, a manifest may still say."""
+    if stage := read_record(folder).get("stage"):
         return stage
-    for work in _work_in(folder):
-        artefact = artefact_if_any(work)
-        if artefact is not None:
-            return artefact.manifest["stage"]
-    return UNKNOWN
+    results = filter(None, map(artefact_if_any, _work_in(folder)))
+    return next((result.manifest["stage"] for result in results), UNKNOWN)
 
 
 def _modified(path: Path) -> float:
@@ -212,16 +210,12 @@ def _modified(path: Path) -> float:
     return 0.0
 
 
-def _unfinished(stage: str, work: Path) -> Attempt:
-    record = read_record(work.parent)
-    return Attempt(work, stage, record.get("code", UNKNOWN), record.get("spec"), record.get("inputs", {}), None)
-
-
-def _attempt(stage: str, work: Path) -> Attempt | None:
-    if work.name == "partial":
-        return _unfinished(stage, work)
-    artefact = artefact_if_any(work)
-    if artefact is None:
-        return None
-    manifest = artefact.manifest
-    return Attempt(work, stage, manifest["code"], manifest["spec"], manifest["inputs"], artefact)
+def _attempts(stage: str, folders: Iterable[Path]) -> Iterator[Attempt]:
+    """Yield the attempt in each of some folders of work. A finished one whose manifest is torn does not count."""
+    for work in folders:
+        if work.name == "partial":
+            record = read_record(work.parent)
+            yield Attempt(work, stage, record.get("code", UNKNOWN), record.get("spec"), record.get("inputs", {}), None)
+        elif artefact := artefact_if_any(work):
+            manifest = artefact.manifest
+            yield Attempt(work, stage, manifest["code"], manifest["spec"], manifest["inputs"], artefact)

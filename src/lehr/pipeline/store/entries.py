@@ -11,8 +11,8 @@ A running stage reads its inputs from here too. results/ is no place to read fro
 second command, can replace anything there.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,10 +24,8 @@ from lehr.pipeline.project import MANIFEST, Project
 from lehr.pipeline.spec import FORMAT, Artefact, Need, Spec
 from lehr.pipeline.store.contents import RECORD, UNKNOWN, Attempt, StoreContents, artefact_if_any, read_record
 from lehr.pipeline.store.hashes import remembered
-from lehr.pipeline.store.locks import reading, store_lock, try_lock, wait_for_lock
+from lehr.pipeline.store.locks import try_lock, wait_for_lock
 from lehr.pipeline.store.publishing import keep_aside, link_artefact, unpublish
-
-Artefacts = dict[str, Artefact]
 
 
 @dataclass(frozen=True)
@@ -79,8 +77,7 @@ class Entry:
             return built.name == f"built-{code.hash}", built.stat().st_mtime
 
         for built in sorted(self.folder.glob("built-*"), key=preference, reverse=True):
-            artefact = self.verified(built, code)
-            if artefact is not None:
+            if artefact := self.verified(built, code):
                 return artefact
         return None
 
@@ -172,7 +169,7 @@ def keep_edited_files(project: Project, stage: str) -> None:
     published = artefact_if_any(project.folder(stage))
     if published is None:
         return
-    altered = Entry(project, stage, published.manifest["fingerprint"]).altered_files(published)
+    altered = Entry.of(project, published).altered_files(published)
     present = [name for name in altered if (published.folder / name).is_file()]
     if not present:
         return
@@ -183,40 +180,15 @@ def keep_edited_files(project: Project, stage: str) -> None:
     keep_aside(project, stage, edited, "it has been changed, and lehr will remove it")
 
 
-@contextmanager
-def holding(project: Project, spec: Spec, needs: Mapping[str, Artefact]) -> Iterator[tuple[Artefacts, Artefacts]]:
-    """Give the store's copies of a stage's needs, by stage, and of what its gate recorded, by role.
-
-    Nothing deletes them until the block ends.
-    """
-    with ExitStack() as held:
-        with store_lock(project):
-            stored = {stage: _stored_copy(project, stage, [artefact]) for stage, artefact in needs.items()}
-            gated = behind_gate(project, stored[spec.needs["gate"].stage]) if "gate" in spec.needs else {}
-            fingerprints = {artefact.manifest["fingerprint"] for artefact in (*stored.values(), *gated.values())}
-            held.enter_context(reading(project, spec.id, fingerprints))
-        yield stored, gated
-
-
-def behind_gate(project: Project, gate: Artefact) -> Artefacts:
+def behind_gate(project: Project, gate: Artefact) -> dict[str, Artefact]:
     """Find in the store the very results that a gate recorded, by role."""
     contents = StoreContents(project)
     found = {}
     for role, recorded in read_json(gate.folder / "inputs.json").items():
         need = Need(**gate.manifest["spec"]["needs"][role])
         candidates = (each for each in _versions(contents, need.stage) if each.digest(need) == recorded["digest"])
-        found[role] = _stored_copy(project, need.stage, candidates)
+        found[role] = stored_copy(project, need.stage, candidates)
     return found
-
-
-def mismatch(needs: Mapping[str, Artefact]) -> str | None:
-    """Say which of a stage's needs was built on another version of one of the others, if any was."""
-    for stage, artefact in needs.items():
-        for role, values in artefact.manifest["spec"]["needs"].items():
-            need = Need(**values)
-            if need.stage in needs and needs[need.stage].digest(need) != artefact.manifest["inputs"][role]:
-                return f"{need.stage} has been replaced since {stage} was built on it"
-    return None
 
 
 def _versions(contents: StoreContents, stage: str) -> Iterator[Artefact]:
@@ -227,8 +199,8 @@ def _versions(contents: StoreContents, stage: str) -> Iterator[Artefact]:
     yield from contents.results(stage)
 
 
-def _stored_copy(project: Project, stage: str, candidates: Iterable[Artefact]) -> Artefact:
-    """Return the store's copy of the first of some results that is intact."""
+def stored_copy(project: Project, stage: str, candidates: Iterable[Artefact]) -> Artefact:
+    """Return the store's copy of the first of some results that is intact. Call this under `store_lock`."""
     for artefact in candidates:
         if stored := Entry.of(project, artefact).adopt(artefact):
             return stored

@@ -2,7 +2,7 @@
 
 import filecmp
 import os
-from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from lehr.console import say, warn
@@ -38,11 +38,10 @@ def unpublish(project: Project, stage: str) -> None:
     for name in _files_in_folders(project, stage):
         if name not in theirs:
             remove(folder / name)
-    if stage == REPORT:
-        return
-    for below in sorted(folder.rglob("*"), reverse=True):  # Each folder comes after its contents.
-        if below.is_dir() and not below.is_symlink() and not any(below.iterdir()):
-            below.rmdir()
+    if stage != REPORT:
+        for below in sorted(folder.rglob("*"), reverse=True):  # Each folder comes after its contents.
+            with suppress(OSError):  # Only an empty folder goes.
+                below.rmdir()
 
 
 def _files_in_folders(project: Project, stage: str) -> list[str]:
@@ -75,18 +74,15 @@ def _has_file(artefact: Artefact, name: str, file: Path) -> bool:
     return name in artefact.manifest["files"] and stored.is_file() and filecmp.cmp(stored, file)
 
 
-def keep_aside(project: Project, stage: str, names: Iterable[str], because: str) -> None:
+def keep_aside(project: Project, stage: str, names: list[str], because: str) -> None:
     """Save some files of a stage's folder under kept/, and tell the user where they are."""
-    saved = {}
-    for name in names:
+    for number, name in enumerate(names):
         source = project.folder(stage) / name
-        saved[source.relative_to(project.root)] = _keep(source, project.root / KEPT / stage, name).relative_to(
-            project.root
-        )
-    for source, target in list(saved.items())[:_MOST_NAMED]:
-        warn(f"{source} is saved as {target}, because {because}.")
-    if len(saved) > _MOST_NAMED:
-        warn(f"{len(saved) - _MOST_NAMED:,} more files of {stage} are saved under {KEPT}/.")
+        target = _keep(source, project.root / KEPT / stage, name)
+        if number < _MOST_NAMED:
+            warn(f"{source.relative_to(project.root)} is saved as {target.relative_to(project.root)}, since {because}.")
+    if len(names) > _MOST_NAMED:
+        warn(f"{len(names) - _MOST_NAMED:,} more files of {stage} are saved under {KEPT}/.")
 
 
 def back_up(root: Path, name: str) -> None:

@@ -10,7 +10,7 @@ from lehr.console import Progress
 from lehr.data.io.files import File, is_remote, list_files
 from lehr.data.io.remote import HubPath
 from lehr.disk import digest, read_json, write_json
-from lehr.errors import LehrError, MissingFiles
+from lehr.errors import LehrError, MissingFiles, about
 from lehr.migrations.older_values import without_date
 from lehr.pipeline.project import Project
 from lehr.pipeline.store.hashes import remembered
@@ -19,6 +19,7 @@ from lehr.url_secrets import masked_url
 FORMAT = 2
 _PACKED = (".gz", ".zst", ".zstd", ".xz", ".bz2", ".parquet")
 Pin = dict[str, Any]
+_UNRESOLVED: Pin = {"digest": None, "files": 0, "bytes": 0}
 
 
 class Lock:
@@ -41,13 +42,9 @@ class Lock:
 
     def pin(self, key: str, path: str) -> Pin:
         """The entry for the files that `path` names. `key` is where params.yaml says so."""
-        if is_remote(path):
-            return self.remote(key, path, lambda: _pin_remote(self.project, path)) or {
-                "digest": None,
-                "files": 0,
-                "bytes": 0,
-            }
-        return self.local(key, path, lambda: pin_files(self.project, path, list_files(path, self.project.home)))
+        if not is_remote(path):
+            return self.local(key, path, lambda: pin_files(self.project, path, list_files(path, self.project.home)))
+        return self.remote(key, path, lambda: _pin_remote(self.project, path)) or dict(_UNRESOLVED)
 
     def local(self, key: str, name: str, measure: Callable[[], Pin]) -> Pin:
         """The entry for something on this machine. If none of it is here, the lock's entry stands in.
@@ -55,12 +52,13 @@ class Lock:
         Files that are here but cannot be read may have changed, so for those it does not.
         """
         if name not in self.new:
-            try:
-                self.new[name] = measure()
-            except LehrError as error:
-                if name not in self.old or not isinstance(error, MissingFiles):
-                    raise LehrError(f"params.yaml: {key}: {error}") from None
-                self.new[name], self._missing[name] = self.old[name], str(error)
+            with about(f"params.yaml: {key}"):
+                try:
+                    self.new[name] = measure()
+                except MissingFiles as error:
+                    if name not in self.old:
+                        raise
+                    self.new[name], self._missing[name] = self.old[name], str(error)
         if name in self._missing:
             self.absent[key] = self._missing[name]
         return self.new[name]
@@ -73,11 +71,10 @@ class Lock:
         name = masked_url(name)
         if name not in self.new and name not in self._outages:
             try:
-                self.new[name] = self.old[name] if name in self.old else resolve()
+                with about(f"params.yaml: {key}"):
+                    self.new[name] = self.old[name] if name in self.old else resolve()
             except ConnectionError as error:
                 self._outages[name] = f"{name} is not in sources.lock yet, and cannot be reached: {error}"
-            except LehrError as error:
-                raise LehrError(f"params.yaml: {key}: {error}") from None
         if name in self._outages:
             self.unresolved[key] = self._outages[name]
         return self.new.get(name)
