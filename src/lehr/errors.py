@@ -2,8 +2,9 @@
 
 import errno
 import re
+import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 
 from lehr.url_secrets import masked_text
@@ -98,6 +99,18 @@ def explaining_disk_errors() -> Iterator[None]:
         if is_refused:
             raise LehrError(f"a file could not be opened: {error}.") from None
         raise
+
+
+@contextmanager
+def exiting_on_errors(status: int = 1) -> Iterator[None]:
+    """End a command at an error that the user can fix, with its message and no traceback."""
+    try:
+        with explaining_disk_errors():
+            yield
+    except LehrError as error:
+        with suppress(OSError):  # The log may be on the disk that is full.
+            print(f"error: {error}", file=sys.stderr, flush=True)
+        sys.exit(status)
 
 
 def check_format(found: object, known: int, what: object) -> None:

@@ -92,8 +92,7 @@ def test_excels_first_line_sets_the_delimiter(tmp_path, first_line):
     [
         ("a.jsonl", '```json\n{"text": "x"}\n```\n', "line 1: .*```"),
         ("a.json", '```\n[{"text": "x"}]\n```\n', "line 1: .*```"),
-        ("a.csv", "```csv\ntext,n\nx,1\ny,2\n```\n", "line 5: .*code fence"),
-        ("a.csv", "```csv\ntext\nx\n```\n", "line 4: .*code fence"),
+        ("a.csv", "```csv\ntext,n\nx,1\ny,2\n```\n", "line 1: .*code fence"),
         ("a.json", '[\n// note\n{"text": "x"}]', "line 2: .*// note"),
     ],
 )

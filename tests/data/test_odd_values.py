@@ -9,10 +9,19 @@ from lehr.data.records import Record, read_records
 from lehr.errors import LehrError
 
 
-def test_a_cell_that_reads_text_is_not_taken_for_the_header(tmp_path):
-    (tmp_path / "a.csv").write_text("id,type,content\n1,text,hello\n2,image,more\n3,link,again\n")
+@pytest.mark.parametrize("first_row", ["1,text,hello", "a,text,hello"])
+def test_a_cell_that_reads_text_is_not_taken_for_the_header(tmp_path, first_row):
+    (tmp_path / "a.csv").write_text(f"id,type,content\n{first_row}\n2,image,more\n3,link,again\n")
     with pytest.raises(LehrError, match="Its fields are: 'id', 'type', 'content'"):
         [record.text("text") for record in read_records("a.csv", tmp_path, wanted=["text"])]
+
+
+@pytest.mark.parametrize("wanted", [[], ["text"]])
+def test_a_title_may_be_as_wide_as_its_table(tmp_path, wanted):
+    (tmp_path / "a.csv").write_text("Exported,today\nBy,me\n\nid,text\n1,hello\n")
+    assert [record.fields for record in read_records("a.csv", tmp_path, wanted=wanted)] == [
+        {"id": "1", "text": "hello"}
+    ]
 
 
 def test_a_template_writes_no_python():

@@ -31,13 +31,13 @@ _WAIT_SECONDS = 120
 def load_newest(project: Project, model: str, device: str | None, plugins: Sequence[Path]) -> Speaker:
     """Do what `lehr.load` does, but take a model that is training, or that has no result yet, as far as it has come."""
     attempt = None if Path(model).exists() else unfinished_work(project).get(f"models/{model}")
-    has_result = (project.folder(f"models/{model}") / MANIFEST).exists()
-    if attempt is None or (has_result and not attempt.running):
+    manifest = project.folder(f"models/{model}") / MANIFEST
+    if attempt is None or (manifest.exists() and not attempt.running):
         return load(model, device, plugins)
     if attempt.running and "training" in attempt.record:
         _request_checkpoint(attempt)
     if not (attempt.saved and "training" in attempt.record):
-        if (project.folder(f"models/{model}") / MANIFEST).exists():  # It has finished meanwhile.
+        if manifest.exists():  # It has finished meanwhile.
             return load(model, device, plugins)
         raise LehrError(f"{model} has saved no weights yet. `lehr status` shows how far it is.")
     with naming(plugins or load_params(project.root / "params.yaml").plugins, allow_edits=True):

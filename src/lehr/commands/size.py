@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lehr.commands.machine_speed import Machine, passes, updates
-from lehr.commands.params_edit import flow, set_values
+from lehr.commands.params_edit import add_entries, flow
 from lehr.commands.stage_time import sampled_columns, stage_seconds
 from lehr.console import rough_duration, short
 from lehr.errors import LehrError, nearest
@@ -256,7 +256,7 @@ def size(project: Project, name: str, time: str, dry_run: bool, afresh: bool) ->
         lines += ["", *_going_on_from_a_download(sizer)]
     if dry_run:
         return "\n".join([*lines, "", f"{name}: {flow(values)}"])
-    set_values(project.root / "params.yaml", [sizer.section, name], values, comment=f"lehr size: {reason}")
+    add_entries(project.root / "params.yaml", {sizer.section: {name: values}}, comment=f"lehr size: {reason}")
     return "\n".join([*lines, "", "Wrote it into params.yaml. Now run `snakemake --cores all`."])
 
 

@@ -10,10 +10,15 @@ from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator, mo
 from lehr.params.base import Count, KeyProblem, Name, Positive, Settings, Size, parse_size
 from lehr.params.modalities import MODALITIES
 from lehr.params.plugin_use import Use
+from lehr.url_secrets import masked_url
 
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 OVERLAP_WORDS = 13
 _LARGEST_DEFAULT_VOCABULARY = 4096
+# A source's or a tokenizer's own stage does not read these settings, so a change to them must not rerun it.
+_FOR_OTHER_STAGES = ("overlap", "overlap_words", "job_bytes", "parallel", "parity_to")
+# A source's stage does not read these settings of its modality, so a change to them must not rerun it.
+_NOT_FOR_DECODING = {"objectives", "codes", "fit_on"}
 
 
 def _column_name(name: Any) -> Any:
@@ -216,3 +221,25 @@ class TokenizerSettings(Settings):
     def asked_size(self) -> int:
         """The size that a tokenizer made here aims for."""
         return 256 + len(self.specials()) if self.kind == "bytes" else self.vocab_size or _LARGEST_DEFAULT_VOCABULARY
+
+
+def own_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings of a source or a tokenizer that its own stage reads."""
+    return {key: value for key, value in settings.items() if key not in _FOR_OTHER_STAGES}
+
+
+def media_settings(source: Source, block: Settings) -> dict[str, Any]:
+    """Return the settings of the stage of a source of media. `block` is its modality's block of `media`."""
+    unread = set(_NOT_FOR_DECODING)
+    if getattr(block, "encoder", None) == "pca":
+        unread.add("latent")  # It is then the width of what the codec makes, and not of what the source holds.
+    return {
+        "source": source.full(),
+        "media": {key: value for key, value in block.full().items() if key not in unread},
+    }
+
+
+def share_name(source: Source, max_bytes: int | None) -> str:
+    """Return the name in sources.lock of the share that a validation set of some size came to."""
+    within = f", within {max_bytes} bytes" if max_bytes else ""
+    return f"validation of {source.validation} bytes from {masked_url(source.path)}{within}"

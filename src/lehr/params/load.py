@@ -11,12 +11,10 @@ from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEv
 
 from lehr.errors import LehrError, nearest
 from lehr.params.base import KeyProblem, merged
-from lehr.params.methods import METHODS
 from lehr.params.root import Params
 
 MAX_BYTES = 4_000_000
 MAX_DEPTH = 32
-_WITH_FROM = ("tokenizers", "cooldowns", "phases", "pretrained", "exports")
 
 # A space that YAML takes for text, in an indent or after a colon.
 _ODD_SPACE = re.compile(r"(^ *|:)[\xa0\u2007\u202f\u3000]", re.MULTILINE)
@@ -28,19 +26,7 @@ _NUMBER_OR_CONSTANT = re.compile(r"[-+]?[\d.][\d._]*(e[-+]?\d+)?|true|false|null
 def load_params(path: str | Path, overrides: dict[str, Any] | None = None) -> Params:
     """Read and check a params file. `overrides` is what Snakemake's `--config` gave."""
     file = Path(path)
-    values = merged(read_yaml(file), _retyped(overrides or {}))
-    _refuse_origin(values, file.name)
-    return check_params(values, file.name)
-
-
-def _refuse_origin(values: dict[str, Any], file: str) -> None:
-    """`origin` is Python's name for `from`, and the settings' classes take it. dvc.yaml reads only `from`."""
-    for section, entries in values.items():
-        if section not in (*_WITH_FROM, *METHODS) or not isinstance(entries, dict):
-            continue
-        for name, entry in entries.items():
-            if isinstance(entry, dict) and "origin" in entry:
-                raise LehrError(f"{file}: {section}.{name}.origin: unknown setting. Did you mean 'from'?")
+    return check_params(merged(read_yaml(file), _retyped(overrides or {})), file.name)
 
 
 def read_yaml(path: Path, anchors: bool = False) -> dict[str, Any]:
@@ -95,7 +81,7 @@ def _hint(text: str, error: str) -> str:
 def check_params(values: dict[str, Any], file: str = "params.yaml") -> Params:
     """Turn plain values into settings."""
     try:
-        return Params.model_validate(values)
+        return Params.model_validate(values, by_name=False)  # dvc.yaml reads only `from`, and not Python's `origin`.
     except ValidationError as error:
         problems = _problems_by_key(error)
         lines = []
@@ -151,6 +137,8 @@ def explain(detail: dict[str, Any]) -> tuple[str, str]:
         message = str(cause)
     elif detail["type"] == "missing":
         message = "is required."
+    elif detail["type"] == "extra_forbidden":  # A setting's name in Python. `Settings` has refused all others.
+        message = "unknown setting. Did you mean 'from'?" if path[-1] == "origin" else "unknown setting."
     elif detail["type"] == "string_type" and isinstance(given, dict) and set(given.values()) == {None}:
         message = f'YAML reads braces as a block. Put the template in quotes: "{{{next(iter(given))}}}".'
     elif detail["type"] == "literal_error":

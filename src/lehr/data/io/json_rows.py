@@ -6,37 +6,31 @@ the items. ijson streams, but it tells no line, refuses the NaN that Python writ
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, TextIO
 
 from lehr.data.io import text_stream
 from lehr.data.io.files import File
-from lehr.data.io.text_stream import BadRow, bounded_lines, too_large
+from lehr.data.io.text_stream import BadRow, Rows, bounded_lines, too_large
 from lehr.errors import LehrError
 
 MAX_DEPTH = 100
 _DECODER = json.JSONDecoder(strict=False)  # A raw tab in a string can mean only one thing.
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _NOT_BLANK = re.compile(r"[^\s\ufeff]")
-# Files joined with `cat` keep their byte-order marks, and DOS ends a file with Ctrl-Z.
-_LINE_PADDING = " \t\n\ufeff\x1a\xa0"
-_TOO_DEEP = f"this is nested deeper than the limit of {MAX_DEPTH}."
 _CHUNK_CHARACTERS = 1 << 16
 _MARGIN = 16
 """Within this many characters of the buffer's end, a number or a word such as `-Infinity` may be cut in two."""
-
-Rows = Iterator[tuple[int, Any]]
-"""Each row's line, and its value or the BadRow that says why it has none."""
 
 
 def json_lines(text: TextIO, file: File) -> Rows:
     """Yield the value on each line. A blank line gives None."""
     for number, line in enumerate(bounded_lines(text, file), 1):
-        line = line.strip(_LINE_PADDING)
+        line = line.lstrip("\ufeff").strip()  # Files that were joined with `cat` keep their byte-order marks.
         try:
             value = _checked(_DECODER.decode(line), line) if line else None
         except (ValueError, RecursionError) as error:
-            value = _invalid(error)
+            value = _bad_row(error)
         yield number, value
 
 
@@ -46,22 +40,17 @@ def json_values(text: TextIO, file: File, wanted: Sequence[str]) -> Rows:
     is_first = True
     while cursor.peek():
         if cursor.take("["):
-            yield from _array_items(cursor)
+            while not cursor.take("]"):
+                yield cursor.next_value()
+                if not cursor.take(",") and cursor.peek() != "]":
+                    cause = "a comma is missing before this" if cursor.peek() else "the file ends inside an array"
+                    raise LehrError(f"{file}, line {cursor.line}: this is not valid JSON: {cause}.")
         else:
             line, value = cursor.next_value()
             is_whole_file = is_first and not cursor.peek()
             for item in _unwrapped(value, wanted) if is_whole_file else [value]:
                 yield line, item
         is_first = False
-
-
-def _array_items(cursor: "_Cursor") -> Rows:
-    """Yield the items of the array whose opening bracket was just taken. A comma may follow the last item."""
-    while not cursor.take("]"):
-        yield cursor.next_value()
-        if not cursor.take(",") and cursor.peek() != "]":
-            cause = "a comma is missing before this" if cursor.peek() else "the file ends inside an array"
-            raise LehrError(f"{cursor.file}, line {cursor.line}: this is not valid JSON: {cause}.")
 
 
 def _unwrapped(value: Any, wanted: Sequence[str]) -> list[Any]:
@@ -74,39 +63,35 @@ def _unwrapped(value: Any, wanted: Sequence[str]) -> list[Any]:
     return record_lists[0] if len(record_lists) == 1 else [value]
 
 
-def _invalid(error: Exception) -> BadRow:
-    """Word an error of the parser. Quoting what it stopped at shows a comment, or a code fence copied from a chat."""
-    if isinstance(error, RecursionError):
-        return BadRow(_TOO_DEEP, "too deep")
-    if not isinstance(error, json.JSONDecodeError):  # Such as for an integer of thousands of digits.
-        return BadRow(f"this is not valid JSON ({error}).", "invalid JSON")
-    rest = error.doc[error.pos : error.pos + 20].partition("\n")[0]
-    message = f"this is not valid JSON ({error.msg}: {rest!r})."
-    if error.doc in ("{", "["):
-        message += " If a record spans several lines, set `format: json`."
-    return BadRow(message, "invalid JSON")
-
-
 def _checked(value: Any, source: str) -> Any:
     """Return a value, or a BadRow if it is nested too deep or holds a lone surrogate, which UTF-8 cannot encode."""
     # Nearly every row is cleared by a look at its source, which is much faster than a walk through its value.
-    has_surrogates = "\\u" in source and _SURROGATE_ESCAPE.search(source)
-    if not has_surrogates and source.count("[") + source.count("{") <= MAX_DEPTH:
-        return value
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
+    if source.count("[") + source.count("{") > MAX_DEPTH and _is_deeper(value, MAX_DEPTH):
+        return _bad_row(RecursionError())
+    if "\\u" in source and _SURROGATE_ESCAPE.search(source):
         try:
-            "".join(member for member in level if has_surrogates and isinstance(member, str)).encode()
+            json.dumps(value, ensure_ascii=False).encode()
         except UnicodeEncodeError as error:
-            code = f"\\u{ord(error.object[error.start]):x}"
-            return BadRow(f"this holds a lone surrogate ({code}), which is half of a character.", "lone surrogate")
-        containers = [member for member in level if isinstance(member, dict | list)]
-        if not containers:
-            return value
-        level = []
-        for container in containers:
-            level.extend(container.values() if isinstance(container, dict) else container)
-    return BadRow(_TOO_DEEP, "too deep")
+            surrogate = ascii(error.object[error.start])
+            return BadRow(f"this holds a lone surrogate, {surrogate}, which is half of a character.", "lone surrogate")
+    return value
+
+
+def _is_deeper(value: Any, depth: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    members = value.values() if isinstance(value, dict) else value
+    return depth == 0 or any(_is_deeper(member, depth - 1) for member in members)
+
+
+def _bad_row(error: Exception) -> BadRow:
+    """Word an error of the parser. Quoting what it stopped at shows a comment, or a code fence copied from a chat."""
+    if isinstance(error, RecursionError):
+        return BadRow(f"this is nested deeper than the limit of {MAX_DEPTH}.", "too deep")
+    cause = str(error)
+    if isinstance(error, json.JSONDecodeError):
+        cause = f"{error.msg}: {error.doc[error.pos : error.pos + 20]!r}"
+    return BadRow(f"this is not valid JSON ({cause}).", "invalid JSON")
 
 
 class _Cursor:
@@ -147,7 +132,7 @@ class _Cursor:
                 if may_go_on and self._read_more():
                     continue
                 self._move_to(place)
-                raise LehrError(f"{self.file}, line {self.line}: {_invalid(error)}") from None
+                raise LehrError(f"{self.file}, line {self.line}: {_bad_row(error)}") from None
             if end < len(self.buffer) - _MARGIN or not self._read_more():
                 row = self.line, _checked(value, self.buffer[self.position : end])
                 self._move_to(end)

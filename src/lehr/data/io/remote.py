@@ -1,16 +1,16 @@
-"""Files behind URLs: listing them through fsspec, and reading them through outages.
+"""Files behind URLs, which fsspec and the Hub's client list and stream.
 
-fsspec's own files either stream, and then cannot resume or seek, or make a request for every block, and then fail on
-a server without ranges. A `Download` has one request for as long as the reading goes forward.
+Their files either stream, and then cannot resume or seek, or make a request for every block, and then fail on a server
+without ranges. A `_Download` keeps one of their streams for as long as the reading goes forward.
 """
 
 import io
-import os
 import re
+import shutil
 import tempfile
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from lehr.data.io.network import DOWNLOAD_ATTEMPTS, Outage, retrying, translated
@@ -22,8 +22,9 @@ SILENCE_SECONDS = 120.0
 """How long a web server may send nothing before the request is made again."""
 _CHUNK_BYTES = 1 << 20
 _PARTIAL_CONTENT = 206
-BLOCK_BYTES = 16 << 20
+BLOCK_BYTES = 8 << 20
 """The least that a jump in a file fetches. The Hub allows 3,000 requests in five minutes."""
+_CACHED_BLOCKS = 8
 _HUB_URL = re.compile(
     r"""
     hf://
@@ -50,9 +51,6 @@ _VERSION_KEYS = (
 )
 DATED = "Last-Modified: "
 """Starts the version of a web file for which the server tells only a date."""
-
-Chunks = Generator[bytes, None, None]
-"""A file's bytes from some position to its end. Closing the generator hangs up."""
 
 
 class HubPath(NamedTuple):
@@ -162,14 +160,13 @@ def _url_of(entry_path: str, listed_url: str) -> str:
 
 def current_version(url: str) -> str:
     """Return a file's version, as `listing` would give it now."""
-    _, _, info = _look_up(url)
-    return _version(info)
+    return _version(_details(url))
 
 
-def _look_up(url: str) -> tuple[Any, str, dict[str, Any]]:
+def _details(url: str) -> dict[str, Any]:
     with translated(url):
         file_system, path = file_system_of(url)
-        return file_system, path, file_system.info(path)
+        return file_system.info(path)
 
 
 def _version(info: dict[str, Any]) -> str:
@@ -182,23 +179,41 @@ def _version(info: dict[str, Any]) -> str:
 
 
 @contextmanager
-def opened(url: str, seekable: bool) -> Iterator[BinaryIO]:
+def opened(url: str, seekable: bool) -> Iterator[Any]:
     """Open a remote file's bytes. A read resumes after an outage, and raises a LehrError if that lasts.
 
-    `seekable` is for a reader that jumps about. What it has fetched then stays in a temporary file.
+    `seekable` is for a reader that jumps about, as Parquet's does. The blocks that it fetched last stay in memory.
     """
-    download = Download(url)
-    # Unlike a raw stream, a buffered one gives as many bytes as are asked for.
-    with download, io.BufferedReader(BlockCache(download) if seekable else download) as stream:
-        yield stream
+    from fsspec.spec import AbstractBufferedFile
+
+    with _Download(url) as download:
+        if not seekable:
+            yield io.BufferedReader(download)  # Unlike a raw stream, it gives as many bytes as are asked for.
+        elif download.size is None:  # Such a reader starts at the end, which only the whole file can then tell.
+            with tempfile.TemporaryFile() as copy:
+                shutil.copyfileobj(download, copy)
+                copy.seek(0)
+                yield copy
+        else:
+            cache = {"cache_type": "blockcache", "cache_options": {"maxblocks": _CACHED_BLOCKS}}
+            with AbstractBufferedFile(download, url, block_size=BLOCK_BYTES, size=download.size, **cache) as blocks:
+                yield blocks
+                vars(blocks.cache).clear()  # It refers to itself, so its blocks would wait for the garbage collector.
 
 
-class _Seekable(io.RawIOBase):
-    """A read-only stream for which seeking only notes the position. `size` is None if the server does not tell it."""
+class _Download(io.RawIOBase):
+    """Reads from the network. Each read has its own attempts, so a file may take any time and any number of outages."""
 
-    def __init__(self, size: int | None) -> None:
-        self.size = size
+    def __init__(self, url: str) -> None:
+        self.url = url
         self.position = 0
+        self.chunks: Generator[bytes, None, None] | None = None
+        """What the open request has yet to give."""
+        self.unread = memoryview(b"")
+        """The rest of the last chunk."""
+        details = retrying(DOWNLOAD_ATTEMPTS)(_details, url)
+        self.version = _version(details)
+        self.size: int | None = details.get("size")
 
     def readable(self) -> bool:
         return True
@@ -206,169 +221,82 @@ class _Seekable(io.RawIOBase):
     def seekable(self) -> bool:
         return True
 
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self.position, os.SEEK_END: self.size}
-        origin = origins[whence]
-        if origin is None:
-            raise io.UnsupportedOperation("the server does not tell the file's size")
-        self.position = origin + offset
-        return self.position
-
-
-class Download(_Seekable):
-    """Reads from the network. Each read has its own attempts, so a file may take any time and any number of outages."""
-
-    def __init__(self, url: str) -> None:
-        self.url = url
-        self.chunks: Chunks | None = None
-        self.unread = memoryview(b"")
-        """The rest of the last chunk."""
-        self.unread_position = 0
-        self.file_system, self.path, info = retrying(DOWNLOAD_ATTEMPTS)(_look_up, url)
-        self.version = _version(info)
-        super().__init__(info.get("size"))
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = {io.SEEK_SET: 0, io.SEEK_CUR: self.position}[whence] + offset
+        if position != self.position:
+            self._hang_up()
+        self.position = position
+        return position
 
     def readinto(self, buffer: Any) -> int:
-        if self.size is not None and self.position >= self.size:
-            return 0
-        if self.position != self.unread_position:
-            self._hang_up()
-        if not self.unread:
+        if not self.unread and (self.size is None or self.position < self.size):
             self.unread = memoryview(retrying(DOWNLOAD_ATTEMPTS)(self._next_chunk))
         count = min(len(buffer), len(self.unread))
         buffer[:count] = self.unread[:count]
         self.unread = self.unread[count:]
         self.position += count
-        self.unread_position = self.position
         return count
+
+    def cat_file(self, path: str, start: int, end: int) -> bytes:
+        """Return a range of bytes. This is all that fsspec's cache of blocks asks of a file system."""
+        self.seek(start)
+        return b"".join(iter(lambda: self.read(min(end - self.position, _CHUNK_BYTES)), b""))
 
     def close(self) -> None:
         self._hang_up()
         super().close()
 
     def _next_chunk(self) -> bytes:
+        self.chunks = self.chunks or self._request(self.position)
         try:
             with translated(self.url):
-                if self.chunks is None:
-                    self.chunks = self._request(self.position)
                 chunk = next(self.chunks, b"")
             if not chunk and self.size is not None:
                 raise Outage(f"{self.url} broke off after {self.position:,} of {self.size:,} bytes.")
-        except BaseException:
+        except LehrError:
             self._hang_up()
             raise
         return chunk
 
-    def _request(self, start: int) -> Chunks:
+    def _request(self, start: int) -> Generator[bytes, None, None]:
         if start and current_version(self.url) != self.version:  # The halves of two files must not be joined.
             raise LehrError(f"{self.url} changed while it was being read. Run `lehr repin` to take it as it is now.")
-        if self.url.startswith("hf://"):
-            return _hub_chunks(self.file_system, self.path, start)
-        if self.url.startswith(WEB):
-            # No size may mean that the server compresses the file, and a range would then count compressed bytes.
-            return _web_chunks(self.file_system, self.path, start, ask_for_range=self.size is not None)
-        return _fsspec_chunks(self.file_system, self.path, start)
+        with _stream(self.url, start, self.size) as (chunks, is_from_start):
+            to_skip = 0 if is_from_start else start  # A server without ranges sends the whole file.
+            for chunk in chunks:
+                if len(chunk) > to_skip:
+                    yield chunk[to_skip:]
+                to_skip = max(0, to_skip - len(chunk))
 
     def _hang_up(self) -> None:
-        if self.chunks is not None:
+        if self.chunks:
             self.chunks.close()
         self.chunks = None
         self.unread = memoryview(b"")
 
 
-class BlockCache(_Seekable):
-    """Keeps the blocks of a Download in a temporary file, for a reader that jumps about as Parquet's does."""
-
-    def __init__(self, download: Download) -> None:
-        super().__init__(download.size)
-        self.download = download
-        self.file = tempfile.TemporaryFile()  # noqa: SIM115
-        self.fetched: set[int] = set()
-        if self.size is None:  # Parquet is read from its end, which only the whole file can then tell.
-            self.size = 0
-            while count := self._fetch(len(self.fetched)):
-                self.size += count
-
-    def readinto(self, buffer: Any) -> int:
-        block, offset = divmod(self.position, BLOCK_BYTES)
-        if block not in self.fetched:
-            self._fetch(block)
-        self.file.seek(self.position)
-        count = self.file.readinto(memoryview(buffer)[: BLOCK_BYTES - offset])
-        self.position += count
-        return count
-
-    def close(self) -> None:
-        self.file.close()
-        super().close()
-
-    def _fetch(self, block: int) -> int:
-        """Copy a block into the file, and return its size."""
-        self.download.seek(block * BLOCK_BYTES)
-        self.file.seek(block * BLOCK_BYTES)
-        size = 0
-        while size < BLOCK_BYTES and (data := self.download.read(min(BLOCK_BYTES - size, _CHUNK_BYTES))):
-            size += self.file.write(data)
-        self.fetched.add(block)
-        return size
-
-
-def _hub_chunks(file_system: Any, path: str, start: int) -> Chunks:
-    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
-
-    headers = build_hf_headers() | _range_headers(start)
-    # The Hub's client knows how long to wait when the rate limit is reached. Other failures are retried by the caller.
-    with http_stream_backoff(
-        "GET",
-        file_system.url(path),
-        headers=headers,
-        timeout=SILENCE_SECONDS,
-        retry_on_status_codes=429,
-        retry_on_exceptions=(),
-    ) as response:
-        hf_raise_for_status(response)
-        yield from _from_start(response.iter_bytes(), start, response.status_code)
-
-
-def _web_chunks(file_system: Any, url: str, start: int, ask_for_range: bool) -> Chunks:
-    from fsspec.asyn import sync
-
-    options = dict(file_system.kwargs)  # What the user's fsspec configuration adds to each request.
-    options["headers"] = options.get("headers", {}) | _range_headers(start if ask_for_range else 0)
-
-    async def get() -> Any:
-        session = await file_system.set_session()
-        return await session.get(file_system.encode_url(url), **options)
-
-    def next_chunk() -> bytes:
-        return sync(file_system.loop, response.content.read, _CHUNK_BYTES)
-
-    response = sync(file_system.loop, get)
-    try:
-        response.raise_for_status()
-        yield from _from_start(iter(next_chunk, b""), start, response.status)
-    finally:
-        file_system.loop.call_soon_threadsafe(response.close)
-
-
-def _fsspec_chunks(file_system: Any, path: str, start: int) -> Chunks:
-    with file_system.open(path, "rb", block_size=BLOCK_BYTES) as stream:
-        if start:
-            stream.seek(start)
-        yield from iter(lambda: stream.read(_CHUNK_BYTES), b"")
-
-
-def _range_headers(start: int) -> dict[str, str]:
+@contextmanager
+def _stream(url: str, start: int, size: int | None) -> Iterator[tuple[Iterator[bytes], bool]]:
+    """Ask for a file from `start` on. Gives the reply's chunks, and whether they do begin there."""
+    file_system, path = file_system_of(url)
     headers = {"Accept-Encoding": "identity"}  # Positions must count the file's own bytes.
-    if start:
+    if start and size:  # No size may mean that the server compresses the file all the same.
         headers["Range"] = f"bytes={start}-"
-    return headers
+    if url.startswith("hf://"):
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
 
-
-def _from_start(chunks: Iterable[bytes], start: int, status: int) -> Chunks:
-    """Yield a response's bytes from `start` on. A server without ranges sends the whole file."""
-    to_skip = 0 if status == _PARTIAL_CONTENT else start
-    for chunk in chunks:
-        if len(chunk) > to_skip:
-            yield chunk[to_skip:]
-        to_skip = max(0, to_skip - len(chunk))
+        # The Hub's client knows how long to wait when the rate limit is reached. `_Download` retries other failures.
+        options: dict[str, Any] = {"timeout": SILENCE_SECONDS, "retry_on_status_codes": 429, "retry_on_exceptions": ()}
+        headers |= build_hf_headers()
+        with http_stream_backoff("GET", file_system.url(path), headers=headers, **options) as response:
+            hf_raise_for_status(response)
+            yield response.iter_bytes(), response.status_code == _PARTIAL_CONTENT
+    elif url.startswith(WEB):
+        headers = file_system.kwargs.get("headers", {}) | headers  # With those of the user's fsspec configuration.
+        with file_system.open(path, block_size=0, size=size, headers=headers) as file:
+            yield iter(lambda: file.read(_CHUNK_BYTES), b""), file.r.status == _PARTIAL_CONTENT
+    else:
+        with file_system.open(path, block_size=BLOCK_BYTES) as file:
+            if start:  # Some files cannot seek.
+                file.seek(start)
+            yield iter(lambda: file.read(_CHUNK_BYTES), b""), True

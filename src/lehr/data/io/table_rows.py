@@ -10,34 +10,23 @@ import re
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
-from statistics import median_high, multimode
-from typing import Any, BinaryIO, NamedTuple, TextIO
+from statistics import multimode
+from typing import Any, BinaryIO, TextIO
 
 from lehr.data.io.files import File
-from lehr.data.io.text_stream import COMPRESSED, LFS_POINTER, MAX_RECORD, BadRow, bounded_lines, take, unpacked
+from lehr.data.io.text_stream import MAX_RECORD, BadRow, Rows, bounded_lines, take, unpacked
 from lehr.errors import LehrError
 
 _SAMPLE_ROWS = 50
 _SAMPLE_CHARACTERS = 1 << 18
 # Excel heeds a first line such as `sep=;`. A program that takes it for a row pads it with delimiters.
 _DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?[\s,;]*', re.IGNORECASE)
-_CODE_FENCE = re.compile(r"```\w*\s*")
+_ARROW_SIGNATURES = (b"PAR1", b"ARRO", b"\xff\xff\xff\xff")  # Parquet, an Arrow file and an Arrow stream.
 _BATCH_BYTES = 4 << 20
 _MAX_BATCH_ROWS = 1024
-
-
-class _Layout(NamedTuple):
-    """One way to read a table."""
-
-    options: dict[str, Any]
-    """For `csv.reader`."""
-    header_index: int
-    """The number of rows above the header."""
-    fit: tuple[bool, float]
-    """Whether the header names a wanted field, and the share of the rows that are as wide as it."""
 
 
 def spelling(name: str) -> str:
@@ -47,45 +36,100 @@ def spelling(name: str) -> str:
 
 def csv_rows(
     text: TextIO, file: File, delimiters: str, wanted: Sequence[str], dropped: Counter[str], columns: Sequence[str]
-) -> Iterator[tuple[int, Any]]:
-    """Yield each row's line, with its cells by column, None if it is blank, or a BadRow.
+) -> Rows:
+    """Yield each row's cells by column, or None if it is blank. With `columns`, the table has no header.
 
-    `delimiters` are the characters to try. Of two that fit equally well, the earlier wins. With `columns`, the
-    table has no header, and every row is data.
+    `delimiters` are the characters to try. Of two that fit equally well, the earlier wins.
     """
     csv.field_size_limit(MAX_RECORD)
     lines = bounded_lines(text, file)
-    sample = take(lines, _SAMPLE_CHARACTERS)
-    if sample and (declared := _DECLARED_DELIMITER.fullmatch(sample[0])):
+    sample = take(lines, _SAMPLE_CHARACTERS) or ["\n"]
+    if sample[0].startswith("```"):
+        raise LehrError(f"{file}, line 1: this is a Markdown code fence. Delete it, and the one at the end.")
+    if declared := _DECLARED_DELIMITER.fullmatch(sample[0]):
         delimiters = declared[1]
         sample[0] = "\n"  # A blank line in its place keeps the line numbers.
-    layouts = [_layout(sample, delimiter, wanted, columns) for delimiter in delimiters]
-    options, header_index, _ = max(layouts, key=lambda layout: layout.fit)
+    layouts = [_layout(sample, delimiter, wanted or ["text"], columns) for delimiter in delimiters]
+    _, title_rows, dialect = max(layouts, key=lambda layout: layout[0])
 
-    rows = _numbered_rows(csv.reader(chain(sample, lines), strict=True, **options))
-    for _ in islice(rows, header_index):
-        dropped["above the header"] += 1
+    rows = _numbered_rows(csv.reader(chain(sample, lines), strict=True, **dialect))
+    dropped.update("above the header" for _ in islice(rows, title_rows))
     header = list(columns)
     for number, row in rows:
         if not header:
             header = _column_names(row, f"{file}, line {number}")
         elif isinstance(row, BadRow):
             yield number, row
-        elif not _count_filled(row):
+        elif not _width(row):
             yield number, None
-        elif len(row) == 1 and _CODE_FENCE.fullmatch(row[0]) and (len(header) > 1 or _CODE_FENCE.fullmatch(sample[0])):
-            yield number, BadRow("this is a Markdown code fence. Delete that line.", "code fence")
-        elif _repeats_header(row, header, columns):
-            dropped["repeated header"] += 1
-        elif _count_filled(row[len(header) :]):
+        elif _width(row) > len(header):
             cause = f"this row has {len(row)} cells, and {'`columns`' if columns else 'the header'} has {len(header)}."
-            remedy = f"Quote text that holds {options['delimiter']!r}, or set `csv_delimiter`."
+            remedy = f"Quote text that holds {dialect['delimiter']!r}, or set `csv_delimiter`."
             yield number, BadRow(f"{cause} {remedy}", "too many cells")
+        elif _repeats_header(row, header):
+            dropped["repeated header"] += 1
         else:
             yield number, {name: cell for name, cell in zip(header, row, strict=False) if name}
 
 
-def _numbered_rows(reader: Any) -> Iterator[tuple[int, list[str] | BadRow]]:
+def _layout(
+    sample: list[str], delimiter: str, wanted: Sequence[str], columns: Sequence[str]
+) -> tuple[tuple[bool, int], int, dict[str, Any]]:
+    """Return how well a delimiter fits a table's first lines, the count of title rows, and csv.reader's options.
+
+    The best fit has a header that names a wanted field, and then the most rows that are as wide as the header.
+    """
+    dialect: dict[str, Any] = {"delimiter": delimiter}
+    # Spreadsheets quote a TSV's cells, but most programs do not. Text after a closing quote gives those away.
+    strict_rows = _numbered_rows(csv.reader(sample, strict=True, **dialect))
+    if delimiter == "\t" and any(isinstance(row, BadRow) and "expected after" in str(row) for _, row in strict_rows):
+        dialect["quoting"] = csv.QUOTE_NONE
+    rows = list(islice(csv.reader(sample, **dialect), _SAMPLE_ROWS))
+    if columns:
+        # With no header to show the style, a cell's leading space is text. Only one before a quote must be padding.
+        dialect["skipinitialspace"] = any(cell.startswith(' "') for row in rows for cell in row[1:])
+        return (False, sum(_width(row) <= len(columns) <= len(row) for row in rows)), 0, dialect
+
+    title_rows = _header_index(rows, wanted)
+    header = rows[title_rows]
+    dialect["skipinitialspace"] = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
+    # Any delimiter that does not occur gives one column, so that is no sign of a fit.
+    fitting_rows = sum(_width(row) <= len(header) <= len(row) for row in rows) if len(header) > 1 else 0
+    return (_names_any(header, wanted), fitting_rows), title_rows, dialect
+
+
+def _header_index(rows: list[list[str]], wanted: Sequence[str]) -> int:
+    """Find the first row that names a wanted field, or else the first that is as wide as most.
+
+    A title is narrower than the header, or a blank row follows it. Below any other row, a name is just a value.
+    """
+    widths = list(map(_width, rows))
+    for index, row in enumerate(rows):
+        if _names_any(row, wanted) and (index == 0 or widths[index - 1] < max(2, widths[index])):
+            return index
+    usual = max(multimode(len(row) for row in rows if row), default=0)
+    return next(index for index, width in enumerate(widths) if width >= min(usual, max(widths)))
+
+
+def _width(row: list[str]) -> int:
+    """Count a row's cells up to the last that is filled. Spreadsheets pad every row to the width of the widest."""
+    width = len(row)
+    while width and not row[width - 1].strip():
+        width -= 1
+    return width
+
+
+def _repeats_header(row: list[str], header: list[str]) -> bool:
+    """Files that were joined with `cat` repeat their header, and a file that is given `columns` may have one anyway."""
+    is_alike = (cell.strip(" \ufeff").lower() == name.lower() for cell, name in zip(row, header, strict=False) if name)
+    return len(row) >= len(header) > 1 and all(is_alike)
+
+
+def _names_any(row: list[str], names: Sequence[str]) -> bool:
+    return not set(map(spelling, names)).isdisjoint(map(spelling, row))
+
+
+def _numbered_rows(reader: Any) -> Rows:
     """Yield each row of a `csv.reader` with the line on which it starts, and go on after a row with bad quotes."""
     while True:
         number = reader.line_num + 1
@@ -108,79 +152,12 @@ def _column_names(row: list[str] | BadRow, where: str) -> list[str]:
     return names
 
 
-def _repeats_header(row: list[str], header: list[str], columns: Sequence[str]) -> bool:
-    """Files that were joined with `cat` repeat their header, and a file that is given `columns` may have one anyway."""
-    if not columns:
-        return len(row) > 1 and [cell.strip(" \ufeff") for cell in row] == header
-    pairs = zip(row, columns, strict=False)
-    return len(row) >= len(columns) and all(spelling(cell) == spelling(name) for cell, name in pairs if name)
-
-
-def _count_filled(cells: Iterable[str]) -> int:
-    return sum(1 for cell in cells if cell.strip())
-
-
-def _layout(sample: list[str], delimiter: str, wanted: Sequence[str], columns: Sequence[str]) -> _Layout:
-    """Return how a table's first lines read with one delimiter."""
-    options: dict[str, Any] = {"delimiter": delimiter}
-    if delimiter == "\t" and _quotes_are_text(sample):
-        options["quoting"] = csv.QUOTE_NONE
-    rows = list(islice(csv.reader(sample, **options), _SAMPLE_ROWS))
-    filled_rows = [row for row in rows if _count_filled(row)]
-    if not filled_rows:
-        return _Layout(options, len(rows), (False, 0.0))
-
-    first = filled_rows[0] if columns else _header(filled_rows, wanted)
-    # With no header to show the style, a cell's leading space is text. Only one before a quote must be padding.
-    shows_padding = not columns or any(cell.startswith(' "') for row in rows for cell in row[1:])
-    if shows_padding and len(first) > 1 and all(cell.startswith(" ") for cell in first[1:]):
-        options["skipinitialspace"] = True
-
-    header_index, width = (0, len(columns)) if columns else (rows.index(first), len(first))
-    table = islice(csv.reader(sample, **options), header_index, _SAMPLE_ROWS)
-    regular_rows = [row for row in table if _count_filled(row) and len(row) >= width and not _count_filled(row[width:])]
-    regularity = len(regular_rows) / len(filled_rows)
-    if columns:
-        return _Layout(options, 0, (False, regularity))
-    if width == 1:  # Any delimiter that does not occur gives one regular column. That loses to one that fits most rows.
-        regularity = 0.5
-    return _Layout(options, header_index, (_names_any(first, wanted or ["text"]), regularity))
-
-
-def _header(rows: list[list[str]], wanted: Sequence[str]) -> list[str]:
-    """Return the first row that names a wanted field, or else the first that has too many cells filled to be a title.
-
-    A title fills one cell, or two as in "Date,today". A header fills as many as the rows below it do, or one fewer in a
-    wide table, whose index column may have no name.
-    """
-    width = max(multimode(map(len, rows)))
-    if width == 1:  # Then a title looks like any other row.
-        wanted = wanted or ["text"]
-    for row in rows:
-        has_a_number = any(cell.strip().isdecimal() for cell in row)  # Beside a number, the name is just a value.
-        if _names_any(row, wanted) and not has_a_number:
-            return row
-    usual = median_high(map(_count_filled, rows))
-    least = usual - 1 if usual > 3 else max(usual, min(width, 2))
-    return next((row for row in rows if len(row) >= width and _count_filled(row) >= least), rows[0])
-
-
-def _names_any(row: list[str], names: Sequence[str]) -> bool:
-    return not set(map(spelling, names)).isdisjoint(map(spelling, row))
-
-
-def _quotes_are_text(sample: list[str]) -> bool:
-    """Tell whether a TSV has text after a closing quote. Spreadsheets quote cells, but most programs do not."""
-    rows = _numbered_rows(csv.reader(sample, delimiter="\t", strict=True))
-    return any(isinstance(row, BadRow) and "expected after" in str(row) for _, row in rows)
-
-
 def arrow_batches(file: File, wanted: Sequence[str] = ()) -> Iterator[tuple[Any, float]]:
     """Yield each batch of a Parquet or Arrow file, and the share of the file that is read by its end."""
     import pyarrow as pa  # It is slow to import.
 
     with _seekable_bytes(file) as stream:
-        head = stream.read(len(LFS_POINTER))
+        head = stream.read(6)
         stream.seek(0)
         try:
             if head.startswith(b"PAR1"):
@@ -195,16 +172,14 @@ def arrow_batches(file: File, wanted: Sequence[str] = ()) -> Iterator[tuple[Any,
         except LehrError:  # An Outage is an OSError too.
             raise
         except (pa.ArrowException, OSError) as error:
-            cause = "It is a Git LFS pointer: run `git lfs pull`." if head == LFS_POINTER else str(error)
-            raise LehrError(f"{file} is cut short, damaged, or not Parquet or Arrow. {cause}") from None
+            raise LehrError(f"{file} is cut short, damaged, or not Parquet or Arrow. {error}") from None
 
 
 @contextmanager
 def _seekable_bytes(file: File) -> Iterator[BinaryIO]:
     """Open a file's bytes. These formats need to seek, so a compressed file is unpacked into a temporary one."""
     with file.open() as stream:
-        # A name such as `rows.parquet.gzip` often means plain Parquet, whose columns are compressed inside it.
-        if not COMPRESSED.search(file.base_name) or stream.read(4) == b"PAR1":
+        if stream.read(4) in _ARROW_SIGNATURES:
             stream.seek(0)
             yield stream
             return

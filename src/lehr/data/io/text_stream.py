@@ -30,6 +30,9 @@ _HEAD_BYTES = 4096
 _BUFFER_BYTES = 1 << 16
 T = TypeVar("T")
 
+Rows = Iterator[tuple[int, Any]]
+"""Each row's line, and its value or the BadRow that says why it has none."""
+
 
 class BadRow(LehrError):
     """A row that cannot be used. With `bad_rows: skip`, it is counted under its reason."""

@@ -7,16 +7,13 @@ from lehr.data.io.files import is_remote, list_files, local_path, without
 from lehr.data.model_files import hub_tokenizer, local_tokenizer, tokenizer_on_hub, vocab_size_of
 from lehr.disk import digest
 from lehr.errors import LehrError
-from lehr.params.data import Source, TokenizerSettings
+from lehr.params.data import Source, TokenizerSettings, own_settings, share_name
 from lehr.pipeline.plan import media_specs
 from lehr.pipeline.plan.draft import Plan, problem, require
 from lehr.pipeline.spec import Need, Spec
 from lehr.pipeline.store.sources_lock import Pin, pin_files
-from lehr.url_secrets import masked_url
 
 _HELD_OUT = "validation"  # The folder of an artefact that holds the validation set.
-# A source's or a tokenizer's own stage does not read these settings, so a change to them must not rerun it.
-_FOR_OTHER_STAGES = ("overlap", "overlap_words", "job_bytes", "parallel", "parity_to")
 _GUESSED_VOCAB_SIZE = 4096  # For estimates, while a remote tokenizer is not pinned.
 _MOST_SHARD_JOBS = 1000
 
@@ -72,11 +69,6 @@ def _text_bytes(plan: Plan, key: str, source: Source, pin: Pin) -> int:
     return size
 
 
-def own_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings of a source or a tokenizer that its own stage reads."""
-    return {key: value for key, value in settings.items() if key not in _FOR_OTHER_STAGES}
-
-
 def _locked_share(plan: Plan, name: str, source: Source, pin: Pin) -> float | None:
     """Turn the size of a validation set into a share of the documents, and keep that share in sources.lock.
 
@@ -94,12 +86,6 @@ def _locked_share(plan: Plan, name: str, source: Source, pin: Pin) -> float | No
 
     entry = plan.lock.remote(f"sources.{name}.validation", share_name(source, source.max_bytes), measure)
     return entry["share"] if entry else None
-
-
-def share_name(source: Source, max_bytes: int | None) -> str:
-    """Return the name in sources.lock of the share that a validation set of some size came to."""
-    within = f", within {max_bytes} bytes" if max_bytes else ""
-    return f"validation of {source.validation} bytes from {masked_url(source.path)}{within}"
 
 
 def add_tokenizers(plan: Plan) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lehr.errors import LehrError
+from lehr.errors import about
 from lehr.pipeline.context import Context
 
 
@@ -22,10 +22,8 @@ def run(context: Context, job: int | None = None, jobs: int = 1) -> dict[str, An
     tokenizer = Tokenizer(context.need("tokenizer").folder)
     source = context.need("source").folder
     if context.settings.get("ready"):  # The source is ready-made tokens.
-        try:
+        with about(f"sources.{context.spec.name}"):
             return adopt_tokens(source, tokenizer, context.out)
-        except LehrError as error:
-            raise LehrError(f"sources.{context.spec.name}: {error}") from None
     if job is not None:
         tokenise(parts(source)[job::jobs], tokenizer, pieces(context), f"{context.spec.id}, job {job + 1} of {jobs}")
         return {}

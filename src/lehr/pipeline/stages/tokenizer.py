@@ -11,7 +11,7 @@ from lehr.data.hashing import permutation
 from lehr.data.io.files import local_path
 from lehr.data.model_files import hub_tokenizer, install_tokenizer, local_tokenizer, tokenizer_on_hub
 from lehr.data.tokens.tokenizer import Tokenizer, save_bytes_tokenizer, train_bpe
-from lehr.errors import LehrError
+from lehr.errors import about
 from lehr.params.data import TokenizerSettings
 from lehr.pipeline.context import Context
 
@@ -25,7 +25,7 @@ def run(context: Context) -> dict[str, Any]:
     """Write tokenizer.json and its config."""
     settings = TokenizerSettings.model_validate(context.settings)
     key = f"tokenizers.{context.spec.name}"
-    try:
+    with about(key):
         if settings.origin is not None:
             commit = context.spec.files[f"{key}.from"].get("revision")  # Only a tokenizer from the Hub has one.
             if commit:
@@ -40,8 +40,6 @@ def run(context: Context) -> dict[str, Any]:
             weights = settings.train_on if isinstance(settings.train_on, dict) else None
             texts = sample(folders, weights, settings.sample_bytes)
             train_bpe(texts, settings.asked_size(), context.out, settings.specials())
-    except LehrError as error:
-        raise LehrError(f"{key}: {error}") from None
     size = Tokenizer(context.out).size
     if settings.train_on and size < settings.asked_size():
         notice = f"{key}: the text has enough pairs for {size:,} entries, not {settings.asked_size():,}."
