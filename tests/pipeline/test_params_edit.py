@@ -42,6 +42,12 @@ def test_an_entry_goes_into_any_layout(tmp_path, before, after):
     assert edited(tmp_path, before, {"b": {}}) == after
 
 
+def test_entries_that_share_a_block_get_no_anchor(tmp_path):
+    model = {"width": 8}
+    written = edited(tmp_path, "runs:\n", {"a": {"model": model}, "b": {"model": model}})
+    assert written == "runs:\n  a: {model: {width: 8}}\n  b: {model: {width: 8}}\n"
+
+
 @pytest.mark.parametrize("preset", presets())
 def test_a_preset_keeps_every_line(tmp_path, preset):
     text = presets()[preset].read_text()

@@ -25,6 +25,7 @@ def flow(value: Any) -> str:
     yaml = YAML(typ="safe", pure=True)
     yaml.default_flow_style = True
     yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.representer.ignore_aliases = lambda _: True  # A block that comes twice would get an anchor.
     # Inside a mapping, the value is quoted as a one-line entry needs, and no end-of-document marker follows it.
     return _dumped(yaml, {"key": value}).strip().removeprefix("{key: ").removesuffix("}")
 
