@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -163,7 +165,12 @@ def test_a_wrong_name_stops_the_plan_and_a_broken_task_is_named(sandbox, monkeyp
         sandbox.set(evals={"one": harness("wrong")}).build("evals/small")
 
 
-def test_the_harness_knows_the_names_in_the_docs(sandbox):
+def test_the_harness_knows_the_names_in_the_docs(sandbox, tmp_path, monkeypatch):
+    from lm_eval.tasks import manager
+
+    for folder in ("arc", "hellaswag", "blimp"):  # Reading all of its thousands of task files takes seconds.
+        shutil.copytree(Path(manager.__file__).parent / folder, tmp_path / "built-in" / folder)
+    monkeypatch.setattr(manager, "__file__", str(tmp_path / "built-in/manager.py"))
     assert sandbox.set(evals={"one": {"task": "lm_eval", "tasks": ["arc_easy", "hellaswag", "blimp"]}}).standings()
 
 

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from lehr.data.io.text_stream import BadRow
 from lehr.data.media.codecs import FrameEncoder, Quantiser, scaled
-from lehr.data.media.convert import Unusable, audio_file, decode, video_file
+from lehr.data.media.convert import audio_file, decode, video_file
 from lehr.params.modalities import AudioSettings, ImageSettings, VideoSettings
 
 IMAGE, AUDIO, VIDEO = ImageSettings(size=16, patch=4), AudioSettings(), VideoSettings(size=8, frames=5, seconds=2)
@@ -141,7 +142,7 @@ def test_written_video_reads_back(suffix):
     ],
 )
 def test_an_unusable_file_says_why(content, settings, reason):
-    with pytest.raises(Unusable) as error:
+    with pytest.raises(BadRow) as error:
         decode(content(), settings)
     assert error.value.reason == reason
 

@@ -69,9 +69,7 @@ def as_parquet(folder):
 def prepared(tmp_path, path=None, kind="image", **settings):
     source, out = Source(path=path or str(tmp_path / "in"), kind=kind, **settings), tmp_path / "out"
     out.mkdir(exist_ok=True)
-    preparation = Preparation(source, getattr(MEDIA, kind), out)
-    preparation.add(list_files(source.path, tmp_path))
-    facts = preparation.finish()
+    facts = Preparation(source, getattr(MEDIA, kind), out).run(list_files(source.path, tmp_path))
     return facts, {s: {text: int(rows[0, 0]) for rows, text in Clips(out).examples(s)} for s in ("train", "validation")}
 
 

@@ -47,11 +47,11 @@ def generate(
     """Print a model's continuation of a prompt, describe an image or a recording, or make audio or video."""
     from lehr.commands.preview import load_newest
 
+    if sum(file is not None for file in (image, audio, output)) > 1:
+        raise typer.BadParameter("give just one of --image, --audio and --output.")
     speaker = load_newest(Project.here(), model, device, plugin or ())
     text = _valid_text(sys.stdin.read() if prompt == "-" else prompt)
     sampling = {"temperature": temperature, "top_p": top_p, "seed": seed}
-    if sum(file is not None for file in (image, audio, output)) > 1:
-        raise typer.BadParameter("give just one of --image, --audio and --output.")
     if output:
         speaker.render(text, output, **sampling)
         say(f"Wrote {output}.")

@@ -6,7 +6,7 @@ fine-tuning examples, and the examples themselves, and tells which of its items 
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -125,6 +125,11 @@ class QuestionProbe:
                             seen[number] = True
                             by_rarest_word[word].remove(number)
         return seen
+
+
+def probe_of(items: Sequence[Any], length: int) -> TextProbe | QuestionProbe:
+    """Return the probe for some texts, or for some questions."""
+    return TextProbe(items, length) if isinstance(items[0], str) else QuestionProbe(items, length)
 
 
 def _by_text(values: Hashes, texts: Indices, count: int) -> list[Hashes]:

@@ -86,7 +86,10 @@ class Card:
         return " ".join([*sentences, self.file_note]).strip()
 
     def _data(self) -> str:
-        text = "\n".join(_data_line(model, child) for model, child in zip_longest(self.lineage, self.lineage[1:]))
+        *ancestors, last = self.lineage
+        if "tokens" in last and "epochs" in last["settings"]:  # Training has counted what the plan estimated.
+            last = last | {"tokens": self._facts["own_tokens"]}
+        text = "\n".join(_data_line(model, child) for model, child in zip_longest([*ancestors, last], self.lineage[1:]))
         examples = self._facts.get("examples")
         if examples:
             dropped = ", ".join(f"{count:,} {reason}" for reason, count in examples["dropped"].items()) or "none"

@@ -23,11 +23,6 @@ from lehr.model.language_model import LanguageModel
 
 _Type = gguf.GGMLQuantizationType
 _TENSOR_TYPES = {torch.float32: _Type.F32, torch.float16: _Type.F16, torch.bfloat16: _Type.BF16}
-_FILE_TYPES = {
-    torch.float32: gguf.LlamaFileType.ALL_F32,
-    torch.float16: gguf.LlamaFileType.MOSTLY_F16,
-    torch.bfloat16: gguf.LlamaFileType.MOSTLY_BF16,
-}
 _PAIRS_NEIGHBOURS = ("llama", "smollm3")  # The architectures whose RoPE does so in llama.cpp.
 _UNUSED_MERGE = "\u2400 \u2401"  # llama.cpp insists on a merge. These two are not in the byte alphabet.
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
@@ -45,7 +40,8 @@ def write_gguf(
     check_support(config, None)
     writer = gguf.GGUFWriter(file, ARCHITECTURES[config["model_type"]])
     writer.add_name(name)
-    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{quantize.upper()}"] if quantize else _FILE_TYPES[dtype])
+    main_type = quantize.upper() if quantize else _TENSOR_TYPES[dtype].name
+    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if main_type == "F32" else f"MOSTLY_{main_type}"])
     if quantize:
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_hyperparameters(writer, model, config)

@@ -32,8 +32,7 @@ class MediaModel:
         self.modalities = model.modalities
         audio_codes = self.modalities.audio.codes if self.modalities.audio else 0
         self.markers = MediaMarkers(tokenizer.boundary, tokenizer.stop, audio_codes)
-        folders = {"audio": tokenizer.folder, "video": tokenizer.folder}
-        folders.update(codecs or {})
+        folders = {"audio": tokenizer.folder, "video": tokenizer.folder} | (codecs or {})
         self.codecs: dict[str, Any] = {modality: load_codec(folder, modality) for modality, folder in folders.items()}
 
     def require(self, task: str) -> Any:
@@ -59,12 +58,9 @@ class MediaModel:
         model = self.model
         cache = model.new_cache()
         sample = Sampler(**sampling)
-        prompt_length = len(rows) + len(start)
-        room = model.context - prompt_length
-        if room < 1:
-            raise LehrError(f"This takes {prompt_length} positions, and the context is {model.context}.")
+        batch = self._prompt_batch(task, scaled(rows), start)
+        room = model.context + 1 - batch.inputs.shape[1]  # The last token is written, and not read.
 
-        batch = self.batch(task, [(rows, start)]).to(model.head_weight().device)
         hidden = model.states(batch, cache)[-1]
         logits = hidden @ model.head_weight().T
         for _ in range(min(max_tokens, room)):
@@ -83,7 +79,7 @@ class MediaModel:
         cache = model.new_cache()
         sample = Sampler(**sampling)
         adapter = model.adapter("speak")
-        batch = self._prompt_batch("speak", [], text)
+        batch = self._prompt_batch("speak", [], self.tokenizer.encode(text))
 
         hidden = model.states(batch, cache)[-1]
         codes: list[int] = []
@@ -106,12 +102,12 @@ class MediaModel:
         """Generate video for a text: frames with values from -1 to 1, or ready-made latents."""
         video = self.require("film")
         placeholder_latents = torch.zeros(video.frames, video.latent)
-        batch = self._prompt_batch("film", placeholder_latents, text)
+        batch = self._prompt_batch("film", placeholder_latents, self.tokenizer.encode(text))
         latents = self.model.predictions(batch)
         return self.codecs["video"].decode(latents.cpu().numpy())
 
-    def _prompt_batch(self, task: str, media: Any, text: str) -> MediaBatch:
-        batch = collate(task, [(media, self.tokenizer.encode(text))], self.markers)
+    def _prompt_batch(self, task: str, media: Any, ids: Sequence[int]) -> MediaBatch:
+        batch = collate(task, [(media, ids)], self.markers)
         length = batch.inputs.shape[1]
         if length > self.model.context:
             raise LehrError(f"This takes {length} positions, and the context is {self.model.context}.")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lehr.console import warn
+from lehr.data.io.text_stream import BadRow
 from lehr.data.sft.chat import Chat, adds_bos, listed_stops, own_template
 from lehr.data.sft.chat_templates import PLAIN
 from lehr.data.sft.messages import Message
@@ -74,14 +75,16 @@ class Speaker:
 
     def describe(self, file: str | Path, modality: str = "image", start: str = "", **sampling: Any) -> str:
         """Return the caption of an `image` or the transcript of some `audio`, going on from the text `start`."""
-        from lehr.data.media.convert import Unusable, decode
+        from lehr.data.media.convert import decode
 
         task = {"image": "caption", "audio": "transcribe"}[modality]
         media = MediaModel(self.model, self.tokenizer)
         try:
             rows = decode(Path(file).read_bytes(), media.require(task))
-        except (OSError, Unusable) as error:
-            raise LehrError(f"{file}: {getattr(error, 'strerror', error)}.") from None
+        except OSError as error:
+            raise LehrError(f"{file}: {error.strerror}.") from None
+        except BadRow as error:
+            raise LehrError(f"{file}: {error.reason}: {error}.") from None
         ids = media.describe(task, rows, self.tokenizer.encode(_one_text("start", start)), **sampling)
         return self.tokenizer.decode(list(ids))
 

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lehr.disk import read_json, write_json
+from lehr.data.tokens.tokenizer import Tokenizer
+from lehr.disk import read_json
 
 FORMAT = 1
 INDEX = "media.json"
@@ -45,12 +46,6 @@ class Ragged:
         return np.diff(self.starts)
 
 
-def write_part(examples: Sequence[tuple[NDArray[Any], str]], folder: Path, name: str) -> None:
-    """Store examples, each a matrix and its caption."""
-    Ragged.write([rows for rows, _ in examples], folder, name)
-    write_json(folder / f"{name}.captions.json", [caption for _, caption in examples], indent=None)
-
-
 class Clips:
     """A prepared source of images, audio or video. `Preparation` writes its folder, and later stages read it here."""
 
@@ -58,7 +53,6 @@ class Clips:
         index = read_json(folder / INDEX, FORMAT)
         self.folder = folder
         self.modality = index["modality"]
-        self.settings = index["settings"]
         self.parts: dict[str, list[str]] = index["parts"]
         """The names of each split's parts."""
 
@@ -72,6 +66,15 @@ class Clips:
             matrices = Ragged(self.folder, part)
             for index, caption in enumerate(self.captions(part)):
                 yield matrices[index], caption
+
+    def write_ids(self, tokenizer: Tokenizer, folder: Path) -> int:
+        """Write each training part's captions as ids, in the order of its matrices, and return their number."""
+        tokens = 0
+        for part in self.parts["train"]:
+            captions = [np.array(ids, np.uint32) for ids in tokenizer.encode_all(self.captions(part))]
+            Ragged.write(captions, folder, part)
+            tokens += sum(map(len, captions))
+        return tokens
 
     def sample(self, most: int) -> NDArray[Any]:
         """Return up to about `most` training rows, spread evenly over the source's first 256 parts."""

@@ -1,6 +1,7 @@
 """What a model predicts in place of audio and video: a quantiser's tokens, and an encoder's latents."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
 
+from lehr.data.media.clips import Clips
+
 Matrix = NDArray[Any]
+_FITTED_VALUES = 16_000_000  # The size of the sample that a codec is fitted on.
 
 
 def scaled(rows: Matrix) -> NDArray[np.float32]:
@@ -102,10 +106,21 @@ class FrameEncoder:
 Codec = Quantiser | FrameEncoder
 
 
-def save_codec(codec: Codec, folder: Path, modality: str) -> None:
-    """Write a codec's arrays."""
-    arrays = {name: np.ascontiguousarray(array) for name, array in vars(codec).items()}
-    save_file(arrays, codec_file(folder, modality))
+def write_codec(sources: Sequence[Clips], modality: str, settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Fit a codec on a sample of some sources, and return its facts. `error` is the share of the variance it loses."""
+    width = sources[0].sample(1).shape[1]
+    rows = np.concatenate([source.sample(_FITTED_VALUES // width // len(sources)) for source in sources])
+    codec: Codec
+    if modality == "audio":
+        codec = Quantiser.fit(rows, settings["codes"])
+    elif settings["encoder"] == "pca":
+        codec = FrameEncoder.fit(rows, settings["latent"])
+    else:  # The source's files are latents already.
+        codec = FrameEncoder.passing(rows)
+    save_file({name: np.ascontiguousarray(array) for name, array in vars(codec).items()}, codec_file(folder, modality))
+    original = scaled(rows)
+    squared_error = np.square(codec.decode(codec.encode(rows)) - original).mean()
+    return {"rows": len(rows), "error": float(squared_error / max(original.var(0).mean(), 1e-12))}
 
 
 def load_codec(folder: Path, modality: str) -> Codec | None:

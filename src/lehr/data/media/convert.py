@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.signal import ShortTimeFFT, get_window
 
+from lehr.data.io.text_stream import BadRow
 from lehr.errors import LehrError, missing_extra, nearest
 from lehr.params.modalities import AudioSettings, ImageSettings, VideoSettings
 
@@ -33,17 +34,8 @@ SUFFIXES = {"audio": tuple(_AUDIO), "video": (*_VIDEO, ".gif", ".npy")}
 _DECADES = 6
 
 
-class Unusable(Exception):
-    """A file that is dropped. `reason` is what it is counted under."""
-
-    def __init__(self, reason: str, detail: str) -> None:
-        super().__init__(f"{reason}: {detail}")
-        self.reason = reason
-        self.detail = detail
-
-
 def decode(content: bytes, settings: ImageSettings | AudioSettings | VideoSettings) -> NDArray[Any]:
-    """Return the matrix of an image, a clip of audio or a video, or raise Unusable."""
+    """Return the matrix of an image, a clip of audio or a video, or raise BadRow with the reason to drop it."""
     try:
         if isinstance(settings, ImageSettings):
             return _image_patches(content, settings)
@@ -53,17 +45,16 @@ def decode(content: bytes, settings: ImageSettings | AudioSettings | VideoSettin
             return _video_frames(content, settings)
         return _ready_made_latents(content, settings)
     except Image.DecompressionBombError as error:
-        raise Unusable("oversized", str(error)) from None
+        raise BadRow(str(error), "oversized") from None
     except Image.UnidentifiedImageError:
-        raise Unusable("corrupt", "not an image") from None
+        raise BadRow("not an image", "corrupt") from None
     except (av.FFmpegError, OSError, ValueError, SyntaxError, EOFError) as error:
-        cause = getattr(error, "strerror", None) or str(error)
-        raise Unusable("corrupt", cause) from None
+        raise BadRow(getattr(error, "strerror", None) or str(error), "corrupt") from None
 
 
 def _check_pixels(width: int, height: int, limit: int) -> None:
     if width * height > limit:
-        raise Unusable("oversized", f"{width} × {height} pixels is past max_pixels, {limit:,}")
+        raise BadRow(f"{width} × {height} pixels is past max_pixels, {limit:,}", "oversized")
 
 
 def _square(image: Image.Image, size: int) -> NDArray[np.uint8]:
@@ -97,7 +88,7 @@ def _opened(content: bytes, kind: str) -> Iterator[tuple[Any, Any]]:
     with av.open(io.BytesIO(content), "r", options={"format_whitelist": _CONTAINERS}, metadata_errors="ignore") as file:
         streams = getattr(file.streams, kind)
         if not streams:
-            raise Unusable("corrupt", f"it holds no {kind}")
+            raise BadRow(f"it holds no {kind}", "corrupt")
         yield file, streams[0]
 
 
@@ -112,7 +103,7 @@ def _audio_samples(content: bytes, settings: AudioSettings) -> NDArray[np.float3
                 chunks.append(resampled.to_ndarray().mean(0))
                 sample_count += resampled.samples
             if sample_count > settings.max_seconds * settings.sample_rate:
-                raise Unusable("oversized", f"it is longer than max_seconds, {settings.max_seconds:g}")
+                raise BadRow(f"it is longer than max_seconds, {settings.max_seconds:g}", "oversized")
     for resampled in resampler.resample(None):  # None flushes the resampler.
         chunks.append(resampled.to_ndarray().mean(0))
 
@@ -120,7 +111,7 @@ def _audio_samples(content: bytes, settings: AudioSettings) -> NDArray[np.float3
         samples = np.concatenate(chunks)
         if np.isfinite(samples).all():
             return samples
-    raise Unusable("corrupt", "it holds no usable samples")
+    raise BadRow("it holds no usable samples", "corrupt")
 
 
 @cache
@@ -172,7 +163,7 @@ def _video_frames(content: bytes, settings: VideoSettings) -> NDArray[np.uint8]:
             if time - times[0] >= settings.seconds:
                 break
     if not pictures:
-        raise Unusable("corrupt", "it holds no frames")
+        raise BadRow("it holds no frames", "corrupt")
 
     end_time = min(times[-1], times[0] + settings.seconds)
     wanted_times = np.linspace(times[0], end_time, settings.frames)
@@ -191,11 +182,11 @@ def _frame_pixels(frame: Any, size: int) -> NDArray[np.uint8]:
 def _ready_made_latents(content: bytes, settings: VideoSettings) -> NDArray[np.float32]:
     """Return [frames, latent], picked at even intervals from a .npy file."""
     if not content.startswith(b"\x93NUMPY"):
-        raise Unusable("corrupt", "it is not a .npy file, which media.video.encoder: none asks for")
+        raise BadRow("it is not a .npy file, which media.video.encoder: none asks for", "corrupt")
     latents = np.load(io.BytesIO(content), allow_pickle=False).astype(np.float32)
     has_frames = latents.ndim >= 2 and len(latents) > 0
     if not has_frames or latents[0].size != settings.latent or not np.isfinite(latents).all():
-        raise Unusable("corrupt", f"it is {list(latents.shape)}, not finite frames of {settings.latent} values")
+        raise BadRow(f"it is {list(latents.shape)}, not finite frames of {settings.latent} values", "corrupt")
     picks = np.linspace(0, len(latents) - 1, settings.frames).round().astype(int)
     return latents.reshape(len(latents), -1)[picks]
 

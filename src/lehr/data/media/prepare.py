@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from lehr.console import Progress, warn
 from lehr.data.hashing import held_out
 from lehr.data.io.files import File
+from lehr.data.io.text_stream import BadRow
 from lehr.data.media import clips
-from lehr.data.media.convert import Unusable, decode
+from lehr.data.media.convert import decode
 from lehr.data.media.layouts import MAX_FILE_BYTES, Item, Layouts
 from lehr.data.pieces import granted_cores, in_parallel
 from lehr.data.records import Reader
@@ -37,7 +38,7 @@ class _Decoded(NamedTuple):
 
 
 class Preparation:
-    """Fills a media source's folder, which `Clips` reads. Call `add` for each group of files, and then `finish`.
+    """Fills a media source's folder, which `Clips` reads.
 
     It decodes each item, drops copies and what cannot be used, and puts the rest in the training or validation set.
     """
@@ -54,29 +55,41 @@ class Preparation:
         self._split_of_content: dict[bytes, str] = {}
         self._example_hashes: set[bytes] = set()
         self._drops_logged = 0
-        self._split_by_folder = False
 
-    def add(self, files: Sequence[File], split: str | None = None) -> None:
+    def run(self, files: Sequence[File], validation_files: Sequence[File] = ()) -> dict[str, Any]:
+        """Write the parts and the index, and return the counts. `bytes` are those of the captions."""
+        if validation_files:
+            self._add(validation_files, "validation")
+        self._add(files, "train" if validation_files else None)
+        for split in _SPLITS:
+            self._write_part(split)
+        index = {"modality": self.source.kind, "settings": self.settings.full(), "parts": self.parts}
+        write_json(self.folder / clips.INDEX, {"format": clips.FORMAT} | index)
+        totals = {key: sum(counts[key] for counts in self.counts.values()) for key in ("documents", "bytes")}
+        dropped = dict(+self.dropped)  # A Counter's unary plus leaves out the zeros.
+        return {"kind": self.source.kind, **totals, **self.counts, "dropped": dropped}
+
+    def _add(self, files: Sequence[File], split: str | None) -> None:
         """Take in some files. Without a `split`, an item goes to the one that it names, or else its hash decides."""
         field = self.source.field if "field" in self.source.model_fields_set else None
-        layouts = Layouts(self.source.kind, field, Reader(self.source, self.dropped), self.drop)
-        self._split_by_folder = _has_split_folders(files)
+        layouts = Layouts(self.source.kind, field, Reader(self.source, self.dropped), self._drop)
+        by_folder = _has_split_folders(files)
         max_bytes = None if split == "validation" else self.source.max_bytes
         total_bytes = sum(file.size for file in files)
         progress = Progress("decoding", min(total_bytes, max_bytes or total_bytes))
 
         bytes_done = 0
         for item, result in _decode_all(layouts.items(files), self.settings):
-            if isinstance(result, Unusable):
-                self.drop(result.reason, f"{item.where}: {result.detail}")
+            if isinstance(result, BadRow):
+                self._drop(result.reason, f"{item.where}: {result}")
             else:
-                self._keep(item, result, split or self._choose_split(item, result.content_hash))
+                self._keep(item, result, split or self._choose_split(item, result.content_hash, by_folder))
             bytes_done += item.size
             progress.update(bytes_done)
             if max_bytes and bytes_done >= max_bytes:
                 break
 
-    def drop(self, reason: str, what: str) -> None:
+    def _drop(self, reason: str, what: str) -> None:
         """Count a file that is left out, and name it in dropped.jsonl. The first few also get a warning."""
         self.dropped[reason] += 1
         self._drops_logged += 1
@@ -86,28 +99,13 @@ class Preparation:
             rest = " Any more are named in the source's dropped.jsonl." if self._drops_logged == _MAX_WARNINGS else ""
             warn(f"dropped, {reason}: {what}.{rest}")
 
-    def finish(self) -> dict[str, Any]:
-        """Write the last parts and the index, and return the counts. `bytes` are those of the captions."""
-        for split in _SPLITS:
-            self._write_part(split)
-        index = {
-            "format": clips.FORMAT,
-            "modality": self.source.kind,
-            "settings": self.settings.full(),
-            "parts": self.parts,
-        }
-        write_json(self.folder / clips.INDEX, index)
-        totals = {key: sum(counts[key] for counts in self.counts.values()) for key in ("documents", "bytes")}
-        dropped = dict(+self.dropped)  # A Counter's unary plus leaves out the zeros.
-        return {"kind": self.source.kind, **totals, **self.counts, "dropped": dropped}
-
     def _keep(self, item: Item, decoded: _Decoded, split: str) -> None:
         """Add an item to a split, unless it is a copy, or the other split has its file under any caption."""
         caption = item.caption.strip()
         example_hash = _short_hash(decoded.content_hash + caption.encode())
         first_split = self._split_of_content.setdefault(decoded.content_hash, split)
         if first_split != split:
-            self.drop("on both sides of the split", item.where)
+            self._drop("on both sides of the split", item.where)
             return
         if example_hash in self._example_hashes:
             self.dropped["duplicate"] += 1
@@ -121,31 +119,26 @@ class Preparation:
         if self._unwritten_bytes[split] >= _PART_BYTES:
             self._write_part(split)
 
-    def _choose_split(self, item: Item, content_hash: bytes) -> str:
-        """The data set's own split stands, unless the user has set `validation` or `group_by`."""
+    def _choose_split(self, item: Item, content_hash: bytes, by_folder: bool) -> str:
+        """The split that an item's field or folder names stands, unless the user has set `validation` or `group_by`."""
         source = self.source
-        user_sets_split = bool(source.model_fields_set & {"validation", "group_by"})
-        if not user_sets_split:
-            split_name = self._named_split(item)
-            if split_name.startswith("train"):
+        if not source.model_fields_set & {"validation", "group_by"}:
+            folder = item.content.name.rpartition("/")[0] if by_folder and isinstance(item.content, File) else ""
+            named = str(item.record.get("split", None) or folder).strip().lower()
+            if named.startswith("train"):
                 return "train"
-            if _VALIDATION_NAME.match(split_name):
+            if _VALIDATION_NAME.match(named):
                 return "validation"
         key = str(item.record.get(source.group_by)) if source.group_by else content_hash.hex()
         return "validation" if held_out(key, float(source.validation)) else "train"
-
-    def _named_split(self, item: Item) -> str:
-        """Return an item's `split` field, or else its folder if the folders name splits, or else the empty text."""
-        folder = ""
-        if self._split_by_folder and isinstance(item.content, File):
-            folder = item.content.name.rpartition("/")[0]
-        return str(item.record.get("split", None) or folder).strip().lower()
 
     def _write_part(self, split: str) -> None:
         if self._unwritten[split]:
             name = f"{split}-{len(self.parts[split]):05d}"
             self.parts[split].append(name)
-            clips.write_part(self._unwritten[split], self.folder, name)
+            matrices, captions = zip(*self._unwritten[split], strict=True)
+            clips.Ragged.write(matrices, self.folder, name)
+            write_json(self.folder / f"{name}.captions.json", captions, indent=None)
         self._unwritten[split] = []
         self._unwritten_bytes[split] = 0
 
@@ -162,25 +155,25 @@ def _short_hash(data: bytes) -> bytes:
     return hashlib.sha256(data).digest()[:16]
 
 
-def _decode_all(items: Iterable[Item], settings: Any) -> Iterator[tuple[Item, _Decoded | Unusable]]:
+def _decode_all(items: Iterable[Item], settings: Any) -> Iterator[tuple[Item, _Decoded | BadRow]]:
     """Decode the items in order. Threads use all cores, since the decoders release the interpreter's lock."""
     remaining = iter(items)
     while batch := list(islice(remaining, 8 * granted_cores())):  # All items at once might not fit in memory.
         yield from zip(batch, in_parallel(lambda item: _decode_item(item, settings), batch), strict=True)
 
 
-def _decode_item(item: Item, settings: Any) -> _Decoded | Unusable:
+def _decode_item(item: Item, settings: Any) -> _Decoded | BadRow:
     content = item.content
     if content is None:
-        return Unusable("missing file", "it is named, but not there")
+        return BadRow("it is named, but not there", "missing file")
     if not item.caption.strip():
-        return Unusable("no caption", "its text is empty")
+        return BadRow("its text is empty", "no caption")
     if item.size > MAX_FILE_BYTES:
-        return Unusable("oversized", f"it is past the limit of {MAX_FILE_BYTES:,} bytes")
+        return BadRow(f"it is past the limit of {MAX_FILE_BYTES:,} bytes", "oversized")
     if isinstance(content, File):
         with content.open(seekable=False) as stream:
             content = stream.read()
     try:
         return _Decoded(_short_hash(content), decode(content, settings))
-    except Unusable as error:
+    except BadRow as error:
         return error

@@ -16,7 +16,7 @@ from lehr.data.sft.samples import SampleReader
 from lehr.data.tokens.shards import Shard, open_shards, read_listing
 from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.errors import LehrError
-from lehr.evaluate.seen import QuestionProbe, TextProbe
+from lehr.evaluate.seen import probe_of
 from lehr.params.methods import METHODS
 from lehr.pipeline.context import Context
 from lehr.pipeline.spec import Artefact, Spec, with_secrets
@@ -88,9 +88,7 @@ class TrainingData:
         """Return which passages or questions of each set were seen. Every rank calls this, and searches a share."""
         if not item_sets:
             return []
-        probes = [
-            (TextProbe if isinstance(items[0], str) else QuestionProbe)(items, self.length) for items in item_sets
-        ]
+        probes = [probe_of(items, self.length) for items in item_sets]
         wanted = HashSet(probe.hashes for probe in probes)
         by_digest = {digest_of(probe.hashes): probe.hashes for probe in probes}
         chunks = self.context.ranks.share(self._chunks)
@@ -99,9 +97,8 @@ class TrainingData:
         for done, hashes in enumerate(in_parallel(partial(self._search_chunk, wanted, by_digest), chunks), 1):
             is_found[np.searchsorted(wanted.hashes, hashes)] = True
             progress.update(done)
-        in_text = HashSet(
-            wanted.hashes[found] for found in self.context.ranks.gather(np.flatnonzero(is_found).tolist())
-        )
+        found_by_rank = self.context.ranks.gather(np.flatnonzero(is_found).tolist())
+        in_text = HashSet(wanted.hashes[found] for found in found_by_rank)
 
         examples = [texts for reader, files in self._fine_tunes for texts in reader.training_texts(files)]
         # A short text may be a whole example, or one of its messages.
