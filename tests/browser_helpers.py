@@ -9,6 +9,12 @@ def settled(tab):
     return tab
 
 
+def without_curves(summary):
+    """Most of a page's time goes into the charts of training, which few tests look at."""
+    models = {name: model.model_copy(update={"curve": None}) for name, model in summary.models.items()}
+    return summary.model_copy(update={"models": models})
+
+
 def choose(tab, label, option):
     tab.get_by_label(label, exact=True).select_option(label=option)
     settled(tab)

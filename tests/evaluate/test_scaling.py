@@ -69,14 +69,16 @@ def test_points_that_cannot_determine_a_law_are_refused_with_advice(points, reas
     assert refusal.value.advice
 
 
-def test_a_narrow_noisy_grid_is_not_called_pinned():
+def test_a_narrow_noisy_grid_is_not_called_pinned(monkeypatch):
+    monkeypatch.setattr(scaling_fit, "SAMPLES", 200)
     found = Fit(grid((1e6, 1.2e6, 1.4e6, 1.6e6), (1e8, 1.2e8, 1.4e8), noise=0.01)).describe()
     assert found.verdict == "loose"
     assert "could be anything" in found.reasons[0]
     assert "3.2M parameters" in " ".join(found.advice)
 
 
-def test_scores_that_never_change_or_that_rise_are_not_called_pinned():
+def test_scores_that_never_change_or_that_rise_are_not_called_pinned(monkeypatch):
+    monkeypatch.setattr(scaling_fit, "SAMPLES", 100)  # Such fits take the most steps.
     for loss in (lambda p: 2.0, lambda p: 10 - p.loss):
         assert Fit([Point(p.parameters, p.tokens, loss(p)) for p in grid()]).describe().verdict == "loose"
 

@@ -75,14 +75,17 @@ def test_fit_gives_the_reports_law_from_its_summary_and_its_table(finished, monk
 
 def test_predict_answers_for_a_budget_and_for_planned_runs(finished, monkeypatch):
     monkeypatch.chdir(finished)
-    assert re.match(r"With \S+ FLOPs \(10 times the largest run\), train \S+ \(.*\) parameters", lehr("predict"))
+    (optimum,) = json.loads(lehr("predict", "--json"))["optima"]
+    run, advice = optimum["run"], lehr("predict")
+    assert optimum["times"] == pytest.approx(10)
+    assert f"width {run['model']['width']} " in advice and f"{run['loss']['value']:.3f}" in advice
     planned, odd, given = json.loads(lehr("predict", "next", "odd", "1M:30M", "--json"))["predictions"]
     assert planned["loss"]["value"] == pytest.approx(true_loss(planned["parameters"], 2.56e6), rel=0.005)
     assert (planned["notes"], given["tokens"]) == ([], 30e6)
     assert "differs from the fitted runs in optimizer" in odd["notes"][0]
     for arguments, message in (
         (["nxt"], "Did you mean 'next'"),
-        (["--compute", "lots"], "is not FLOPs"),
+        (["--compute", "lots"], "--compute: 'lots'"),
         (["1M:"], "is not PARAMETERS"),
     ):
         with pytest.raises(LehrError, match=message):

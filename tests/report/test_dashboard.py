@@ -3,7 +3,7 @@
 import copy
 
 import pytest
-from browser_helpers import choose, settled
+from browser_helpers import choose, settled, without_curves
 from helpers import REPOSITORY
 from results_helpers import lossy, simulate, study, varied
 
@@ -28,7 +28,7 @@ def test_a_fine_tune_stands_beside_its_parent_and_its_replies_stay_text(visit, s
         dpo={"liked": {"from": "tuned", "chosen": "{completion}", "rejected": " mill", **tuning}},
         exports={"out": {"from": "liked", "formats": ["gguf"], "quantize": "q4_0"}},
     ).build()
-    tab = visit(read_named([sandbox.root]), width=390)
+    tab = visit({label: without_curves(each) for label, each in read_named([sandbox.root]).items()}, width=390)
     shown = tab.inner_text("#tuning")
     for words in ("tuned against small", "held-out loss", "liked against tuned", "pairs ranked right", "<img src=x"):
         assert words in shown
@@ -57,12 +57,11 @@ def test_every_control_works_and_its_choice_outlives_the_others(visit, summary):
         tab.locator("#models").get_by_role("button", name="parameters").click()
         assert tab.locator("#models tbody th").first.text_content().startswith(f"{first} ")
     tab.get_by_label("Filter by name").fill("-1")
-    for _ in range(2):
-        assert [name.strip() for name in tab.locator("#models tbody th").all_inner_texts()] == [
-            f"w{width}-1" for width in (256, 128, 64, 32)
-        ]
-        tab.reload()
-        assert settled(tab).get_by_label("Source", exact=True).input_value() == "more"
+    names, filtered = tab.locator("#models tbody th"), [f"w{width}-1" for width in (256, 128, 64, 32)]
+    assert [name.strip() for name in names.all_inner_texts()] == filtered
+    tab.reload()
+    assert settled(tab).get_by_label("Source", exact=True).input_value() == "more"
+    assert [name.strip() for name in names.all_inner_texts()] == filtered
 
     tab.evaluate("""() => {
         for (const menu of document.querySelectorAll("select")) {
@@ -103,7 +102,7 @@ def test_empty_failed_and_small_studies_say_what_they_lack(visit, tmp_path):
         "There is no scaling law yet": simulate(tmp_path / "c", study((32, 64))),
         "cannot tell what to train next": simulate(tmp_path / "d", study((32, 64, 128))),
     }
-    tab = visit(studies)
+    tab = visit({words: without_curves(each) for words, each in studies.items()})
     for words in studies:
         choose(tab, "Experiment", words)
         assert words in " ".join(tab.locator("h2, h3").all_inner_texts())
@@ -159,7 +158,7 @@ def test_a_file_that_is_no_summary_is_refused(tmp_path, text, message):
 
 
 def test_a_score_that_cannot_be_ranked_is_flagged_and_comes_last(visit, tmp_path):
-    tab = visit({"one": lossy(tmp_path / "study")})
+    tab = visit({"one": without_curves(lossy(tmp_path / "study"))})
     answer = tab.inner_text("#answer")
     assert "w32 is the best," in answer and "cheat: its tokenizer loses 94.0%" in answer
     for _ in range(2):

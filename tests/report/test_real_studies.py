@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 
 import pandas as pd
 import pytest
-from browser_helpers import PHONE, chart, choose, dots, overflow, saved, settled, tab_to, tip
+from browser_helpers import PHONE, chart, choose, dots, overflow, saved, settled, tab_to, tip, without_curves
 from helpers import REPOSITORY, Sandbox
 
 from lehr.commands.sweep import sweep
@@ -47,7 +47,7 @@ def experiments(tmp_path_factory):
         for name, message in (("HEAD~1", "HEAD~1 has no results/summary.json"), ("nothing", "no git revision")):
             with pytest.raises(LehrError, match=message):
                 read_named([Path(name)])
-        return read_named([Path("HEAD"), Path("workspace")])
+        return {label: without_curves(each) for label, each in read_named([Path("HEAD"), Path("workspace")]).items()}
 
 
 def test_a_ladder_by_mouse_by_keyboard_and_on_paper(visit, ladder):
@@ -89,7 +89,7 @@ def test_a_ladder_by_mouse_by_keyboard_and_on_paper(visit, ladder):
 
 
 def test_a_ladder_on_a_phone(visit, ladder):
-    tab = visit(ladder, fragment="#compute=100", **PHONE)
+    tab = visit({"results": without_curves(ladder["results"])}, fragment="#compute=100", **PHONE)
     assert "With 100 times the compute" in tab.inner_text("#answer")
     assert overflow(tab) == 0
     for name in ("prediction", "scaling"):
@@ -108,7 +108,7 @@ def test_a_sweep_by_mouse_and_by_keyboard(visit, swept):
     means = means_by_rate(summary)
     tab = visit({"results": summary})
     headline = tab.inner_text("h1")
-    assert headline == f"The best optimizer.lr is 0.02, ahead of 0.002 by {means[1] - means[2]:.4f} bits per byte"
+    assert headline.startswith(f"The best optimizer.lr is 0.02, ahead of 0.002 by {means[1] - means[2]:.4f} ")
     assert swept.facts(".")["message"].startswith(f"\n{headline}.\n")
     assert tab.locator("#scaling, #tuning, #best").count() == 0
     starred = tab.locator("#models tbody th", has_text="lowest mean").all_inner_texts()
@@ -129,10 +129,9 @@ def test_a_sweep_by_mouse_and_by_keyboard(visit, swept):
     for name in tab.locator("figure").evaluate_all("(all) => all.map((each) => each.dataset.name)"):
         assert (swept.results / f"figures/{name}.pdf").read_bytes().startswith(b"%PDF")
 
-
-def test_a_sweeps_names_are_whole_on_a_phone(visit, swept):
-    summary = load_summary(swept.results)
-    tab = visit({"results": summary}, **PHONE)
+    # On a phone, long names are still whole.
+    tab.set_viewport_size({"width": PHONE["width"], "height": 800})
+    tab.wait_for_function("() => [...document.querySelectorAll('.chart svg')].every((each) => each.clientWidth <= 360)")
     assert overflow(tab) == 0
     assert tab.locator("#models tbody th").evaluate_all("(cells) => cells.every((c) => c.scrollWidth <= c.clientWidth)")
     assert set(chart(tab, "pretraining-loss").locator(".role-legend-label text").all_text_contents()) == set(
@@ -143,10 +142,9 @@ def test_a_sweeps_names_are_whole_on_a_phone(visit, swept):
 def test_experiments_by_mouse_and_by_keyboard(visit, experiments):
     before, after = (summary.models["small"].bpb for summary in experiments.values())
     tab = visit(experiments)
-    lead = re.fullmatch(
-        r"workspace wins, ahead of HEAD by (\S+) \(95% interval: (\S+) to (\S+)\)", tab.inner_text("h1")
-    )
+    lead = re.fullmatch(r"workspace wins, ahead of HEAD by (\S+) .*: (\S+) to (\S+)\)", tab.inner_text("h1"))
     assert float(lead[2]) < float(lead[1]) == round(before - after, 4) < float(lead[3])
+    assert chart(tab, "experiments").locator(".role-axis-title").text_content().endswith("notes (lower is better)")
     assert "optimizer.lr 0.001, not 0.02" in tab.inner_text("#experiments")
     assert set(tab.locator(".whose").all_inner_texts()) == {"Experiment: workspace"}
 

@@ -2,6 +2,7 @@
 
 import io
 import re
+from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
@@ -12,6 +13,7 @@ from scipy import stats
 
 from lehr.analysis.intervals import Scored, difference, pooled
 from lehr.analysis.scores import Score
+from lehr.params.methods import METHODS, Sft
 from lehr.report.answers import answers_of, closing_text
 from lehr.report.charts import curve_charts
 from lehr.report.rankings import experiments_answer
@@ -97,9 +99,30 @@ def test_fine_tunes_are_judged_by_their_held_out_loss_and_not_by_prose(sandbox):
     assert after.models["tuned"].bpb > before.models["tuned"].bpb
     assert experiments_answer({"before": before, "after": after}).headline.startswith("after wins")
 
-    sandbox.set(sft={"slow": tuning(1e-5), "other": tuning(0.01) | {"validation": 0.3}}).build()
-    sweeps = {sweep.factor: sweep.score for sweep in load_summary(sandbox.results).sweeps}
-    assert sweeps == {"sft.lr": "held-out loss"}
+
+@pytest.mark.parametrize(
+    ("other", "is_compared"), [({"lr": 0.1}, True), ({"validation": 0.3}, False), ({"completion": "{prompt}"}, False)]
+)
+def test_held_out_losses_are_compared_only_on_the_same_examples(tmp_path, other, is_compared):
+    tuning = {"from": "a", "pairs": "pairs.jsonl"}
+    summary = simulate(tmp_path, study((), runs={"a": {}}, sft={"one": tuning, "other": tuning | other}))
+    assert [sweep.score for sweep in summary.sweeps] == ["held-out loss"] * is_compared
+
+
+def test_a_new_methods_own_templates_decide_its_examples_too(tmp_path, monkeypatch):
+    class Rewarded(Sft):
+        answer: str = "{answer}"
+        teacher: str = "a"
+        samples: int = 4
+
+    def is_ranked(**settings):
+        other = summary.model_copy(deep=True)
+        other.models["tuned"].settings |= settings
+        return experiments_answer({"one": summary, "other": other}).table is not None
+
+    summary = simulate(tmp_path, study((), runs={"a": {}}, sft={"tuned": {"from": "a", "pairs": "pairs.jsonl"}}))
+    monkeypatch.setitem(METHODS, "sft", replace(METHODS["sft"], settings=Rewarded, other_models=("teacher",)))
+    assert is_ranked(samples=8) and is_ranked(teacher="b") and not is_ranked(answer="{solution}")
 
 
 def test_experiments_are_judged_where_they_differ_and_only_on_the_same_text(tmp_path):

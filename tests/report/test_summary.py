@@ -12,6 +12,7 @@ from lehr.analysis.scores import Score
 from lehr.errors import LehrError
 from lehr.report import tables
 from lehr.report.answers import scaling_markdown
+from lehr.report.dashboard import page_data
 from lehr.report.summarise import read_curve
 from lehr.report.summary_file import load_summary, read_summary, write_summary
 
@@ -181,6 +182,28 @@ def test_a_score_that_is_not_finite_is_null_and_stops_nothing(tmp_path):
     summary = simulate(tmp_path, values, extra=lambda name: {"notes": broken} if name == "b" else {})
     assert (summary.models["b"].bpb, summary.best.model) == (None, "a")
     assert tables.table_files(summary) and scaling_markdown(summary)
+
+
+def test_a_later_releases_keys_and_measures_are_kept(summary, tmp_path):
+    stored = summary.model_dump() | {"mixture_law": {"error": 0.01}}
+    stored["models"]["w32"] |= {"kind": "later", "energy": 3}
+    stored["comparisons"][0]["differences"]["notes"] |= {"measure": "reward", "chance": 0.5}
+    (tmp_path / "summary.json").write_text(json.dumps(stored))
+    assert read_summary(tmp_path) == stored
+
+
+def test_a_summary_of_nothing_but_models_is_drawn(tmp_path):
+    (tmp_path / "summary.json").write_text(
+        json.dumps({"format": 2, "models": {"a": {"kind": "run", "status": "done"}}})
+    )
+    summary = load_summary(tmp_path)
+    assert "error" not in page_data({"bare": summary})["studies"][0]
+    assert tables.table_files(summary) and scaling_markdown(summary)
+
+
+def test_a_study_of_one_size_has_no_model_built_for_its_advice(tmp_path, monkeypatch):
+    monkeypatch.setattr("lehr.analysis.laws.profile_of", pytest.fail)
+    assert simulate(tmp_path, study((32,))).laws[0].fit.advice
 
 
 def test_a_summary_that_lacks_a_key_is_refused_with_its_name(summary, tmp_path):

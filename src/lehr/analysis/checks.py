@@ -18,7 +18,6 @@ MOST_LOST_TEXT = 0.001
 BELOW_COUNTS = "worse than token counts"
 NOT_COOLED = "not cooled"
 PARTLY_SEEN = "partly seen"
-UNCHECKED = "unchecked"
 FORGOT = "forgot"
 
 Ranked = Literal["never", "among_alike", "last", "yes"]
@@ -46,6 +45,10 @@ class Flag:
         pronoun, _, rest = self.reason.partition(" ")
         subject = f"{model}'s" if pronoun == "its" else model
         return f"{subject} {rest}. {self.remedy}".rstrip()
+
+    def is_notable(self, shown: Collection[str]) -> bool:
+        """Whether it is grave, or on a score that is `shown`. Token counts may beat a model on text it never read."""
+        return self.ranked != "yes" or (self.label != BELOW_COUNTS and bool(flags_on([self], shown)))
 
 
 def check(
@@ -105,7 +108,7 @@ def _unchecked(scores: Figures) -> Iterator[Flag]:
     if names:
         stages = ", ".join(dict.fromkeys(stage for name in names for stage in scores[name]["unchecked"]))
         reason = f"it may have seen some of {', '.join(names)}, since the text behind {stages} cannot be searched"
-        yield Flag(UNCHECKED, "yes", names, reason)
+        yield Flag("unchecked", "yes", names, reason)
 
 
 def _below_counts(scores: Figures, own_texts: Collection[str]) -> Iterator[Flag]:

@@ -153,7 +153,7 @@ def _cautions(first: Group, second: Group) -> list[str]:
 
     if _is_hot(first[0]):
         notes.append("Neither has cooled down, and a cooldown can change which is ahead.")
-    one_share, other_share = decay_share(first[0].recipe), decay_share(second[0].recipe)
+    one_share, other_share = (decay_share(group[0].recipe[0].settings) for group in (first, second))
     if one.tokens != other.tokens and one_share and other_share and abs(one_share - other_share) > 0.1:
         notes.append(f"The decay takes {one_share:.0%} of one run and {other_share:.0%} of the other.")
     return notes

@@ -8,14 +8,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from pydantic import ValidationError
 
 from lehr.analysis.checks import obstacle
 from lehr.analysis.ladder import Ladder, Point, listed
 from lehr.analysis.recipe import LENGTHS, SIZE, Recipe, Step, decay_share, factors, identity, is_chosen, shown
 from lehr.analysis.scaling_fit import Fit, Undetermined
 from lehr.analysis.summary import Model, NoFit, Optimum, Run, ScalingLaw, Summary
-from lehr.model.profiles import non_embedding_parameters, profile_of
+from lehr.model.profiles import profile_of
 from lehr.params.model import Shape
 
 _WIDTH_STEP = 8
@@ -36,9 +35,8 @@ def add_laws(summary: Summary, recipes: Mapping[str, Recipe], counted: str) -> N
     by_recipe = defaultdict(list)
     for name, model in models.items():
         first = first_with_recipe.setdefault(repr(recipes[name]), name)
-        model.not_fitted = _why_not_fitted(
-            model, recipes[name], summary.metric.scores, first if first != name else None
-        )
+        duplicate_of = first if first != name else None
+        model.not_fitted = _why_not_fitted(model, recipes[name], summary.metric.scores, duplicate_of)
         if model.not_fitted is None:
             by_recipe[identity(shared[name])].append(name)
     families = sorted(by_recipe.values(), key=len, reverse=True)
@@ -47,9 +45,10 @@ def add_laws(summary: Summary, recipes: Mapping[str, Recipe], counted: str) -> N
     for names in families:
         differences = factors(shared[families[0][0]], shared[names[0]])
         differing_settings.update(differences)
-        if laws and len({models[name].parameters for name in names}) < 2:
-            for name in names:
-                models[name].not_fitted = f"it differs from the models of law 1 in {', '.join(differences)}"
+        members = [models[name] for name in names]
+        if laws and len({model.parameters for model in members}) < 2:
+            for model in members:
+                model.not_fitted = f"it differs from the models of law 1 in {', '.join(differences)}"
             continue
         law = ScalingLaw(
             metric=summary.metric.name or "",
@@ -57,13 +56,13 @@ def add_laws(summary: Summary, recipes: Mapping[str, Recipe], counted: str) -> N
             models=names,
             recipe=shared[names[0]][0].settings,
             differs={key: shown(value) for key, (_, value) in differences.items()},
-            text_tokens=models[names[0]].text_tokens,
-            notes=_decay_notes([recipes[name] for name in names]),
+            text_tokens=members[0].text_tokens,
+            notes=_decay_notes(members),
         )
         _fit(law, models)
         laws.append(law)
-        for name in names:
-            models[name].law = len(laws)
+        for model in members:
+            model.law = len(laws)
 
     if len(families) > 1 and isinstance(laws[0].fit, NoFit):
         laws[0].notes.append(
@@ -103,9 +102,9 @@ def _why_not_fitted(model: Model, recipe: Recipe, scores: Sequence[str], duplica
     return None if model.bpb else "it has no score in bits per byte"
 
 
-def _decay_notes(recipes: list[Recipe]) -> list[str]:
+def _decay_notes(models: list[Model]) -> list[str]:
     """Warn if the learning rate's decay takes much more of some runs than of others."""
-    shares = [share for share in map(decay_share, recipes) if share]
+    shares = [share for model in models if (share := decay_share(model.settings))]
     if shares and max(shares) > 1.5 * min(shares):
         return [f"The decay takes from {min(shares):.0%} to {max(shares):.0%} of these runs, which the law cannot see."]
     return []
@@ -122,37 +121,42 @@ def points_of(law: ScalingLaw, models: Mapping[str, Model], score: str | None = 
 
 def _fit(law: ScalingLaw, models: Mapping[str, Model]) -> None:
     """Give a law its `fit` and `frontier`, with their advice in shapes that can be built."""
-    points, family = points_of(law, models), ShapeFamily.of(law, models)
+    points = points_of(law, models)
     try:
         fit = Fit(points, law.text_tokens)
     except Undetermined as refusal:
         law.fit = NoFit(reasons=refusal.reasons, advice=refusal.advice)
     else:
         law.fit, law.frontier = fit.describe(), fit.frontier()
-        for optimum in law.frontier:
-            if family and law.fit.verdict == "pinned" and optimum.times > 0.99:
-                optimum.run = nearest_run(optimum, fit, family, models)
-    if family and law.fit.advice:
-        shapes = map(family.shape_for, Ladder(points).sizes_to_add())
+        if law.fit.verdict == "pinned":
+            add_nearest_runs([optimum for optimum in law.frontier if optimum.times > 0.99], fit, law, models)
+    # To count a new shape's parameters takes torch. Most studies have one size, which is no ladder to continue.
+    ladder = Ladder(points)
+    if law.fit.advice and ladder.size_count > 1 and (family := ShapeFamily.of(law, models)):
+        shapes = map(family.shape_for, ladder.sizes_to_add())
         names = [f"{shape.layers}x{shape.width}x{shape.query_heads}" for shape in shapes]  # As `lehr sweep` takes them.
         law.fit.advice.append(f"As layers x width x heads, that is {listed(names)}.")
 
 
-def nearest_run(optimum: Optimum, fit: Fit, family: "ShapeFamily", models: Mapping[str, Model]) -> Run:
-    """Turn an optimum into a shape and a length, in the manner of the law's own run of the nearest size."""
-    shape, name = family.shape_for(optimum.parameters.value), family.closest_member(optimum.parameters.value)
-    like, settings = models[name], models[name].settings
-    flops_per_token = profile_of(shape, family.vocab_size).flops_per_token(shape.context)
-    affordable = min(optimum.flops / flops_per_token, fit.most_tokens)
-    tokens = max(settings["batch_tokens"], int(float(f"{affordable:.3g}")))
-    decay = decay_share((Step("pretraining", settings),))
-    return Run(
-        **dict(fit.predict(family.size(shape), tokens)),
-        like=like.parent or name,  # A cooldown has its trunk's settings.
-        decay=decay and round(decay, 2),
-        model={key: value for key, value in shape.full().items() if f"model.{key}" in SIZE and value is not None},
-        flops=tokens * flops_per_token,
-    )
+def add_nearest_runs(optima: Sequence[Optimum], fit: Fit, law: ScalingLaw, models: Mapping[str, Model]) -> None:
+    """Give each optimum a shape and a length, in the manner of the law's own run of the nearest size."""
+    family = ShapeFamily.of(law, models)
+    if family is None:
+        return
+    for optimum in optima:
+        shape, name = family.shape_for(optimum.parameters.value), family.closest_member(optimum.parameters.value)
+        like = models[name]
+        flops_per_token = profile_of(shape, family.vocab_size).flops_per_token(shape.context)
+        affordable = min(optimum.flops / flops_per_token, fit.most_tokens)
+        tokens = max(like.settings["batch_tokens"], int(float(f"{affordable:.3g}")))
+        decay = decay_share(like.settings)
+        optimum.run = Run(
+            **dict(fit.predict(family.size(shape), tokens)),
+            like=like.parent or name,  # A cooldown has its trunk's settings.
+            decay=decay and round(decay, 2),
+            model={key: value for key, value in shape.full().items() if f"model.{key}" in SIZE and value is not None},
+            flops=tokens * flops_per_token,
+        )
 
 
 class ShapeFamily:
@@ -170,18 +174,15 @@ class ShapeFamily:
 
     @classmethod
     def of(cls, law: ScalingLaw, models: Mapping[str, Model]) -> "ShapeFamily | None":
-        """Return the family of a law's models. Plug-in layers cannot be resized, and give None."""
+        """Return the family of a law's models. Layers of a plug-in or of a later release give None."""
         shapes = {}
         for name in law.models:
             model, settings = models[name], models[name].settings
             block = {key.removeprefix("model."): value for key, value in settings.items() if key.startswith("model.")}
-            try:
-                shape = shapes[name] = Shape.model_validate(block)
-            except ValidationError:
+            if "mixer" in block or "mlp" in block or not block.keys() <= Shape.model_fields.keys():
                 return None
-            if shape.mixer or shape.mlp or non_embedding_parameters(shape) != model.non_embedding_parameters:
-                return None
-        embeddings = (model.parameters or 0) - non_embedding_parameters(shape)
+            shape = shapes[name] = Shape.model_validate(block)
+        embeddings = (model.parameters or 0) - (model.non_embedding_parameters or 0)
         tables = 1 if shape.tied_embeddings else 2
         return cls(shapes, embeddings // (tables * shape.width), with_embeddings=law.parameters == "all")
 

@@ -176,9 +176,8 @@ def _schedule_settings(curve: LearningRateCurve, batch: int) -> dict[str, Any]:
     }
 
 
-def decay_share(recipe: Recipe) -> float | None:
-    """Return the share of pretraining that its decay takes, where that is a choice."""
-    settings = recipe[0].settings
+def decay_share(settings: Mapping[str, Any]) -> float | None:
+    """Return the share of a step that its decay takes, where that is a choice."""
     decay_tokens = settings.get("schedule.decay")
     if not isinstance(decay_tokens, int):  # A cosine schedule has "all", and a download has none.
         return None

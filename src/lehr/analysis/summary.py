@@ -6,7 +6,7 @@ A score's figures and a stage's facts stay dictionaries, since each task, method
 from collections.abc import Collection
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, computed_field, model_serializer
+from pydantic import BaseModel, ConfigDict, Field, model_serializer
 
 from lehr.analysis.checks import Flag, Ranked, flags_on
 from lehr.analysis.intervals import Difference
@@ -28,7 +28,7 @@ def own_scores() -> list[str]:
 
 
 class Entry(BaseModel):
-    """An object in summary.json. A later release may have added keys to it."""
+    """An object in summary.json. Other releases write more keys or fewer, so it requires only what must be drawn."""
 
     model_config = ConfigDict(extra="allow", defer_build=True)
 
@@ -44,41 +44,37 @@ class _SparseEntry(Entry):
 class Change(_SparseEntry):
     """The difference in one measure between a first and a second group of models."""
 
-    model_config = ConfigDict(extra="ignore")  # The stored verdict is derived again.
-
     measure: str
     first: float
     second: float
     value: float
     """The second mean less the first. Its 95% interval goes from `low` to `high`, if anything was seen to vary."""
-    low: float | None
-    high: float | None
-    over: list[str]
+    low: float | None = None
+    high: float | None = None
+    over: list[str] = []
     """The variation that the interval covers, such as `documents` and `seeds`."""
     unseen: int | None = None
     """How many items were compared. The `seen` ones were left out, since one of the models trained on them."""
     seen: int | None = None
     note: str | None = None
+    better: str | None = None
+    """The side that is clearly better, if one is."""
+    verdict: str = UNTESTED
+    """How the second side compares with the first."""
 
     @classmethod
     def of(cls, measure: str, first: float, found: Difference, **counts: Any) -> "Change":
         """Return a difference from a first mean."""
         return cls(measure=measure, first=first, second=first + found.value, **vars(found), **counts)
 
-    @computed_field
-    def better(self) -> str | None:
-        """The side that is clearly better, if one is."""
-        return {"better": "second", "worse": "first"}.get(self.verdict)
-
-    @computed_field  # type: ignore[prop-decorator]
-    @property
-    def verdict(self) -> str:
-        """How the second side compares with the first."""
-        if self.low is None or self.high is None:
-            return UNTESTED
-        if self.low <= 0 <= self.high:
-            return "no clear difference"
-        return "better" if self.value * MEASURES[self.measure] > 0 else "worse"
+    def model_post_init(self, context: Any) -> None:
+        """Judge a difference that has an interval and no verdict yet."""
+        if self.verdict != UNTESTED or self.low is None or self.high is None:
+            return
+        self.verdict = "no clear difference"
+        if not self.low <= 0 <= self.high:
+            is_better = self.value * MEASURES[self.measure] > 0
+            self.verdict, self.better = ("better", "second") if is_better else ("worse", "first")
 
 
 # Models
@@ -93,12 +89,16 @@ class Curve(Entry):
     validation: dict[str, list[list[Number | None]]] = {}
     """Pairs of tokens and score, by source."""
 
+    def points(self, key: str) -> list[tuple[float, float]]:
+        """Return the pairs of tokens and a finite `loss` or `lr`."""
+        return [point for point in zip(self.tokens, getattr(self, key), strict=False) if point[1] is not None]
+
 
 class AgainstParent(Entry):
     """How a model differs from its parent on its own `held_out` examples, and on the `scores` that both have."""
 
-    held_out: Change | None
-    scores: dict[str, Change]
+    held_out: Change | None = None
+    scores: dict[str, Change] = {}
     withheld: dict[str, str] = {}
     """Why some scores cannot be compared."""
     gained: list[str] = []
@@ -118,7 +118,7 @@ class Model(Entry):
     """`done`, `diverged` or `skipped`. In a project that has not finished, also `training` or `stopped`."""
     reason: str | None = None
     parent: str | None = None
-    tokenizer: str
+    tokenizer: str = ""
     parameters: int | None = None
     non_embedding_parameters: int | None = None
     cooled: bool | None = None
@@ -211,9 +211,9 @@ class Best(Entry):
 
     model: str
     replicates: list[str]
-    runner_up: str | None
-    lead: Change | None
-    unranked: list[str]
+    runner_up: str | None = None
+    lead: Change | None = None
+    unranked: list[str] = []
 
 
 class Side(Entry):
@@ -221,9 +221,9 @@ class Side(Entry):
 
     label: str
     models: list[str]
-    parameters: int | None
-    tokens: int | None
-    bytes_seen: int | None
+    parameters: int | None = None
+    tokens: int | None = None
+    bytes_seen: int | None = None
 
 
 class Comparison(Entry):
@@ -232,12 +232,12 @@ class Comparison(Entry):
     factor: str
     first: Side
     second: Side
-    paired: bool
+    paired: bool = False
     """Whether both sides have the same seeds."""
-    refused: str | None
+    refused: str | None = None
     """Why no score can be compared. `withheld` says that of each one."""
-    notes: list[str]
-    differences: dict[str, Change]
+    notes: list[str] = []
+    differences: dict[str, Change] = {}
     withheld: dict[str, str] = {}
 
 
@@ -245,17 +245,17 @@ class Level(Rival):
     """One value of a sweep's factor, and how far it is `behind` the best on each score."""
 
     label: str
-    value: Number | None
-    diverged: list[str]
+    value: Number | None = None
+    diverged: list[str] = []
     """Its other seeds, which have no score."""
-    behind: dict[str, Change]
-    notes: list[str]
+    behind: dict[str, Change] = {}
+    notes: list[str] = []
 
 
 class Series(Entry):
     """A sweep's levels for one choice of the other settings, which its `label` names."""
 
-    label: str
+    label: str = ""
     best: int
     """The index of the first place, even if none can win."""
     levels: list[Level]
@@ -366,20 +366,20 @@ class LawFit(Entry):
     B: float
     alpha: float
     beta: float
-    stderr: dict[str, float]
+    stderr: dict[str, float] = {}
     interval: dict[str, list[float]]
     verdict: Literal["pinned", "loose"]
-    reasons: list[str]
-    advice: list[str]
+    reasons: list[str] = []
+    advice: list[str] = []
     cautions: list[str] = []
     points: int
     sizes: int
-    budgets: int
+    budgets: int | None = None
     error: float
     """Its mean relative error on its own runs."""
-    cost: dict[str, float]
+    cost: dict[str, float] = {}
     """A token costs `factor` × N^`power` FLOPs."""
-    holdout: SizeHoldout | None
+    holdout: SizeHoldout | None = None
     longest_holdout: BudgetHoldout | None = None
     measured_frontier: list[MeasuredOptimum] = []
 
@@ -388,13 +388,13 @@ class ScalingLaw(Entry):
     """The law of the `models` that share a `recipe`, which `differs` from that of the study's first law."""
 
     metric: str
-    parameters: str
+    parameters: str = "all"
     """Whether N counts `all` parameters or the `non_embedding` ones."""
     models: list[str]
-    recipe: Facts
-    differs: dict[str, str]
+    recipe: Facts = {}
+    differs: dict[str, str] = {}
     text_tokens: int | None = None
-    notes: list[str]
+    notes: list[str] = []
     fit: LawFit | NoFit = Field(default_factory=NoFit, discriminator="verdict")
     frontier: list[Optimum] = []
 
@@ -410,8 +410,8 @@ class ScalingLaw(Entry):
 class Metric(Entry):
     """The score that models are ranked by, and the `scores` that it is the mean of."""
 
-    name: str | None
-    scores: list[str]
+    name: str | None = None
+    scores: list[str] = []
 
     def parts(self, score: str) -> list[str]:
         """Return the scores that any score is the mean of."""
@@ -421,17 +421,17 @@ class Metric(Entry):
 class Compute(Entry):
     """What was spent, and what the cooldowns would have cost on top of that as runs of their own."""
 
-    flops: Number
-    saved_by_branching: Number
-    train_seconds: Number
+    flops: Number = 0
+    saved_by_branching: Number = 0
+    train_seconds: Number = 0
 
 
 class Summary(Entry):
     """All that the tables and the dashboard show."""
 
-    format: int
-    lehr: str
-    metric: Metric
+    format: int = FORMAT
+    lehr: str = ""
+    metric: Metric = Field(default_factory=Metric)
     ranking: list[Place] = []
     best: Best | None = None
     models: dict[str, Model]
@@ -440,9 +440,9 @@ class Summary(Entry):
     """The groups of models that differ only in their seeds."""
     comparisons: list[Comparison] = []
     sweeps: list[Sweep] = []
-    compute: Compute
+    compute: Compute = Field(default_factory=Compute)
     # The settings of these names in `report`.
-    tokens_per_parameter: Number
+    tokens_per_parameter: Number = 20
     may_vary: list[str] = []
     references: dict[str, Facts] = {}
     # What the stages of these kinds reported.

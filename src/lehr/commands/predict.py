@@ -5,8 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from lehr.analysis.laws import ShapeFamily, nearest_run, shared_part
-from lehr.analysis.recipe import Lineage, Step, factors
+from lehr.analysis.laws import add_nearest_runs, shared_part
+from lehr.analysis.recipe import Step, factors, training_step
 from lehr.analysis.scaling_fit import Fit
 from lehr.analysis.summary import Optimum
 from lehr.commands.sweep import add_models, resized_run
@@ -33,18 +33,13 @@ class Predictor:
         """State the law, with its intervals."""
         if as_json:
             return _json(self.law.model_dump() | {"size": self.table.size, "notes": self.table.notes})
-        optimum = scaling.optimum_line(self.fit.optimal(10 * self.fit.largest_flops), self.is_pinned)
-        return "\n".join([*self.basis, "", *scaling.number_lines(self.law), "", optimum])
+        advice = scaling.advice_lines(self.fit.optimal(10 * self.fit.largest_flops), self.is_pinned)
+        return "\n".join([*self.basis, "", *scaling.number_lines(self.law), "", *advice])
 
     def predict(self, project: Project, runs: Sequence[str], budgets: Sequence[str], as_json: bool) -> str:
         """Give the best use of each compute budget, and the loss of each run in params.yaml or PARAMETERS:TOKENS."""
         optima = self._optima(budgets) if budgets or not runs else []
-        lines = []
-        for optimum in optima:
-            lines.append(scaling.optimum_line(optimum, self.is_pinned))
-            if optimum.run:
-                lines.append(scaling.nearest_run_line(optimum.run))
-
+        lines = [line for optimum in optima for line in scaling.advice_lines(optimum, self.is_pinned)]
         planned = self._planned(project, [run for run in runs if ":" not in run])
         predictions = []
         for run in runs:
@@ -66,19 +61,16 @@ class Predictor:
     def add_runs(self, project: Project, budgets: Sequence[str], name: str | None) -> str:
         """Write the best run for each compute budget into params.yaml."""
         if not self.is_pinned:
-            raise LehrError("\n".join([*scaling.law_lines(self.law, self.table.size), "Nothing was written."]))
+            raise LehrError("\n".join([*self.basis, "Nothing was written."]))
+        if self.table.law is None:
+            raise LehrError("--add: a table does not say how its runs were made. Leave it out to get the best size.")
         if name and len(budgets) > 1:
             raise LehrError("--name is for one run, and there are several --compute budgets.")
         runs, lines, least = {}, [], self.fit.ladder.flops.min()
         for optimum in self._optima(budgets):
             run = optimum.run
             if run is None:
-                cause = (
-                    "lehr cannot resize plug-in layers"
-                    if self.table.law
-                    else "a table does not say how its runs were made"
-                )
-                raise LehrError(f"--add: {cause}. {scaling.optimum_line(optimum)}")
+                raise LehrError("--add: lehr cannot resize plug-in layers. Leave it out to get the best size.")
             if optimum.flops < least:
                 raise LehrError(f"--compute: the law knows nothing below its smallest run, of {least:.2g} FLOPs.")
             label = f"l{run.model['layers']}w{run.model['width']}-{short(run.tokens).replace('.', 'p')}"
@@ -93,9 +85,8 @@ class Predictor:
         """Return the best use of each budget. A project's law that is pinned down also names a run to build."""
         optima = [self.fit.optimal(_flops(budget, self.fit.largest_flops)) for budget in budgets or ["10x"]]
         law, summary = self.table.law, self.table.summary
-        if law and summary and self.is_pinned and (family := ShapeFamily.of(law, summary.models)):
-            for optimum in optima:
-                optimum.run = nearest_run(optimum, self.fit, family, summary.models)
+        if law and summary and self.is_pinned:
+            add_nearest_runs(optima, self.fit, law, summary.models)
         return optima
 
     def _planned(self, project: Project, names: list[str]) -> dict[str, tuple[float, float, list[str]]]:
@@ -103,22 +94,18 @@ class Predictor:
         if not names:
             return {}
         plan, law, summary = make_plan(project), self.table.law, self.table.summary
-        specs = {stage: spec.essence() for stage, spec in plan.specs.items()}
-        lineage = Lineage(specs, {name: section for section, name, _ in plan.params.models()})
-        known = [name for name, config in lineage.configs.items() if config.model]
+        configs = {name: info.training for name, info in plan.models.items() if info.training and info.training.model}
         planned = {}
         for name in names:
-            if name not in known:
-                raise LehrError(f"params.yaml has no run or cooldown '{name}' to predict. {nearest(name, known)}")
-            config, profile = lineage.configs[name], plan.models[name].profile
+            if name not in configs:
+                raise LehrError(f"params.yaml has no run or cooldown '{name}' to predict. {nearest(name, configs)}")
+            config, profile = configs[name], plan.models[name].profile
             if profile is None:
-                raise LehrError(
-                    f"the size of {name} is not known until its tokenizer is pinned. Run `lehr plan` online."
-                )
+                raise LehrError(f"the size of {name} is unknown until its tokenizer is pinned. Run `lehr plan` online.")
             size = profile.non_embedding_parameters if self.table.size.startswith("non") else profile.parameters
             notes = []
             if law and summary:
-                recipe = shared_part(lineage.last_step(name), summary.may_vary)
+                recipe = shared_part(training_step(config, plan.models[name].tokenizer), summary.may_vary)
                 if differences := ", ".join(factors((Step("pretraining", law.recipe),), recipe)):
                     notes.append(f"It differs from the fitted runs in {differences}, which the law knows nothing of.")
             if not config.curve.cooled:
@@ -137,9 +124,7 @@ def _flops(budget: str, largest: float) -> float:
     except ValueError:
         flops = math.nan
     if not 1e3 <= flops <= 1e40:
-        raise LehrError(
-            f"--compute: '{budget}' is not FLOPs such as 1e18, or a multiple of the largest run such as 10x."
-        )
+        raise LehrError(f"--compute: '{budget}' is not FLOPs, as in 1e18, or times the largest run, as in 10x.")
     return flops
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
 
 from lehr.analysis.summary import Summary
 from lehr.console import duration, named_scores, short
@@ -13,31 +12,20 @@ from lehr.pipeline.plan.build import make_plan
 from lehr.pipeline.project import REPORT, Project
 from lehr.pipeline.stage_status import StageStatus, stage_statuses
 from lehr.pipeline.store.contents import Attempt, unfinished_work
+from lehr.report.layout import Column, Record, Table
 from lehr.report.summarise import Stage, summarise
 
-
-class _Line(NamedTuple):
-    model: str
-    state: str
-    progress: str = ""
-    loss: str = ""
-    validation: str = ""
-    speed: str = ""
-    left: str = ""
-
-
-_HEADINGS = _Line("model", "state", "steps", "loss", "validation", "tokens/s", "time left")
+_HEADINGS = ("model", "state", "steps", "loss", "validation", "tokens/s", "time left")
 
 
 def status_text(project: Project) -> str:
     """Describe every model of params.yaml, and whatever else is running."""
     statuses = stage_statuses(project, make_plan(project))
     unfinished = unfinished_work(project)
-    lines = [_line(status, statuses, unfinished.get(stage)) for stage, status in statuses.items() if _is_model(stage)]
-    # Such as a model of `dvc exp run -S`, or one that has been taken out of params.yaml meanwhile.
-    unplanned = [each for stage, each in unfinished.items() if each.running and stage not in statuses]
-    lines += [_of_attempt(attempt) for attempt in unplanned if _is_model(attempt.stage)]
+    rows = [_row(status, statuses, unfinished.get(stage)) for stage, status in statuses.items() if _is_model(stage)]
     running = [stage for stage, attempt in unfinished.items() if attempt.running]
+    # Such as a model of `dvc exp run -S`, or one that has been taken out of params.yaml meanwhile.
+    rows += [_of_attempt(unfinished[stage]) for stage in running if _is_model(stage) and stage not in statuses]
     others = [stage for stage in running if not _is_model(stage)]
     if others:
         closing = f"Also running: {', '.join(others)}."
@@ -47,7 +35,8 @@ def status_text(project: Project) -> str:
         closing = "Nothing is running, and everything is built."
     else:
         closing = "Nothing is running. To go on, run `snakemake --cores all` or `dvc repro`."
-    return "\n".join([*_aligned([_HEADINGS, *lines]), "", closing]) if lines else closing
+    filled = [heading for heading in _HEADINGS if any(row.get(heading) for row in rows)]
+    return "\n".join([*Table(Column.texts(*filled), rows).lines(), "", closing]) if rows else closing
 
 
 def _is_model(stage: str) -> bool:
@@ -59,49 +48,40 @@ def _is_under_way(status: StageStatus, attempt: Attempt) -> bool:
     return bool(not status.artefact and status.entry and attempt.entry == status.entry.folder and attempt.last_rows)
 
 
-def _line(status: StageStatus, statuses: Mapping[str, StageStatus], attempt: Attempt | None) -> _Line:
+def _row(status: StageStatus, statuses: Mapping[str, StageStatus], attempt: Attempt | None) -> Record:
     name = status.spec.name
     if attempt and (attempt.running or _is_under_way(status, attempt)):
         return _of_attempt(attempt)
     if status.artefact is None:
-        return _Line(name, "waiting")
+        return {"model": name, "state": "waiting"}
     steps = status.artefact.facts.get("steps")
+    row = {"model": name, "state": status.artefact.status, "steps": steps and f"{steps:,}"}
     scored = statuses[f"evals/{name}"].artefact
-    scores = {}
     if scored is not None and scored.status == "done":
         evals = read_json(scored.folder / "scores.json")["evals"]
         validation = {source: figures for source, figures in evals.items() if figures.get("task") == "validation"}
         # A set that the model trained on has no score.
         scores = {source: each["bpb"] for source, each in validation.items() if each["bpb"] or not each.get("seen")}
-    return _Line(name, status.artefact.status, f"{steps:,}" if steps else "", validation=named_scores(scores))
+        row["validation"] = named_scores(scores)
+    return row
 
 
-def _of_attempt(attempt: Attempt) -> _Line:
+def _of_attempt(attempt: Attempt) -> Record:
     name = attempt.stage.removeprefix("models/")
-    training, rows = attempt.record.get("training"), attempt.last_rows
-    if not rows:
-        return _Line(name, "starting")
-    step = rows[-1]["step"]
-    losses = [row["loss"] for row in rows[-10:] if row["loss"] is not None]
-    scored = attempt.last_scored()
-    line = _Line(
-        model=name,
-        state="training" if attempt.running else "stopped",
-        progress=f"{step:,} of {training['steps']:,}" if training else f"{step:,}",
-        loss=f"{fmean(losses):.3f}" if losses else "not finite",
-        validation=f"{named_scores(scored['evals'])} at step {scored['step']:,}" if scored else "",
-    )
-    if not (attempt.running and training):
-        return line
-    seconds_left = (training["steps"] - step) * fmean(row["seconds"] for row in rows)
-    return line._replace(speed=short(rows[-1]["tokens_per_second"]), left=duration(seconds_left))
-
-
-def _aligned(lines: list[_Line]) -> list[str]:
-    """Lay the lines out as a table, without the columns that have only a heading."""
-    columns = [column for column in zip(*lines, strict=True) if any(column[1:])]
-    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
-    return ["  ".join(cells).rstrip() for cells in zip(*padded, strict=True)]
+    training, log = attempt.record.get("training"), attempt.last_rows
+    if not log:
+        return {"model": name, "state": "starting"}
+    step = log[-1]["step"]
+    losses = [each["loss"] for each in log[-10:] if each["loss"] is not None]
+    row = {"model": name, "state": "training" if attempt.running else "stopped"}
+    row["steps"] = f"{step:,} of {training['steps']:,}" if training else f"{step:,}"
+    row["loss"] = f"{fmean(losses):.3f}" if losses else "not finite"
+    if scored := attempt.last_scored():
+        row["validation"] = f"{named_scores(scored['evals'])} at step {scored['step']:,}"
+    if attempt.running and training:
+        row["tokens/s"] = short(log[-1]["tokens_per_second"])
+        row["time left"] = duration((training["steps"] - step) * fmean(each["seconds"] for each in log))
+    return row
 
 
 def summary_so_far(project: Project) -> Summary | None:

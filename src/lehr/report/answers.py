@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from textwrap import indent
 
-from lehr.analysis.checks import BELOW_COUNTS, PARTLY_SEEN, UNCHECKED, Flag, flags_on
+from lehr.analysis.checks import PARTLY_SEEN, Flag
 from lehr.analysis.comparisons import SCALES
-from lehr.analysis.summary import LawFit, Model, ScalingLaw, Summary
+from lehr.analysis.summary import LawFit, ScalingLaw, Summary
 from lehr.console import printable
 from lehr.report.before_and_after import gguf_sentence, parents_answer
 from lehr.report.layout import Answer, Table, escape_markdown, first_few, one_line
@@ -36,9 +37,9 @@ def answers_of(summary: Summary) -> list[Answer]:
     if not is_ranked and (not tuned or has_rivals):
         found.append(best_answer(summary))
     found += [sweep_answer(summary, sweep) for sweep in summary.sweeps if sweep.factor in SCALES]
-    return found + [
-        law_answer(law) for law in summary.laws[:1] if not is_ranked and _is_meant_as_a_ladder(summary, law)
-    ]
+    if not is_ranked and summary.laws and _is_meant_as_a_ladder(summary, summary.laws[0]):
+        found.append(law_answer(summary.laws[0]))
+    return found
 
 
 def _is_meant_as_a_ladder(summary: Summary, law: ScalingLaw) -> bool:
@@ -53,38 +54,28 @@ def closing_text(summary: Summary) -> str:
     """Write the few lines with which a pipeline ends: the answers, the scores that were asked for, and any faults."""
     summary = revealed(summary)
     answers = _main_answers(summary)
-    paragraphs = []
-    for answer in answers:
-        lines = [f"{one_line(answer.headline)}."]
-        if answer.table:
-            lines += _table_lines(answer.table, "results/tables/")
-        paragraphs.append(lines + answer.lines)
-    table = scores_table(summary, only_tasks=any(answer.table for answer in answers if answer.kind != "tuning"))
-    if table.records:
-        paragraphs.append(_table_lines(table, "results/scaling.md"))
-    paragraphs.append(_remarks(summary, answers))
+    paragraphs = [[f"{one_line(each.headline)}.", *_table_lines(each.table), *each.lines] for each in answers]
+    scores = scores_table(summary, only_tasks=any(answer.table for answer in answers if answer.kind != "tuning"))
+    paragraphs += [_table_lines(scores, rest="results/scaling.md"), _remarks(summary, answers)]
     return printable("\n\n".join("\n".join(lines) for lines in paragraphs if lines))
 
 
 def scaling_markdown(summary: Summary) -> str:
     """Write the table of models in Markdown, with the answers below it."""
     answers = _main_answers(summary)
-    paragraphs = [scaling_table(summary).markdown().rstrip()]
-
-    def add(*sentences: str) -> None:
-        paragraphs.extend(escape_markdown(one_line(sentence)) for sentence in sentences)
-
+    parts: list[str | Table] = []
     for answer in answers:
-        add(f"{answer.headline}.")
-        if answer.table:
-            paragraphs.append("\n".join(f"    {line}" for line in answer.table.lines()))
-            add(answer.table.caption)
-        add(*answer.lines)
-    add(*_remarks(summary, answers))
+        table: list[str | Table] = [answer.table, answer.table.caption] if answer.table else []
+        parts += [f"{answer.headline}.", *table, *answer.lines]
+    parts += _remarks(summary, answers)
     for law in summary.laws[:1]:
         if isinstance(law.fit, LawFit) and law.fit.verdict == "pinned":  # Its answer has given the cautions.
-            add(*law_lines(law.fit.model_copy(update={"cautions": []}), SIZE_NAMES[law.parameters]))
-    return "\n\n".join(paragraphs) + "\n"
+            parts += law_lines(law.fit.model_copy(update={"cautions": []}), SIZE_NAMES[law.parameters])
+    paragraphs = [
+        indent("\n".join(part.lines()), "    ") if isinstance(part, Table) else escape_markdown(one_line(part))
+        for part in parts
+    ]
+    return "\n\n".join([scaling_table(summary).markdown().rstrip(), *paragraphs]) + "\n"
 
 
 def _main_answers(summary: Summary) -> list[Answer]:
@@ -92,7 +83,9 @@ def _main_answers(summary: Summary) -> list[Answer]:
     return [answer for answer in answers_of(summary) if answer.factor not in SCALES]
 
 
-def _table_lines(table: Table, rest: str) -> list[str]:
+def _table_lines(table: Table | None, rest: str = "results/tables/") -> list[str]:
+    if table is None or not table.records:
+        return []
     lines = replace(table, records=table.records[:_MOST_ROWS]).lines()
     if len(table.records) > _MOST_ROWS:
         lines.append(f"... and {len(table.records) - _MOST_ROWS} more in {rest}")
@@ -130,32 +123,19 @@ def _dropped_lines(summary: Summary) -> list[str]:
 
 def _flag_lines(summary: Summary, said: str) -> list[str]:
     """Explain the flags that a reader must know of, unless `said` does. Models with the same flag share a line."""
-    examples: dict[tuple[str, ...], dict[str, Flag]] = {}
+    flagged: dict[str, dict[str, Flag]] = defaultdict(dict)
     for name, model in summary.models.items():
-        flags = [flag for flag in model.flags if _matters(flag, model, summary.metric.scores)]
-        # One line for each kind will do, but each count of unseen items is news.
-        by_kind = {flag.reason if flag.label == PARTLY_SEEN else flag.label: flag for flag in reversed(flags)}
-        for kind, flag in reversed(by_kind.items()):
-            scores = () if flag.ranked == "among_alike" or kind == UNCHECKED else flag.scores
-            examples.setdefault((kind, *scores), {})[name] = flag
+        for flag in model.flags:
+            if flag.label == PARTLY_SEEN:  # Each count of unseen items is news.
+                flagged[flag.reason][name] = flag
+            elif flag.is_notable(summary.metric.scores) and (flag.ranked != "among_alike" or model.not_ranked):
+                flagged[flag.label].setdefault(name, flag)
     lines = []
-    for flag_of_model in examples.values():
-        first, *others = flag_of_model
-        flag = flag_of_model[first]
-        line = flag.explained(first)
-        if not others and (line in said or (flag.reason in said and not flag.remedy)):
-            continue
-        if len({each.reason for each in flag_of_model.values()}) > 1:  # The figures are the first model's alone.
-            line += f" The same flag is on {first_few(others)}."
-        elif others:
-            line += f" The same goes for {first_few(others)}."
-        lines.append(line)
+    for flags in flagged.values():
+        first, *others = flags
+        flag = flags[first]
+        if others:
+            lines.append(f"{flag.explained(first)} The same flag is on {first_few(others)}.")
+        elif flag.explained(first) not in said and (flag.remedy or flag.reason not in said):
+            lines.append(flag.explained(first))
     return lines
-
-
-def _matters(flag: Flag, model: Model, ranked_by: list[str]) -> bool:
-    if flag.ranked in ("never", "last") or flag.label == PARTLY_SEEN:
-        return True
-    if flag.ranked == "among_alike":
-        return bool(model.not_ranked)
-    return flag.label != BELOW_COUNTS and bool(flags_on([flag], ranked_by))

@@ -1,7 +1,7 @@
 """Each chart's one definition, in Vega-Lite. The dashboard draws it in the browser, and `figure_files` into files."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from lehr.report.scaling import SIZE_NAMES
 from lehr.report.vega import Chart, Spec
 
 Row = dict[str, Any]
-Line = list[tuple[float, float]]
+Line = Sequence[tuple[Any, float]]
 
 _MOST_SCORES = 12  # That get a chart of their own.
 _MOST_ROWS = 30
@@ -70,10 +70,9 @@ def _sweep_chart(summary: Summary, sweep: Sweep, score: str) -> Chart | None:
     if len(rows) < 2:
         return None
     measure = rows[0]["measure"]
-    scale = _score_axis(score_title(score, measure), measure)
-    names = list(dict.fromkeys(row["series"] for row in rows))
-    colour, marks = vega.series("series", None, names, shapes=False), vega.series("series", None, names)
+    scale = _score_axis(score, measure)
     if all(row["value"] is not None for row in rows):
+        colour, marks = vega.series(rows, "series", shapes=False), vega.series(rows, "series")
         axes = {"x": _value_axis(factor, rows), "y": scale}
         layers = [
             vega.layer(_THIN_LINE, **colour),
@@ -82,7 +81,7 @@ def _sweep_chart(summary: Summary, sweep: Sweep, score: str) -> Chart | None:
         ]
         spec = vega.layered(layers, _SCORE_READOUT, data={"values": rows}, encoding=axes)
     else:
-        spec = _dot_rows(rows, scale, "series", names)
+        spec = _dot_rows(rows, scale)
 
     if has_seeds:
         caption = "Points are means over seeds, and bars their 95% intervals."
@@ -103,26 +102,23 @@ def _series_rows(summary: Summary, series: Series, score: str, judged_by: str, h
             continue
         # The series' own means are on the items which none of its models saw.
         value = behind.second if behind else level.mean if score == judged_by and level.mean else mean.value
-        row = _dot(summary.group_name(level.models), level.label, value, mean.measure)
-        row |= {"series": one_line(series.label), "value": level.value, "measure": mean.measure}
+        change = dict(behind) if behind and not has_seeds else None
+        row = _dot(summary.group_name(level.models), level.label, value, mean.measure, change)
         if has_seeds:
             row |= {"low": mean.low, "high": mean.high, "interval": written_range(mean.low, mean.high, mean.measure)}
-        elif behind:
-            row |= _around(value, behind.value, behind.low, behind.high, mean.measure)
-        rows.append(row)
+        rows.append(row | {"series": one_line(series.label), "value": level.value, "measure": mean.measure})
     return rows
 
 
-def _dot(name: str, label: str, score: float, measure: str) -> Row:
-    return {"name": name, "label": one_line(label), "mean": vega.rounded(score), "score": written(score, measure)}
-
-
-def _around(score: float, change: float, low: float | None, high: float | None, measure: str) -> Row:
-    """Move a change's interval to the score that it ends at. It then holds the other score if the change is unclear."""
-    texts = {"change": written(change, measure, "+"), "interval": written_range(low, high, measure, "+")}
-    if low is None or high is None:
-        return texts
-    return texts | {"low": vega.rounded(score - change + low), "high": vega.rounded(score - change + high)}
+def _dot(name: str, label: str, score: float, measure: str, change: Row | None = None) -> Row:
+    """Return a score, with the interval of the change that ends at it. That holds the other score if it is unclear."""
+    row = {"name": name, "label": one_line(label), "mean": vega.rounded(score), "score": written(score, measure)}
+    if change and change["value"] is not None:
+        row["change"] = written(change["value"], measure, "+")
+        row["interval"] = written_range(change["low"], change["high"], measure, "+")
+        start = score - change["value"]
+        row |= {end: vega.rounded(start + change[end]) for end in ("low", "high") if change[end] is not None}
+    return row
 
 
 def _value_axis(factor: str, rows: list[Row]) -> Spec:
@@ -144,16 +140,11 @@ def fine_tune_charts(summary: Summary) -> list[Chart]:
         model = summary.models[name]
         for score, change in model.changes().items():
             label, measure = f"{name}: {score if score in against.scores else own_label(model)}", change.measure
-            before = _dot(str(model.parent), label, change.first, measure) | {"when": "before"}
-            after = _dot(name, label, change.second, measure) | {"when": "after"}
-            by_measure[measure] += [
-                before,
-                after | _around(change.second, change.value, change.low, change.high, measure),
-            ]
+            by_measure[measure].append(_dot(str(model.parent), label, change.first, measure) | {"series": "before"})
+            by_measure[measure].append(_dot(name, label, change.second, measure, dict(change)) | {"series": "after"})
     charts = []
     for measure, rows in by_measure.items():
-        scale = _score_axis(score_title(None, measure), measure)
-        spec = _dot_rows(rows[: 2 * _MOST_ROWS], scale, "when", ["before", "after"])
+        spec = _dot_rows(rows[: 2 * _MOST_ROWS], _score_axis(None, measure))
         caption = "A bar is the 95% interval of the change, drawn around the score after it."
         charts.append(Chart(file_name("fine-tunes", measure), f"Before and after: {UNITS[measure]}", caption, spec))
     return charts
@@ -161,34 +152,29 @@ def fine_tune_charts(summary: Summary) -> list[Chart]:
 
 def experiments_chart(table: Table) -> Chart:
     """Draw the table of `experiments_answer`."""
-    rows, measure = [], table.records[0]["measure"]
+    rows, score, measure = [], table.records[0]["score"], table.records[0]["measure"]
     for record in table.records[:_MOST_ROWS]:
-        label = one_line(record["experiment"])
-        row = _dot(f"{label}: {record['model']}", label, record["mean"], measure) | {"series": ""}
-        if record["difference"] is not None:
-            row |= _around(record["mean"], record["difference"], record["low"], record["high"], measure)
-        rows.append(row)
-    title = table.caption.removeprefix("Scores are ").removesuffix(".")
-    spec = _dot_rows(rows, _score_axis(title, measure), "series", [""])
+        label, change = one_line(record["experiment"]), record | {"value": record["difference"]}
+        rows.append(_dot(f"{label}: {record['model']}", label, record["mean"], measure, change) | {"series": ""})
     caption = "A bar is the 95% interval of that experiment's difference from the best, drawn around its score."
-    return Chart("experiments", "Score by experiment", caption, spec)
+    return Chart("experiments", "Score by experiment", caption, _dot_rows(rows, _score_axis(score, measure)))
 
 
-def _dot_rows(rows: list[Row], scale: Spec, field: str, names: Sequence[str]) -> Spec:
+def _dot_rows(rows: list[Row], scale: Spec) -> Spec:
     """Return a row of dots and bars for each `label`. Labels stand above their rows, so that a phone can show them."""
-    labels = list(dict.fromkeys(row["label"] for row in rows))
+    names, labels = vega.distinct(rows, "series"), vega.distinct(rows, "label")
     axis = {"labels": False, "tickBand": "extent", "grid": True, "ticks": False, "domain": False}
     y = {"field": "label", "type": "nominal", "title": None, "axis": axis}
     y["scale"] = {"type": "band", "domain": labels, "paddingInner": 0}
     # The first place in each row is left free for its label.
-    offset = {"field": field, "type": "nominal", "scale": {"domain": ["(label)", *names]}}
+    offset = {"field": "series", "type": "nominal", "scale": {"domain": ["(label)", *names]}}
     x = scale | {"scale": scale["scale"] | {"padding": 12, "nice": False}, "axis": scale["axis"] | {"grid": False}}
     text = {"type": "text", "x": 0, "align": "left", "fontSize": 12, "color": vega.INK}
-    headings = [{"label": label, field: "(label)"} for label in labels]
+    headings = [{"label": label, "series": "(label)"} for label in labels]
     layers = [
         vega.layer(text, headings, text={"field": "label"}),
-        *_bars(rows, x=x | {"field": "low"}, x2={"field": "high"}, **vega.series(field, None, names, shapes=False)),
-        vega.layer(vega.dots(), readable=True, x=x, **vega.series(field, None, names)),
+        *_bars(rows, x=x | {"field": "low"}, x2={"field": "high"}, **vega.series(rows, "series", shapes=False)),
+        vega.layer(vega.dots(), readable=True, x=x, **vega.series(rows, "series")),
     ]
     height = len(labels) * _ROW_HEIGHT * (len(names) + 1)
     return vega.layered(layers, _SCORE_READOUT, height, data={"values": rows}, encoding={"y": y, "yOffset": offset})
@@ -200,9 +186,9 @@ def _bars(rows: list[Row], **encoding: Any) -> list[Spec]:
     return [vega.layer({"type": "rule", "strokeWidth": 2, "opacity": 0.7}, **encoding)] if has_interval else []
 
 
-def _score_axis(title: str, measure: str) -> Spec:
+def _score_axis(score: str | None, measure: str) -> Spec:
     axis = {"tickCount": 6, **({"format": "%"} if measure == "accuracy" else {})}
-    return vega.number("mean", title) | {"axis": axis}
+    return vega.number("mean", score_title(score, measure)) | {"axis": axis}
 
 
 # A scaling law
@@ -223,8 +209,13 @@ def law_charts(summary: Summary, number: int) -> list[Chart]:
     return [*prediction, _by_compute(law, runs, f"scaling{suffix}")]
 
 
-def _sizes(law: ScalingLaw, runs: list[Row], shapes: bool = True) -> Spec:
-    return vega.series("size", SIZE_NAMES[law.parameters], list(dict.fromkeys(run["size"] for run in runs)), shapes)
+def _sizes(law: ScalingLaw, runs: list[Row], lines: list[Row]) -> list[Spec]:
+    """Return the layers that give each size a line, and each of its runs a dot."""
+    title = SIZE_NAMES[law.parameters]
+    return [
+        vega.layer(_THIN_LINE, lines, **vega.series(runs, "size", title, shapes=False)),
+        vega.layer(vega.dots(), runs, readable=True, **vega.series(runs, "size", title)),
+    ]
 
 
 def _loss_axis(law: ScalingLaw) -> Spec:
@@ -241,12 +232,7 @@ def _prediction(law: ScalingLaw, holdout: SizeHoldout, runs: list[Row], name: st
     axes = {"x": vega.logarithmic("tokens", "training tokens", ticks, vega.COUNTS), "y": _loss_axis(law)}
     ring = {"type": "point", "size": 220, "color": vega.INK, "strokeWidth": 1.3, "opacity": 1}
     label = {"type": "text", "text": f"{size}, predicted", "align": "right", "dx": -18, "dy": 8, "color": vega.INK}
-    layers = [
-        vega.layer(_THIN_LINE, runs, **_sizes(law, runs, shapes=False)),
-        vega.layer(vega.dots(), runs, readable=True, **_sizes(law, runs)),
-        vega.layer(ring, predicted, readable=True),
-        vega.layer(label, predicted[-1:]),
-    ]
+    layers = [*_sizes(law, runs, runs), vega.layer(ring, predicted, readable=True), vega.layer(label, predicted[-1:])]
     caption = f"Each ring is where a law that was fitted to the smaller sizes expects the size of {size} to score."
     spec = vega.layered(layers, _RUN_READOUT, encoding=axes)
     return Chart(name, "The largest size, left out and predicted", caption, spec)
@@ -261,11 +247,7 @@ def _by_compute(law: ScalingLaw, runs: list[Row], name: str) -> Chart:
             "Solid lines are the law for each size. The dashed line is its best score for the compute, "
             "with the 95% interval shaded, and ends at ten times the largest run."
         )
-    layers = [
-        *ahead,
-        vega.layer(_THIN_LINE, lines, **_sizes(law, runs, shapes=False)),
-        vega.layer(vega.dots(), runs, readable=True, **_sizes(law, runs)),
-    ]
+    layers = [*ahead, *_sizes(law, runs, lines)]
     ticks = vega.round_ticks([times * run["flops"] for run in runs for times in (1, 10)])
     axes = {"x": vega.logarithmic("flops", "training FLOPs", ticks, vega.POWERS), "y": _loss_axis(law)}
     return Chart(name, "Score by training compute", caption, vega.layered(layers, _RUN_READOUT, encoding=axes))
@@ -275,7 +257,7 @@ def _fitted_curves(law: ScalingLaw, runs: list[Row]) -> list[Row]:
     """Return the law's curve for each size, from its shortest run to twice its longest."""
     fitted = Law(**{key: getattr(law.fit, key) for key in NAMES})
     rows = []
-    for size in dict.fromkeys(run["size"] for run in runs):
+    for size in vega.distinct(runs, "size"):
         of_size = [run for run in runs if run["size"] == size]
         first, last = of_size[0], of_size[-1]
         for tokens in np.geomspace(first["tokens"], 2 * last["tokens"], 12):
@@ -336,9 +318,11 @@ def _charts(models: Mapping[str, Model], prefix: str) -> list[Chart]:
         Chart(f"{prefix}-learning-rate", "Learning rate", "", _lines(models, rates, rate_axis)),
     ]
     unit = "held-out loss" if all(model.is_fine_tune for model in models.values()) else "bits per byte"
-    validation = {name: model.curve.validation for name, model in models.items() if model.curve}
-    for source in list(dict.fromkeys(source for each in validation.values() for source in each))[:_MOST_SCORES]:
-        scores = {name: _finite(each.get(source, [])) for name, each in validation.items()}
+    validation: dict[str, dict[str, Line]] = defaultdict(dict)
+    for name, model in models.items():
+        for source, points in (model.curve or Curve()).validation.items():
+            validation[source][name] = [(tokens, score) for tokens, score in points if score is not None]
+    for source, scores in list(validation.items())[:_MOST_SCORES]:
         spec = _lines(models, scores, vega.number("y", f"{unit} (lower is better)"), with_points=True)
         caption = "The same validation data is scored each time."
         charts.append(Chart(file_name(prefix, "validation", source), f"Validation on {source}", caption, spec))
@@ -353,7 +337,7 @@ def _trunk(models: Mapping[str, Model], name: str) -> str:
 def _line(models: Mapping[str, Model], name: str, key: str) -> Line:
     """Return a model's points. A cooldown's start on its trunk's curve, at the very token where it branches."""
     curve, fork, trunk = models[name].curve or Curve(), models[name].branch_tokens or 0, _trunk(models, name)
-    points = _finite(zip(curve.tokens, getattr(curve, key), strict=True))
+    points = curve.points(key)
     stride = -(-len(models) * len(points) // _MOST_POINTS) or 1
     points = points[::-1][::stride][::-1]  # From the end, so that the last point stays.
     of_trunk = _line(models, trunk, key) if trunk != name else []
@@ -361,10 +345,6 @@ def _line(models: Mapping[str, Model], name: str, key: str) -> Line:
         return points
     tokens, values = np.array(of_trunk).T
     return [(fork, float(f"{np.interp(fork, tokens, values):.5g}")), *points]
-
-
-def _finite(points: Iterable[Any]) -> Line:
-    return [(tokens, value) for tokens, value in points if value is not None]
 
 
 def _sound_range(models: Mapping[str, Model], curves: Mapping[str, Line], share: float = 0.96) -> Spec:
@@ -388,7 +368,6 @@ def _lines(models: Mapping[str, Model], curves: Mapping[str, Line], y: Spec, wit
         tokens, values = zip(*curve, strict=True)
         part = "run" if trunk == name else "cooldown"
         rows.append({"name": name, "run": run, "part": part, "x": tokens, "y": values, "end": tokens[-1]})
-    runs = list(dict.fromkeys(row["run"] for row in rows))
     is_shown = f"!{_PICKED} || datum.run === {_PICKED}"
     fading: Spec = {"opacity": {"condition": {"test": is_shown, "value": 1}, "value": 0.12}}
     dash: Spec = {}
@@ -396,7 +375,7 @@ def _lines(models: Mapping[str, Model], curves: Mapping[str, Line], y: Spec, wit
         scale = {"domain": ["run", "cooldown"], "range": [[1, 0], [4, 3]]}
         legend = {"symbolStrokeColor": vega.INK}
         dash["strokeDash"] = {"field": "part", "type": "nominal", "title": None, "scale": scale, "legend": legend}
-    colour = vega.series("run", None, runs, shapes=False)
+    colour = vega.series(rows, "run", shapes=False)
     line = {"type": "line", "clip": True, "strokeWidth": 1 if len(rows) > 40 else 1.5}
     layers = [vega.layer(line, readable=True, detail={"field": "name"}, **colour, **dash, **fading)]
     if with_points:
@@ -416,5 +395,5 @@ def _lines(models: Mapping[str, Model], curves: Mapping[str, Line], y: Spec, wit
         params=[{"name": _PICKED, "value": None}],
         encoding={"x": vega.number("x", "training tokens", zero=True, nice=False) | {"axis": vega.COUNTS}, "y": y},
     )
-    spec["usermeta"]["runs"] = runs
+    spec["usermeta"]["runs"] = vega.distinct(rows, "run")
     return spec

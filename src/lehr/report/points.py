@@ -3,14 +3,16 @@
 Numbers are parsed here, since pandas drops a `thousands` separator wherever it stands, and so reads `2,75` as 275.
 """
 
-import math
 import re
 from collections.abc import Sequence
-from itertools import islice, pairwise
+from itertools import compress, islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from lehr.analysis.checks import obstacle
+from lehr.analysis.intervals import Array
 from lehr.analysis.ladder import Point
 from lehr.analysis.laws import points_of
 from lehr.analysis.scaling_fit import MOST_POINTS
@@ -18,7 +20,7 @@ from lehr.analysis.summary import Model, ScalingLaw, Summary
 from lehr.data.io.files import list_files
 from lehr.data.io.formats import format_of
 from lehr.data.records import Reader, Record
-from lehr.errors import LehrError
+from lehr.errors import LehrError, nearest
 from lehr.params.data import Reading
 from lehr.report.scaling import SIZE_NAMES
 from lehr.report.summary_file import load_summary
@@ -81,9 +83,9 @@ def _from_summary(path: Path, law_number: int, loss: str | None, size: str | Non
 
 
 def _require_text_score(name: str, model: Model, score: str) -> None:
-    if model.evals.get(score, {}).get("bpb") is None:
-        known = ", ".join(key for key, figures in model.evals.items() if "bpb" in figures)
-        raise LehrError(f"--loss: {name} has no text score '{score}'. It has: {known}.")
+    texts = [key for key, figures in model.evals.items() if figures.get("bpb") is not None]
+    if score not in texts:
+        raise LehrError(f"--loss: {name} has no text score '{score}'. {nearest(score, texts)}")
     if flag := obstacle(model.flags, [], [score]):
         raise LehrError(f"--loss: no law can be fitted to {score}. {flag.explained(name)}")
 
@@ -111,7 +113,7 @@ def _from_table(path: Path, law_number: int, loss: str | None, size: str | None,
     losses = [_number(row, loss, comma) for row, comma in zip(runs, has_comma, strict=True)]
     decimal_comma = sum(has_comma) > len(runs) / 2
     sizes, lengths, *flops = (_read_column(runs, name, decimal_comma) for name in amounts)
-    _require_runs(runs, sizes, lengths, losses)
+    _require_runs(runs, np.array([sizes, lengths, losses]))
     points = [Point(*values) for values in zip(sizes, lengths, losses, *flops, strict=True)]
     return Points(points, "parameters" if size in _SIZE_NAMES else size.replace("_", " "), notes)
 
@@ -129,25 +131,21 @@ def _is_aggregate(row: Record) -> bool:
     return any(_AGGREGATE.fullmatch(str(cell).strip()) for cell in list(row.fields.values())[:1])
 
 
-def _require_runs(rows: list[Record], sizes: list[float], lengths: list[float], losses: list[float]) -> None:
+def _require_runs(rows: list[Record], columns: Array) -> None:
     """Refuse a row that is no run like the others: a total or a mean under any label, or a slip of the decimal mark."""
-    order = sorted(range(len(rows)), key=lambda index: losses[index])
-    for count_below, (lower, higher) in enumerate(pairwise(order), 1):
+    losses = columns[-1]
+    for count_below, (lower, higher) in enumerate(pairwise(losses.argsort()), 1):
         if losses[higher] > _WIDEST_GAP * losses[lower]:
             odd, usual = (lower, higher) if count_below < len(rows) / 2 else (higher, lower)
             raise LehrError(
                 f"{rows[odd].where}: a loss of {losses[odd]:g} is far from the others, of which the nearest is "
                 f"{losses[usual]:g}. Correct this row, or delete it if it is a total or a run that diverged."
             )
-    columns = [(column, sum(column)) for column in (sizes, lengths, losses)]
-    for index, row in enumerate(rows if len(rows) > 3 else []):
-        if all(_sums_up(column[index], total - column[index], len(rows) - 1) for column, total in columns):
+    if len(rows) > 3:
+        of_others = columns.sum(1, keepdims=True) - columns
+        is_total, is_mean = (np.isclose(columns, of_others / count, rtol=0.002) for count in (1, len(rows) - 1))
+        for row in compress(rows, (is_total | is_mean).all(0)):
             raise LehrError(f"{row.where} is the total or the mean of the other rows, and no run. Delete it.")
-
-
-def _sums_up(cell: float, total: float, count: int) -> bool:
-    """Whether a cell is the total or the mean of some others, but for rounding."""
-    return any(math.isclose(cell, figure, rel_tol=0.002) for figure in (total, total / count))
 
 
 def _read_rows(path: Path, wanted: Sequence[str]) -> list[Record]:

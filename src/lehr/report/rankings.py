@@ -8,7 +8,7 @@ from lehr.analysis.checks import FORGOT
 from lehr.analysis.comparisons import ONE_SEED, SCALES
 from lehr.analysis.recipe import factors, shown
 from lehr.analysis.scores import MEASURES, UNITS
-from lehr.analysis.summary import BEST, NOT_RANKED, UNTESTED, Change, Place, Series, Summary, Sweep, own_scores
+from lehr.analysis.summary import BEST, NOT_RANKED, UNTESTED, Change, Place, Summary, Sweep, own_scores
 from lehr.analysis.verdict import Candidate, Group, challengers, group_of, mean_of, rank
 from lehr.params.methods import METHODS
 from lehr.report.layout import Answer, Column, Record, Table, first_few, score_title, written, written_range
@@ -17,33 +17,38 @@ _MOST_DIFFERENCES = 3
 _MOST_CHARACTERS = 40  # Of one value, which may be a whole template.
 
 
-class _Lead(NamedTuple):
-    """How far the nearest rival is `behind` a ranking's winner. That is one not clearly behind, if there is any."""
+class _Outcome(NamedTuple):
+    """A ranking's `winner`, if any can win, and how far its nearest `rival` is `behind`."""
 
-    rival: str
-    behind: Change
+    winner: str | None
+    rival: str | None = None
+    behind: Change | None = None
 
     @classmethod
-    def of(cls, places: Mapping[str, Place]) -> "_Lead | None":
-        leads = [cls(*each) for each in challengers(places).items()]
-        return min(leads, key=lambda lead: (lead.is_clear, abs(lead.behind.value)), default=None)
+    def of(cls, places: Mapping[str, Place]) -> "_Outcome":
+        winner = next((label for label, place in places.items() if place.verdict == BEST), None)
+        # One that is not clearly behind is nearer than any that is.
+        rivals = sorted(challengers(places).items(), key=lambda each: (each[1].verdict == "worse", abs(each[1].value)))
+        return cls(winner, *rivals[0]) if rivals else cls(winner)
 
     @property
     def is_clear(self) -> bool:
-        return self.behind.verdict == "worse"
+        return self.behind.verdict == "worse" if self.behind else self.winner is not None
 
-    def text(self, with_unit: bool = True, with_interval: bool = True) -> str:
-        """Write what follows "ahead of" or "leads"."""
-        behind, measure = self.behind, self.behind.measure
-        text = f"{self.rival} by {written(abs(behind.value), measure)}"
-        if with_unit and measure != "accuracy":
-            text += f" {UNITS[measure]}"
-        if not with_interval:
-            return text
+    def headline(self, noun: str, claim: str) -> str:
+        """Say which of some models, values or experiments is the best. `claim` says that of a clear winner."""
+        behind = self.behind
+        if behind is None:
+            return f"{claim}, since no other can win" if self.winner else f"No {noun} can win"
+        unit = "" if behind.measure == "accuracy" else f" {UNITS[behind.measure]}"
+        lead = f"{self.rival} by {written(abs(behind.value), behind.measure)}{unit}"
         if behind.low is None or behind.high is None:
-            return f"{text} (untested: there is no interval)"
-        low, high = sorted(-MEASURES[measure] * end for end in (behind.low, behind.high))
-        return f"{text} (95% interval: {written_range(low, high, measure)})"
+            return f"The best {noun} is untested: {self.winner} leads {lead}, with no interval"
+        low, high = sorted(-MEASURES[behind.measure] * end for end in (behind.low, behind.high))
+        lead += f" (95% interval: {written_range(low, high, behind.measure)})"
+        if self.is_clear:
+            return f"{claim}, ahead of {lead}"
+        return f"No {noun} is clearly the best: {self.winner} leads {lead}"
 
 
 def _row(place: Place, **labels: Any) -> Record:
@@ -115,30 +120,24 @@ def ranking_table(summary: Summary) -> Table | None:
 
 def best_answer(summary: Summary) -> Answer:
     """Name a study's best model, or say why it has none."""
-    best, ranking, metric = summary.best, summary.ranking, summary.metric.name
     if not summary.models:
         return Answer("best", "No models yet", ["Add one under `runs` in params.yaml."])
-    unranked = [name for place in ranking if place.verdict == NOT_RANKED for name in place.models]
+    places = {summary.group_name(place.models): place for place in summary.ranking}
+    outcome, metric = _Outcome.of(places), summary.metric.name or ""
+    unranked = [name for place in summary.ranking if place.verdict == NOT_RANKED for name in place.models]
     lines = [f"Not ranked: {first_few(unranked)}."] if unranked else []
-    table = ranking_table(summary) if len(ranking) > 1 else None
-    if best is None or metric is None:
+    table = ranking_table(summary) if len(places) > 1 else None
+    if outcome.winner is None:
         return Answer("best", _why_none_is_best(summary), lines, table)
-
-    name = summary.group_name(best.replicates)
     if table is None:
-        mean = mean_of(summary, best.replicates, metric)
+        (place,) = summary.ranking
+        mean = mean_of(summary, place.models, metric)
         if mean and mean.low is not None:
             lines.append(f"Lower is better. The 95% interval, over {mean.over}, is {mean.low:.3f} to {mean.high:.3f}.")
-        return Answer("best", f"{name} scores {ranking[0].mean:.3f} bits per byte on {metric}", lines)
-
-    lead = _Lead.of({summary.group_name(place.models): place for place in ranking})
-    if lead is None:
-        claim = "is sound" if any(place.behind for place in ranking) else "can be ranked"
-        return Answer("best", f"{name} is the only model that {claim}", lines, table)
-    if all(len(place.models) == 1 for place in ranking):
+        return Answer("best", f"{outcome.winner} scores {place.mean:.3f} bits per byte on {metric}", lines)
+    if outcome.rival and all(len(place.models) == 1 for place in summary.ranking):
         lines.append(ONE_SEED)
-    headline = f"{name} is the best, ahead of" if lead.is_clear else f"No clear best: {name} leads"
-    return Answer("best", f"{headline} {lead.text()}", lines, table)
+    return Answer("best", outcome.headline("model", f"{outcome.winner} is the best"), lines, table)
 
 
 def _why_none_is_best(summary: Summary) -> str:
@@ -162,71 +161,45 @@ def sweep_table(summary: Summary, sweep: Sweep) -> Table:
     rows = []
     for series in sweep.series:
         for level, place in zip(series.levels, series.places(sweep.score), strict=True):
-            rows.append(
-                _row(place, **{"with": series.label}, value=level.label, model=summary.group_name(level.models))
-            )
+            labels = {"with": series.label, "value": level.label, "model": summary.group_name(level.models)}
+            rows.append(_row(place, **labels))
         rows += [{"with": series.label, "value": label, "verdict": "diverged"} for label in series.failed]
     before = Column.texts("with") if len(sweep.series) > 1 else []
     return _table(rows, sweep.score, [*before, Column(sweep.factor, "value")], Column("model", "model"))
 
 
-class _Outcome(NamedTuple):
-    """The label of a series' winner, if it has one, and its lead."""
-
-    winner: str | None
-    lead: _Lead | None
-
-    @classmethod
-    def of(cls, series: Series, score: str) -> "_Outcome":
-        # Quotes set a label apart from the sentence around it. A number needs none.
-        labels = [f'"{level.label}"' if level.value is None else level.label for level in series.levels]
-        winner = labels[series.best] if series.levels[series.best].verdict == BEST else None
-        return cls(winner, _Lead.of(dict(zip(labels, series.places(score), strict=True))))
-
-    @property
-    def is_decided(self) -> bool:
-        return self.lead.is_clear if self.lead else self.winner is not None
-
-
 def sweep_answer(summary: Summary, sweep: Sweep) -> Answer:
     """Name a sweep's best value, or say that there is no clear one."""
-    outcomes = [_Outcome.of(series, sweep.score) for series in sweep.series]
+    outcomes = []
+    for series in sweep.series:
+        # Quotes set a label apart from the sentence around it. A number needs none.
+        labels = [f'"{level.label}"' if level.value is None else level.label for level in series.levels]
+        outcomes.append(_Outcome.of(dict(zip(labels, series.places(sweep.score), strict=True))))
     notes = [] if sweep.factor in SCALES else _sweep_notes(summary, sweep, outcomes)
     return Answer("sweep", _sweep_headline(sweep.factor, outcomes), notes, sweep_table(summary, sweep), sweep.factor)
 
 
 def _sweep_headline(factor: str, outcomes: list[_Outcome]) -> str:
-    clear_winners = [outcome.winner for outcome in outcomes if outcome.is_decided]
-    is_untested = all(lead and lead.behind.verdict == UNTESTED for _, lead in outcomes)
-    if len(set(clear_winners)) > 1:
+    if len(outcomes) == 1 or not any(outcome.winner for outcome in outcomes):
+        return outcomes[0].headline(factor, f"The best {factor} is {outcomes[0].winner}")
+    winners = [outcome.winner for outcome in outcomes if outcome.is_clear]
+    if len(set(winners)) > 1:
         return f"The best {factor} depends on the other settings"
-    if all(winner is None for winner, _ in outcomes):
-        return f"No {factor} gives a sound model"
-    if len(outcomes) > 1:
-        if clear_winners:
-            count = f"{len(clear_winners)} of {len(outcomes)}"
-            return f"The best {factor} is {clear_winners[0]}, clearly so in {count} comparisons"
-        return f"The best {factor} is untested" if is_untested else f"No {factor} is clearly the best"
-
-    ((best, lead),) = outcomes
-    if lead is None:
-        return f"The best {factor} is {best}, since no other gives a sound model"
-    if is_untested:
-        return f"The best {factor} is untested: {best} leads {lead.text(with_interval=False)}, with no interval"
-    if not lead.is_clear:
-        return f"No {factor} is clearly the best: {best} is not clearly ahead of {lead.rival}"
-    return f"The best {factor} is {best}, ahead of {lead.text(with_interval=False)}"
+    if winners:
+        return f"The best {factor} is {winners[0]}, clearly so in {len(winners)} of {len(outcomes)} comparisons"
+    is_untested = all(outcome.behind and outcome.behind.verdict == UNTESTED for outcome in outcomes)
+    return f"The best {factor} is untested" if is_untested else f"No {factor} is clearly the best"
 
 
 def _sweep_notes(summary: Summary, sweep: Sweep, outcomes: list[_Outcome]) -> list[str]:
     """Return what a reader should know before acting on a sweep."""
     levels = [level for series in sweep.series for level in series.levels]
     notes = list(dict.fromkeys(note for level in levels for note in level.notes))[:3]
-    if not all(outcome.is_decided for outcome in outcomes) and max(len(level.models) for level in levels) == 2:
+    if not all(outcome.is_clear for outcome in outcomes) and max(len(level.models) for level in levels) == 2:
         notes.append("Two seeds make wide intervals. A third would narrow them a lot.")
     series, best = sweep.series[0], summary.best
     values = [level.value for level in series.levels]
-    if len(values) > 2 and None not in values and not series.failed and outcomes[0].is_decided:
+    if len(values) > 2 and None not in values and not series.failed and outcomes[0].is_clear:
         end = {0: "lowest", len(values) - 1: "highest"}.get(series.best)
         if end and values[series.best] != 0:
             notes.append(f"The best is the {end} value that was compared, so a better one may lie beyond it.")
@@ -265,15 +238,18 @@ def experiments_answer(summaries: Mapping[str, Summary]) -> Answer:
     winner = next(iter(places))
     best, rows = groups[winner][0], []
     for label, place in places.items():
-        model = summaries[label].group_name(place.models)
-        rows.append(_row(place, experiment=label, model=model, changes=_differences(best, groups[label][0])))
+        model, changes = summaries[label].group_name(place.models), _differences(best, groups[label][0])
+        rows.append(_row(place, experiment=label, model=model, changes=changes, score=score))
     judged_by = "the best of the models in which the experiments differ" if changed else "its best model"
     lines.append(f"Each experiment is judged by {judged_by}.")
     if all(len(place.models) == 1 for place in places.values()):
         lines.append(ONE_SEED)
     lines += [f"In {winner}, {flag.explained(best.name)}" for flag in best.model.flags if flag.label == FORGOT]
     table = _table(rows, score, Column.texts("experiment", "model"), Column("differs in", "changes"))
-    return Answer("experiments", _experiments_headline(winner, places), lines, table)
+    headline = _Outcome.of(places).headline("experiment", f"{winner} wins")
+    if places[winner].verdict == BEST and not any(row["difference"] for row in rows):
+        headline = "These experiments have the same best score"
+    return Answer("experiments", headline, lines, table)
 
 
 def _changed_models(summaries: Mapping[str, Summary]) -> set[str]:
@@ -307,15 +283,3 @@ def _contenders(summary: Summary, changed: set[str], with_fine_tunes: bool) -> d
     if not changed.isdisjoint(summary.models):
         groups = [names for names in groups if not changed.isdisjoint(names)]
     return {names[0]: group_of(summary, names) for names in groups}
-
-
-def _experiments_headline(winner: str, places: Mapping[str, Place]) -> str:
-    if places[winner].verdict != BEST:
-        return "None of these experiments has a sound model"
-    if not any(place.behind and place.behind.value for place in places.values()):
-        return "These experiments have the same best score"
-    lead = _Lead.of(places)
-    if lead is None:
-        return f"{winner} wins, since no other experiment has a sound model"
-    headline = f"{winner} wins, ahead of" if lead.is_clear else f"No clear winner: {winner} leads"
-    return f"{headline} {lead.text(with_unit=False)}"

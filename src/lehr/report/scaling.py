@@ -1,8 +1,6 @@
 """Scaling laws and their predictions in words. A law that is not pinned down gives no advice."""
 
-from collections.abc import Callable
-
-from lehr.analysis.summary import Estimate, LawFit, NoFit, Optimum, Prediction, Run, ScalingLaw, SizeHoldout
+from lehr.analysis.summary import Estimate, LawFit, NoFit, Optimum, Prediction, ScalingLaw, SizeHoldout
 from lehr.console import short
 from lehr.params.scaled_recipe import HARMLESS_EPOCHS
 from lehr.report.layout import Answer, Column, Table
@@ -21,9 +19,7 @@ def law_answer(law: ScalingLaw) -> Answer:
     cautions = [*fit.cautions, *law.notes]
     if fit.verdict == "loose" or fit.holdout is None:
         headline = f"The {fit.points} runs of {fit.sizes} sizes cannot tell what to train next"
-        return Answer(
-            "scaling", headline, [*fit.reasons, *cautions, " ".join(["What would help:", *fit.advice])], table
-        )
+        return Answer("scaling", headline, [*fit.reasons, *cautions, _what_would_help(fit)], table)
 
     optimum = min(law.frontier, key=lambda each: abs(each.times - 10))
     command = ["To add that run to params.yaml: lehr predict --add"] if optimum.run else []
@@ -34,10 +30,9 @@ def law_answer(law: ScalingLaw) -> Answer:
 def _left_out_table(holdout: SizeHoldout, metric: str, sizes: int) -> Table:
     records = []
     for point in holdout.points:
-        tokens, predicted, measured = point["tokens"], point["predicted"], point["loss"]
-        records.append(
-            {"tokens": tokens, "predicted": predicted, "measured": measured, "error": predicted / measured - 1}
-        )
+        predicted, measured = point["predicted"], point["loss"]
+        scores = {"predicted": predicted, "measured": measured, "error": predicted / measured - 1}
+        records.append({"tokens": point["tokens"]} | scores)
     styles = {"tokens": short, "predicted": "{:.4f}".format, "measured": "{:.4f}".format, "error": "{:+.2%}".format}
     caption = (
         f"Bits per byte on {metric} (lower is better) at {short(holdout.parameters)} parameters, "
@@ -46,13 +41,16 @@ def _left_out_table(holdout: SizeHoldout, metric: str, sizes: int) -> Table:
     return Table([Column.figure(key, write) for key, write in styles.items()], records, caption)
 
 
+def _what_would_help(fit: LawFit) -> str:
+    return " ".join(["What would help:", *fit.advice])
+
+
 def law_lines(fit: LawFit, size: str) -> list[str]:
     """State a law and its held-out check, or else why it is loose and what would help. `size` is what N counts."""
     basis = f"{fit.points} runs of {fit.sizes} sizes"
     if fit.verdict == "pinned":
         return [*check_lines(fit), *fit.cautions, f"{formula(fit)}, from {basis} (N: {size}, D: tokens)."]
-    reasons, advice = ([f"  {line}" for line in lines] for lines in (fit.reasons, fit.advice))
-    return [f"The {basis} do not pin a scaling law down.", *reasons, "What would help:", *advice]
+    return [f"The {basis} do not pin a scaling law down.", *fit.reasons, _what_would_help(fit)]
 
 
 def formula(fit: LawFit) -> str:
@@ -83,68 +81,46 @@ def number_lines(fit: LawFit) -> list[str]:
     return lines
 
 
-def optimum_line(optimum: Optimum, pinned: bool = True) -> str:
-    """Say what to train with a compute budget."""
-    budget = f"{optimum.flops:.2g} FLOPs ({short(optimum.times)} times the largest run)"
+def advice_lines(optimum: Optimum, pinned: bool = True) -> list[str]:
+    """Say what to train with a compute budget, what that will score, and how well the best size is known."""
+    budget = f"{short(optimum.times)} times the compute of the largest run"
     if not pinned:
-        return f"These runs cannot tell what to train with {budget}."
-    size, tokens, loss = _estimate(optimum.parameters, short), _estimate(optimum.tokens, short), _estimate(optimum.loss)
-    sentence = f"With {budget}, train {size} parameters on {tokens} tokens, for a loss of {loss}."
-    return f"{sentence} {_LIMITED}" if optimum.limited_by_text else sentence
-
-
-def advice_lines(optimum: Optimum) -> list[str]:
-    """Name the run that is nearest to a pinned law's optimum, what it will score, and how well its size is known."""
-    run, sizes = optimum.run, optimum.parameters
-    if run is None:
-        return [optimum_line(optimum)]
-    loss = run.loss
-    lines = [
-        f"With {short(optimum.times)} times the compute of the largest run, train {_run_name(run)}.",
-        f"Expect {loss.value:.3f} bits per byte (95% interval: {loss.low:.3f} to {loss.high:.3f}).",
-    ]
+        return [f"These runs cannot tell what to train with {budget}."]
+    run, sizes, tokens = optimum.run, optimum.parameters, optimum.tokens
+    if run:
+        layers = f"{run.model['layers']} {'layer' if run.model['layers'] == 1 else 'layers'}"
+        advice = f"{layers} of width {run.model['width']} ({short(run.parameters)} parameters) on {short(run.tokens)}"
+        expected = f"{run.loss.value:.3f} bits per byte (95% interval: {_ends(run.loss)})"
+    else:
+        advice = f"{short(sizes.value)} parameters on {short(tokens.value)}"
+        expected = f"a loss of {optimum.loss.value:.3f} (95% interval: {_ends(optimum.loss)})"
+    lines = [f"With {budget}, train {advice} tokens.", f"Expect {expected}."]
     if optimum.limited_by_text:
         lines.append(_LIMITED)
     else:
         lines[-1] += f" The best size is between {short(sizes.low)} and {short(sizes.high)}."
-        if not sizes.low <= run.parameters <= sizes.high:
+        if run and not sizes.low <= run.parameters <= sizes.high:
             lines.append("No shape in the ladder's proportions is nearer to that.")
-    return lines + _repeats(run)
+    return lines + _repeats(run.epochs if run else None)
 
 
-def nearest_run_line(run: Run) -> str:
-    """Follow an `optimum_line` with the run that can be built."""
-    return " ".join([f"The nearest run is {_run_name(run)}, which should score {_estimate(run.loss)}.", *_repeats(run)])
+def prediction_line(prediction: Prediction, pinned: bool) -> str:
+    """Say what a planned run will score, and how far beyond the fitted runs it lies. A loose law gives only a range."""
+    loss = f"{prediction.loss.value:.3f} ({_ends(prediction.loss)})" if pinned else _ends(prediction.loss)
+    sentences = [f"{short(prediction.parameters)} parameters on {short(prediction.tokens)} tokens: a loss of {loss}."]
+    ratios = {"size": prediction.times_parameters, "tokens": prediction.times_tokens}
+    beyond = [f"{ratio:.3g} times the {quantity}" for quantity, ratio in ratios.items() if ratio > _EXTRAPOLATION]
+    if beyond:
+        sentences.append(f"That is {' and '.join(beyond)} of any run that was fitted.")
+    return " ".join([*sentences, *_repeats(prediction.epochs)])
 
 
-def _run_name(run: Run) -> str:
-    layers = run.model["layers"]
-    shape = f"{layers} {'layer' if layers == 1 else 'layers'} of width {run.model['width']}"
-    return f"{shape} ({short(run.parameters)} parameters) on {short(run.tokens)} tokens"
-
-
-def _repeats(prediction: Prediction) -> list[str]:
-    epochs = prediction.epochs
+def _repeats(epochs: float | None) -> list[str]:
     if not epochs or epochs < _EXTRAPOLATION:
         return []
     effect = "a little worse" if epochs < HARMLESS_EPOCHS * _EXTRAPOLATION else "clearly worse"
     return [f"It reads the text {epochs:.3g} times. The law counts every token as new, so the score may be {effect}."]
 
 
-def prediction_line(prediction: Prediction, pinned: bool) -> str:
-    """Say what a planned run will score, and how far beyond the fitted runs it lies."""
-    run = f"{short(prediction.parameters)} parameters on {short(prediction.tokens)} tokens"
-    sentences = [f"{run}: a loss of {_estimate(prediction.loss, pinned=pinned)}."]
-    ratios = {"size": prediction.times_parameters, "tokens": prediction.times_tokens}
-    beyond = [f"{ratio:.3g} times the {quantity}" for quantity, ratio in ratios.items() if ratio > _EXTRAPOLATION]
-    if beyond:
-        sentences.append(f"That is {' and '.join(beyond)} of any run that was fitted.")
-    return " ".join([*sentences, *_repeats(prediction)])
-
-
-def _estimate(estimate: Estimate, write: Callable[[float], str] = "{:.4g}".format, pinned: bool = True) -> str:
-    """Write an estimate with its interval, or the interval alone if the law is not pinned down."""
-    value, low, high = map(write, (estimate.value, estimate.low, estimate.high))
-    if low == high:
-        return value
-    return f"{value} ({low} to {high})" if pinned else f"{low} to {high}"
+def _ends(loss: Estimate) -> str:
+    return f"{loss.low:.3f} to {loss.high:.3f}"

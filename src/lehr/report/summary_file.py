@@ -73,7 +73,7 @@ def load_with_text(file: Path) -> Summary:
     """Read a summary, with the user's text if the manifest of the report that wrote it lies beside it."""
     summary, manifest = load_summary(file), file.with_name("manifest.json")
     facts = read_json(manifest).get("facts", {}) if manifest.is_file() else {}
-    if facts.get("summary") == digest(summary.model_dump()):  # git may have put another commit's summary there.
+    if facts.get("summary") == digest(read_json(file)):  # git may have put another commit's summary there.
         summary.private = facts["private"]
     return summary
 

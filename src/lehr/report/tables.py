@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lehr.analysis.checks import BELOW_COUNTS, PARTLY_SEEN, flags_on
+from lehr.analysis.checks import PARTLY_SEEN, flags_on
 from lehr.analysis.scores import UNITS, measure_of
 from lehr.analysis.summary import Model, Summary
 from lehr.analysis.verdict import mean_of, score_names
@@ -61,7 +61,7 @@ def _note_on(model: Model, ranked_by: list[str]) -> str:
     if model.status == "diverged":
         return "FAILED: diverged"
     if model.status != "done":
-        return f"skipped: {model.reason}"
+        return f"{model.status}: {model.reason}"
     notes = []
     if model.kind == "pretrained":
         notes.append("downloaded")
@@ -83,12 +83,9 @@ def _flag_labels(model: Model, ranked_by: list[str]) -> list[str]:
     """Name the flags on the score that a table shows, and the grave ones on other scores."""
     labels = []
     for flag in model.flags:
-        if flag.label == BELOW_COUNTS and flag.ranked == "yes":
-            continue  # That is on a text which it was not meant to learn.
-        if flags_on([flag], ranked_by) or flag.ranked == "among_alike":
-            labels.append(flag.label)
-        elif flag.ranked != "yes":
-            labels.append(f"{flag.label} ({', '.join(flag.scores)})")
+        if flag.is_notable(ranked_by):
+            is_elsewhere = flag.ranked != "among_alike" and not flags_on([flag], ranked_by)
+            labels.append(f"{flag.label} ({', '.join(flag.scores)})" if is_elsewhere else flag.label)
     return list(dict.fromkeys(labels))
 
 
@@ -179,8 +176,7 @@ def _curves(summary: Summary) -> Table:
     records = []
     for name, model in summary.models.items():
         if model.curve and not model.is_fine_tune:
-            points = zip(model.curve.tokens, model.curve.loss, strict=True)
-            records += [{"model": name, "tokens": tokens, "loss": loss} for tokens, loss in points if loss is not None]
+            records += [{"model": name, "tokens": tokens, "loss": loss} for tokens, loss in model.curve.points("loss")]
     return Table(Column.texts("model", "tokens", "loss"), records)
 
 

@@ -97,13 +97,19 @@ def round_ticks(values: Sequence[float]) -> list[float]:
     return [digit * 10.0**power for power in range(math.floor(lowest), math.ceil(highest) + 1) for digit in digits]
 
 
-def series(field: str, title: str | None, names: Sequence[str], shapes: bool = True) -> Spec:
-    """Return the channels that tell series apart. With shapes too, no meaning rests on colour alone."""
+def distinct(rows: Sequence[Spec], field: str) -> list[Any]:
+    """Return the values of a field, in the order in which some rows first have them."""
+    return list(dict.fromkeys(row[field] for row in rows))
+
+
+def series(rows: Sequence[Spec], field: str, title: str | None = None, shapes: bool = True) -> Spec:
+    """Return the channels that tell rows apart by a field. With shapes too, no meaning rests on colour alone."""
+    names = distinct(rows, field)
     legend: Spec | None = {} if 1 < len(names) <= MOST_IN_LEGEND else None
     channel = {"field": field, "type": "nominal", "title": title, "legend": legend}
-    channels = {"color": channel | {"scale": {"domain": list(names), "range": COLOURS}}}
+    channels = {"color": channel | {"scale": {"domain": names, "range": COLOURS}}}
     if shapes:
-        channels["shape"] = channel | {"scale": {"domain": list(names), "range": _SHAPES}}
+        channels["shape"] = channel | {"scale": {"domain": names, "range": _SHAPES}}
     return channels
 
 
