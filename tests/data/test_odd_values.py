@@ -9,7 +9,7 @@ from lehr.data.records import Record, read_records
 from lehr.errors import LehrError
 
 
-@pytest.mark.parametrize("first_row", ["1,text,hello", "a,text,hello"])
+@pytest.mark.parametrize("first_row", ["1,text,hello", "a,text,hello", "a,,\nb,text,hello"])
 def test_a_cell_that_reads_text_is_not_taken_for_the_header(tmp_path, first_row):
     (tmp_path / "a.csv").write_text(f"id,type,content\n{first_row}\n2,image,more\n3,link,again\n")
     with pytest.raises(LehrError, match="Its fields are: 'id', 'type', 'content'"):

@@ -35,7 +35,7 @@ def add_entries(path: Path, sections: dict[str, dict[str, Any]], comment: str = 
     raw = path.read_bytes()
     encoding = str(Reader(raw).encoding)
     old = raw.decode(encoding)
-    text = old.replace("\r\n", "\n").rstrip("\n") + "\n"
+    text = re.sub(r"\r\n?", "\n", old).rstrip("\n") + "\n"
     load = YAML(typ="safe", pure=True).load
     try:
         for section, entries in sections.items():

@@ -66,28 +66,32 @@ def _unwrapped(value: Any, wanted: Sequence[str]) -> list[Any]:
 def _checked(value: Any, source: str) -> Any:
     """Return a value, or a BadRow if it is nested too deep or holds a lone surrogate, which UTF-8 cannot encode."""
     # Nearly every row is cleared by a look at its source, which is much faster than a walk through its value.
-    if source.count("[") + source.count("{") > MAX_DEPTH and _is_deeper(value, MAX_DEPTH):
-        return _bad_row(RecursionError())
-    if "\\u" in source and _SURROGATE_ESCAPE.search(source):
+    has_surrogates = "\\u" in source and _SURROGATE_ESCAPE.search(source)
+    if has_surrogates or source.count("[") + source.count("{") > MAX_DEPTH:
         try:
-            json.dumps(value, ensure_ascii=False).encode()
-        except UnicodeEncodeError as error:
-            surrogate = ascii(error.object[error.start])
-            return BadRow(f"this holds a lone surrogate, {surrogate}, which is half of a character.", "lone surrogate")
+            _walk(value, MAX_DEPTH)
+        except (UnicodeEncodeError, RecursionError) as error:
+            return _bad_row(error)
     return value
 
 
-def _is_deeper(value: Any, depth: int) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    members = value.values() if isinstance(value, dict) else value
-    return depth == 0 or any(_is_deeper(member, depth - 1) for member in members)
+def _walk(value: Any, depth_left: int) -> None:
+    if isinstance(value, str):
+        value.encode()
+    elif isinstance(value, dict | list):
+        if depth_left == 0:
+            raise RecursionError
+        for member in value.values() if isinstance(value, dict) else value:
+            _walk(member, depth_left - 1)
 
 
 def _bad_row(error: Exception) -> BadRow:
     """Word an error of the parser. Quoting what it stopped at shows a comment, or a code fence copied from a chat."""
     if isinstance(error, RecursionError):
         return BadRow(f"this is nested deeper than the limit of {MAX_DEPTH}.", "too deep")
+    if isinstance(error, UnicodeEncodeError):
+        surrogate = ascii(error.object[error.start])
+        return BadRow(f"this holds a lone surrogate, {surrogate}, which is half of a character.", "lone surrogate")
     cause = str(error)
     if isinstance(error, json.JSONDecodeError):
         cause = f"{error.msg}: {error.doc[error.pos : error.pos + 20]!r}"

@@ -22,6 +22,7 @@ from lehr.errors import LehrError
 
 _SAMPLE_ROWS = 50
 _SAMPLE_CHARACTERS = 1 << 18
+_LONGEST_NAME = 100  # Of a column. A row that starts with more is not compared with the header, which takes time.
 # Excel heeds a first line such as `sep=;`. A program that takes it for a row pads it with delimiters.
 _DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?[\s,;]*', re.IGNORECASE)
 _ARROW_SIGNATURES = (b"PAR1", b"ARRO", b"\xff\xff\xff\xff")  # Parquet, an Arrow file and an Arrow stream.
@@ -60,13 +61,13 @@ def csv_rows(
             header = _column_names(row, f"{file}, line {number}")
         elif isinstance(row, BadRow):
             yield number, row
-        elif not _width(row):
+        elif (width := _width(row)) == 0:
             yield number, None
-        elif _width(row) > len(header):
+        elif width > len(header):
             cause = f"this row has {len(row)} cells, and {'`columns`' if columns else 'the header'} has {len(header)}."
             remedy = f"Quote text that holds {dialect['delimiter']!r}, or set `csv_delimiter`."
             yield number, BadRow(f"{cause} {remedy}", "too many cells")
-        elif _repeats_header(row, header):
+        elif len(row[0]) < _LONGEST_NAME and _repeats_header(row, header):
             dropped["repeated header"] += 1
         else:
             yield number, {name: cell for name, cell in zip(header, row, strict=False) if name}
@@ -104,9 +105,11 @@ def _header_index(rows: list[list[str]], wanted: Sequence[str]) -> int:
     A title is narrower than the header, or a blank row follows it. Below any other row, a name is just a value.
     """
     widths = list(map(_width, rows))
-    for index, row in enumerate(rows):
-        if _names_any(row, wanted) and (index == 0 or widths[index - 1] < max(2, widths[index])):
+    title_width = 0
+    for index, (row, width) in enumerate(zip(rows, widths, strict=True)):
+        if _names_any(row, wanted) and title_width < max(2, width):
             return index
+        title_width = max(title_width, width) if width else 0
     usual = max(multimode(len(row) for row in rows if row), default=0)
     return next(index for index, width in enumerate(widths) if width >= min(usual, max(widths)))
 
