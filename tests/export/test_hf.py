@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tuning_helpers import save_tokenizer, shake_adapters, tiny_model, tiny_native, with_base
 
 import lehr
+from lehr.console import short
 from lehr.data.sft.chat import Chat
 from lehr.data.sft.chat_templates import PLAIN
 from lehr.errors import LehrError
@@ -167,10 +168,10 @@ def test_a_lora_phase_and_its_cooldown_export_their_adapters_on_the_model_that_t
     sandbox.set(
         runs=None,
         pretrained={"base": {"from": "base"}},
-        phases={"read": phase},
+        phases={"read": phase, "once": {"from": "base", "method": "lora", "context": 32, "epochs": 0.02}},
         cooldowns={"cooled": {"from": "read", "tokens": 256}},
-        exports=exports | {"early": {"from": "read", "at": 512}},
-    ).build("exports/read", "exports/cooled", "exports/early")
+        exports=exports | {"early": {"from": "read", "at": 512}, "once": {"from": "once"}},
+    ).build("exports/read", "exports/cooled", "exports/early", "exports/once")
 
     def weights(export):
         return load_file(sandbox.results / f"exports/{export}/hf/model.safetensors")
@@ -180,3 +181,5 @@ def test_a_lora_phase_and_its_cooldown_export_their_adapters_on_the_model_that_t
         assert sandbox.read(f"exports/{name}/hf/config.json")["max_position_embeddings"] == 32
         assert sandbox.read(f"exports/{name}/adapter/adapter_config.json")["r"] == 16
     assert not all(map(torch.equal, weights("early").values(), weights("read").values()))
+    card = (sandbox.results / "exports/once/hf/README.md").read_text()
+    assert f"{short(sandbox.facts('models/once')['own_tokens'])} tokens" in card

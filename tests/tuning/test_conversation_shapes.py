@@ -68,6 +68,10 @@ SHAPES = {
         'user:Go|assistant:⟦Wait.count({"what": "egg"})count({"what": "egg"})|⟧',
     ),
     "history": ({"instruction": "Sure?", "output": "Six.", "history": [["Eggs left?", "Ten."]]}, BOTH_TAUGHT),
+    "history as numpy prints it": (
+        {"instruction": "Sure?", "output": "Six.", "history": "[['Eggs left?' 'Ten.']]"},
+        BOTH_TAUGHT,
+    ),
     "no history": ({"instruction": "Eggs left?", "output": "Six.", "history": [], "tools": "[]"}, SIMPLE),
     "lists": ({"prompt": [QUESTION, reply("Ten."), user("Sure?")], "completion": [reply("Six.")]}, CORRECTED),
     "list and text": ({"prompt": [QUESTION], "completion": "Six."}, SIMPLE),

@@ -30,6 +30,12 @@ def test_top_p_keeps_the_fewest_tokens_that_reach_it():
     assert Sampler(1.0, 1e-9)(logits) == Sampler(1e-300)(logits) == 1
 
 
+@pytest.mark.parametrize("wrong", [{"temperature": -1}, {"temperature": float("nan")}, {"top_p": 0}, {"seed": -1}])
+def test_the_sampler_of_text_and_of_media_refuses_a_wrong_setting(wrong):
+    with pytest.raises(LehrError, match=next(iter(wrong))):
+        Sampler(**wrong)
+
+
 @pytest.mark.parametrize("kind", ["lehr", "gpt2"])
 def test_past_the_context_the_older_half_is_forgotten(kind):
     model, prompt = tiny_model(kind), list(range(200))

@@ -1,8 +1,7 @@
 """The documents that a gate leaves out of training, since they have held-out text."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,7 @@ from lehr.data.corpus.leaks import (
 )
 from lehr.data.corpus.parts import Part, held_out_hashes, parts
 from lehr.data.corpus.split import IN_MEMORY_BYTES
-from lehr.data.pieces import Pieces, in_parallel
+from lehr.data.pieces import in_parallel
 from lehr.data.records import Reader
 from lehr.disk import digest
 from lehr.errors import LehrError
@@ -41,6 +40,11 @@ def screen(context: Context) -> tuple[dict[str, dict[str, list[int]]], dict[str,
     """
     modes, length = context.settings["checks"], context.settings["words"]
     unwanted = HashSet(_held_out_ngrams(context) if "drop" in modes.values() else [])
+
+    def overlaps(texts: list[str]) -> Mask:
+        hashes, text_of_ngram = ngrams(texts, length)
+        return np.bincount(text_of_ngram[unwanted.has(hashes)], minlength=len(texts)) > 0
+
     skipped: dict[str, dict[str, list[int]]] = {}
     dropped: dict[str, dict[str, int]] = {}
     for name, mode in modes.items():
@@ -48,8 +52,8 @@ def screen(context: Context) -> tuple[dict[str, dict[str, list[int]]], dict[str,
         skips = _held_out_by_others(context, name, source_parts)
         counts = Counter({"held out by another source": sum(int(skip.sum()) for skip in skips)})
         if mode == "drop":
-            search = partial(_overlapping, unwanted, length, inputs.pieces(context))
-            for skip, overlapping in zip(skips, in_parallel(search, source_parts), strict=True):
+            found = _search(context, ["overlapping", digest_of(unwanted.hashes), length], source_parts, overlaps)
+            for skip, overlapping in zip(skips, found, strict=True):
                 counts["overlaps held-out text"] += int((overlapping & ~skip).sum())
                 skip |= overlapping
         if all(skip.all() for skip in skips):
@@ -76,16 +80,12 @@ def _held_out_by_others(context: Context, name: str, source_parts: Sequence[Part
     if not texts or context.settings["checks"][name] == "ignore":
         return whole
     originals = Originals(Passages.in_batches(texts, np.arange(len(texts)), COPY_WORDS))
-    key = ["copies", digest(texts)]
 
-    def search(part: Part) -> Mask:
-        batches = (Passages(batch, np.arange(len(batch)), COPY_WORDS) for batch in part.batches())
-        return np.concatenate([batch.copies(originals, share=0) for batch in batches])
+    def are_copies(batch: list[str]) -> Mask:
+        return Passages(batch, np.arange(len(batch)), COPY_WORDS).copies(originals, share=0)
 
-    def cached(part: Part) -> Mask:
-        return inputs.pieces(context).array([key, part.digest], partial(search, part))
-
-    either = [copies | mask for copies, mask in zip(in_parallel(cached, source_parts), whole, strict=True)]
+    found = _search(context, ["copies", digest(texts)], source_parts, are_copies)
+    either = [copies | mask for copies, mask in zip(found, whole, strict=True)]
     # Rather than lose most of a source, the run trains on those passages, and its scores leave them out.
     return either if np.concatenate(either).mean() <= 0.5 else whole
 
@@ -116,14 +116,11 @@ def _strings(value: Any) -> Iterator[str]:
             yield from _strings(inner)
 
 
-def _overlapping(unwanted: HashSet, length: int, pieces: Pieces, part: Part) -> Mask:
-    """Return which of a part's documents have an unwanted n-gram."""
+def _search(context: Context, key: object, source_parts: Sequence[Part], test: Callable[..., Mask]) -> Iterator[Mask]:
+    """Yield for each part which of its documents pass a test of a batch of texts. That is cached under a key."""
+    pieces = inputs.pieces(context)
 
-    def search() -> Mask:
-        masks = []
-        for texts in part.batches():
-            hashes, text_of_ngram = ngrams(texts, length)
-            masks.append(np.bincount(text_of_ngram[unwanted.has(hashes)], minlength=len(texts)) > 0)
-        return np.concatenate(masks)
+    def search(part: Part) -> Mask:
+        return pieces.array([key, part.digest], lambda: np.concatenate([test(texts) for texts in part.batches()]))
 
-    return pieces.array(["overlapping", part.digest, digest_of(unwanted.hashes), length], search)
+    return in_parallel(search, source_parts)
