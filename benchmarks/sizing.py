@@ -12,7 +12,7 @@ from pathlib import Path
 from common import build, header, parser, project, row
 
 from lehr import hardware
-from lehr.commands.machine_speed import Machine
+from lehr.commands.machine_speed import forget_speeds, speed_of
 from lehr.commands.size import Sizer
 from lehr.disk import read_json
 from lehr.params.auto_recipe import SHAPES, shape_of
@@ -59,15 +59,16 @@ if __name__ == "__main__":
     arguments = flags.parse_args()
     spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(hardware.cores(), spawn) as pool:
-        machine, cases = Machine(afresh=True), []
+        forget_speeds()
+        cases = []
         for megabytes in arguments.megabytes:
             params = base_params(arguments.data, megabytes)
             planned = project(Path(scratch) / f"plan-{megabytes}", params)
             with contextlib.chdir(planned.root):
-                sizer = Sizer.of(planned, "run", machine)
+                sizer = Sizer.of(planned, "run")
             cases += [(megabytes, seconds, params, candidates(sizer, seconds)) for seconds in arguments.seconds]
         # The runs are started here, in processes that have torch loaded, so the measured start-up is added to each.
-        start_up = machine.speed(sizer.entry.runtime).start_up
+        start_up = speed_of(sizer.entry.runtime).start_up
         started = [[pool.submit(train, Path(scratch), params, run) for run in runs] for _, _, params, runs in cases]
         header("text, MB", "time, s", "took, s", "chosen", "smaller", "larger", "behind the best")
         for (megabytes, seconds, _, runs), futures in zip(cases, started, strict=True):

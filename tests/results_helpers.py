@@ -93,7 +93,8 @@ def simulate(
 
 
 def _train(folder, spec, outline, status, parent):
-    facts = {"parameters": outline.parameters, "flops_per_token": outline.flops_per_token, "train_seconds": 1.5}
+    flops_per_token = outline.profile.flops_per_token(outline.context)
+    facts = {"parameters": outline.parameters, "flops_per_token": flops_per_token, "train_seconds": 1.5}
     facts["non_embedding_parameters"] = outline.profile.non_embedding_parameters
     if spec.kind == "sft":
         facts |= {"own_tokens": 500, "cooled": True, "seen": parent.facts["seen"] / 2}
@@ -109,7 +110,7 @@ def _train(folder, spec, outline, status, parent):
         facts |= {"own_tokens": (last - course.branch) * course.batch_tokens, "seen": tokens}
         facts["cooled"] = course.curve.cooled and status == "done"
     reason = None if status == "done" else "the mean loss was 12"
-    return facts | {"own_flops": facts["own_tokens"] * outline.flops_per_token, "reason": reason}
+    return facts | {"own_flops": facts["own_tokens"] * flops_per_token, "reason": reason}
 
 
 def _score(model, facts, source):

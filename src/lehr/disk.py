@@ -5,6 +5,8 @@ import hashlib
 import json
 import os
 import shutil
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -66,10 +68,23 @@ def link(source: Path, target: Path) -> None:
 
 
 def cache_folder() -> Path:
-    """Return the user's folder for what any project can reuse, and none depends on."""
-    if os.environ.get("LEHR_CACHE"):
-        return Path(os.environ["LEHR_CACHE"])
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lehr"
+    """Return the user's folder for what any project can reuse, and none depends on.
+
+    Where that cannot be written, as on many clusters' nodes, a temporary folder of the user's own takes its place.
+    """
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    usual = Path(os.environ.get("LEHR_CACHE") or home / "lehr")
+    with suppress(OSError):
+        usual.mkdir(parents=True, exist_ok=True)
+        if os.access(usual, os.W_OK):
+            return usual
+    temporary = Path(tempfile.gettempdir(), f"lehr-cache-{os.getuid()}")
+    with suppress(OSError):
+        temporary.mkdir(mode=0o700, exist_ok=True)
+        status = temporary.lstat()
+        if status.st_uid == os.getuid() and not status.st_mode & 0o077:  # Or another user could plant files in it.
+            return temporary
+    return usual
 
 
 def files_under(folder: Path) -> list[str]:

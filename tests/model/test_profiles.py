@@ -10,6 +10,8 @@ from model_helpers import scrambled
 from torch.utils.flop_counter import FlopCounterMode
 from tuning_helpers import ARCHITECTURES, tiny_model, tiny_pretrained, with_base
 
+from lehr.commands.stage_time import training_size
+from lehr.errors import LehrError
 from lehr.model import profiles
 from lehr.model.hf import Pretrained
 from lehr.model.language_model import Batch
@@ -87,10 +89,28 @@ def test_the_plan_the_log_and_the_stage_count_the_same_flops(sandbox, kind, cont
     sandbox.build("models/on")
     inner = None if kind == "lehr" else tiny_pretrained(kind, experts_implementation="eager")
     flops = counted_flops(Pretrained(inner) if inner else tiny_model(kind), context)
-    planned = make_plan(sandbox.project).specs["models/on"].estimate["flops"]
+    plan = make_plan(sandbox.project)
+    planned = training_size(plan, plan.specs["models/on"])["flops"]
     assert planned == sandbox.facts("models/on")["own_flops"] == pytest.approx(512 * flops, rel=0.03)
     row = next(row for row in sandbox.rows("on") if "mfu" in row)
     assert row["mfu"] == pytest.approx(256 / row["seconds"] * flops / 1e9, rel=0.04)
+
+
+def test_a_fine_tunes_flops_go_by_the_length_of_its_examples(sandbox):
+    with_base(sandbox, "llama", validation=0, epochs=1).build("models/tuned")
+    facts, plan = sandbox.facts("models/tuned"), make_plan(sandbox.project)
+    length = round(facts["own_tokens"] / facts["examples"]["train"])
+    assert facts["flops_per_token"] == pytest.approx(counted_flops(tiny_model("llama"), length), rel=0.03)
+    size = training_size(plan, plan.specs["models/tuned"])
+    assert size == {"steps": facts["steps"], "tokens": facts["own_tokens"], "flops": facts["own_flops"]}
+
+
+def test_only_a_download_without_a_table_of_positions_takes_a_longer_context():
+    rotary, table = tiny_model("llama"), tiny_model("gpt2")
+    rotary.extend_context(2 * rotary.context)
+    table.extend_context(table.context)
+    with pytest.raises(LehrError, match="`context`"):
+        table.extend_context(table.context + 1)
 
 
 def test_a_plan_in_which_nothing_has_changed_imports_neither_torch_nor_transformers(sandbox):
@@ -107,7 +127,7 @@ assert not {"torch", "transformers"} & set(sys.modules)
     subprocess.run([sys.executable, "-c", program], cwd=sandbox.root, check=True)
 
 
-def test_a_damaged_or_unwritable_cache_and_other_code_only_cost_time(cache, monkeypatch):
+def test_a_damaged_cache_and_other_code_only_cost_time(cache, monkeypatch):
     expected = profile_of(Shape(), 100)
     (file,) = cache.iterdir()
     file.write_text("{")
@@ -117,6 +137,16 @@ def test_a_damaged_or_unwritable_cache_and_other_code_only_cost_time(cache, monk
     monkeypatch.setattr(profiles, "_code_hash", lambda: "other")
     assert profile_of(Shape(), 100) == expected and len(list(cache.iterdir())) == 2
 
-    monkeypatch.setenv("LEHR_CACHE", str(file / "no-folder"))
+
+def test_an_unwritable_cache_gives_way_to_a_temporary_folder_that_no_one_else_can_write(cache, tmp_path, monkeypatch):
+    (tmp_path / "cache").write_text("A file is in the way.")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    expected = profile_of(Shape(), 100)
+    (file,) = tmp_path.glob("lehr-cache-*/profiles/*.json")
+    file.write_text(expected.model_copy(update={"parameters": 1}).model_dump_json())
+    profiles._known.clear()
+    assert profile_of(Shape(), 100).parameters == 1
+
+    file.parents[1].chmod(0o777)
     profiles._known.clear()
     assert profile_of(Shape(), 100) == expected

@@ -77,8 +77,8 @@ def test_sizes():
 
 
 def test_tokens_a_parameter_count_all_parameters(sandbox):
-    estimate = sandbox.set(defaults={"tokens": "20x"}).standings()["models/small"].spec.estimate
-    assert abs(estimate["tokens"] - 20 * estimate["parameters"]) <= 64
+    small = make_plan(sandbox.set(defaults={"tokens": "20x"}).project).models["small"]
+    assert abs(small.training.curve.steps * small.training.batch_tokens - 20 * small.profile.parameters) <= 64
 
 
 def test_yaml_is_read_as_dvc_reads_it(tmp_path):

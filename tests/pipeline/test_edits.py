@@ -1,6 +1,7 @@
 """What an edit to params.yaml costs, and whether the plan said so beforehand."""
 
 import random
+import re
 import shutil
 from collections import defaultdict
 
@@ -153,10 +154,9 @@ def test_the_plan_gives_the_first_step_and_the_work_left(sandbox, printed_plan):
 
 def test_a_project_that_only_has_a_fine_tune_left_has_work_left(trained, printed_plan):
     trained.set(sft=FAMILY["sft"]).build("models/small")
-    guess = trained.statuses()["models/tuned"].spec.estimate["flops"]
-    assert f"Left to train: about {guess:.2g} FLOPs." in printed_plan(trained)
+    guess = float(re.search(r"Left to train: about (\S+) FLOPs", printed_plan(trained))[1])
     trained.build("models/tuned")
-    assert 0.5 < guess / trained.facts("models/tuned")["own_flops"] < 10  # The file's JSON counts as text.
+    assert guess == pytest.approx(trained.facts("models/tuned")["own_flops"], rel=0.15)
 
 
 def test_reasons_are_in_the_keys_of_params_yaml(trained):

@@ -33,7 +33,7 @@ from lehr.pipeline.launch import Launches
 from lehr.pipeline.memory_limits import memory_of, memory_warnings
 from lehr.pipeline.plan.build import make_plan, plan
 from lehr.pipeline.store.sources_lock import Lock
-from lehr.pipeline.workload import Layout, Workload, estimate, saved_bytes
+from lehr.pipeline.workload import Workload, estimate, saved_bytes
 from lehr.train.optim.optimizers import build_optimizer
 
 GB = 10**9
@@ -79,7 +79,9 @@ def test_weights_gradients_and_state_are_those_of_the_real_model(settings, optim
     model(Batch(ids, ids)).backward()
     gradients = [gradient for rule in built.rules for gradient in rule.gradients()]
     real = sum(tensor.nbytes for tensor in (*model.state_dict().values(), *built.state().values(), *gradients))
-    least = estimate(training(shape, optimizer=optimizer, lora_rank=rank), Runtime(), Layout()).host.least
+    least = estimate(
+        training(shape, optimizer=optimizer, lora_rank=rank), Runtime(accelerator="cpu", devices=1)
+    ).host.least
     assert 0.95 * real <= least <= real
 
 
@@ -153,7 +155,8 @@ def test_lora_holds_frozen_weights_once_and_as_planned(sandbox, monkeypatch, sto
 
 def test_fsdp_divides_a_gpus_memory_and_multiplies_the_hosts():
     work = training(Shape(**LARGE))
-    ddp, fsdp = (estimate(work, Runtime(parallelism=kind, nodes=2), Layout(True, 4)) for kind in ("ddp", "fsdp"))
+    layout = {"accelerator": "gpu", "devices": 4, "nodes": 2}
+    ddp, fsdp = (estimate(work, Runtime(parallelism=kind, **layout)) for kind in ("ddp", "fsdp"))
     assert (ddp.gpu.least, fsdp.gpu.least) == (16 * work.model.parameters, 16 * work.model.parameters / 8)
     assert (ddp.host.least, fsdp.host.least) == (4 * work.model.parameters, 4 * 4 * work.model.parameters)
 
@@ -192,6 +195,16 @@ def test_the_advice_is_what_makes_it_fit(sandbox, laptop):
     (warning,) = warnings_of(sandbox)
     assert warning.startswith("models/small: may not fit") and "Try runtime.activation_checkpointing: true" in warning
     assert warnings_of(sandbox.set(runtime={"activation_checkpointing": True})) == []
+
+
+def test_lora_is_advised_for_what_starts_from_a_model(sandbox, laptop):
+    sandbox.set(runs={"small": {"model": LARGE}}, cooldowns={"cooled": {"from": "small", "tokens": 1280}})
+    sandbox.set(phases={"on": {"from": "small"}}, sft={"tuned": {"from": "small", "pairs": "data/pairs.jsonl"}})
+    warnings = warnings_of(sandbox.set(sft={"tuned": {"method": "full"}}))
+    advised = " ".join(warning for warning in warnings if "method: lora" in warning)
+    assert set(re.findall(r"models/(\w+)", advised)) == {"on", "tuned"}
+    warnings = warnings_of(sandbox.set(phases={"on": {"method": "lora"}}, sft={"tuned": {"method": "lora"}}))
+    assert set(re.findall(r"models/(\w+)", " ".join(warnings))) == {"small", "cooled"}
 
 
 def test_a_gpus_memory_comes_from_nvidia_smi(sandbox, laptop, tmp_path, monkeypatch):

@@ -57,8 +57,8 @@ def test_a_preset_plans_at_full_size_without_a_network(sandbox, monkeypatch, nam
     planned = plan(params, Lock(sandbox.project))
     if name in SIZES:
         model, parameters, steps = SIZES[name]
-        estimate = planned.specs[f"models/{model}"].estimate
-        assert (estimate["parameters"], estimate["steps"]) == pytest.approx((parameters, steps), rel=0.01)
+        info = planned.models[model]
+        assert (info.profile.parameters, info.training.curve.steps) == pytest.approx((parameters, steps), rel=0.01)
     assert len(plan(check_params(shrunk(params)), Lock(sandbox.project)).models) <= 6
 
 

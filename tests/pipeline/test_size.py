@@ -14,13 +14,12 @@ from lehr.commands import machine_speed
 from lehr.commands.machine_speed import Operations, passes, updates
 from lehr.commands.show_plan import show_plan
 from lehr.commands.size import best_shape, parse_duration, size
-from lehr.commands.stage_time import estimate_examples, stage_seconds
+from lehr.commands.stage_time import stage_seconds, training_size
 from lehr.errors import LehrError
 from lehr.model.language_model import Batch
 from lehr.model.profiles import non_embedding_parameters, profile_of
 from lehr.model.transformer import Transformer
 from lehr.params.load import read_yaml
-from lehr.params.methods import Sft
 from lehr.params.model import Shape
 from lehr.params.optimizer import OptimizerSettings
 from lehr.params.runtime import Runtime
@@ -64,19 +63,21 @@ def test_the_counted_products_are_those_that_torch_counts(each_library):
 
 
 def test_the_real_measurement_gives_a_cost_for_each_kind_of_work():
-    speed = machine_speed.Machine().speed(Runtime(threads=1))
+    speed = machine_speed.speed_of(Runtime(threads=1))
     assert len(speed.costs) == len(astuple(Operations())) and min(speed.costs) >= 0 < max(speed.costs)
 
 
 def test_a_speed_is_remembered_for_each_number_of_threads(laptop):
     for threads in (1, 2, 1, 2):
-        assert list(machine_speed.Machine().speed(Runtime(threads=threads)).costs) == list(LAPTOP.costs)
+        machine_speed._known.clear()  # As in another process.
+        assert list(machine_speed.speed_of(Runtime(threads=threads)).costs) == list(LAPTOP.costs)
     assert len(laptop) == 2
-    machine_speed.Machine(afresh=True).speed(Runtime(threads=1))
+    machine_speed.forget_speeds()
+    machine_speed.speed_of(Runtime(threads=1))
     assert len(laptop) == 3
 
 
-def test_the_plan_times_the_training_that_is_left_and_counts_a_fine_tune_s_examples(sandbox, laptop, capsys):
+def test_the_plan_times_the_training_that_is_left(sandbox, laptop, capsys):
     tuning = {"from": "small", "pairs": "data/pairs.jsonl", "validation": 0, "epochs": 1}
     show_plan(sandbox.set(sft={"tuned": tuning}).project)
     printed = capsys.readouterr().out
@@ -84,8 +85,19 @@ def test_the_plan_times_the_training_that_is_left_and_counts_a_fine_tune_s_examp
     sandbox.build("models/tuned")
     show_plan(sandbox.project)
     assert "on this machine" not in capsys.readouterr().out
-    examples = estimate_examples(make_plan(sandbox.project), "tuned", Sft.model_validate(tuning))
-    assert examples.number * examples.length == pytest.approx(sandbox.facts("models/tuned")["own_tokens"])
+
+
+@pytest.mark.parametrize("records", [100, 3000])
+def test_a_fine_tunes_size_follows_its_records_and_stop_after(sandbox, monkeypatch, records):
+    monkeypatch.setattr("lehr.commands.stage_time._COUNTED_RECORDS", 2500)
+    for part in "ab":
+        rows = [{"prompt": f"{part} {row:04}" * 8, "completion": "Yes.", "unused": "x" * 999} for row in range(records)]
+        write_jsonl(sandbox.root / f"data/parts/{part}.jsonl", rows[: records // 2])
+    entry = {"from": "small", "pairs": "data/parts", "validation": 0, "batch_examples": 10, "epochs": 1}
+    plan = make_plan(sandbox.set(sft={"whole": entry, "cut": entry | {"stop_after": 2}}).project)
+    whole, cut = (training_size(plan, plan.specs[f"models/{name}"]) for name in ("whole", "cut"))
+    assert whole["steps"] == pytest.approx(records / 10, rel=0.1) and cut["steps"] == 2
+    assert cut["tokens"] / 2 == pytest.approx(whole["tokens"] / whole["steps"], rel=0.02)
 
 
 def test_a_phase_with_lora_is_planned_as_a_fine_tune_with_lora_is(sandbox, laptop):
@@ -95,7 +107,7 @@ def test_a_phase_with_lora_is_planned_as_a_fine_tune_with_lora_is(sandbox, lapto
     plan = make_plan(sandbox.project)
     specs = {name: plan.specs[f"models/{name}"] for name in kinds}
     memory = {name: memory_of(spec, on_cluster=False).host.least for name, spec in specs.items()}
-    seconds = {name: stage_seconds(plan, spec, machine_speed.Machine()) for name, spec in specs.items()}
+    seconds = {name: stage_seconds(plan, spec) for name, spec in specs.items()}
     assert memory["lora"] < memory["eight"] < memory["full"] and seconds["lora"] < seconds["full"]
 
 
@@ -122,7 +134,7 @@ def test_more_time_never_gives_a_smaller_model_and_ends_near_chinchilla():
 def test_size_writes_a_run_that_fits_the_time_and_trains(sandbox, laptop):
     printed = sized(sandbox, "5s")
     plan = make_plan(sandbox.project)
-    assert stage_seconds(plan, plan.specs["models/small"], machine_speed.Machine()) == pytest.approx(5, rel=0.01)
+    assert stage_seconds(plan, plan.specs["models/small"]) == pytest.approx(5, rel=0.01)
     assert "would not help" not in printed and "SmolLM2" in printed
     assert sandbox.build("models/small") == {"gates/models/small", "models/small"}
     snippet = "\n".join(line.strip() for line in printed.splitlines() if line.startswith("  p"))
@@ -164,7 +176,7 @@ def test_size_fits_the_length_of_any_entry_that_trains(sandbox, laptop, section,
     with contextlib.chdir(sandbox.root):
         size(sandbox.project, "later", "3.4s", dry_run=False, afresh=False)
     plan = make_plan(sandbox.project)
-    assert stage_seconds(plan, plan.specs["models/later"], machine_speed.Machine()) == pytest.approx(3.4, abs=0.04)
+    assert stage_seconds(plan, plan.specs["models/later"]) == pytest.approx(3.4, abs=0.04)
     assert set(read_yaml(sandbox.root / "params.yaml")[section]["later"]) == {*entry, key}
 
 

@@ -34,7 +34,7 @@ def test_it_learns_and_is_counted_right(trained, monkeypatch):
     assert rows[-1]["loss"] < 0.6 * rows[0]["loss"]
     assert model.blocks[0].mixer.layer.conv.kernel_size == (3,)
     real = sum(parameter.numel() for parameter in model.parameters())
-    planned = make_plan(trained.project).specs["models/small"].estimate["parameters"]
+    planned = make_plan(trained.project).models["small"].profile.parameters
     assert trained.facts("models/small")["parameters"] == real
     assert planned == real + 2 * 32 * (320 - model.vocab_size)  # The text may give fewer tokens than were asked for.
 

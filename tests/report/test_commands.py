@@ -105,7 +105,7 @@ def test_predict_adds_the_run_that_it_advises(finished, tmp_path, monkeypatch):
     planned = make_plan(Project.here()).models["advised"]
     assert planned.parameters == optimum["run"]["parameters"] == pytest.approx(optimum["parameters"]["value"], rel=0.1)
     tokens = planned.training.curve.steps * planned.training.batch_tokens
-    assert tokens * planned.flops_per_token == pytest.approx(optimum["flops"], rel=0.01)
+    assert tokens * planned.profile.flops_per_token(planned.context) == pytest.approx(optimum["flops"], rel=0.01)
     (prediction,) = json.loads(lehr("predict", "advised", "--json"))["predictions"]
     assert prediction["notes"] == []
     assert prediction["loss"]["value"] == pytest.approx(true_loss(planned.parameters, tokens), rel=0.005)

@@ -17,6 +17,7 @@ from tuning_helpers import save_tokenizer, steps_taken, tiny_native, with_base
 from lehr.commands.cleanup import discard
 from lehr.commands.examples import describe_examples
 from lehr.commands.smoke import write_trial
+from lehr.commands.stage_time import training_size
 from lehr.errors import LehrError
 from lehr.params.methods import METHODS
 from lehr.params.runtime import Runtime
@@ -139,7 +140,7 @@ def test_only_its_module_its_row_and_its_data_shapes_name_a_method():
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_stop_after_of_one_is_a_step_and_of_one_point_zero_the_whole_run(sandbox, method):
-    entry = {"from": "base", "pairs": "data/pairs.jsonl", "max_length": 32}
+    entry = {"from": "base", "pairs": "data/pairs.jsonl", "batch_examples": 1}
     entry |= dict.fromkeys(METHODS[method].other_models, "base")
     if "chosen_template" in METHODS[method].settings.model_fields:
         entry |= {"chosen": "{completion}", "rejected": " no"}
@@ -147,10 +148,11 @@ def test_a_stop_after_of_one_is_a_step_and_of_one_point_zero_the_whole_run(sandb
 
     def planned(stop_after):
         plan = make_plan(sandbox.project, {method: {"tuned": {"stop_after": stop_after}}})
-        return plan.specs["models/tuned"].estimate["tokens"], plan.params.fine_tunes()["tuned"].last_step(40)
+        tokens = training_size(plan, plan.specs["models/tuned"])["tokens"]
+        return tokens, plan.params.fine_tunes()["tuned"].last_step(40)
 
     assert planned(1.0) == planned(None) and planned(None)[1] == 40
-    assert planned(0.5) == (pytest.approx(planned(None)[0] / 2, abs=1), 20)
+    assert planned(0.5) == (pytest.approx(planned(None)[0] / 2, rel=0.05), 20)
     assert planned(1)[0] < planned(None)[0] and planned(1)[1] == 1
 
 

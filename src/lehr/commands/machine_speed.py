@@ -6,6 +6,8 @@
 import json
 import os
 import platform
+import re
+import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -91,40 +93,33 @@ class Speed:
         return float(np.dot(self.costs, astuple(operations)))
 
 
-class Machine:
-    """Gives the speed of each kind of runtime. With `afresh`, it measures each again, once."""
+_known: dict[Path, Speed] = {}
 
-    def __init__(self, afresh: bool = False) -> None:
-        self.afresh = afresh
-        self.known: dict[str, Speed] = {}
 
-    def speed(self, runtime: Runtime) -> Speed:
-        """Return the speed of one of a job's processes."""
-        probed = Runtime(
-            threads=runtime.threads_each(),
-            accelerator=runtime.accelerator,
-            precision=runtime.precision,
-            compile=False,
-        ).model_dump_json(exclude_unset=True)
-        if probed not in self.known:
-            self.known[probed] = self._remembered_or_measured(probed, runtime)
-        return self.known[probed]
-
-    def _remembered_or_measured(self, probed: str, runtime: Runtime) -> Speed:
-        gpus = runtime.gpus()[:1]
-        # A cluster's machines share a home folder, and so this cache.
-        machine = [platform.node(), _processor(), hardware.cores(), gpus, metadata.version("torch"), lehr.__version__]
-        units = file_digest(__file__)  # The costs hold only for these ways of counting.
-        file = cache_folder() / f"speed-{digest([machine, probed, units])}.json"
-        if not self.afresh:
-            with suppress(LehrError, TypeError):  # There is none, or it is torn.
-                speed = Speed(**read_json(file))
-                if not speed.busy or _is_busy():
-                    return speed
+def speed_of(runtime: Runtime) -> Speed:
+    """Return the speed of one of a job's processes."""
+    probed = Runtime(
+        threads=runtime.threads_each(), accelerator=runtime.accelerator, precision=runtime.precision, compile=False
+    ).model_dump_json(exclude_unset=True)
+    file = cache_folder() / _machine() / f"{digest([probed, runtime.gpus()[:1]])}.json"
+    if file in _known:
+        return _known[file]
+    try:
+        speed = Speed(**read_json(file))
+    except (LehrError, TypeError):  # There is none, or it is torn.
+        speed = None
+    if speed is None or (speed.busy and not _is_busy()):
         speed = _measure(probed, runtime.environment)
-        with suppress(OSError):  # With a home folder that cannot be written, each command measures for itself.
+        with suppress(OSError):  # With a full disk, each command measures for itself.
             write_json(file, asdict(speed))
-        return speed
+    _known[file] = speed
+    return speed
+
+
+def forget_speeds() -> None:
+    """Make `speed_of` measure this machine again."""
+    _known.clear()
+    shutil.rmtree(cache_folder() / _machine(), ignore_errors=True)
 
 
 def _measure(probed: str, environment: dict[str, str]) -> Speed:
@@ -145,8 +140,10 @@ def _is_busy() -> bool:
 
 
 @cache
-def _processor() -> str:
+def _machine() -> str:
+    """Name this machine's folder in the cache, which the machines of a cluster share."""
+    processor = [platform.processor()]
     with suppress(OSError):
-        lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
-        return "\n".join(line for line in lines if line.startswith(("model", "cpu family")))
-    return platform.processor()
+        processor = re.findall(r"(?m)^(?:model|cpu family).*", Path("/proc/cpuinfo").read_text())[:3]
+    software = [metadata.version("torch"), lehr.__version__, file_digest(__file__)]  # This file defines the counts.
+    return f"speeds-{digest([platform.node(), processor, hardware.cores(), software])}"

@@ -1,7 +1,8 @@
 """What `lehr plan` prints."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from contextlib import suppress
 
 from rich import box
 from rich.console import Console
@@ -9,8 +10,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from lehr import hardware
-from lehr.commands.machine_speed import Machine
-from lehr.commands.stage_time import stage_seconds
+from lehr.commands.machine_speed import forget_speeds
+from lehr.commands.stage_time import stage_seconds, training_size
 from lehr.console import rough_duration, short, warn
 from lehr.errors import LehrError
 from lehr.params.methods import METHODS
@@ -22,23 +23,37 @@ from lehr.pipeline.project import REPORT, Project
 from lehr.pipeline.stage_status import StageStatus
 
 _COLOURS = {"cached": "green", "resumable": "yellow", "to run": "cyan"}
-_SIZES = {"parameters": "parameters", "tokens": "tokens", "steps": "steps", "flops": "FLOPs", "bytes": "bytes"}
-_FIGURES = ("starts at", *_SIZES.values(), "time", "RAM", "each GPU")
-_IN_WORDS = {"starts at": "starts at {}", "time": "about {}", "RAM": "{} of RAM", "each GPU": "{} on each GPU"}
+# Each figure's heading, and how it reads in a sentence.
+_FIGURES = {
+    "starts at": "starts at {}",
+    **{unit: f"{{}} {unit}" for unit in ("parameters", "tokens", "steps", "FLOPs", "bytes")},
+    "time": "about {}",
+    "RAM": "{} of RAM",
+    "each GPU": "{} on each GPU",
+}
 _CAPTION = "For a model that is not cached, the tokens, steps, FLOPs and time are those left to train."
 
 
 def show_plan(project: Project, measure: bool = False) -> None:
     """List each stage, its state, its size, and the time and memory that it needs. `measure` times the machine anew."""
     plan, statuses = check(project)
+    if measure:
+        forget_speeds()
     on_cluster = hardware.cluster_has_gpus() and not hardware.gpus()  # This is a login node.
-    training = [status for status in statuses.values() if status.forecast and status.forecast.share_left > 0]
-    times = {} if on_cluster else _times(plan, training, Machine(afresh=measure))
+    shown = [each for each in statuses.values() if each.spec.kind != "gate" and not each.spec.settings.get("unused")]
+    sizes = {status.spec.id: _size_left(plan, status) for status in shown}
+    training = [status for status in shown if status.forecast and status.forecast.share_left > 0]
+    times = {} if on_cluster else _times(plan, training)
+    rows = [(each, _figures(each, sizes[each.spec.id], times.get(each.spec.id), on_cluster)) for each in shown]
     console = Console()
     if not console.is_terminal:
         console.width = 200
-    console.print(_stage_table(statuses, times, on_cluster, console))
-    console.print(_work_left(statuses, training), highlight=False)
+    table = _wide_table(rows)
+    if console.measure(table, options=console.options.update_width(sys.maxsize)).maximum > console.width:
+        table = _narrow_table(rows)
+    console.print(table)
+    flops = {status.spec.id: sizes[status.spec.id].get("flops") for status in training}
+    console.print(Text(_work_left(statuses, flops)))
     if times:
         bound = "about" if len(times) == len(training) else "over"
         order = ", one model after another" if len(times) > 1 else ""
@@ -55,13 +70,29 @@ def show_plan(project: Project, measure: bool = False) -> None:
         warn(f"{key}: {cause}")
 
 
-def _times(plan: Plan, training: list[StageStatus], machine: Machine) -> dict[str, float]:
+def _size_left(plan: Plan, status: StageStatus) -> dict[str, float]:
+    """Return a training stage's `steps`, `tokens` and `flops`: all of them if it is cached, and else those left."""
+    spec, forecast = status.spec, status.forecast
+    facts = status.artefact.facts if status.artefact else {}
+    size: dict[str, float] = {}
+    if "own_tokens" in facts:  # It has trained, so nothing need be estimated.
+        steps = facts["steps"] - spec.settings.get("branch", 0)
+        size = {"steps": steps, "tokens": facts["own_tokens"], "flops": facts["own_flops"]}
+    elif spec.kind in ("pretrain", *METHODS):
+        with suppress(LehrError):  # Its examples cannot be read, as `_times` then says.
+            size = training_size(plan, spec)
+    if forecast:
+        size = {key: round(count * forecast.share_left) for key, count in size.items()}
+    return size
+
+
+def _times(plan: Plan, training: list[StageStatus]) -> dict[str, float]:
     """Estimate the seconds of each stage that has training left. The plan is of use without them, should that fail."""
     times = {}
     for status in training:
         assert status.forecast is not None
         try:
-            seconds = stage_seconds(plan, status.spec, machine, status.forecast.share_left)
+            seconds = stage_seconds(plan, status.spec, status.forecast.share_left)
         except LehrError as error:
             warn(f"{status.spec.id} gets no estimate of its time, nor do later ones: {error}")
             break
@@ -70,33 +101,20 @@ def _times(plan: Plan, training: list[StageStatus], machine: Machine) -> dict[st
     return times
 
 
-def _work_left(statuses: dict[str, StageStatus], training: list[StageStatus]) -> str:
+def _work_left(statuses: dict[str, StageStatus], flops: dict[str, float | None]) -> str:
+    """Sum the plan up. `flops` has those of each stage that has training left, where they are known."""
     if all(status.state == "cached" for status in statuses.values()):
-        shown = [status for status in statuses.values() if not status.spec.settings.get("unused")]
-        if all(status.published for status in shown):
+        if all(status.published or status.spec.settings.get("unused") for status in statuses.values()):
             return "Everything is up to date."
         return "The store has every result. Run the pipeline to link them into results/, which takes no training."
-    if not training:
-        return "Nothing is left to train."
-    flops = sum(_sizes_left(status).get("flops", 0) for status in training)
-    unknown = ", ".join(status.spec.id for status in training if "flops" not in status.spec.estimate)
     if not flops:
+        return "Nothing is left to train."
+    total = sum(filter(None, flops.values()))
+    unknown = ", ".join(stage for stage, count in flops.items() if not count)
+    if not total:
         return f"Left to train: {unknown}, of a size that is not known yet."
-    about = "about " if any(status.spec.kind in METHODS for status in training) else ""
-    return f"Left to train: {about}{flops:.2g} FLOPs{f', and {unknown}' if unknown else ''}."
-
-
-def _stage_table(
-    statuses: dict[str, StageStatus], times: Mapping[str, float], on_cluster: bool, console: Console
-) -> Table:
-    """Give each figure a column if the terminal is wide enough for that, and else put the figures into words."""
-    shown = [each for each in statuses.values() if each.spec.kind != "gate" and not each.spec.settings.get("unused")]
-    rows = [(status, _figures(status, times.get(status.spec.id), on_cluster)) for status in shown]
-    wide = _wide_table(rows)
-    unlimited = console.options.update_width(sys.maxsize)
-    if console.measure(wide, options=unlimited).maximum <= console.width:
-        return wide
-    return _narrow_table(rows)
+    about = "about " if any(statuses[stage].spec.kind in METHODS for stage in flops) else ""
+    return f"Left to train: {about}{total:.2g} FLOPs{f', and {unknown}' if unknown else ''}."
 
 
 def _wide_table(rows: list[tuple[StageStatus, dict[str, str]]]) -> Table:
@@ -111,9 +129,10 @@ def _wide_table(rows: list[tuple[StageStatus, dict[str, str]]]) -> Table:
 
 
 def _narrow_table(rows: list[tuple[StageStatus, dict[str, str]]]) -> Table:
+    """Put the figures into words, for a terminal that has no room for a column of each."""
     table = _table("why, and its size")
     for status, figures in rows:
-        words = [_IN_WORDS.get(heading, f"{{}} {heading}").format(figure) for heading, figure in figures.items()]
+        words = [wording.format(figures[heading]) for heading, wording in _FIGURES.items() if heading in figures]
         details = Text(status.why)
         if status.why and words:
             details.append("\n")
@@ -128,49 +147,28 @@ def _table(third_heading: str) -> Table:
     return Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, caption=_CAPTION, caption_justify="left")
 
 
-def _figures(status: StageStatus, seconds: float | None, on_cluster: bool) -> dict[str, str]:
+def _figures(status: StageStatus, size: dict[str, float], seconds: float | None, on_cluster: bool) -> dict[str, str]:
     """Return those of the `_FIGURES` that a stage has, by heading."""
-    figures = {}
+    spec, figures = status.spec, {}
     if status.forecast is not None:
         figures["starts at"] = f"step {status.forecast.start:,}"
-    sizes = _sizes_left(status)
-    figures |= {heading: _size_cell(sizes, key, status) for key, heading in _SIZES.items() if key in sizes}
+    if spec.workload and spec.id.startswith("models/"):
+        figures["parameters"] = short(spec.workload.model.parameters)
+    if "bytes" in spec.estimate:
+        figures["bytes"] = short(spec.estimate["bytes"])
+    is_guess = spec.kind in METHODS and status.artefact is None and size.get("tokens", 0) > 0
+    for key in size.keys() & {"tokens", "steps"}:
+        figures[key] = f"~{short(size[key])}" if is_guess else f"{size[key]:,}"
+    if status.forecast is not None and status.forecast.steps_left is not None:
+        figures["steps"] = f"{status.forecast.steps_left:,}"
+    if "flops" in size:
+        figures["FLOPs"] = f"{'~' if is_guess else ''}{size['flops']:.2g}"
     if seconds is not None:
         figures["time"] = rough_duration(seconds)
-    memory = memory_of(status.spec, on_cluster)
-    if memory is not None:
-        for heading, amount in (("RAM", memory.host), ("each GPU", memory.gpu)):
-            if amount.expected:
-                figures[heading] = gigabytes(amount.expected)
+    if memory := memory_of(spec, on_cluster):
+        amounts = {"RAM": memory.host.expected, "each GPU": memory.gpu.expected}
+        figures |= {heading: gigabytes(amount) for heading, amount in amounts.items() if amount}
     return figures
-
-
-def _sizes_left(status: StageStatus) -> dict[str, float]:
-    sizes = dict(status.spec.estimate)
-    if status.artefact and "own_tokens" in status.artefact.facts:  # It has trained, so nothing need be estimated.
-        facts = status.artefact.facts
-        steps = facts["steps"] - status.spec.settings.get("branch", 0)
-        sizes |= {"tokens": facts["own_tokens"], "steps": steps, "flops": facts["own_flops"]}
-    forecast = status.forecast
-    if forecast is None:
-        return sizes
-    for key in sizes.keys() & {"tokens", "flops"}:
-        sizes[key] = round(sizes[key] * forecast.share_left)
-    if forecast.steps_left is not None:
-        sizes["steps"] = forecast.steps_left
-    return sizes
-
-
-def _size_cell(sizes: Mapping[str, float], key: str, status: StageStatus) -> str:
-    is_unbuilt_fine_tune = status.spec.kind in METHODS and status.artefact is None
-    is_guess = is_unbuilt_fine_tune and key in ("tokens", "flops") and sizes[key] > 0
-    if key == "flops":
-        return f"{'~' if is_guess else ''}{sizes[key]:.2g}"
-    if is_guess:
-        return f"~{short(sizes[key])}"
-    if key in ("tokens", "steps"):
-        return f"{sizes[key]:,}"
-    return short(sizes[key])
 
 
 def _conditions(plan: Plan, statuses: dict[str, StageStatus]) -> Iterator[str]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lehr.commands.machine_speed import Machine, passes, updates
+from lehr.commands.machine_speed import forget_speeds, passes, speed_of, updates
 from lehr.commands.params_edit import add_entries, flow
 from lehr.commands.stage_time import sampled_columns, stage_seconds
 from lehr.console import rough_duration, short
@@ -23,7 +23,7 @@ from lehr.pipeline.plan.build import add_model, make_plan
 from lehr.pipeline.plan.draft import Plan
 from lehr.pipeline.project import Project
 from lehr.pipeline.runner import run_stage
-from lehr.pipeline.spec import Artefact, Spec
+from lehr.pipeline.spec import Artefact
 from lehr.pipeline.store.locks import is_held
 from lehr.pipeline.workload import Workload
 
@@ -108,10 +108,9 @@ class Sizer:
     name: str
     available: dict[str, float]
     """The tokens of each source of text that it trains on."""
-    machine: Machine
 
     @classmethod
-    def of(cls, project: Project, name: str, machine: Machine) -> "Sizer":
+    def of(cls, project: Project, name: str) -> "Sizer":
         """Read and tokenise an entry's text. Those are stages of the pipeline, which then finds them done."""
         plan, statuses = check(project)
         sections = {model: section for section, model, entry in plan.params.models() if section != "pretrained"}
@@ -135,7 +134,7 @@ class Sizer:
             run_stage(project, stage)
 
         available = {source: Artefact.at(project.folder(stage)).facts["tokens"] for source, stage in shards.items()}
-        return cls(plan, sections[name], name, available, machine)
+        return cls(plan, sections[name], name, available)
 
     @property
     def entry(self) -> Any:
@@ -161,19 +160,15 @@ class Sizer:
             return False
         return not (self.config.senses or self.entry.model.weights == "ternary" or self.entry.optimizer.rule)
 
-    def planned(self, values: auto.Values) -> tuple[Plan, Spec]:
-        """Plan the entry with these settings."""
+    def seconds(self, values: auto.Values) -> float:
+        """Estimate the time of the entry's stage with these settings."""
         trial = merged(self.entry.model_dump(by_alias=True, exclude_unset=True), values)
         if isinstance(self.entry, Training):
             # Branch points and the schedule's spans are for another length. If they do not fit, the last check says so.
             trial |= {"branch_points": [], "schedule": {}}
         scratch = replace(self.plan, specs=dict(self.plan.specs), warnings=[], notes=[])
         add_model(scratch, self.name, type(self.entry).model_validate(trial))
-        return scratch, scratch.specs[f"models/{self.name}"]
-
-    def seconds(self, values: auto.Values) -> float:
-        """Estimate the time of the entry's stage with these settings."""
-        seconds = stage_seconds(*self.planned(values), self.machine)
+        seconds = stage_seconds(scratch, scratch.specs[f"models/{self.name}"])
         if seconds is None:
             raise LehrError(f"The size of {self.name} is not known yet, and so neither is its time.")
         return seconds
@@ -230,8 +225,14 @@ class Sizer:
 def size(project: Project, name: str, time: str, dry_run: bool, afresh: bool) -> str:
     """Choose an entry's settings, write them unless this is a dry run, and return what to tell the user."""
     seconds = parse_duration(time)
-    sizer = Sizer.of(project, name, Machine(afresh))
-    values, has_spare_time = _new_model(sizer, seconds) if sizer.chooses_shape else _length(sizer, seconds)
+    if afresh:
+        forget_speeds()
+    sizer = Sizer.of(project, name)
+    if sizer.chooses_shape:
+        shape, tokens = sizer.choose(seconds)
+        values, has_spare_time = sizer.settings(shape, tokens), tokens > auto.USEFUL_EPOCHS * sizer.text_tokens
+    else:
+        values, has_spare_time = _length(sizer, seconds)
     if isinstance(sizer.entry, Training):
         warmup = sizer.entry.schedule.warmup
         if isinstance(warmup, int) and warmup > values["tokens"] / 2:  # It was written for a longer run.
@@ -258,12 +259,6 @@ def size(project: Project, name: str, time: str, dry_run: bool, afresh: bool) ->
         return "\n".join([*lines, "", f"{name}: {flow(values)}"])
     add_entries(project.root / "params.yaml", {sizer.section: {name: values}}, comment=f"lehr size: {reason}")
     return "\n".join([*lines, "", "Wrote it into params.yaml. Now run `snakemake --cores all`."])
-
-
-def _new_model(sizer: Sizer, seconds: float) -> tuple[auto.Values, bool]:
-    """Return a run's settings, and whether it has more time than it can use."""
-    shape, tokens = sizer.choose(seconds)
-    return sizer.settings(shape, tokens), tokens > auto.USEFUL_EPOCHS * sizer.text_tokens
 
 
 def _length(sizer: Sizer, seconds: float) -> tuple[auto.Values, bool]:
@@ -295,7 +290,7 @@ def _going_on_from_a_download(sizer: Sizer) -> list[str]:
     steps = tokens / auto.batch_tokens(tokens, context)
     work = Workload(task="train", model=profile_of(_DOWNLOADED_SHAPE, _DOWNLOADED_VOCABULARY))
     training = passes(work, tokens, context, _DOWNLOADED_VOCABULARY, count=steps) + updates(work, steps)
-    seconds = sizer.machine.speed(sizer.entry.runtime.for_model(None)).seconds(training)
+    seconds = speed_of(sizer.entry.runtime.for_model(None)).seconds(training)
     return [
         f"From {short(sizer.text_tokens)} tokens, a new model learns words and style, and not how to make sense. A "
         "downloaded one already writes coherent prose: on English novels that it was not tuned on, "

@@ -1,16 +1,18 @@
-"""The time of a training stage: the operations of its workload, at this machine's speed."""
+"""How much work a training stage is, and how long that takes at this machine's speed."""
 
 import math
-from dataclasses import replace
-from itertools import islice, pairwise
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 
 from lehr.commands.examples import tokenizer_folder
-from lehr.commands.machine_speed import Machine, Operations, passes, updates
+from lehr.commands.machine_speed import Operations, passes, speed_of, updates
 from lehr.data.io.files import File, is_remote, list_files
+from lehr.data.records import Reader
+from lehr.data.sft.messages import Conversation
 from lehr.data.tokens.tokenizer import Tokenizer
+from lehr.disk import digest
 from lehr.hardware import SCORING_TOKENS, TRAINING_TOKENS
 from lehr.params.methods import METHODS, FineTune, method_of
 from lehr.params.training import TrainingConfig
@@ -30,19 +32,39 @@ _TOKENS_A_MESSAGE = 5  # Of a usual chat template.
 _SYSTEM_TOKENS = 25  # Most published templates add a system message of their own.
 _UNSEEN_LENGTH = 256  # Of an example in a remote file, which a plan does not fetch.
 
+_samples: dict[str, tuple[float, float, float]] = {}  # A sweep, or a search for a length, reads its examples once.
 
-def stage_seconds(plan: Plan, spec: Spec, machine: Machine, share_left: float = 1) -> float | None:
+
+def training_size(plan: Plan, spec: Spec) -> dict[str, float]:
+    """Return a training stage's own `steps` and `tokens`, and its `flops` if the model's size is known.
+
+    A fine-tune's are estimates, since its examples are all counted only when it runs.
+    """
+    if spec.kind in METHODS:
+        examples = _Examples.of(plan, spec)
+        steps, tokens, length = examples.steps, round(examples.tokens), round(examples.length)
+    else:
+        config = TrainingConfig.model_validate(spec.settings)
+        steps = config.curve.steps - config.branch  # A cooldown's curve includes the steps that its trunk took.
+        tokens, length = steps * config.batch_tokens, config.context
+    size: dict[str, float] = {"steps": steps, "tokens": tokens}
+    if spec.workload:
+        size["flops"] = tokens * spec.workload.model.flops_per_token(length)
+    return size
+
+
+def stage_seconds(plan: Plan, spec: Spec, share_left: float = 1) -> float | None:
     """Estimate the time from a training stage's start to its end. Returns None if the model's size is not known."""
     work, runtime = spec.workload, spec.runtime
     if work is None or runtime is None:
         return None
     if spec.kind in METHODS:
-        total = _fine_tuning(plan, spec, work)
+        total = _fine_tuning(_Examples.of(plan, spec), work)
     else:
         total = _pretraining(TrainingConfig.model_validate(spec.settings), work)
     if runtime.activation_checkpointing:
         total *= 1 + _FORWARD_SHARE
-    speed = machine.speed(runtime)
+    speed = speed_of(runtime)
     counting = _COUNTING_SECONDS if spec.settings.get("counted_start") else 0
     return speed.start_up + counting + speed.seconds(total * share_left) / (runtime.processes() * runtime.nodes)
 
@@ -82,87 +104,98 @@ def _scoring(work: Workload, tokens: float, length: int, logits: float) -> Opera
     return passes(scoring, tokens, length, logits, tokens / SCORING_TOKENS["cpu"]) * _FORWARD_SHARE
 
 
-def _fine_tuning(plan: Plan, spec: Spec, work: Workload) -> Operations:
-    method, model = METHODS[spec.kind], work.model
-    settings = method.settings.model_validate(spec.settings)
-    examples = estimate_examples(plan, spec.name, settings)
-    held_out = examples.number * settings.validation if isinstance(settings.validation, float) else 0
-    trained = examples.number - held_out
-    planned_steps = math.ceil(trained * settings.epochs / settings.batch_examples)
-    steps = settings.last_step(planned_steps)
-    seen = trained * settings.epochs * steps / max(1, planned_steps)
-
-    tokens_each = method.sequences * examples.length
+def _fine_tuning(examples: "_Examples", work: Workload) -> Operations:
+    method, model = method_of(examples.settings), work.model
     length, logits = round(examples.length), examples.labelled * model.vocab_size
-    training = passes(work, seen * tokens_each, length, logits, steps) + updates(work, steps)
+    training = passes(work, examples.tokens, length, logits, examples.steps) + updates(work, examples.steps)
     # The held-out examples are scored, and a few of them answered, before and after training.
-    scored = 2 * held_out + method.reference_passes * trained
-    written = 2 * min(settings.replies, held_out) * min(_LONGEST_REPLY, 2 * examples.length * examples.labelled)
+    scored = 2 * examples.held_out + method.reference_passes * examples.trained
+    scoring = _scoring(work, scored * method.sequences * length, length, logits)
+    replies = 2 * min(examples.settings.replies, examples.held_out)
     # Writing a token reads every weight, at a fifth of the cost of updating it.
     a_token = Operations(calls=(model.layers + 1) * _FORWARD_SHARE, updates=model.active_parameters / 5)
-    return training + _scoring(work, scored * tokens_each, length, logits) + a_token * written
+    return training + scoring + a_token * replies * min(_LONGEST_REPLY, 2 * length * examples.labelled)
 
 
-class Examples(NamedTuple):
-    """An estimate of a fine-tune's examples, those that are held out included."""
+@dataclass(frozen=True)
+class _Examples:
+    """An estimate of a fine-tune's examples."""
 
-    number: float
+    settings: FineTune
+    trained: float
+    held_out: float
     length: float
     """The mean of their sequences, in tokens. A preference pair has two."""
     labelled: float
     """The share of the tokens that carry loss."""
 
+    @classmethod
+    def of(cls, plan: Plan, spec: Spec) -> "_Examples":
+        settings = METHODS[spec.kind].settings.model_validate(spec.settings)
+        number, length, labelled = _sample(plan, spec, settings)
+        held_out = number * settings.validation if isinstance(settings.validation, float) else 0
+        return cls(settings, number - held_out, held_out, length, labelled)
 
-def estimate_examples(plan: Plan, name: str, settings: FineTune) -> Examples:
-    """Count a fine-tune's first records, and tokenise some if its tokenizer has been built."""
-    spec, info = plan.specs[f"models/{name}"], plan.models[name]
-    if is_remote(settings.pairs) or f"{spec.kind}.{name}.{settings.pairs_key}" in plan.lock.absent:
-        return Examples(spec.estimate.get("tokens", 0) / settings.epochs / _UNSEEN_LENGTH, _UNSEEN_LENGTH, 0.5)
-    files = list_files(settings.pairs, plan.lock.project.root)
-    lenient = settings.model_copy(update={"bad_rows": "skip"})  # A bad row is for the stage to report.
-    method, limit = method_of(settings), settings.max_length or info.max_context
+    @property
+    def steps(self) -> int:
+        return self.settings.last_step(math.ceil(self.trained * self.settings.epochs / self.settings.batch_examples))
 
-    folder = tokenizer_folder(plan.lock.project, settings.origin, info.tokenizer)
-    if folder is None:
-        system_tokens = _SYSTEM_TOKENS if info.shape is None else 0
-        sizes = _guessed_sizes(lenient, files, data_specs.bytes_a_token(plan, info.tokenizer), system_tokens)
-        fitting = [(length, labelled) for length, labelled in sizes if length <= limit]
-        sampled = len(sizes)
+    @property
+    def tokens(self) -> float:
+        seen = min(self.trained * self.settings.epochs, self.steps * self.settings.batch_examples)
+        return seen * method_of(self.settings).sequences * self.length
+
+
+def _sample(plan: Plan, spec: Spec, settings: FineTune) -> tuple[float, float, float]:
+    """Estimate the number of examples, their length and their labelled share, from a fine-tune's first records."""
+    method, info, project = method_of(settings), plan.models[spec.name], plan.lock.project
+    key = f"{spec.kind}.{spec.name}.{settings.pairs_key}"
+    longest, most_records = settings.max_length or info.max_context, settings.limit or math.inf
+    bytes_a_token = data_specs.bytes_a_token(plan, info.tokenizer)
+    if is_remote(settings.pairs) or key in plan.lock.absent:
+        length = min(_UNSEEN_LENGTH, longest)
+        records = data_specs.uncompressed_bytes(spec.files[key]) / bytes_a_token / (method.sequences * length)
+        return min(records, most_records), length, 0.5
+
+    folder = tokenizer_folder(project, settings.origin, info.tokenizer)
+    reading = [settings.reading().full(), *(spec.settings.get(name) for name in settings.example_keys())]
+    name = digest([spec.kind, spec.files[key], reading, str(folder), bytes_a_token, longest])
+    if name in _samples:
+        return _samples[name]
+    files = list_files(settings.pairs, project.home)
+    # A bad row is for the stage to report.
+    first = settings.model_copy(update={"bad_rows": "skip", "limit": min(_SAMPLED_RECORDS, most_records)})
+    if folder is None:  # The tokenizer is not built yet.
+        reader = method.encoder_class().Reader(first)
+        sides = [side for sample, _ in reader.contents(files) for side in sample.sides]
+        guesses = [_guessed_size(side, bytes_a_token, is_download=info.shape is None) for side in sides]
+        sizes = [size for size in guesses if size[0] <= longest]
     else:
-        first_records = lenient.model_copy(update={"limit": _SAMPLED_RECORDS})
-        encoder = method.encoder_class()(first_records, Tokenizer(folder), limit)
-        fitting = [(len(side.ids), int(side.loss.sum())) for item in encoder.examples(files) for side in item.sides]
-        sampled = len(fitting) + method.sequences * encoder.reader.dropped["overlong"]
-    if not fitting:
-        return Examples(0, 1, 1)
-    tokens, labelled_tokens = map(sum, zip(*fitting, strict=True))
-    records = min(_count_records(lenient, files), settings.limit or math.inf)
-    return Examples(records * len(fitting) / sampled, tokens / len(fitting), labelled_tokens / tokens)
+        encoder = method.encoder_class()(first, Tokenizer(folder), longest)
+        reader = encoder.reader
+        sizes = [(len(side.ids), int(side.loss.sum())) for item in encoder.examples(files) for side in item.sides]
+    if not sizes:
+        return 0, 1, 1
+    tokens, labelled_tokens = map(sum, zip(*sizes, strict=True))
+    records = min(_count_records(Reader(first.reading(), wanted=reader.wanted), files), most_records)
+    examples_a_record = len(sizes) / method.sequences / reader.read
+    _samples[name] = records * examples_a_record, tokens / len(sizes), labelled_tokens / tokens
+    return _samples[name]
 
 
-def _count_records(settings: FineTune, files: list[File]) -> float:
-    """Count the usable records. Past the first thousands, the rest are taken to be of the same size."""
-    count = bytes_read = 0.0
-    for file in files:
-        reader = method_of(settings).encoder_class().Reader(settings)
-        for _ in reader.contents([file]):
-            count += 1
-            if count == _COUNTED_RECORDS:
-                bytes_read += file.size * reader.share()
-                return count * sum(each.size for each in files) / max(bytes_read, 1)
-        bytes_read += file.size
+def _count_records(reader: Reader, files: list[File]) -> float:
+    """Count the records. Past the first thousands, the rest are taken to be of the same size."""
+    count = 0
+    for count, record in enumerate(reader.all(files), 1):
+        if count == _COUNTED_RECORDS:
+            place = [file.stored_name for file in files].index(record.file)
+            bytes_read = sum(file.size for file in files[:place]) + files[place].size * reader.share()
+            return count * sum(file.size for file in files) / max(bytes_read, 1)
     return count
 
 
-def _guessed_sizes(
-    settings: FineTune, files: list[File], bytes_a_token: float, system_tokens: int
-) -> list[tuple[float, float]]:
-    """Return the tokens of each of the first sequences, and those of its last part, which carries the loss."""
-    sizes = []
-    reader = method_of(settings).encoder_class().Reader(settings)
-    for record, _ in islice(reader.contents(files), _SAMPLED_RECORDS):
-        for side in record.sides:
-            parts = [len(text.encode()) / bytes_a_token for text in side.texts()]
-            markup = 1 if side.raw else system_tokens + _TOKENS_A_MESSAGE * len(parts)
-            sizes.append((sum(parts) + markup, parts[-1] + 1))
-    return sizes
+def _guessed_size(side: Conversation, bytes_a_token: float, is_download: bool) -> tuple[float, float]:
+    """Guess the tokens of a sequence, and those of its last part, which carries the loss."""
+    parts = [len(text.encode()) / bytes_a_token for text in side.texts()]
+    markup = 1 if side.raw else _SYSTEM_TOKENS * is_download + _TOKENS_A_MESSAGE * len(parts)
+    return sum(parts) + markup, parts[-1] + 1

@@ -9,6 +9,7 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError
 
 from lehr.commands.params_edit import add_entries, flow
+from lehr.commands.stage_time import training_size
 from lehr.console import short
 from lehr.errors import LehrError, nearest
 from lehr.params.base import merged, parse_count
@@ -56,7 +57,7 @@ def add_models(project: Project, runs: dict[str, Any], cooldowns: dict[str, Any]
                 raise LehrError(
                     f"{section}.{name} exists already, with other settings. Choose another name with --name."
                 )
-    specs = _plan(project, values, new).specs
+    plan = _plan(project, values, new)
     if not new:
         return "params.yaml has all of these runs already."
     if not dry_run:
@@ -66,7 +67,7 @@ def add_models(project: Project, runs: dict[str, Any], cooldowns: dict[str, Any]
     for section, entries in new.items():
         lines += [f"{section}:", *(f"  {name}: {flow(entry)}" for name, entry in entries.items())]
         counts.append(f"{len(entries)} {section if len(entries) > 1 else section.removesuffix('s')}")
-        flops += sum(specs[f"models/{name}"].estimate.get("flops", 0) for name in entries)
+        flops += sum(training_size(plan, plan.specs[f"models/{name}"]).get("flops", 0) for name in entries)
     verb = "Would add" if dry_run else "Added"
     return "\n".join([*lines, f"# {verb} {' and '.join(counts)} to params.yaml: {flops:.2g} FLOPs."])
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import takewhile
+from statistics import fmean
 from typing import Any, TypeVar
 
 import numpy as np
@@ -53,6 +54,8 @@ class FineTuning(Trainer):
         max_length = settings.max_length or self.model.context
         self.encoder: Encoder[Any] = self.method.encoder_class()(settings, self.tokenizer, max_length)
         self.training, self.held_out = self._read()
+        # Its FLOPs, and so its utilisation, go by the examples' length, which is mostly far below the context.
+        self.model.training_length = round(fmean(len(side.ids) for item in self.training for side in item.sides))
         sequences = (side.ids for item in self.training + self.held_out for side in item.sides)
         require_embeddings(self.tokenizer, self.model.vocab_size, sequences)
         self.scored_in_training = sorted(self.held_out, key=lambda item: item.key)[: settings.eval_examples]

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from lehr.model.layers import LayerFactory
 from lehr.model.measure import Cost
 from lehr.model.probe import Tally
-from lehr.params.model import CODE_SIZE, Shape
+from lehr.params.model import Shape
 
+CODE_SIZE = 8  # Channels of an entry. Short, normalised codes keep the whole codebook in use (Yu et al. 2021).
 _COMMITMENT = 0.25  # The weight of the commitment loss, as in VQ-VAE (van den Oord et al. 2017).
 _SCORES_AT_ONCE = {"cpu": 1 << 18, "cuda": 1 << 26, "mps": 1 << 26}
 
@@ -53,7 +54,7 @@ class Bottleneck(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         factory = LayerFactory(shape)
-        inner_width = shape.codes_a_token * CODE_SIZE
+        inner_width = (shape.codes or max(1, shape.width // CODE_SIZE)) * CODE_SIZE
         self.down = factory.projection(shape.width, inner_width, autocasts=False)
         self.up = factory.projection(inner_width, shape.width)
         self.codebook = factory.table(shape.codebook, CODE_SIZE)

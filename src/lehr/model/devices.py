@@ -31,9 +31,7 @@ _DATA_SHEETS = {
     "L4": 121,
     "T4": 65,
 }
-# The smallest and the largest side of the square matrices whose product is timed.
-_FIRST_SIDE = 512
-_LAST_SIDE = 8192
+_SIDES = (512, 1024, 2048, 4096, 8192)  # Of the square matrices whose product is timed.
 _LONG_ENOUGH = 0.003  # Seconds, beside which a launch and a wait count for little.
 
 
@@ -81,12 +79,19 @@ def release_memory(device: torch.device) -> None:
         torch.get_device_module(device).empty_cache()
 
 
+def has_bf16(device: torch.device) -> bool:
+    """Whether the hardware multiplies bf16 itself. A T4 only emulates it."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "mps":
+        return torch.backends.mps.is_macos_or_newer(14, 0)
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_tile"))
+
+
 def synchronize(device: torch.device) -> None:
     """Wait for all the work that a device has been given."""
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    elif device.type == "mps":
-        torch.mps.synchronize()
+    torch.get_device_module(device).synchronize()
 
 
 def seed_generators(device: torch.device, seed: int) -> None:
@@ -117,20 +122,16 @@ def data_sheet_flops(gpu: str) -> float | None:
 
 def peak_flops(device: torch.device, precision: str) -> float:
     """Return the data sheet's FLOPs per second or, for any other device, those of a timed matrix product."""
-    if precision != "fp32":
-        listed_flops = data_sheet_flops(device_name(device))
-        if listed_flops:
-            return listed_flops
-    if device.type == "cpu":
-        return _measure_flops(device, torch.float32, _FIRST_SIDE)
-    # Only a large product keeps a GPU busy. How large depends on the GPU.
-    side = _FIRST_SIDE
-    while True:
+    if precision != "fp32" and (listed := data_sheet_flops(device_name(device))):
+        return listed
+    if device.type == "cpu":  # A precision that it only emulates is slow to time, and cannot beat fp32.
+        is_native = precision == "bf16" and has_bf16(device)
+        return _measure_flops(device, torch.bfloat16 if is_native else torch.float32, _SIDES[0])
+    for side in _SIDES:  # Only a large product keeps a GPU busy. How large depends on the GPU.
         flops = _measure_flops(device, DTYPES[precision], side)
-        seconds = 2 * side**3 / flops
-        if side == _LAST_SIDE or seconds > _LONG_ENOUGH:
-            return flops
-        side *= 2
+        if 2 * side**3 / flops > _LONG_ENOUGH:
+            break
+    return flops
 
 
 def _measure_flops(device: torch.device, dtype: torch.dtype, side: int) -> float:

@@ -25,7 +25,6 @@ from lehr.errors import LehrError, missing_extra
 from lehr.model.kernels.matmul import linear
 from lehr.model.language_model import Batch, LanguageModel
 from lehr.model.lora import Lora, import_bitsandbytes, stack_names, stores_transposed
-from lehr.model.loss import differentiable_losses
 from lehr.model.measure import measure
 from lehr.model.mixers.attention import can_share_keys
 from lehr.params.model import USUAL_LENGTH, Profile
@@ -41,7 +40,6 @@ except ImportError:
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # By the model, and by transformers' version.
 _GENERATION_CONFIG = "generation_config.json"
 _BIAS_COLUMNS = 8  # A head's bias is padded with zeros to this width, as fast matrix products want multiples of 8.
-_CAPPED_ROWS = 256  # Rows of soft-capped logits that exist at once.
 
 
 class _ReachedHead(Exception):
@@ -99,22 +97,8 @@ class Pretrained(LanguageModel):
 
     def batch_logits(self, batch: Batch) -> Tensor:
         """Return all logits of a batch."""
-        return self._capped(linear(self.hidden(batch), self.head_weight()))
-
-    def forward(self, batch: Batch, per_token: bool = False) -> Tensor:
-        """Return the loss. The shared kernel has no soft cap, so a capped model makes its logits a chunk at a time."""
-        if self.cap is None:
-            return super().forward(batch, per_token)
-        hidden = self.hidden(batch).flatten(0, 1)
-        targets = batch.targets.flatten()
-        head = self.head_weight()
-        chosen = batch.labelled
-        if chosen is None:
-            chosen = torch.arange(len(targets), device=targets.device)
-        losses = differentiable_losses(hidden[chosen], head, targets[chosen], self.cap, _CAPPED_ROWS)
-        if not per_token:
-            return losses.sum()
-        return losses.new_zeros(len(targets)).index_copy_(0, chosen, losses.detach()).view_as(batch.targets)
+        logits = linear(self.hidden(batch), self.head_weight())
+        return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)
 
     def decode(self, ids: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
         """Return the logits after the last id, and the cache: the model's own state, and all ids so far."""
@@ -175,6 +159,14 @@ class Pretrained(LanguageModel):
         """Return the embeddings and the head."""
         return [self.inner.get_input_embeddings(), self.head]
 
+    def extend_context(self, context: int) -> None:
+        """Take longer sequences, unless the model looks its positions up in a table, as GPT-2 does."""
+        tables = {module for module in self.modules() if isinstance(module, nn.Embedding)} - set(self.token_tables())
+        # A few such tables have two rows before the first position's.
+        if context > self.context and any(0 <= table.num_embeddings - self.context <= 2 for table in tables):
+            raise LehrError(f"`context` is {context:,}, and the model has embeddings for {self.context:,} positions.")
+        super().extend_context(context)
+
     def inject_adapters(self, names: list[str], lora: Lora) -> None:
         """Give the named projections peft's adapters, so that peft can load what is exported."""
         import_bitsandbytes()  # peft imports it too, and must not be the first to.
@@ -222,9 +214,6 @@ class Pretrained(LanguageModel):
         if (self.folder / _GENERATION_CONFIG).exists():
             shutil.copyfile(self.folder / _GENERATION_CONFIG, folder / _GENERATION_CONFIG)
         copy_processor(self.folder / SUBFOLDER, folder / SUBFOLDER)
-
-    def _capped(self, logits: Tensor) -> Tensor:
-        return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)
 
     @torch.no_grad()
     def _after_head(self) -> tuple[float, float | None]:

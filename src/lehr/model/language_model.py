@@ -9,9 +9,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from lehr.model.loss import IGNORE, Softmax, sampled_loss, softmax_gradient, summed_loss, token_losses
+from lehr.model import loss
+from lehr.model.loss import IGNORE, Softmax
 from lehr.model.probe import Probed
 from lehr.params.model import Profile
+
+_CAPPED_ROWS = 256  # Rows of soft-capped logits that exist at once.
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ class LanguageModel(nn.Module, ABC):
     """The length of the sequences that its FLOPs are counted for."""
     isolates: bool = False
     """Whether it honours `Batch.positions`, so that packed examples cannot see each other."""
-    softmax: Softmax = staticmethod(softmax_gradient)
+    softmax: Softmax = staticmethod(loss.softmax_gradient)
     """The loss's inner kernel, which training may swap for a compiled one."""
     cap: float | None = None
     """The soft cap on its logits, as Gemma 2 has one."""
@@ -188,11 +191,17 @@ class LanguageModel(nn.Module, ABC):
         if batch.labelled is not None:
             hidden = hidden[batch.labelled]
             targets = targets[batch.labelled]
-        if not per_token and batch.candidates is not None and batch.log_chances is not None:
-            return sampled_loss(hidden, self.head_weight(), targets, batch.candidates, batch.log_chances)
-        if not per_token:
-            return summed_loss(hidden, self.head_weight(), targets, self.softmax)
-        losses = token_losses(hidden, self.head_weight(), targets)
+        head = self.head_weight()
+        if self.cap is not None:  # The usual kernels have no soft cap.
+            losses = loss.differentiable_losses(hidden, head, targets, self.cap, _CAPPED_ROWS)
+            if not per_token:
+                return losses.sum()
+        elif per_token:
+            losses = loss.token_losses(hidden, head, targets)
+        elif batch.candidates is not None and batch.log_chances is not None:
+            return loss.sampled_loss(hidden, head, targets, batch.candidates, batch.log_chances)
+        else:
+            return loss.summed_loss(hidden, head, targets, self.softmax)
         if batch.labelled is not None:  # The positions that were left out get a loss of 0.
             losses = losses.new_zeros(batch.targets.numel()).index_copy_(0, batch.labelled, losses)
-        return losses.view_as(batch.targets)
+        return losses.detach().view_as(batch.targets)

@@ -50,13 +50,9 @@ class Balance(Tally):
         super().__init__(experts + 1)
         self.register_buffer("bias", torch.zeros(experts, dtype=torch.int32))
 
-    def load(self) -> Tensor:
-        """Return each expert's tokens in the last step, as a multiple of an even share."""
-        return loads(self.counts)
-
 
 def loads(counts: Tensor) -> Tensor:
-    """Compute `Balance.load` from `counts`, [..., experts + 1], of one layer or of a stack of layers."""
+    """Return each expert's tokens as a multiple of an even share, from `Balance.counts`, [..., experts + 1]."""
     picks = counts[..., :-1].float()
     even_share = picks.mean(-1, keepdim=True)
     return torch.where(even_share > 0, picks / even_share, 1.0)
@@ -77,7 +73,8 @@ class Experts(nn.Module):
         super().__init__()
         self.chosen = shape.chosen_experts
         self.passes = shape.expert_passes
-        self.router = LayerFactory(shape).projection(shape.width, shape.router_outputs, autocasts=False)
+        scores = shape.experts + 1 if self.passes > 1 else shape.experts  # The last is for going on.
+        self.router = LayerFactory(shape).projection(shape.width, scores, autocasts=False)
         self.experts = nn.ModuleList(FeedForward(shape, shape.expert_hidden) for _ in range(shape.experts))
         self.balance = Balance(shape.experts)
         self.aligned = shape.width % ALIGNMENT == 0 and shape.expert_hidden % ALIGNMENT == 0

@@ -2,7 +2,7 @@
 
 That needs torch, and so each answer is kept in the user's cache folder. An entry's name is a hash of the model's
 description and of the code that builds it, so it cannot go stale. Entries are written atomically and never changed, so
-any number of processes can share the folder. If it cannot be written, each process asks for itself.
+any number of processes can share the folder.
 """
 
 from collections.abc import Callable

@@ -16,13 +16,8 @@ MIXERS = {
     "N": "no mixer",
     "X": "the plug-in that `mixer` names",
 }
-DECAY_RANK = 16
-"""The rank of the map from a token to its decays in gated linear attention, as in Yang et al. 2023."""
-CODE_SIZE = 8
-"""Channels of a codebook entry. Short, normalised codes keep the whole codebook in use (Yu et al. 2021)."""
 USUAL_LENGTH = 2048
 """The most tokens that estimates expect in a sequence of unknown length. Few fill a context of 128,000."""
-_PLUGIN_KEYS = ("mixer", "mlp")
 
 # What other tools can load. These are allow-lists, so a new layer is refused until it is known to export.
 _EXPORTED_MIXERS = "AW"
@@ -137,11 +132,8 @@ class Shape(Settings):
 
     def full(self) -> dict[str, Any]:
         """Return every setting, as config.json has them. It names a plug-in only where there is one."""
-        values = super().full()
-        for key in _PLUGIN_KEYS:
-            if values[key] is None:
-                del values[key]
-        return values
+        unnamed = [key for key in ("mixer", "mlp") if getattr(self, key) is None]
+        return {key: value for key, value in super().full().items() if key not in unnamed}
 
     @property
     def query_heads(self) -> int:
@@ -177,16 +169,6 @@ class Shape(Settings):
     def expert_hidden(self) -> int:
         """`expert_width`, or its default."""
         return self.expert_width or max(1, self.hidden // self.chosen_experts)
-
-    @property
-    def router_outputs(self) -> int:
-        """The router's scores: one for each expert and, if there may be another pass, one for going on."""
-        return self.experts + 1 if self.expert_passes > 1 else self.experts
-
-    @property
-    def codes_a_token(self) -> int:
-        """`codes`, or its default."""
-        return self.codes or max(1, self.width // CODE_SIZE)
 
     @property
     def mixers(self) -> str:

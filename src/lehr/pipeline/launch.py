@@ -6,7 +6,7 @@ from typing import Any
 
 from lehr import hardware
 from lehr.params.runtime import Runtime
-from lehr.pipeline.memory_limits import memory_of
+from lehr.pipeline.memory_limits import memory_of, placed
 from lehr.pipeline.plan.draft import Plan
 
 _RESOURCES = ("gpu", "gres", "nodes", "tasks", "tasks_per_gpu", "mpi", "mem_mb", "runtime")
@@ -26,22 +26,17 @@ def torchrun_arguments(runtime: Runtime, processes: int | None = None) -> str:
 
 def cluster_resources(runtime: Runtime, needed: float = 0) -> dict[str, Any]:
     """Return a job's resources, as snakemake-executor-plugin-slurm names them. `needed` is its RAM, in bytes."""
-    on_gpus = runtime.uses_cluster_gpus()
-    gigabytes_per_device = 16 if on_gpus else 4
-    usual_memory = _cluster_devices(runtime) * gigabytes_per_device * 2**30
+    on_gpus, devices = runtime.uses_cluster_gpus(), placed(runtime, on_cluster=True).processes()
+    usual_memory = devices * (16 if on_gpus else 4) * 2**30
     memory = runtime.memory or max(usual_memory, _HEADROOM * needed)
     # Snakemake's `runtime` is the time limit, in minutes.
     asked: dict[str, Any] = {"runtime": runtime.time or _DEFAULT_MINUTES, "mem_mb": math.ceil(memory / 2**20)}
     if on_gpus:
         # `gres` counts GPUs a node, where `gpu` would count them over the whole job. torchrun is a node's one task.
-        asked |= {"gres": f"gpu:{_cluster_devices(runtime)}", "tasks_per_gpu": 0}
+        asked |= {"gres": f"gpu:{devices}", "tasks_per_gpu": 0}
     if runtime.nodes > 1:  # `mpi` makes the plugin leave it to the job to call srun.
         asked |= {"nodes": runtime.nodes, "tasks": runtime.nodes, "mpi": "srun"}
     return asked
-
-
-def _cluster_devices(runtime: Runtime) -> int:
-    return 1 if runtime.devices == "auto" else runtime.devices
 
 
 class Launches:
@@ -56,7 +51,7 @@ class Launches:
         runtime = self._runtime(wildcards)
         if self.on_cluster():
             threads_each = runtime.threads if isinstance(runtime.threads, int) else _CLUSTER_THREADS
-            return _cluster_devices(runtime) * threads_each
+            return placed(runtime, on_cluster=True).processes() * threads_each
         if runtime.accelerator == "mps":  # Apple's GPU shares the host's memory. Claiming every core runs a job alone.
             return hardware.cores()
         return runtime.processes() * runtime.threads_each()

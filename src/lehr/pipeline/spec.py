@@ -62,9 +62,9 @@ class Spec:
     runtime: "Runtime | None" = None
     """Given for a stage that runs under torchrun."""
     estimate: dict[str, float] = field(default_factory=dict)
-    """For `lehr plan`: `parameters`, `tokens`, `flops`, `bytes`."""
+    """The size of a stage of data: a source's `bytes` and `text_bytes`, and the `jobs` that tokenise it."""
     workload: "Workload | None" = None
-    """What decides its memory, for a stage that holds a model of known size."""
+    """What decides its memory and its time, for a stage that holds a model of known size."""
     follow_up: str | None = None
     """A brief stage that needs this one. This one's job may build it too, to save it the import of torch."""
 

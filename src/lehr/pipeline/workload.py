@@ -16,6 +16,7 @@ from lehr.params.model import Profile
 from lehr.params.runtime import Runtime
 
 FP32, HALF = 4, 2
+_DEVICES = {"cpu": "cpu", "gpu": "cuda", "mps": "mps"}  # Each accelerator, as torch names it.
 _CPU_PROCESS = 400e6  # Python, torch and the allocator's slack.
 _LIBRARY = 200e6  # What importing transformers adds, or torch's compiler, which activation checkpointing does.
 _GPU_PROCESS = 2e9  # On the host, with CUDA's libraries.
@@ -54,6 +55,8 @@ class Workload(Settings):
     optimizer: Literal["muon", "adamw"] = "adamw"
     moments: Literal["auto", "fp32", "8bit"] = "fp32"
     lora_rank: int | None = None
+    could_take_lora: bool = False
+    """Whether `method: lora` is open to it, and not yet chosen."""
     frozen: bool = False
     """Whether some parts do not train."""
     other_parameters: int = 0
@@ -76,19 +79,6 @@ class Workload(Settings):
 
 
 @dataclass(frozen=True)
-class Layout:
-    """The processes of a job on one node."""
-
-    on_gpus: bool = False
-    processes: int = 1
-
-    @property
-    def device(self) -> str:
-        """The type of its devices, as torch names it."""
-        return "cuda" if self.on_gpus else "cpu"
-
-
-@dataclass(frozen=True)
 class Amount:
     """Bytes of one kind of memory."""
 
@@ -108,12 +98,13 @@ class Memory:
     """On each GPU."""
 
 
-def estimate(work: Workload, runtime: Runtime, layout: Layout) -> Memory:
-    """Estimate the memory of a stage."""
-    model, weights, count = work.model, _weights(work.model), layout.processes
+def estimate(work: Workload, runtime: Runtime) -> Memory:
+    """Estimate the memory of a stage. Its runtime says where it runs: the `accelerator` and `devices` are no `auto`."""
+    model, weights = work.model, _weights(work.model)
+    on_gpus, count = runtime.accelerator == "gpu", runtime.processes()
     # The weights' file is mapped while they are loaded. Most published ones are in bf16.
     file = HALF * model.parameters if model.transformers else weights
-    process = _GPU_PROCESS if layout.on_gpus else _CPU_PROCESS
+    process = _GPU_PROCESS if on_gpus else _CPU_PROCESS
     if model.transformers or runtime.activation_checkpointing:
         process += _LIBRARY
     # What each process surely builds on the host. transformers may leave the weights in their file.
@@ -127,40 +118,40 @@ def estimate(work: Workload, runtime: Runtime, layout: Layout) -> Memory:
         return Memory(Amount(process + weights + max(file, copy), weights))
 
     if work.task == "score":
-        device, state = Amount(weights + _scoring_pass(work, layout), weights), 0.0
+        device, state = Amount(weights + _scoring_pass(work, runtime), weights), 0.0
     else:
-        device, state = _training(work, runtime, layout), _optimizer_state(work, runtime, layout)
-    if _sharded(runtime, layout) and work.task == "train":
+        device, state = _training(work, runtime), _optimizer_state(work, runtime)
+    if _sharded(runtime) and work.task == "train":
         # Each rank keeps the whole model on the host, where the first also joins the shards of a checkpoint.
         host = Amount(count * weights + weights + state, count * built)
-    elif layout.on_gpus:  # The model passes through the host at the start, and the optimiser's state at each save.
+    elif on_gpus:  # The model passes through the host at the start, and the optimiser's state at each save.
         host = Amount(max(count * weights + file, state), built)
     elif work.task == "score":
         host = Amount(file)
     else:  # Loading the model, or merging its adapters in fp32, may take more than training it.
         host = Amount(max(0, weights + file - device.expected))
-    if layout.on_gpus:
+    if on_gpus:
         gpu = Amount(device.expected + _GPU_CONTEXT, device.least)
         return Memory(Amount(host.expected + count * process, host.least), gpu)
     return Memory(Amount(host.expected + count * (process + device.expected), host.least + count * device.least))
 
 
-def _training(work: Workload, runtime: Runtime, layout: Layout) -> Amount:
+def _training(work: Workload, runtime: Runtime) -> Amount:
     """Estimate what one rank holds on its device."""
-    model, ranks, sharded = work.model, layout.processes * runtime.nodes, _sharded(runtime, layout)
+    model, ranks, sharded = work.model, runtime.processes() * runtime.nodes, _sharded(runtime)
     precision = runtime.precision
     if precision == "auto":  # On a GPU that is bf16 or fp16, which take the same memory.
-        precision = "bf16" if layout.on_gpus else "fp32"
+        precision = "bf16" if runtime.accelerator == "gpu" else "fp32"
     half, lora = precision != "fp32", work.lora_rank is not None
     weights_in_half = model.transformers and weight_precision(lora, precision, runtime) != "fp32"
 
-    gradients, state = FP32 * work.trained_parameters, _optimizer_state(work, runtime, layout)
+    gradients, state = FP32 * work.trained_parameters, _optimizer_state(work, runtime)
     weights = HALF * model.parameters if weights_in_half else _weights(model)
     if lora:
         weights += FP32 * work.trained_parameters
     shards = ranks if sharded else 1
 
-    tokens = _tokens_a_pass(work, runtime, layout)
+    tokens = _tokens_a_pass(work, runtime)
     stream = (HALF if weights_in_half else FP32) * model.width
     activations = saved_bytes(model, half) + stream
     if runtime.activation_checkpointing:  # Each block's input, and all of the one block that is recomputed.
@@ -170,7 +161,7 @@ def _training(work: Workload, runtime: Runtime, layout: Layout) -> Amount:
     activations *= tokens
 
     table = model.vocab_size * model.width
-    passing = activations + _logits(model, layout, tokens) + FP32 * work.other_parameters
+    passing = activations + _logits(model, runtime, tokens) + FP32 * work.other_parameters
     if not lora:  # The head's gradient, and its scaled copy.
         passing += 2 * FP32 * table
     if sharded:  # The embeddings and two blocks are whole in half precision, and their gradients in both precisions.
@@ -194,8 +185,8 @@ def saved_bytes(model: Profile, half: bool) -> float:
     return saved * (_UNFUSED if model.transformers else 1)
 
 
-def _sharded(runtime: Runtime, layout: Layout) -> bool:
-    return runtime.parallelism == "fsdp" and layout.processes * runtime.nodes > 1
+def _sharded(runtime: Runtime) -> bool:
+    return runtime.parallelism == "fsdp" and runtime.processes() * runtime.nodes > 1
 
 
 def _weights(model: Profile) -> float:
@@ -204,7 +195,7 @@ def _weights(model: Profile) -> float:
     return FP32 * model.parameters
 
 
-def _optimizer_state(work: Workload, runtime: Runtime, layout: Layout) -> float:
+def _optimizer_state(work: Workload, runtime: Runtime) -> float:
     model = work.model
     if work.lora_rank is not None:
         return 2 * FP32 * work.trained_parameters
@@ -212,7 +203,7 @@ def _optimizer_state(work: Workload, runtime: Runtime, layout: Layout) -> float:
         return model.parameters * (1 + 1 / model.ternary_group)
     if work.optimizer == "muon":
         a_block_weight = FP32
-    elif moments_precision(work.moments, model, False, layout.on_gpus, runtime) == "8bit":
+    elif moments_precision(work.moments, model, False, runtime.accelerator == "gpu", runtime) == "8bit":
         a_block_weight = 2
     else:
         a_block_weight = 2 * FP32
@@ -227,25 +218,26 @@ def _update_scratch(work: Workload) -> float:
     return 5 * FP32 * max((each.stored * each.rows * each.columns for each in work.model.matrices), default=0)
 
 
-def _tokens_a_pass(work: Workload, runtime: Runtime, layout: Layout) -> int:
+def _tokens_a_pass(work: Workload, runtime: Runtime) -> int:
     """Return the smallest pass that training can fall back to."""
-    share = math.ceil(work.sequences / (layout.processes * runtime.nodes))
-    on_cpu = not layout.on_gpus and runtime.accelerator != "mps"
+    share = math.ceil(work.sequences / (runtime.processes() * runtime.nodes))
+    on_cpu = runtime.accelerator == "cpu"
     if runtime.micro_batch == "auto":
         sequences = max(1, TRAINING_TOKENS["cpu"] // work.length) if on_cpu else 1
-    elif on_cpu or _sharded(runtime, layout):  # A CPU is not told when memory runs out, and FSDP cannot redo a pass.
+    elif on_cpu or _sharded(runtime):  # A CPU is not told when memory runs out, and FSDP cannot redo a pass.
         sequences = runtime.micro_batch
     else:
         sequences = 1
     return min(sequences, share) * work.length
 
 
-def _logits(model: Profile, layout: Layout, tokens: int) -> float:
+def _logits(model: Profile, runtime: Runtime, tokens: int) -> float:
     """One chunk of logits, with its softmax and its gradient."""
-    return 3 * FP32 * min(logit_rows(layout.device, model.vocab_size), tokens) * model.vocab_size
+    rows = logit_rows(_DEVICES[runtime.accelerator], model.vocab_size)
+    return 3 * FP32 * min(rows, tokens) * model.vocab_size
 
 
-def _scoring_pass(work: Workload, layout: Layout) -> float:
+def _scoring_pass(work: Workload, runtime: Runtime) -> float:
     """Nothing is saved, so only one block's activations exist at a time."""
-    tokens = max(work.length, SCORING_TOKENS[layout.device])
-    return saved_bytes(work.model, half=False) / work.model.layers * tokens + _logits(work.model, layout, tokens)
+    tokens = max(work.length, SCORING_TOKENS[_DEVICES[runtime.accelerator]])
+    return saved_bytes(work.model, half=False) / work.model.layers * tokens + _logits(work.model, runtime, tokens)

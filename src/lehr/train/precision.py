@@ -6,20 +6,10 @@ import torch
 from torch import Tensor
 
 from lehr.console import warn
-from lehr.model.devices import DTYPES as DTYPES
+from lehr.model.devices import DTYPES, has_bf16
 
 _CALM_STEPS = 2000  # The steps without an overflow before the loss scale doubles: GradScaler's `growth_interval`.
 _LARGEST_SCALE = 2.0**127  # The largest power of two in fp32.
-
-
-def has_bf16(device: torch.device) -> bool:
-    """Whether the hardware multiplies bf16 itself. A T4 only emulates it."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    if device.type == "mps":
-        return torch.backends.mps.is_macos_or_newer(14, 0)
-    capabilities = torch.cpu.get_capabilities()
-    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_tile"))
 
 
 def choose_precision(asked: str, device: torch.device) -> str:

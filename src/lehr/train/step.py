@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from lehr.errors import LehrError, is_out_of_memory
 from lehr.hardware import TRAINING_TOKENS
 from lehr.model import devices
+from lehr.model.devices import DTYPES
 from lehr.model.language_model import Batch, LanguageModel
 from lehr.model.transformer import Transformer
 from lehr.params.runtime import Runtime
@@ -24,7 +25,7 @@ from lehr.train.ddp import DataParallel
 from lehr.train.job import Job
 from lehr.train.loaders.feed import OnPolicyFeed, Prefetcher
 from lehr.train.optim.average import WeightAverage
-from lehr.train.precision import DTYPES, LossScaler, allow_tf32, autocast, choose_precision
+from lehr.train.precision import LossScaler, allow_tf32, autocast, choose_precision
 from lehr.train.ranks import Ranks
 
 

@@ -7,7 +7,9 @@ from torch import Tensor, nn
 from lehr.model.layers import LayerFactory
 from lehr.model.measure import Cost
 from lehr.model.mixers.attention import Positions, State
-from lehr.params.model import DECAY_RANK, Shape
+from lehr.params.model import Shape
+
+_DECAY_RANK = 16  # Of the map from a token to its decays, as in the paper.
 
 
 def _pairs(blocks: Tensor) -> tuple[Tensor, ...]:
@@ -103,9 +105,9 @@ class GatedLinearAttention(nn.Module):
         width = shape.width
         self.heads = shape.query_heads
         self.chunk = shape.chunk
-        self.sizes = [width // 2, width // 2, width, width, DECAY_RANK]
+        self.sizes = [width // 2, width // 2, width, width, _DECAY_RANK]
         self.inputs = factory.projection(width, sum(self.sizes))
-        self.decay = factory.projection(DECAY_RANK, width // 2)
+        self.decay = factory.projection(_DECAY_RANK, width // 2)
         self.norm = factory.norm(shape.head_size)
         self.out = factory.projection(width, width, zero=True)
         self.cost = Cost(

@@ -6,7 +6,7 @@ from typing import Any
 
 from lehr.errors import LehrError, nearest
 from lehr.params.modalities import Modalities
-from lehr.params.model import USUAL_LENGTH, Profile, Shape
+from lehr.params.model import Profile, Shape
 from lehr.params.root import Params
 from lehr.params.training import TrainingConfig
 from lehr.pipeline.spec import Need, Spec
@@ -43,14 +43,6 @@ class ModelInfo:
     def max_context(self) -> int:
         """The longest sequence that the model takes. A phase may train on shorter ones, and `context` is then that."""
         return max(self.context, self.parent_context)
-
-    @property
-    def flops_per_token(self) -> int | None:
-        """The training FLOPs per token, at the length that its stage counts them for."""
-        if self.profile is None:
-            return None
-        usual = self.max_context if self.shape else min(self.max_context, USUAL_LENGTH)
-        return self.profile.flops_per_token(self.context if self.training else usual)
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """The stages that measure models and report on them."""
 
-from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,6 @@ from lehr.params.runtime import Runtime
 from lehr.params.training import Run
 from lehr.pipeline.plan import data_specs, media_specs, workloads
 from lehr.pipeline.plan.draft import Plan, problem, require
-from lehr.pipeline.plan.workloads import Pins, can_follow_training, scoring_runtime
 from lehr.pipeline.project import REPORT
 from lehr.pipeline.spec import Need, Spec
 from lehr.url_secrets import masked_url
@@ -25,6 +23,8 @@ _DOWNLOADED_CONTEXT = 2048  # Many claim 128,000 tokens, which a small machine c
 _READ_IN_FULL = 5_000_000  # Bytes. The plan checks only the start of an evaluation's files if they are larger.
 # The evaluations read these settings of the `report` block, and the report reads the others.
 _FOR_SCORING = {"validation_bytes", "context", "prompts", "sample_tokens"}
+
+Pins = dict[str, dict[str, Any]]
 
 
 def add_evaluations(plan: Plan) -> None:
@@ -83,7 +83,7 @@ def _pin_harness(plan: Plan, name: str, entry: Eval) -> Pins:
     return pins
 
 
-def _add_evaluation(plan: Plan, model: str, model_runtime: Runtime, pins_by_eval: dict[str, Pins]) -> None:
+def _add_evaluation(plan: Plan, model: str, runtime: Runtime, pins_by_eval: dict[str, Pins]) -> None:
     params, info = plan.params, plan.models[model]
     text_sources = [name for name in params.sources if not media_specs.is_media(plan, name)]
     # A model is scored on the media that it has adapters for.
@@ -110,14 +110,9 @@ def _add_evaluation(plan: Plan, model: str, model_runtime: Runtime, pins_by_eval
     for name in evals:
         files |= pins_by_eval[name]
 
-    evals_with_pins = [(entry, pins_by_eval[name]) for name, entry in evals.items()]
-    runtime = scoring_runtime(plan, model_runtime, info, text_sources, evals_with_pins, len(media_sources))
     workload = workloads.of(info, "score", length=context)
     spec = Spec.new(f"evals/{model}", "evaluate", settings, needs, files, runtime=runtime, workload=workload)
-    plan.add(spec)
-    is_one_process = runtime.processes() * runtime.nodes == 1
-    if is_one_process and can_follow_training(plan, info, text_sources, evals_with_pins, len(media_sources)):
-        plan.add(replace(plan.specs[f"models/{model}"], follow_up=spec.id))
+    workloads.add_evaluation(plan, spec, len(media_sources))
 
 
 def _lineage(plan: Plan, model: str) -> tuple[dict[str, Any], dict[str, Need]]:

@@ -185,12 +185,7 @@ def _add_training(
     if runtime.parallelism == "fsdp" and (config.senses or config.optimizer.rule):
         obstacle = "images, audio or video" if config.senses else "a plug-in's optimiser rule"
         raise problem(f"{name}: runtime.parallelism", f"fsdp does not work with {obstacle}. Use ddp.")
-    steps = config.curve.steps - config.branch  # A cooldown's curve includes the steps that its trunk took.
-    tokens = steps * config.batch_tokens
-    estimate: dict[str, float] = {"steps": steps, "tokens": tokens}
-    if info.profile and info.flops_per_token:
-        estimate |= {"parameters": info.profile.parameters, "flops": info.flops_per_token * tokens}
-    spec = Spec.new(f"models/{name}", "pretrain", config.full(), needs, rule=rule, runtime=runtime, estimate=estimate)
+    spec = Spec.new(f"models/{name}", "pretrain", config.full(), needs, rule=rule, runtime=runtime)
     plan.add(replace(spec, workload=workloads.of_training(plan, info, config)))
     return info
 

@@ -14,7 +14,7 @@ from lehr.params.methods import FineTune, method_of
 from lehr.params.modalities import Modalities
 from lehr.params.model import Shape
 from lehr.params.training import Pretrained
-from lehr.pipeline.plan import data_specs, workloads
+from lehr.pipeline.plan import workloads
 from lehr.pipeline.plan.draft import ModelInfo, Plan, problem
 from lehr.pipeline.plan.training_specs import check_lora, usable_runtime
 from lehr.pipeline.spec import Need, Spec
@@ -55,9 +55,8 @@ def add_pretrained(plan: Plan, name: str, entry: Pretrained) -> ModelInfo:
             parameters=pin.get("parameters"),
         )
     plan.vocab_sizes[tokenizer] = vocab_size or None
-    estimate: dict[str, float] = {"parameters": info.profile.parameters} if info.profile else {}
-    spec = Spec.new(f"models/{name}", "pretrained", {"from": origin}, files={key: pin}, estimate=estimate)
-    plan.add(replace(spec, workload=workloads.of(info, "load")))
+    workload = workloads.of(info, "load")
+    plan.add(Spec.new(f"models/{name}", "pretrained", {"from": origin}, files={key: pin}, workload=workload))
     return info
 
 
@@ -112,30 +111,10 @@ def add_fine_tune(plan: Plan, name: str, entry: FineTune) -> ModelInfo:
     settings = _with_template_text(entry, key, plan.lock.project.root).full()
     needs = {"model": Need(f"models/{entry.origin}")}
     needs |= {role: Need(f"models/{getattr(entry, role)}") for role in method.other_models}
-    estimate = _estimate_of_fine_tune(plan, entry, parent, files[f"{key}.{entry.pairs_key}"])
+    workload = workloads.of_training(plan, parent, entry)
     runtime = usable_runtime(plan, name, entry, parent, entry.moments)
-    spec = Spec.new(f"models/{name}", method.name, settings, needs, files, runtime=runtime, estimate=estimate)
-    plan.add(replace(spec, workload=workloads.of_training(plan, parent, entry)))
+    plan.add(Spec.new(f"models/{name}", method.name, settings, needs, files, runtime=runtime, workload=workload))
     return replace(parent, training=None)  # The parent's training settings and checkpoints are not the fine-tune's.
-
-
-def _estimate_of_fine_tune(plan: Plan, entry: FineTune, parent: ModelInfo, pairs: dict[str, Any]) -> dict[str, float]:
-    """Guess a fine-tune's size from that of its files. Its examples are counted only when it runs."""
-    tokens = data_specs.uncompressed_bytes(pairs) / data_specs.bytes_a_token(plan, parent.tokenizer)
-    longest = (entry.max_length or parent.max_context) * method_of(entry).sequences
-    if entry.limit:
-        tokens = min(tokens, entry.limit * longest)
-    tokens *= entry.epochs
-    if isinstance(entry.stop_after, float):  # A share of the schedule, and 1.0 is all of it.
-        tokens *= entry.stop_after
-    elif entry.stop_after:
-        tokens = min(tokens, entry.stop_after * entry.batch_examples * longest)
-    estimate: dict[str, float] = {"tokens": round(tokens)} if tokens else {}
-    if parent.profile:
-        estimate["parameters"] = parent.profile.parameters
-    if flops := (replace(parent, training=None).flops_per_token or 0) * tokens:
-        estimate["flops"] = flops
-    return estimate
 
 
 def _with_template_text(entry: FineTune, key: str, root: Path) -> FineTune:

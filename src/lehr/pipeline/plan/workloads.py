@@ -1,15 +1,16 @@
 """Each stage's `Workload`, and from an evaluation's work its threads and GPUs. A model of unknown size has none."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from lehr.params.methods import FineTune, method_of
 from lehr.params.model import USUAL_LENGTH
 from lehr.params.results import Eval
-from lehr.params.runtime import Runtime
 from lehr.params.training import TrainingConfig
 from lehr.pipeline.plan import data_specs
 from lehr.pipeline.plan.draft import ModelInfo, Plan
+from lehr.pipeline.spec import Spec
 from lehr.pipeline.workload import Workload
 
 # Scoring of fewer FLOPs takes less time than importing torch, which uses one core. So several such jobs run at once.
@@ -24,15 +25,16 @@ _CHOICES = 4  # The answers that a usual multiple-choice question offers.
 _HARNESS_QUESTIONS = 10_000  # In a task such as HellaSwag.
 _MEDIA_TOKENS = 2000 * 20  # The captions that are generated for a source of media.
 
-Pins = dict[str, dict[str, Any]]
-
 
 def of_training(plan: Plan, info: ModelInfo, settings: TrainingConfig | FineTune) -> Workload | None:
     """Return the workload of a run, a cooldown, a phase or a fine-tune."""
     details: dict[str, Any] = {"moments": settings.moments, "lora_rank": settings.lora and settings.lora.rank}
     if isinstance(settings, TrainingConfig):
+        is_phase_on_text = not (settings.model or settings.branch or info.modalities)
         details |= {"optimizer": settings.optimizer.name, "frozen": bool(settings.freeze)}
+        details["could_take_lora"] = is_phase_on_text and not settings.lora
         return of(info, "train", length=settings.context, sequences=settings.sequences, **details)
+    details["could_take_lora"] = not settings.lora
     method = method_of(settings)
     others = [plan.models[getattr(settings, role)].profile for role in method.other_models]
     details["other_parameters"] = sum(other.parameters for other in others if other)
@@ -46,17 +48,24 @@ def of(info: ModelInfo, task: Any, **details: Any) -> Workload | None:
     return Workload(task=task, model=info.profile, **details) if info.profile else None
 
 
-def scoring_runtime(
-    plan: Plan, runtime: Runtime, info: ModelInfo, texts: list[str], evals: list[tuple[Eval, Pins]], media: int
-) -> Runtime:
-    """Return a model's runtime, with no more threads and GPUs than its evaluation can use.
+def add_evaluation(plan: Plan, spec: Spec, media_sources: int) -> None:
+    """Add a stage that scores a model, with no more of its runtime's threads and GPUs than it can use."""
+    work, runtime = spec.workload, spec.runtime
+    if work is None or runtime is None:
+        plan.add(spec)
+        return
+    tokenizer = plan.models[spec.name].tokenizer
+    bytes_read = sum(_validation_bytes(plan, tokenizer, source) for source in spec.settings["sources"])
+    generated_tokens = float(media_sources * _MEDIA_TOKENS)
+    for name in spec.settings["evals"]:
+        pins = [pin for key, pin in spec.files.items() if key.startswith(f"evals.{name}.")]
+        read, generated = _eval_size(plan.params.evals[name], pins, work.length)
+        bytes_read += read
+        generated_tokens += generated
+    # Scoring has only the forward pass, which takes a third of training's FLOPs.
+    flops = bytes_read / data_specs.bytes_a_token(plan, tokenizer) * work.model.flops_per_token(work.length) / 3
 
-    `texts` names the sources whose validation sets are scored, and `media` is the number of media sources.
-    """
-    if info.flops_per_token is None:
-        return runtime
-    flops, generated_tokens = _scoring_work(plan, info, texts, evals, media)
-    if runtime.threads == "auto" and flops < _BRIEF_FLOPS and not (evals or media):
+    if runtime.threads == "auto" and flops < _BRIEF_FLOPS and not (spec.settings["evals"] or media_sources):
         runtime = runtime.model_copy(update={"threads": 1})
     seconds = flops / _GPU_FLOPS + generated_tokens * _SECONDS_A_GENERATED_TOKEN
     useful_gpus = max(1, math.ceil(seconds / _SECONDS_A_GPU))
@@ -64,63 +73,32 @@ def scoring_runtime(
     # So does a job that needs more than one node, as `hosts` names them all.
     has_spare = useful_gpus <= runtime.processes() and useful_gpus < runtime.processes() * runtime.nodes
     if has_spare and (runtime.gpus() or runtime.uses_cluster_gpus()):
-        return runtime.model_copy(update={"devices": useful_gpus, "nodes": 1})
-    return runtime
+        runtime = runtime.model_copy(update={"devices": useful_gpus, "nodes": 1})
+    plan.add(replace(spec, runtime=runtime))
+    if runtime.processes() * runtime.nodes == 1 and not generated_tokens and flops < _FOLLOW_UP_FLOPS:
+        plan.add(replace(plan.specs[f"models/{spec.name}"], follow_up=spec.id))
 
 
-def can_follow_training(
-    plan: Plan, info: ModelInfo, texts: list[str], evals: list[tuple[Eval, Pins]], media: int
-) -> bool:
-    """Whether an evaluation is so little work that the job which trains its model may as well do it."""
-    flops, generated_tokens = _scoring_work(plan, info, texts, evals, media)
-    return info.profile is not None and generated_tokens == 0 and flops < _FOLLOW_UP_FLOPS
+def _validation_bytes(plan: Plan, tokenizer: str, source: str) -> float:
+    """Estimate how much of a source's validation set is scored."""
+    size = plan.params.sources[source].validation
+    if isinstance(size, str):  # A path.
+        size = plan.specs[f"sources/{source}"].files[f"sources.{source}.validation"]["bytes"]
+    elif isinstance(size, float) and size:  # A share of the source.
+        tokens = data_specs.estimated_tokens(plan, tokenizer, source) or math.inf
+        size *= tokens * data_specs.bytes_a_token(plan, tokenizer)
+    return min(float(size), plan.params.report.validation_bytes)
 
 
-def _scoring_work(
-    plan: Plan, info: ModelInfo, texts: list[str], evals: list[tuple[Eval, Pins]], media: int
-) -> tuple[float, float]:
-    """Estimate the FLOPs of all that an evaluation reads, and how many tokens it generates."""
-    scored_tokens = _validation_tokens(plan, info, texts)
-    generated_tokens = float(media * _MEDIA_TOKENS)
-    bytes_a_token = data_specs.bytes_a_token(plan, info.tokenizer)
-    for entry, pins in evals:
-        read, generated = _eval_tokens(entry, pins, info.context, bytes_a_token)
-        scored_tokens += read
-        generated_tokens += generated
-    # Scoring has only the forward pass, which takes a third of training's FLOPs.
-    return scored_tokens * (info.flops_per_token or 0) / 3, generated_tokens
-
-
-def _validation_tokens(plan: Plan, info: ModelInfo, sources: list[str]) -> float:
-    """Estimate how many tokens of some sources' validation sets are scored."""
-    bytes_a_token = data_specs.bytes_a_token(plan, info.tokenizer)
-    tokens = 0.0
-    for name in sources:
-        validation = plan.params.sources[name].validation
-        if isinstance(validation, str):  # A path.
-            size = plan.specs[f"sources/{name}"].files[f"sources.{name}.validation"]["bytes"]
-        elif isinstance(validation, float) and validation:  # A share of the source.
-            source_tokens = data_specs.estimated_tokens(plan, info.tokenizer, name) or math.inf
-            size = validation * source_tokens * bytes_a_token
-        else:  # A size in bytes, or nothing.
-            size = validation
-        tokens += min(size, plan.params.report.validation_bytes) / bytes_a_token
-    return tokens
-
-
-def _eval_tokens(entry: Eval, pins: Pins, context: int, bytes_a_token: float) -> tuple[float, float]:
-    """Estimate how many tokens an entry of `evals` reads, and how many it generates."""
+def _eval_size(entry: Eval, pins: list[dict[str, Any]], context: int) -> tuple[float, float]:
+    """Estimate how many bytes an entry of `evals` reads, and how many tokens it generates."""
     if entry.task == "lm_eval":  # The plan does not fetch its data.
         questions = len(entry.tasks) * (entry.limit or _HARNESS_QUESTIONS)
-        return questions * _RECORD_BYTES * _CHOICES / bytes_a_token * (1 + entry.shots), 0
-    size = sum(data_specs.uncompressed_bytes(pin) for pin in pins.values())
+        return questions * _RECORD_BYTES * _CHOICES * (1 + entry.shots), 0
+    size = sum(map(data_specs.uncompressed_bytes, pins))
     if entry.limit and entry.task != "text":  # A record of text may be a whole book.
         size = min(size, entry.limit * _RECORD_BYTES * len(pins))
-    read = size / bytes_a_token * (1 + entry.shots)
-    if entry.stride:
-        read *= max(1, context / entry.stride)
-    if entry.task == "choice":
-        read *= _CHOICES
+    read = size * (1 + entry.shots) * max(1, context / (entry.stride or context))
     if entry.task == "generate":
         return read, size / _RECORD_BYTES * entry.max_tokens
-    return read, 0
+    return read * (_CHOICES if entry.task == "choice" else 1), 0

@@ -19,6 +19,7 @@ from lehr.evaluate.tasks import text_score
 from lehr.export.card import Card
 from lehr.export.hf import write_adapter, write_model
 from lehr.export.modelfile import modelfile
+from lehr.model.devices import DTYPES
 from lehr.model.language_model import LanguageModel
 from lehr.model.load_model import load_model
 from lehr.model.lora import Lora, add_adapters, merge_adapters
@@ -29,7 +30,6 @@ from lehr.pipeline.stages.shared.inputs import validation_texts
 from lehr.report.before_and_after import gguf_sentence
 from lehr.train.checkpoint.on_disk import LOG, Checkpoint
 from lehr.train.log import read_rows
-from lehr.train.precision import DTYPES
 from lehr.train.ranks import Ranks
 
 _GGUF = "model.gguf"

@@ -15,6 +15,7 @@ import torch
 from lehr.data.tokens.tokenizer import Tokenizer, copy_tokenizer
 from lehr.disk import write_text
 from lehr.errors import about
+from lehr.model.devices import DTYPES
 from lehr.model.language_model import LanguageModel
 from lehr.model.load_model import load_model, merged
 from lehr.model.lora import Lora, add_adapters
@@ -35,7 +36,7 @@ from lehr.train.log import read_rows
 from lehr.train.loop import train
 from lehr.train.optim.fine_tuning import adapter_optimizer, eight_bit_optimizer
 from lehr.train.optim.moments import convert_moments
-from lehr.train.precision import DTYPES, choose_precision
+from lehr.train.precision import choose_precision
 
 SAVE_REQUEST = "save-request"
 """The file beside a running stage's `partial` by which `lehr generate` asks it for a checkpoint."""
