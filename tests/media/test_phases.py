@@ -73,11 +73,8 @@ def test_a_phase_lists_its_adapters_and_the_plan_counts_them(study):
     assert study.facts("models/sees")["added_adapters"] == ["image.caption"]
     assert study.facts("models/all")["added_adapters"] == ["audio.transcribe", "audio.speak", "video.film"]
     built = sum(parameter.numel() for parameter in load_model(study.results / "models/all").parameters())
-    assert (
-        study.facts("models/all")["parameters"]
-        == study.standings()["models/all"].spec.workload.model.parameters
-        == built
-    )
+    planned = study.standings()["models/all"].spec.workload.model.parameters
+    assert study.facts("models/all")["parameters"] == planned == built
 
 
 def test_a_phase_can_lengthen_the_context(study):

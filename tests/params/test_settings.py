@@ -5,6 +5,7 @@ import pytest
 from lehr.errors import LehrError
 from lehr.params.base import parse_count, parse_size
 from lehr.params.load import check_params, load_params
+from lehr.pipeline.plan.build import make_plan
 
 CASES = [
     ({"run": {}}, "run: unknown setting. Did you mean 'runs'?"),
