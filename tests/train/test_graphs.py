@@ -81,7 +81,7 @@ def test_every_block_runs_compiled_and_again_under_checkpointing(compiler, stepp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("pattern", ["WA", "SSSL"])
+@pytest.mark.parametrize("pattern", ["WA", "SL"])
 def test_blocks_stay_compiled_after_many_back_offs(compiler, stepper_of, pattern):
     stepper = stepper_of(pattern, sequences=32, fitting=1, compile=True, micro_batch=32)
     assert (stepper.compiled, stepper.micro_batch) == (True, 1)

@@ -42,7 +42,8 @@ def check(device: torch.device, small: bool, folder: Path) -> Result:
     for project in (unbroken, resumed):
         write_json(project.root / "params.yaml", _params(device, small))
     _build(unbroken)
-    threading.Thread(target=_terminate_at_first_row, args=[resumed], daemon=True).start()
+    whole_log = (unbroken.folder(_MODEL) / LOG).stat().st_size
+    threading.Thread(target=_terminate_at, args=[resumed, whole_log // 3], daemon=True).start()
     with suppress(Interrupted):
         _build(resumed)
         return Result("failed", "the run did not stop at SIGTERM")
@@ -94,9 +95,9 @@ def _build(project: Project) -> None:
             run_stage(project, stage)
 
 
-def _terminate_at_first_row(project: Project) -> None:
-    """Send this process SIGTERM, as a scheduler would, once its training is under way."""
-    while not any(log.stat().st_size for log in project.work.glob(_RUNNING_LOG)):
+def _terminate_at(project: Project, log_bytes: int) -> None:
+    """Send this process SIGTERM, as a scheduler would, once the log of its training has grown so long."""
+    while not any(log.stat().st_size >= log_bytes for log in project.work.glob(_RUNNING_LOG)):
         time.sleep(0.005)
     os.kill(os.getpid(), signal.SIGTERM)
 
