@@ -1,6 +1,7 @@
 import pytest
 
-from lehr.errors import nearest
+from lehr.data.io.network import Outage
+from lehr.errors import LehrError, about, nearest
 from lehr.launch import _explain_failure
 from lehr.params.model import Shape
 from lehr.params.optimizer import OptimizerSettings
@@ -29,3 +30,9 @@ def test_a_list_that_is_cut_says_so():
 def test_the_signal_that_ended_a_rank_is_named(capsys, code, name):
     _explain_failure("models/small", f"exitcode  : {code} (pid: 1)", already_shown=False)
     assert f"a rank was ended by {name}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", [LehrError, Outage])
+def test_a_key_goes_in_front_and_an_outage_stays_one(kind):
+    with pytest.raises(kind, match=r"^sources\.web: lost$"), about("sources.web"):
+        raise kind("lost")

@@ -38,7 +38,8 @@ def about(subject: str) -> Iterator[None]:
     try:
         yield
     except LehrError as error:
-        raise LehrError(f"{subject}: {error}") from None
+        kind = type(error) if isinstance(error, ConnectionError) else LehrError  # Planning goes on through an outage.
+        raise kind(f"{subject}: {error}") from None
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
