@@ -32,14 +32,14 @@ def project(built, tmp_path):
 
 
 def stale_models(sandbox):
-    statuses = sandbox.standings()
+    statuses = sandbox.statuses()
     return {stage for stage, status in statuses.items() if stage.startswith("models/") and status.state != "cached"}
 
 
 def test_only_the_users_of_the_edited_plugin_rerun(project):
     before = project.weights()
     edit(project, *CHANGE)
-    assert project.standings()["models/conv"].why == "the code of model.mixer changed"
+    assert project.statuses()["models/conv"].why == "the code of model.mixer changed"
     assert project.build() == OF_CONV
     assert {name for name, weights in project.weights().items() if weights != before[name]} == {"conv"}
     edit(project, *reversed(CHANGE))

@@ -10,7 +10,7 @@ from lehr.commands.cleanup import discard
 from lehr.methods import sft
 from lehr.model.language_model import LanguageModel
 from lehr.params.runtime import Runtime
-from lehr.pipeline.runner import locate
+from lehr.pipeline.runner import context_of
 from lehr.train.ranks import Ranks
 from lehr.train.step import Stepper
 
@@ -83,7 +83,7 @@ def test_half_precision_weights_suit_every_kind_of_part(tmp_path, precision):
 
 
 def tune_without_moving_the_model(ranks, sandbox):
-    context, _ = locate(sandbox.project, "models/tuned")
+    context = context_of(sandbox.project, "models/tuned")
     context.joined = ranks
     context.out.mkdir(parents=True, exist_ok=True)
     with mock.patch.object(LanguageModel, "to", side_effect=AssertionError("the whole model went to one device")):

@@ -207,4 +207,4 @@ def test_ctrl_c_saves_a_checkpoint_and_prints_no_traceback(sandbox):
     output = job.communicate(timeout=HANG_SECONDS)[0]
     assert job.returncode == 130
     assert "Run the same command to go on" in output and "Traceback" not in output
-    assert sandbox.standings()["models/small"].state == "resumable"
+    assert sandbox.statuses()["models/small"].state == "resumable"
