@@ -10,7 +10,7 @@ from lehr.model.lora import adapters
 from lehr.model.transformer import Transformer
 from lehr.params.model import Shape
 from lehr.pipeline.kinds import KINDS
-from lehr.pipeline.runner import locate
+from lehr.pipeline.runner import context_of
 from lehr.train.log import read_rows
 from lehr.train.step import Stepper
 
@@ -96,7 +96,7 @@ def steps_taken(monkeypatch):
 
 def train_on(ranks, sandbox, name):
     """For `on_ranks`: run a planned model's stage without torchrun. Returns its losses and its folder."""
-    context, _ = locate(sandbox.project, f"models/{name}")
+    context = context_of(sandbox.project, f"models/{name}")
     context.joined = ranks
     context.out.mkdir(parents=True, exist_ok=True)
     facts = importlib.import_module(KINDS[context.spec.kind].module).run(context)

@@ -73,7 +73,7 @@ def test_a_phase_lists_its_adapters_and_the_plan_counts_them(study):
     assert study.facts("models/sees")["added_adapters"] == ["image.caption"]
     assert study.facts("models/all")["added_adapters"] == ["audio.transcribe", "audio.speak", "video.film"]
     built = sum(parameter.numel() for parameter in load_model(study.results / "models/all").parameters())
-    planned = study.standings()["models/all"].spec.workload.model.parameters
+    planned = study.statuses()["models/all"].spec.workload.model.parameters
     assert study.facts("models/all")["parameters"] == planned == built
 
 
@@ -143,7 +143,7 @@ def test_ranks_stay_in_step_when_their_batches_hold_different_modalities(tmp_pat
 )
 def test_what_cannot_work_is_refused_by_the_plan(sandbox, change, message):
     with pytest.raises(LehrError, match=message):
-        with_media(sandbox).set(runs={"small": {"mixture": EVERYTHING}}).set(**change).standings()
+        with_media(sandbox).set(runs={"small": {"mixture": EVERYTHING}}).set(**change).statuses()
 
 
 def test_text_users_import_no_media_library(sandbox):

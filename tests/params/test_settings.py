@@ -46,7 +46,7 @@ def test_each_bad_setting_is_named_with_its_cause(sandbox):
     for change, message in CASES:
         sandbox.params = good
         with pytest.raises(LehrError, match=re.escape(message)):
-            sandbox.set(**change).standings()
+            sandbox.set(**change).statuses()
 
 
 def test_a_fault_in_defaults_is_reported_once_at_its_own_key():

@@ -33,13 +33,13 @@ def later(tmp_path):
 
 def to_do(sandbox):
     """The state of each stage that is not cached, but for those that only measure, export or report."""
-    statuses = sandbox.standings().items()
+    statuses = sandbox.statuses().items()
     built = {stage: each for stage, each in statuses if each.spec.kind not in ("evaluate", "export", "report")}
     return {stage: each.state for stage, each in built.items() if each.state != "cached"}
 
 
 def settings(sandbox, stage):
-    return sandbox.standings()[stage].spec.settings
+    return sandbox.statuses()[stage].spec.settings
 
 
 def results_but_manifests(root):
@@ -49,14 +49,14 @@ def results_but_manifests(root):
 
 def test_the_first_release_has_nothing_to_train(first):
     assert to_do(first) == {}
-    assert {first.standings()[f"evals/{name}"].why for name in first.weights()} == {FIXED_FAULT}
+    assert {first.statuses()[f"evals/{name}"].why for name in first.weights()} == {FIXED_FAULT}
     assert results_but_manifests(first.root) == results_but_manifests(FIRST)
 
 
 def test_only_the_wrong_and_the_unfinished_are_left_to_train(later):
     left = {"models/misread": "to run", "models/stopped": "resumable", "models/stopped-tune": "resumable"}
     assert to_do(later) == left
-    assert later.standings()["models/misread"].why == FIXED_FAULT
+    assert later.statuses()["models/misread"].why == FIXED_FAULT
     assert results_but_manifests(later.root) == results_but_manifests(LATER)
     lock = (later.root / "sources.lock").read_text()
     assert to_do(later) == left and (later.root / "sources.lock").read_text() == lock
@@ -99,7 +99,7 @@ def as_if_misread(first):
 
 def test_later_stages_follow_a_rebuilt_source_only_if_its_text_differs(first, monkeypatch):
     as_if_misread(first)
-    assert first.standings()["sources/notes"].why == FIXED_FAULT
+    assert first.statuses()["sources/notes"].why == FIXED_FAULT
     monkeypatch.setattr(Stepper, "step", lambda *arguments: pytest.fail("a step was trained again"))
     weights = first.weights()
     assert "sources/notes" in first.build("models/tuned")
@@ -107,7 +107,7 @@ def test_later_stages_follow_a_rebuilt_source_only_if_its_text_differs(first, mo
 
 
 def test_a_wrong_result_serves_and_says_so_where_its_files_are_gone(later):
-    later.standings()
+    later.statuses()
     shutil.rmtree(later.root / "data")
     del later.params["sft"]["stopped-tune"], later.params["runs"]["stopped"]  # These need the files.
     weights = later.set().weights()
@@ -127,21 +127,21 @@ def test_a_new_entry_gets_todays_defaults_beside_an_old_one_that_reads_the_same(
 
 def test_an_old_run_keeps_its_defaults_when_it_is_lengthened_or_renamed(later):
     later.set(runs={"stopped": {"tokens": "200k", "eval_every": "50k"}})
-    assert later.standings()["models/stopped"].forecast.start == 12
+    assert later.statuses()["models/stopped"].forecast.start == 12
     later.params["runs"]["renamed"] = later.params["runs"].pop("idea")
-    assert later.set().standings()["models/renamed"].forecast.steps_left == 0
+    assert later.set().statuses()["models/renamed"].forecast.steps_left == 0
 
 
 def test_an_old_phase_on_a_download_keeps_what_it_took_from_defaults(later):
     del later.params["phases"]["onward"]["tokens"]
     later.params["runs"] = {"scaled": later.params["runs"]["scaled"]}
     later.set(defaults={"tokens": "8k"}, cooldowns=None, sft=None, dpo=None, exports=None)
-    assert later.standings()["models/onward"].forecast is None
+    assert later.statuses()["models/onward"].forecast is None
 
 
 @pytest.mark.parametrize("edit", ["seed", "text", "tokenizer", "discard"])
 def test_an_old_run_that_starts_afresh_is_new_work(later, edit):
-    later.standings()
+    later.statuses()
     if edit == "seed":
         later.set(runs={"plain": {"seed": 1}})
     elif edit == "text":
@@ -171,7 +171,7 @@ def test_old_results_and_an_old_lock_that_come_back_are_upgraded_again(later):
 
 def test_a_plan_in_which_nothing_has_changed_reads_no_manifest_for_the_migration(later, monkeypatch):
     for _ in range(2):  # The first moves the store's folders.
-        later.standings()
+        later.statuses()
     monkeypatch.setattr("lehr.migrations.projects._read", None)
     (later.root / "sources.lock").unlink()
     assert settings(later, "models/plain")["recipe"] is None
@@ -197,12 +197,12 @@ def test_a_run_that_is_half_trained_on_a_mirror_alone_goes_on(later, tmp_path, c
 def test_nothing_is_moved_under_a_running_stage(later):
     (record, _) = sorted(later.root.glob(".work/*/stage.json"))
     with try_lock(record.with_name("lock")), pytest.raises(LehrError, match=r"models/stopped.* is running"):
-        later.standings()
+        later.statuses()
     assert "format" not in read_json(record)
 
 
 def test_an_unfinished_model_still_generates(later, monkeypatch):
-    later.standings()
+    later.statuses()
     monkeypatch.chdir(later.root)
     result = CliRunner().invoke(app, ["generate", "stopped", "The fox", "--max-tokens", "4"], catch_exceptions=False)
     assert result.exit_code == 0 and result.output
@@ -224,15 +224,15 @@ def as_the_first_release_left_it(later, engine):
 def test_a_run_that_the_first_release_left_unfinished_goes_on_under_new_bookkeeping(later, engine):
     later.set(runs={"stopped": {"eval_every": "20k"}})
     as_the_first_release_left_it(later, engine)
-    assert later.standings()["models/stopped"].forecast.start == 12
-    assert later.standings()["models/stopped-tune"].forecast.start == 0  # Nothing tells what it was taught.
+    assert later.statuses()["models/stopped"].forecast.start == 12
+    assert later.statuses()["models/stopped-tune"].forecast.start == 0  # Nothing tells what it was taught.
     assert len(list(later.root.glob(".work/*/partial/checkpoints/step-*"))) == 2
 
 
 def test_an_unfinished_run_goes_on_even_without_its_last_plan(later):
     as_the_first_release_left_it(later, "snakemake")
     shutil.rmtree(later.root / ".plan")
-    assert later.standings()["models/stopped"].forecast.start == 12
+    assert later.statuses()["models/stopped"].forecast.start == 12
 
 
 def test_the_secrets_that_the_first_release_stored_are_masked(first):
@@ -241,7 +241,7 @@ def test_the_secrets_that_the_first_release_stored_are_masked(first):
     file.write_text(file.read_text().replace("data/notes.jsonl", url))
     lock = read_json(first.root / "sources.lock")
     write_json(first.root / "sources.lock", lock | {"paths": lock["paths"] | {url: {"digest": "0"}}})
-    first.standings()
+    first.statuses()
     assert "hunter2" not in file.read_text() + json.dumps(read_json(first.root / "sources.lock"))
 
 

@@ -67,7 +67,7 @@ def test_checkpoints_resume(stored, capsys):
 def test_the_same_input_still_gives_the_same_output(tmp_path, project, names):
     """If this fails on purpose, raise the stage kind's revision, and store a project of the new one beside these."""
     stored = copy_of(project, tmp_path)
-    stored.standings()  # sources.lock is then all that tells of the defaults that they had.
+    stored.statuses()  # sources.lock is then all that tells of the defaults that they had.
     for folder in (stored.results, stored.project.work):
         shutil.rmtree(folder)
     stored.build(*(f"models/{name}" for name in names))
@@ -100,14 +100,14 @@ def test_the_file_of_every_setting_has_them_all_and_plans(stored):
         note(load_params(file))
     assert {block.__name__: unused for block in blocks() if (unused := set(block.model_fields) - used[block])} == {}
     shutil.copyfile(FIRST / "every-setting.yaml", stored.root / "params.yaml")
-    assert {"exports/tuned", "models/exotic", "codecs/video"} < set(stored.standings())
+    assert {"exports/tuned", "models/exotic", "codecs/video"} < set(stored.statuses())
 
 
 @pytest.mark.parametrize("file", sorted(FIRST.parent.glob("later-settings/*.yaml")), ids=lambda file: file.stem)
 def test_the_settings_of_later_releases_plan(stored, file):
     shutil.copytree(file.parent, stored.root, dirs_exist_ok=True)
     shutil.copyfile(file, stored.root / "params.yaml")
-    assert "report" in stored.standings()
+    assert "report" in stored.statuses()
 
 
 def test_a_newer_format_gets_a_clear_message(stored):

@@ -161,4 +161,4 @@ def test_two_ranks_follow_one(sandbox, tmp_path, parallelism):
 
 def test_a_model_that_cannot_start_from_counts_is_refused(sandbox):
     with pytest.raises(LehrError, match=r"runs\.small\.counted_start: .*a head of its own"):
-        sandbox.set(runs={"small": FAST | {"model": {"tied_embeddings": True}}}).standings()
+        sandbox.set(runs={"small": FAST | {"model": {"tied_embeddings": True}}}).statuses()

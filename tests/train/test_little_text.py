@@ -91,7 +91,7 @@ def test_a_run_that_overfits_says_so_and_keep_best_trains_nothing(sandbox, capsy
 
     monkeypatch.setattr(Stepper, "step", lambda *arguments: pytest.fail("a step was trained again"))
     sandbox.set(runs={"small": {"keep": "best"}})
-    assert sandbox.standings()["exports/out"].state != "cached"
+    assert sandbox.statuses()["exports/out"].state != "cached"
     assert "exports/out" in sandbox.build()
     model = sandbox.read("summary.json")["models"]["small"]
     assert model["bpb"] == pytest.approx(scores[best], abs=1e-4) and model["facts"]["kept_step"] == best
@@ -124,4 +124,4 @@ def test_a_fine_tune_keeps_its_best_step(sandbox):
 )
 def test_what_cannot_work_is_refused_by_the_plan(sandbox, run, message):
     with pytest.raises(LehrError, match=message):
-        sandbox.set(runs={"small": run}).standings()
+        sandbox.set(runs={"small": run}).statuses()

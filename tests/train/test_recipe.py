@@ -104,10 +104,10 @@ def test_what_the_recipe_moves_is_no_difference_between_runs(unset):
 
 def test_the_plan_names_the_edit_and_not_what_followed_from_it(unset):
     unset.set(runs={"small": SCALED}).build("models/small")
-    assert unset.set(runs={"small": {"tokens": 40_960}}).standings()["models/small"].why == "tokens changed"
+    assert unset.set(runs={"small": {"tokens": 40_960}}).statuses()["models/small"].why == "tokens changed"
 
 
 @pytest.mark.parametrize("run", [{"optimizer": {"name": "adamw"}}, {"model": {"weights": "ternary"}}])
 def test_an_optimiser_that_it_was_not_made_for_is_refused(unset, run):
     with pytest.raises(LehrError, match=r"runs\.small\.recipe: is for Muon"):
-        unset.set(runs={"small": SCALED | run}).standings()
+        unset.set(runs={"small": SCALED | run}).statuses()

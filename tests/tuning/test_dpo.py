@@ -157,7 +157,7 @@ def test_the_plan_names_wrong_fields_and_examples_shows_both_replies(sandbox):
     with pytest.raises(
         LehrError, match=r"dpo.liked.pairs: .*line 1: its fields are prompt, completion, and not chosen"
     ):
-        sandbox.set(dpo={"liked": {"pairs": "data/pairs.jsonl"}}).standings()
+        sandbox.set(dpo={"liked": {"pairs": "data/pairs.jsonl"}}).statuses()
 
 
 def test_the_intervals_hold_though_the_pairs_of_a_prompt_agree():

@@ -28,6 +28,9 @@ from lehr.train.ranks import Ranks
 from lehr.train.step import Stepper
 
 SETTINGS = '''
+from lehr.params.base import Name
+
+
 class Mimic(Sft):
     """An entry of `mimic`."""
 

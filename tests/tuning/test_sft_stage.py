@@ -129,7 +129,7 @@ def test_two_ranks_follow_one(sandbox, kind, parallelism):
 )
 def test_mistakes_are_found_while_planning(sandbox, settings, message):
     with pytest.raises(LehrError, match=message):
-        with_base(sandbox, **settings).standings()
+        with_base(sandbox, **settings).statuses()
 
 
 def test_it_is_an_error_if_every_example_is_too_long(sandbox):
@@ -160,10 +160,10 @@ def test_examples_show_their_tokens_and_no_control_character(sandbox):
 def test_a_preference_file_that_starts_with_its_bad_answers_plans(sandbox):
     rows = [{"prompt": "a", "completion": "b", "label": number >= 200} for number in range(201)]
     write_jsonl(sandbox.root / "data/pairs.jsonl", rows)
-    assert "models/tuned" in with_base(sandbox).standings()
+    assert "models/tuned" in with_base(sandbox).statuses()
     write_jsonl(sandbox.root / "data/pairs.jsonl", rows[:2])
     with pytest.raises(LehrError, match="line 1: its field 'label' is false"):
-        sandbox.standings()
+        sandbox.statuses()
 
 
 def test_a_sharded_model_loads_and_can_be_trained_on(sandbox):
@@ -197,7 +197,7 @@ def test_a_hub_model_is_pinned_and_then_planned_without_the_hub(sandbox, monkeyp
     pin = json.loads((sandbox.root / "sources.lock").read_text())["paths"]["hf://models/openai-community/gpt2@main"]
     assert (len(pin["revision"]), pin["vocab_size"], pin["context"]) == (40, 50257, 1024)
     monkeypatch.setattr("huggingface_hub.HfApi.model_info", None)
-    assert sandbox.standings()["models/gpt2"].spec.files == {"pretrained.gpt2.from": pin}
+    assert sandbox.statuses()["models/gpt2"].spec.files == {"pretrained.gpt2.from": pin}
 
 
 @pytest.mark.parametrize("moments", [("8bit", "fp32"), ("fp32", "8bit")], ids=" then ".join)

@@ -26,7 +26,7 @@ def with_phase(sandbox, kind="lehr", **phase):
 
 
 def settings(sandbox):
-    return sandbox.standings()["models/read"].spec.settings
+    return sandbox.statuses()["models/read"].spec.settings
 
 
 def curve(sandbox):
@@ -49,7 +49,7 @@ def test_a_killed_phase_resumes_to_the_same_bits(sandbox, monkeypatch, kind, pha
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(Stepper, "step", lambda self, at, *rest: step(self, at, *rest) if at < 6 else 1 / 0)
         sandbox.build("models/read")
-    assert sandbox.standings()["models/read"].forecast.last == len(unbroken[1])
+    assert sandbox.statuses()["models/read"].forecast.last == len(unbroken[1])
     taken = steps_taken(monkeypatch)
     sandbox.build("models/read")
     assert taken == list(range(4, len(unbroken[1])))
@@ -77,6 +77,15 @@ def test_a_lora_phase_is_a_model_like_any_other(sandbox, kind, rate):
     assert tuned.generate("The fox", max_tokens=8) == exported.generate("The fox", max_tokens=8)
 
 
+@pytest.mark.parametrize("shape", [{"weights": "ternary"}, {"experts": 3}], ids=str)
+def test_a_lora_phase_follows_any_architecture_and_another_lora_phase(sandbox, shape):
+    sandbox.set(
+        defaults={"tokens": 512, "schedule": {"warmup": 0}}, runs={"small": {"model": shape, "branch_points": []}}
+    )
+    sandbox.set(phases={"read": {"from": "small"} | LORA, "again": {"from": "read"} | LORA}).build("models/again")
+    assert len(set(sandbox.weights().values())) == 3
+
+
 @pytest.mark.slow
 def test_two_sharded_ranks_train_the_adapters_that_one_does(sandbox):
     with_phase(sandbox, epochs=0.05, method="lora").build("models/read")
@@ -96,7 +105,7 @@ def test_epochs_are_counted_in_real_tokens_and_a_longer_phase_goes_on(sandbox, m
     )  # The estimate is for English.
     assert sandbox.facts("models/read")["cooled"]
     taken = steps_taken(monkeypatch)
-    forecast = sandbox.set(phases={"read": {"epochs": 1.5}}).standings()["models/read"].forecast
+    forecast = sandbox.set(phases={"read": {"epochs": 1.5}}).statuses()["models/read"].forecast
     sandbox.build("models/read")
     assert taken[0] == forecast.start > 0
     assert sandbox.rows("read")[-1]["epochs"]["greek"] == pytest.approx(1.5, abs=0.1)
@@ -110,7 +119,7 @@ def test_adapters_neither_take_the_optimiser_of_the_runs_nor_pass_theirs_on(sand
     sandbox.set(phases={"later": {"from": "read", "recipe": "auto"}})
     optimizer = settings(with_phase(sandbox, method="lora"))["optimizer"]
     assert (optimizer["name"], optimizer["lr"]) == ("adamw", None)
-    assert sandbox.standings()["models/later"].spec.settings["optimizer"]["name"] == "muon"
+    assert sandbox.statuses()["models/later"].spec.settings["optimizer"]["name"] == "muon"
 
 
 def test_a_phase_and_a_fine_tune_take_the_same_settings_of_lora(sandbox):

@@ -15,11 +15,11 @@ from lehr.disk import digest, read_json, write_json
 from lehr.errors import LehrError
 from lehr.migrations import stages
 from lehr.migrations.stages import StoredWork
+from lehr.params.data import share_name
 from lehr.params.methods import METHODS
 from lehr.params.root import Params
 from lehr.params.training import TrainingConfig
 from lehr.pipeline.kinds import KINDS
-from lehr.pipeline.plan.data_specs import share_name
 from lehr.pipeline.project import MANIFEST, Project
 from lehr.pipeline.spec import FORMAT, Artefact, Spec, with_secrets
 from lehr.pipeline.store.contents import RECORD, StoreContents, artefact_if_any, read_record
@@ -44,7 +44,7 @@ def upgrade(project: Project, params: Params, lock: Lock) -> None:
     for file, note in notes.items():
         if note.get("defaults"):
             lock.defaults.setdefault(note["stage"], {}).update(note["defaults"])
-        if file.is_relative_to(project.work):
+        if file.is_relative_to(project.work) and note["fingerprint"]:
             _move(project, project.work / file.relative_to(project.work).parts[0], note["fingerprint"])
 
 
@@ -113,7 +113,7 @@ def _upgraded(project: Project, file: Path, description: Values) -> Values:
         description = description | _from_last_plan(project, description["stage"], file.parent.name)
     upgraded = {key: value for key, value in description.items() if key != "corrections"} | {"format": FORMAT}
     if "spec" not in description:  # Its checkpoints stay where they are, and a run can still find them by their names.
-        return upgraded | {"fingerprint": file.parent.name, "defaults": {ANY_WORK: stages.defaults_of("pretrain", {})}}
+        return upgraded | {"defaults": {ANY_WORK: stages.defaults_of("pretrain", {})}}
 
     old = Spec.from_essence(description["spec"])
     spec, defaults = _upgraded_spec(project, file, old, description)

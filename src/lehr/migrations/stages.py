@@ -4,6 +4,7 @@ That format left out each setting that had its default. A wrong result keeps its
 """
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
@@ -16,12 +17,11 @@ from lehr.disk import read_json
 from lehr.errors import LehrError
 from lehr.migrations.misread_examples import misread
 from lehr.params.base import merged
-from lehr.params.data import Reading, Source, TokenizerSettings
+from lehr.params.data import Reading, Source, TokenizerSettings, media_settings, own_settings
 from lehr.params.methods import METHODS
 from lehr.params.modalities import Media
 from lehr.params.results import Eval
 from lehr.params.training import TrainingConfig, without_bookkeeping
-from lehr.pipeline.plan import data_specs, media_specs
 from lehr.pipeline.spec import Spec
 from lehr.train.checkpoint.timeline import run_key
 
@@ -62,13 +62,13 @@ def full_settings(kind: str, settings: Values, defaults: Values) -> Values:
     if kind in METHODS:
         return METHODS[kind].settings.model_validate(values).full()
     if kind == "source":
-        return data_specs.own_settings(Source.model_validate(values).full())
+        return own_settings(Source.model_validate(values).full())
     if kind == "tokenizer":
-        return data_specs.own_settings(TokenizerSettings.model_validate(values).full())
+        return own_settings(TokenizerSettings.model_validate(values).full())
     if kind == "media":
         source = Source.model_validate(values["source"])
         media = Media.model_validate({source.kind: values["media"]})
-        return media_specs.source_settings(source, getattr(media, source.kind))
+        return media_settings(source, getattr(media, source.kind))
     if kind == "gate" and "evals" in values:
         evals = {name: each | {"reading": Reading(**each["reading"]).full()} for name, each in values["evals"].items()}
         return values | {"evals": evals}
@@ -163,8 +163,6 @@ class StoredWork:
         files = []
         for path in map(self.settings.get, keys):
             if isinstance(path, str) and not is_remote(path):
-                try:
+                with suppress(LehrError):  # A clone may lack them.
                     files += list_files(path, self.root)
-                except LehrError:  # A clone may lack them.
-                    continue
         return files

@@ -239,10 +239,6 @@ class Method:
         """Import and return its `encoder`."""
         return resolve_name(self.encoder)
 
-    def inputs(self, entry: FineTune) -> dict[str, str]:
-        """Return the names of the models that an entry needs, by their settings. `from` comes first."""
-        return {"from": entry.origin} | {setting: getattr(entry, setting) for setting in self.other_models}
-
 
 _ROWS = (
     Method(

@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from lehr.errors import LehrError
 from lehr.params.base import Fraction, Positive, Settings, Span, length_of
 from lehr.params.plugin_use import Use
 
@@ -159,6 +160,6 @@ class Schedule(Settings):
         else:
             length, shape = in_steps(self.decay), self.shape
         if length > steps:
-            raise ValueError(f"the decay, {length * batch:,} tokens, is longer than the run, {steps * batch:,}.")
+            raise LehrError(f"the decay, {length * batch:,} tokens, is longer than the run, {steps * batch:,}.")
         decay = Decay.model_validate({"start": steps - length, "steps": length, "shape": shape, "floor": self.floor})
         return LearningRateCurve(steps=steps, warmup=warmup, decays=(decay,) if length else ())

@@ -418,8 +418,3 @@ settings. `runtime` is not listed because it is in no spec.
 def without_bookkeeping(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings of a model that can change its weights."""
     return {key: value for key, value in settings.items() if key not in BOOKKEEPING}
-
-
-def only_bookkeeping(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the settings of a model that cannot change its weights."""
-    return {key: value for key, value in settings.items() if key in BOOKKEEPING}

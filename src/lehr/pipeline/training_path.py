@@ -7,7 +7,7 @@ from typing import Any
 
 from lehr.disk import digest
 from lehr.params.methods import METHODS, FineTune
-from lehr.params.training import TrainingConfig, only_bookkeeping, without_bookkeeping
+from lehr.params.training import BOOKKEEPING, TrainingConfig, without_bookkeeping
 from lehr.pipeline.spec import Spec
 from lehr.pipeline.store.contents import Attempt
 from lehr.train.checkpoint.timeline import Timeline, run_key
@@ -72,8 +72,8 @@ class TrainingPath:
         for attempt in earlier:
             if attempt.essence is None or attempt.essence["kind"] != self.spec.kind:
                 continue
-            settings = learning | only_bookkeeping(attempt.essence["settings"])
-            versions.append(replace(self, spec=replace(self.spec, settings=settings)))
+            bookkeeping = {key: value for key, value in attempt.essence["settings"].items() if key in BOOKKEEPING}
+            versions.append(replace(self, spec=replace(self.spec, settings=learning | bookkeeping)))
             if attempt.checkpoint_keys and self.key == TrainingPath.of(attempt).key:
                 migrated += attempt.checkpoint_keys
         keys = [
@@ -112,11 +112,11 @@ class TrainingPath:
         `TrainingConfig`'s defaults are no user's defaults: they switch each technique off. Leaving them out lets a
         later release add a technique, and still find a run's checkpoints on a mirror, which no migration can reach.
         """
-        return self.settings.chosen() if isinstance(self.settings, TrainingConfig) else self.spec.essence()["settings"]
+        return self.spec.essence()["settings"] if self.spec.kind in METHODS else self.settings.chosen()
 
     def _moments(self) -> list[str | None]:
         """List the precisions that its moments may have had. What `auto` gives depends on the machine."""
-        if not isinstance(self.settings, FineTune):
+        if self.spec.kind not in METHODS:
             return [None]
         return ["fp32", "8bit"] if self.settings.moments == "auto" else [self.settings.moments]
 
@@ -124,9 +124,9 @@ class TrainingPath:
         """The form of this value is frozen, since stored checkpoints are named by its hash."""
         spec = self.spec
         settings = _learning_settings(self._named_by) | scoring
-        if isinstance(self.settings, FineTune):
+        if spec.kind in METHODS:
             others = [self.inputs[role] for role in METHODS[spec.kind].other_models]
             return [spec.revision, settings, list(spec.files.values()), self.inputs["model"], moments, *others]
         inputs = {role: self.inputs[role] for role in self.roles(spec)}
-        optimizer_reset_step = None if self.settings.keep_optimizer else self.settings.branch
+        optimizer_reset_step = None if spec.settings["keep_optimizer"] else spec.settings["branch"]
         return [spec.revision, settings, inputs, optimizer_reset_step]

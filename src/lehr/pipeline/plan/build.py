@@ -66,9 +66,10 @@ def _add_models(draft: Plan) -> None:
 
 def _inputs(entry: ModelEntry) -> dict[str, str]:
     """Return the names of the models that an entry needs, by the settings that give them."""
-    if isinstance(entry, FineTune):
-        return method_of(entry).inputs(entry)
-    return {"from": entry.origin} if isinstance(entry, Cooldown | Phase) else {}
+    if isinstance(entry, Run | Pretrained):
+        return {}
+    others = method_of(entry).other_models if isinstance(entry, FineTune) else ()
+    return {"from": entry.origin} | {setting: getattr(entry, setting) for setting in others}
 
 
 def add_model(draft: Plan, name: str, entry: ModelEntry) -> ModelInfo:

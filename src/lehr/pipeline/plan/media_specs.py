@@ -2,20 +2,16 @@
 
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import Any
 
 from lehr.errors import missing_extra
 from lehr.model.profiles import profile_of
-from lehr.params.base import Settings
-from lehr.params.data import Source
+from lehr.params.data import Source, media_settings
 from lehr.params.modalities import MODALITIES, Modalities
 from lehr.params.training import Training
 from lehr.pipeline.plan.draft import ModelInfo, Plan, problem, require
 from lehr.pipeline.spec import Need, Spec
 
 _CODECS = ("audio", "video")
-# A source's stage does not read these settings of its modality, so a change to them must not rerun it.
-_NOT_FOR_DECODING = {"objectives", "codes", "fit_on"}
 
 
 def is_media(plan: Plan, source: str) -> bool:
@@ -31,20 +27,9 @@ def add_source(plan: Plan, name: str, source: Source) -> None:
     if isinstance(source.validation, str):
         paths[f"sources.{name}.validation"] = source.validation
     files = {key: plan.lock.pin(key, path) for key, path in paths.items()}
-    settings = source_settings(source, getattr(plan.params.media, source.kind))
+    settings = media_settings(source, getattr(plan.params.media, source.kind))
     size = {"bytes": files[f"sources.{name}.path"]["bytes"]}
     plan.add(Spec.new(f"sources/{name}", "media", settings, files=files, rule="source", estimate=size))
-
-
-def source_settings(source: Source, block: Settings) -> dict[str, Any]:
-    """Return the settings of the stage of a source of media. `block` is its modality's block of `media`."""
-    unread = set(_NOT_FOR_DECODING)
-    if getattr(block, "encoder", None) == "pca":
-        unread.add("latent")  # It is then the width of what the codec makes, and not of what the source holds.
-    return {
-        "source": source.full(),
-        "media": {key: value for key, value in block.full().items() if key not in unread},
-    }
 
 
 def mixture_needs(plan: Plan, tokenizer: str, origin: Need, source: str) -> dict[str, Need]:
@@ -71,10 +56,7 @@ def add_unused_codecs(plan: Plan) -> None:
 
 def with_modalities(plan: Plan, key: str, entry: Training, info: ModelInfo) -> ModelInfo:
     """Return a model's description with its media adapters: its parent's, and those that its mixture calls for."""
-    sources = plan.params.sources
-    mixture = entry.mixture or sources
-    # A name that is no source is passed over here, and reported with the other checks of the mixture.
-    kinds = {sources[name].kind for name in mixture if name in sources and is_media(plan, name)}
+    kinds = {plan.params.sources[name].kind for name in entry.mixture if is_media(plan, name)}
     if not kinds:
         return info
     if info.shape is None:

@@ -35,20 +35,13 @@ class _Text:
 
     @classmethod
     def of(cls, plan: Plan, entry: Training, tokenizer: str) -> "_Text":
-        sources = plan.params.sources
-        mixture = _mixture(plan, entry)
+        sources, mixture = plan.params.sources, entry.mixture
         tokens = epoch_tokens(mixture, _estimates(plan, tokenizer, mixture))
         return cls(
             tokens=tokens if math.isfinite(tokens) else _UNKNOWN_TEXT,
             has_media=any(media_specs.is_media(plan, name) for name in mixture),
             has_validation=any(sources[name].validation for name in mixture),
         )
-
-
-def _mixture(plan: Plan, entry: Training) -> dict[str, float]:
-    """A name that is no source is passed over here, and reported with the other checks of the mixture."""
-    written = entry.mixture or dict.fromkeys(plan.params.sources, 1.0)
-    return {name: weight for name, weight in written.items() if name in plan.params.sources}
 
 
 def _estimates(plan: Plan, tokenizer: str, mixture: dict[str, float]) -> dict[str, float]:
@@ -58,9 +51,8 @@ def _estimates(plan: Plan, tokenizer: str, mixture: dict[str, float]) -> dict[st
 def estimated_length(plan: Plan, phase: Phase, tokenizer: str) -> int:
     """Return about how many tokens a phase's `epochs` come to, in whole steps."""
     assert phase.epochs
-    mixture = _mixture(plan, phase)
-    sizes = {source: data_specs.estimated_tokens(plan, tokenizer, source) or _UNKNOWN_TEXT for source in mixture}
-    tokens = tokens_in_epochs(phase.epochs, mixture, sizes) if mixture else 0
+    sizes = {name: data_specs.estimated_tokens(plan, tokenizer, name) or _UNKNOWN_TEXT for name in phase.mixture}
+    tokens = tokens_in_epochs(phase.epochs, phase.mixture, sizes)
     return snap(tokens, phase.batch_tokens) * phase.batch_tokens
 
 
@@ -200,6 +192,8 @@ def note_recipe(plan: Plan, key: str, config: TrainingConfig, info: ModelInfo) -
     parts += [f"a context of {config.context:,}", f"{config.curve.steps:,} steps of {config.batch_tokens:,} tokens"]
     if optimizer.lr:
         parts.append(f"{optimizer.name} at a learning rate of {optimizer.lr:g}")
+    elif config.lora:
+        parts.append("adamw at a fine-tune's learning rate")
     parts.append(f"a weight decay of about {optimizer.weight_decay:g} and a dropout of about {settled.dropout:g}")
     switches = ("lora", "counted_start", "sampled_softmax", "shift_windows", "average_weights")
     also = [name for name in switches if getattr(config, name)] + (["keep: best"] if config.keep == "best" else [])

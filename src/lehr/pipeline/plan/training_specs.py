@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from lehr.errors import about
 from lehr.model.profiles import profile_of
 from lehr.params.auto_recipe import DOWNLOADED_CONTEXTS, AutoRecipe
 from lehr.params.modalities import MODALITIES
@@ -27,6 +28,7 @@ from lehr.params.training import (
 )
 from lehr.pipeline.plan import data_specs, media_specs, recipe_specs, workloads
 from lehr.pipeline.plan.draft import ModelInfo, Plan, problem, require
+from lehr.pipeline.plan.recipe_specs import Entry
 from lehr.pipeline.spec import Need, Spec
 
 
@@ -37,6 +39,7 @@ def add_run(plan: Plan, name: str, run: Run) -> ModelInfo:
         raise problem(f"{key}.tokenizer", f"is required. Name an entry of `tokenizers`: {', '.join(tokenizers)}")
     tokenizer = run.tokenizer or next(iter(tokenizers))
     require(_key_as_written(plan, key, "tokenizer", run), tokenizer, "tokenizer", tokenizers)
+    run = _with_mixture(plan, key, run)
     recipe: AutoRecipe | PlannedRecipe | None = None
     if run.recipe == "auto":
         run, recipe = recipe_specs.auto_run(plan, run, tokenizer)
@@ -67,7 +70,7 @@ def add_phase(plan: Plan, name: str, phase: Phase) -> ModelInfo:
     if phase.epochs and phase.short_context:
         raise problem(f"{key}.short_context", "needs the length in `tokens`, and not in `epochs`.")
     check_lora(key, phase, parent)
-    phase, lora = _with_optimizer(key, phase), phase.lora
+    phase, lora = _with_optimizer(key, _with_mixture(plan, key, phase)), phase.lora
     if lora:  # Its `dropout` is that of the adapters, and the frozen model has none.
         phase = phase.model_copy(update={"dropout": 0.0})
     recipe = None
@@ -95,6 +98,16 @@ def add_phase(plan: Plan, name: str, phase: Phase) -> ModelInfo:
     parent_need = Need(f"models/{phase.origin}")
     needs = {"gate": gate, "model": parent_need, "base": parent_need}
     return _add_training(plan, name, "phase", phase, replace(info, training=config), needs)
+
+
+def _with_mixture(plan: Plan, key: str, entry: Entry) -> Entry:
+    """Check the mixture of a run or a phase, and return the entry with it. A project's only source needs no naming."""
+    sources = plan.params.sources
+    if not entry.mixture and len(sources) != 1:
+        raise problem(f"{key}.mixture", f"is required. Give weights to some of the sources: {', '.join(sources)}")
+    for source in entry.mixture:
+        require(f"{_key_as_written(plan, key, 'mixture', entry)}.{source}", source, "source", sources)
+    return entry.model_copy(update={"mixture": entry.mixture or dict.fromkeys(sources, 1.0)})
 
 
 def check_lora(key: str, entry: Tuning, parent: ModelInfo) -> None:
@@ -222,12 +235,7 @@ def repeats_in_plan(plan: Plan, counted: Mapping[str, int]) -> list[str]:
 
 def _training_config(plan: Plan, key: str, entry: Training, info: ModelInfo, **own: Any) -> TrainingConfig:
     """Check a run or a phase, and turn its counts of tokens into steps. `own` has its recipe, and what only one has."""
-    sources, batch, context = plan.params.sources, entry.batch_tokens, info.context
-    if not entry.mixture and len(sources) != 1:
-        raise problem(f"{key}.mixture", f"is required. Give weights to some of the sources: {', '.join(sources)}")
-    mixture_key = _key_as_written(plan, key, "mixture", entry)
-    for source in entry.mixture:
-        require(f"{mixture_key}.{source}", source, "source", sources)
+    batch, context = entry.batch_tokens, info.context
     if batch % context:
         message = f"{batch} is not a multiple of the context, {context}. Try {snap(batch, context) * context}."
         raise problem(f"{key}.batch_tokens", message)
@@ -235,10 +243,8 @@ def _training_config(plan: Plan, key: str, entry: Training, info: ModelInfo, **o
     tokens = _tokens_asked(plan, f"{key}.tokens", entry, info)
     steps = snap(tokens, batch)
     _note_rounding(plan, f"{key}.tokens", tokens, steps, batch)
-    try:
+    with about(f"params.yaml: {key}.schedule.decay"):
         curve = entry.schedule.curve(steps, batch)
-    except ValueError as error:
-        raise problem(f"{key}.schedule.decay", str(error)) from None
     is_recorded = f"models/{key.partition('.')[2]}" in plan.lock.defaults  # Then nobody wrote this warm-up.
     if curve.warmup >= steps and not is_recorded:
         plan.warnings.append(f"{key}.schedule.warmup is not shorter than the run, so the rate never reaches its peak.")
@@ -249,7 +255,6 @@ def _training_config(plan: Plan, key: str, entry: Training, info: ModelInfo, **o
         "short_context": _short_context(key, entry, info, steps),
         "context": context,
         "sequences": batch // context,
-        "mixture": entry.mixture or dict.fromkeys(sources, 1.0),
         "curve": curve,
         "marks": _step_marks(plan, key, entry, steps, curve.stable),
         "data_seed": entry.seed if entry.data_seed is None else entry.data_seed,

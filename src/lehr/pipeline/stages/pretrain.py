@@ -16,8 +16,8 @@ from lehr.data.tokens.shards import Shard
 from lehr.data.tokens.stream import Mixture, Windows, count_bigrams, count_tokens
 from lehr.data.tokens.tokenizer import Tokenizer, require_embeddings, text_can_exceed
 from lehr.disk import link
-from lehr.errors import LehrError, nearest
-from lehr.evaluate.media_scores import HeldOut
+from lehr.errors import LehrError, about, nearest
+from lehr.evaluate.media_scores import MediaScorer
 from lehr.evaluate.scorer import first_texts, score_text
 from lehr.inference.media_model import MediaModel
 from lehr.model.language_model import LanguageModel
@@ -57,7 +57,10 @@ def run(context: Context) -> dict[str, Any]:
     # Only here is the text's exact size known, by which `epochs` and the recipe go.
     available = _epoch_tokens(windows, config)
     if config.length:
-        config = _counted(config, available | _epoch_tokens(media.sources if media else {}, config), trainer.key)
+        sizes = available | _epoch_tokens(media.sources if media else {}, config)
+        tokens = tokens_in_epochs(config.length.epochs, config.mixture, sizes)
+        with about(f"params.yaml: {trainer.key}.schedule.decay"):
+            config = config.with_steps(snap(tokens, config.batch_tokens))
     parameters = model.sizes()["parameters"]
     regularisation = partial(_regularisation, config, parameters, available)
     config = config.settled(parameters, available, config.curve.steps)
@@ -127,16 +130,6 @@ def _local_tokens(windows: Mapping[str, Windows]) -> Iterator[np.ndarray]:
 
 def _epoch_tokens(sources: Mapping[str, Sized], config: TrainingConfig) -> dict[str, float]:
     return {name: len(sequences) * config.context for name, sequences in sources.items()}
-
-
-def _counted(config: TrainingConfig, available: Mapping[str, float], key: str) -> TrainingConfig:
-    """Return a phase with the steps that its `epochs` come to. The plan could only estimate them."""
-    assert config.length is not None
-    tokens = tokens_in_epochs(config.length.epochs, config.mixture, available)
-    try:
-        return config.with_steps(snap(tokens, config.batch_tokens))
-    except ValueError as error:
-        raise LehrError(f"params.yaml: {key}.schedule.decay: {error}") from None
 
 
 def _regularisation(
@@ -259,9 +252,9 @@ class MediaTraining:
             if source.overlong:
                 warn(f"{context.spec.name}: {source.overlong} examples of {name} are too long for the context.")
 
-    def held_out(self) -> dict[str, HeldOut]:
+    def held_out(self) -> dict[str, MediaScorer]:
         """Return a fixed few examples of each source that holds some out."""
-        found = {name: HeldOut(clips, self.usable, _SCORED_IN_TRAINING) for name, clips in self.clips.items()}
+        found = {name: MediaScorer(clips, self.usable, _SCORED_IN_TRAINING) for name, clips in self.clips.items()}
         return {name: each for name, each in found.items() if each.split == "validation" and each.examples}
 
     def publish(self) -> None:
