@@ -24,6 +24,12 @@ def test_a_title_may_be_as_wide_as_its_table(tmp_path, wanted):
     ]
 
 
+def test_a_title_with_a_comma_may_stand_straight_above_two_named_columns(tmp_path):
+    (tmp_path / "a.csv").write_text("Examples, March\nprompt,completion\nWhy?,Because.\n")
+    records = read_records("a.csv", tmp_path, wanted=["prompt", "completion"])
+    assert [record.fields for record in records] == [{"prompt": "Why?", "completion": "Because."}]
+
+
 def test_a_template_writes_no_python():
     assert Record({"a": "café".encode(), "b": float("nan"), "c": None}, "").fill("{a}|{b}|{c}") == "café||"
 

@@ -102,12 +102,13 @@ def _layout(
 def _header_index(rows: list[list[str]], wanted: Sequence[str]) -> int:
     """Find the first row that names a wanted field, or else the first that is as wide as most.
 
-    A title is narrower than the header, or a blank row follows it. Below any other row, a name is just a value.
+    A title is narrower than the header, or a blank row follows it. Below any other row, one name may be a value.
     """
     widths = list(map(_width, rows))
     title_width = 0
     for index, (row, width) in enumerate(zip(rows, widths, strict=True)):
-        if _names_any(row, wanted) and title_width < max(2, width):
+        named = sum(_names_any(row, [name]) for name in set(wanted))
+        if named > 1 or (named and title_width < max(2, width)):
             return index
         title_width = max(title_width, width) if width else 0
     usual = max(multimode(len(row) for row in rows if row), default=0)
