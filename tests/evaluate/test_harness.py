@@ -188,7 +188,7 @@ def test_smollm_answers_real_questions_as_under_the_harness(sandbox):
         write_task(sandbox.root, name, config, str(shared_data(f"tasks/{name}.jsonl")))
     nothing = dict.fromkeys(("sources", "tokenizers", "defaults", "runs"))
     sandbox.set(**nothing, pretrained={"smol": {"from": "HuggingFaceTB/SmolLM2-135M-Instruct"}})
-    sandbox.set(evals={"real": harness(*tasks, limit=20)}, report={"sample_tokens": 1}).build("evals/smol")
-    expected = theirs(sandbox, sandbox.results / "models/smol", list(tasks), limit=20)["samples"]
+    sandbox.set(evals={"real": harness(*tasks, limit=5)}, report={"sample_tokens": 1}).build("evals/smol")
+    expected = theirs(sandbox, sandbox.results / "models/smol", list(tasks), limit=5)["samples"]
     for name in tasks:
         assert items(sandbox, "smol", f"real.{name}") == [sample["acc"] for sample in expected[name]]

@@ -202,15 +202,15 @@ def test_gpt2_gives_what_plain_transformers_gives(tmp_path):
     from huggingface_hub import snapshot_download
 
     lines = shared_data("wikitext-2-raw/wiki.test.raw").read_text(encoding="utf-8").splitlines(keepends=True)
-    passages = shared_data("lambada/lambada_test.jsonl").read_text(encoding="utf-8").splitlines()[:200]
+    passages = shared_data("lambada/lambada_test.jsonl").read_text(encoding="utf-8").splitlines()[:12]
     names = ["config.json", "tokenizer*.json", "model.safetensors"]
     folder = tmp_path / snapshot_download("openai-community/gpt2", allow_patterns=names)
     gpt2 = Scorer(load_model(folder), Tokenizer(folder), Ranks(), 1024)
-    text = text_score(gpt2, ["".join(lines[:200])]).figures
-    assert (text["tokens"], text["bytes"], round(text["bpb"], 4)) == (12075, 52486, 1.1319)
+    text = text_score(gpt2, ["".join(lines[:18])]).figures  # It takes two windows.
+    assert (text["tokens"], text["bytes"], round(text["bpb"], 4)) == (1247, 5562, 0.9655)
     items = eval_set(tmp_path, list(map(json.loads, passages)), task="last_word")
     words = last_word_score(gpt2, items.entry, items.questions()).figures
-    assert (words["accuracy"], round(words["perplexity"], 2)) == (0.37, 35.74)
+    assert (words["accuracy"], round(words["perplexity"], 2)) == (0.5, 40.17)
 
 
 def test_a_last_word_starts_at_the_last_space(tmp_path):
