@@ -30,14 +30,16 @@ from lehr.stage import EXPLAINED, LIFELINE, die_with_parent
 _SAVE_SECONDS = 600  # For the checkpoint when a scheduler signals torchrun too. torch 2.11 ignores it, and allows 30.
 _QUIET_SECONDS = 30.0  # For the ranks to start, before the user is shown what torchrun says.
 _STAGE_ARGUMENTS = 3  # The command ends in `-m lehr.stage ID`. The arguments before that are torchrun's own.
+_SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}  # Most real-time signals have none.
 _FORK = "--start-method=fork"
 
 
 def main(command: list[str]) -> int:
     """Launch a stage, and return the exit status."""
     try:
-        if command[:1] != ["torchrun"]:
-            raise LehrError("usage: python -m lehr.launch torchrun ARGUMENTS -m lehr.stage ID")
+        runs_a_stage = command[:1] == ["torchrun"] and command[-_STAGE_ARGUMENTS:-1] == ["-m", "lehr.stage"]
+        if not runs_a_stage or "--nproc-per-node" not in command:
+            raise LehrError("usage: python -m lehr.launch torchrun --nproc-per-node N [OPTIONS] -m lehr.stage ID")
         with explaining_disk_errors():
             return _launch(stage=command[-1], arguments=command[1:])
     except LehrError as error:
@@ -73,40 +75,25 @@ def _run_here(stage: str, runtime: Runtime, launch: dict[str, Any], arguments: l
     _check_devices(stage, runtime, processes, visible_gpus)
     require_memory(stage, launch, processes, visible_gpus)
 
+    if runtime.nodes == 1:
+        # Or torchrun connects to the machine's own name, which may not resolve. An address that the user gives wins.
+        arguments = ["--local-addr", "127.0.0.1", *arguments]
+    announcement = f"{stage}: torchrun {' '.join(arguments[:-_STAGE_ARGUMENTS])}"
+
     # A lease is an open file. It lasts as long as this variable does, and so until torchrun has ended.
-    leases: dict[str, IO[str]] = {}
-    if runtime.accelerator in ("cpu", "mps"):
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if visible_gpus:
         # Slurm numbers each job's own GPUs from 0, so there the names are shared only within a job.
         leases = lease_gpus(visible_gpus, processes, stage, os.environ.get("SLURM_JOB_ID", ""))
-    if leases:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(leases)
-        os.environ["LEHR_GPUS"] = ",".join(leases)
-
-    has_local_address = any(argument.startswith(("--local-addr", "--local_addr")) for argument in arguments)
-    if runtime.nodes == 1 and not has_local_address:
-        # Or torchrun connects to the machine's own name, which may not resolve, and waits many minutes for it.
-        arguments = ["--local-addr", "127.0.0.1", *arguments]
-    announcement = f"{stage}: torchrun {' '.join(arguments[:-_STAGE_ARGUMENTS])}"
-    if leases:
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["LEHR_GPUS"] = ",".join(leases)
         say(f"{announcement}, on GPU {', '.join(leases)}")
+    elif runtime.accelerator == "mps":  # Each job on Apple's GPU takes all of its memory for its own.
+        leases = lease_gpus(["mps"], 1, stage)
     elif processes * runtime.nodes > 1:
         say(announcement)
-
-    if runtime.accelerator == "mps":  # Each job on Apple's GPU takes all of its memory for its own.
-        leases = lease_gpus(["mps"], 1, stage)
-    _set_default_environment(runtime)
-    is_lone_cpu_process = processes * runtime.nodes == 1 and not leases
-    if is_lone_cpu_process and _can_fork(arguments):
-        arguments = [_FORK, *arguments]
+    elif sys.platform == "linux" and os.access("/dev/shm", os.W_OK):
+        arguments = [_FORK, *arguments]  # macOS's libraries do not survive a fork, and Python needs semaphores.
+    _set_environment(runtime)
     return _torchrun(stage, arguments)
-
-
-def _can_fork(arguments: list[str]) -> bool:
-    """Whether torchrun can fork the rank. macOS's libraries do not survive a fork, and Python needs semaphores."""
-    runs_a_stage = arguments[-_STAGE_ARGUMENTS:-1] == ["-m", "lehr.stage"]
-    return runs_a_stage and sys.platform == "linux" and os.access("/dev/shm", os.W_OK)
 
 
 def _check_devices(stage: str, runtime: Runtime, processes: int, visible_gpus: list[str]) -> None:
@@ -119,14 +106,14 @@ def _check_devices(stage: str, runtime: Runtime, processes: int, visible_gpus: l
         warn(f"{stage}: granted {processes} of the {runtime.devices} devices asked for. The batch stays the same.")
 
 
-def _set_default_environment(runtime: Runtime) -> None:
-    """Set the variables that torchrun and the ranks need, unless the user has set them."""
+def _set_environment(runtime: Runtime) -> None:
+    """Set the variables that torchrun and the ranks need. Most give way to those that the user has set."""
+    if runtime.accelerator in ("cpu", "mps"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ.setdefault("OMP_NUM_THREADS", str(runtime.threads_each()))
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SAVE_SECONDS))
     all_hosts_are_local = runtime.hosts and set(runtime.hosts) <= LOOPBACK
-    one_machine = runtime.nodes == 1 or all_hosts_are_local
-    interface = loopback_interface()
-    if one_machine and interface:
+    if (runtime.nodes == 1 or all_hosts_are_local) and (interface := loopback_interface()):
         # Or gloo looks up the machine's own name, which may not resolve.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
@@ -181,20 +168,13 @@ def _forward_signals(torchrun: psutil.Popen) -> list[int]:
     return received
 
 
-def _signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:  # Most real-time signals have no name.
-        return f"signal {number}"
-
-
 def _explain_failure(stage: str, report: str, already_shown: bool) -> None:
     """Say why the ranks ended, unless one of them has. `report` is what torchrun wrote to stderr."""
     exit_codes = {int(code) for code in re.findall(r"exitcode\s*: (-?\d+)", report)}
     # A negative code is a signal. SIGTERM is no cause: with it, torchrun ends the other ranks once one has failed.
-    fatal_signals = [_signal_name(-code) for code in exit_codes if code < 0 and code != -signal.SIGTERM]
+    fatal_signals = [-code for code in exit_codes if code < 0 and code != -signal.SIGTERM]
     if fatal_signals:
-        cause = fatal_signals[0]
+        cause = _SIGNAL_NAMES.get(fatal_signals[0], f"signal {fatal_signals[0]}")
         hint = ", as when a machine runs out of memory" if cause == "SIGKILL" else ""
         say(f"error: {stage}: a rank was ended by {cause}{hint}. Run the same command to go on.")
     elif EXPLAINED not in exit_codes and not already_shown:
@@ -206,11 +186,10 @@ def _with_quiet_ranks(arguments: list[str]) -> list[str]:
 
     torchrun itself must keep them, since they are all that it says of an address that it cannot reach.
     """
-    options = arguments[:-_STAGE_ARGUMENTS]
-    stage_arguments = arguments[-_STAGE_ARGUMENTS:]
-    if "TORCH_CPP_LOG_LEVEL" in os.environ or stage_arguments[:1] != ["-m"]:
+    if "TORCH_CPP_LOG_LEVEL" in os.environ:
         return arguments
-    return [*options, "--no-python", "env", "TORCH_CPP_LOG_LEVEL=ERROR", sys.executable, "-u", *stage_arguments]
+    quiet_python = ["--no-python", "env", "TORCH_CPP_LOG_LEVEL=ERROR", sys.executable, "-u"]
+    return [*arguments[:-_STAGE_ARGUMENTS], *quiet_python, *arguments[-_STAGE_ARGUMENTS:]]
 
 
 def _ranks_start(torchrun: psutil.Popen) -> bool:
@@ -251,13 +230,10 @@ def _run_nodes(commands: list[list[str]]) -> int:
         # One node's ranks are enough to tell, and they stop the rest after the checkpoint.
         signal.signal(number, lambda *_: launchers[0].send_signal(signal.SIGINT))
 
-    while True:
-        statuses = [launcher.poll() for launcher in launchers]
-        all_ended = None not in statuses
-        one_failed = any(statuses)
-        if all_ended or one_failed:
-            break
+    statuses: list[int | None] = [None]
+    while None in statuses and not any(statuses):  # Some still run, and none has failed.
         time.sleep(0.1)
+        statuses = [launcher.poll() for launcher in launchers]
     for launcher in launchers:
         launcher.terminate()
     exit_codes = [launcher.wait() for launcher in launchers]

@@ -1,6 +1,7 @@
 """The checks catch the faults that they are for, and the timings' arithmetic is right."""
 
 import itertools
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -82,7 +83,7 @@ def test_the_study_is_the_default_ones_largest_run():
 
 @pytest.mark.slow
 def test_a_resume_that_loses_the_weights_is_caught(tmp_path, monkeypatch):
-    monkeypatch.setenv("LOCAL_RANK", "0")  # The check sets it.
+    monkeypatch.setattr(os, "environ", os.environ | {"WORLD_SIZE": "8"})  # As in a cluster's container.
     monkeypatch.setattr(Stepper, "load", lambda *arguments: None)
     outcome = study.check(CPU, True, tmp_path / "study")
     assert outcome.status == "failed"

@@ -87,14 +87,13 @@ def test_under_both_engines_and_in_experiments(project):
         run()
         return project.built_since(before)
 
-    assert rebuilt(lambda: project.dvc("repro")) == set()
     edit(project, *CHANGE)
     assert rebuilt(project.snakemake) == OF_CONV
-    edit(project, "2 * self.out", "3 * self.out")
-    assert rebuilt(lambda: project.dvc("repro")) == OF_CONV
+    assert rebuilt(lambda: project.dvc("repro")) == set()
     project.commit()
+    edit(project, "2 * self.out", "3 * self.out")
+    setting = "runs.lion.optimizer.rule={name: Lion, lr: 0.002}"
+    assert rebuilt(lambda: project.dvc("exp", "run", "-S", setting)) == OF_CONV | {"models/lion", "evals/lion"}
+    assert max(row["lr"] for row in project.rows("lion")) == pytest.approx(0.002)
     edit(project, "3 * self.out", "4 * self.out")
     assert rebuilt(lambda: project.dvc("exp", "run", "--temp")) == OF_CONV
-    setting = "runs.lion.optimizer.rule={name: Lion, lr: 0.002}"
-    assert rebuilt(lambda: project.dvc("exp", "run", "-S", setting)) == {"models/lion", "evals/lion", "report"}
-    assert max(row["lr"] for row in project.rows("lion")) == pytest.approx(0.002)

@@ -7,17 +7,19 @@ from helpers import REPOSITORY, Sandbox
 from simulated.cards import T4
 from simulated.process import environment, reports
 
+from lehr.params.load import read_yaml
+
 
 @pytest.mark.slow
 def test_the_default_study_runs_on_a_simulated_gpu(tmp_path):
-    sandbox = Sandbox(tmp_path / "project")
-    (sandbox.root / "params.yaml").write_text((REPOSITORY / "params.yaml").read_text())
+    # A cooldown is launched as a run is, and test_stages has one on each card. Each job costs two imports of torch.
+    sandbox = Sandbox(tmp_path / "project", read_yaml(REPOSITORY / "params.yaml")).set(cooldowns=None)
     output = sandbox.lehr("smoke", **environment(T4, tmp_path / "machine"))
     assert "The smoke run passed" in output and "on GPU 0" in output
 
     results = sandbox.root / ".smoke/results"
     models = json.loads((results / "summary.json").read_text())["models"]
-    assert {model["kind"] for model in models.values()} == {"run", "cooldown", "sft"}
+    assert {model["kind"] for model in models.values()} == {"run", "sft"}
     for name, model in models.items():
         runtime = json.loads((results / f"models/{name}/manifest.json").read_text())["facts"]["runtime"]
         assert (model["status"], runtime["device"], runtime["precision"]) == ("done", T4.name, "fp16")

@@ -96,6 +96,14 @@ def test_the_ranks_get_their_variables_and_only_their_own_gpus(sandbox, four_gpu
     assert os.environ.items() >= {"CUDA_VISIBLE_DEVICES": "1,2", "NCCL_P2P_DISABLE": "1"}.items()
 
 
+@pytest.mark.parametrize(
+    "command", ["python -m lehr.stage a", "torchrun -m lehr.stage a", "torchrun --nproc-per-node 1 a"]
+)
+def test_another_command_than_a_stage_under_torchrun_gets_the_usage(capsys, command):
+    assert launcher.main(command.split()) == 1
+    assert capsys.readouterr().err.startswith("error: usage:")
+
+
 def test_other_nodes_are_started_by_ssh_or_srun(monkeypatch):
     here, there = node_commands(Runtime(nodes=2, hosts=["first", "second"]), ["models/small"])
     assert here[0] == sys.executable and here[-4:] == ["first", "--node-rank", "0", "models/small"]

@@ -59,7 +59,7 @@ def test_a_trackers_failure_never_stops_a_run(tmp_path, monkeypatch, capsys, mom
     def fail(*_):
         raise ConnectionError("the service is down")
 
-    methods = dict.fromkeys(["__init__", "log", "close"], lambda *_: None) | {moment: fail, "seen": 0}
+    methods = dict.fromkeys(["__init__", "log", "close"], lambda *_: None) | {moment: fail}
     monkeypatch.setitem(trackers.KINDS, "wandb", type("Broken", (), methods))
     assert len(run(tmp_path, trackers=["wandb"]).rows) == 12
     assert capsys.readouterr().err.count("the service is down") == 1

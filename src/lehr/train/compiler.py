@@ -1,6 +1,7 @@
 """Compiling and activation checkpointing. Neither renames a parameter."""
 
 import math
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -90,7 +91,7 @@ class BlockCompiler:
         eager = getattr(owner, name)
         compiled: Callable[..., Any] | None = None
         # Checkpointing goes around the compiled function. Inside it, one graph break would make the whole block eager.
-        call = _checkpointed if checkpointing else _directly
+        call: Callable[..., Any] = _checkpointed if checkpointing else operator.call
 
         def replacement(*arguments: Any, **options: Any) -> Any:
             nonlocal compiled
@@ -111,10 +112,6 @@ class BlockCompiler:
 def blames_compiler(error: Exception) -> bool:
     """Whether eager mode might do without an error. Running out of memory calls for a smaller pass instead."""
     return not (isinstance(error, LehrError) or is_out_of_memory(error))
-
-
-def _directly(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
-    return function(*arguments, **options)
 
 
 def _checkpointed(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:

@@ -2,32 +2,17 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from lehr.console import warn
 from lehr.errors import missing_extra
 
 
-class Tracker(Protocol):
-    """An experiment tracker, which draws curves from the log's rows. `KINDS` lists them by their setting's name."""
-
-    seen: int
-    """The last step that it has from an earlier attempt."""
-
-    def log(self, step: int, scalars: dict[str, float]) -> None:
-        """Take a row."""
-
-    def close(self) -> None:
-        """Write out what is left."""
-
-
 class TensorBoard:
     """Event files in FOLDER/tensorboard/NAME. A resume writes them anew from the log, so no step is doubled."""
-
-    seen = 0
 
     def __init__(self, folder: Path, name: str, key: str) -> None:
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
@@ -62,18 +47,20 @@ class Wandb:
         settings = wandb.Settings(**private, quiet=True, login_timeout=30)  # type: ignore[arg-type]
         project = os.environ.get("WANDB_PROJECT", "lehr")
         self.run = wandb.init(project=project, name=name, id=key, resume="allow", dir=folder, settings=settings)
-        self.seen = self.run.step - 1
+        self.next_step = self.run.step
 
     def log(self, step: int, scalars: dict[str, float]) -> None:
-        """Queue the row."""
-        self.run.log(scalars, step=step, commit=True)
+        """Queue the row, unless an earlier attempt has sent it."""
+        if step >= self.next_step:
+            self.run.log(scalars, step=step, commit=True)
 
     def close(self) -> None:
         """Finish the run."""
         self.run.finish()
 
 
-KINDS: dict[str, Callable[[Path, str, str], Tracker]] = {"tensorboard": TensorBoard, "wandb": Wandb}
+Tracker = TensorBoard | Wandb
+KINDS: dict[str, type[Tracker]] = {"tensorboard": TensorBoard, "wandb": Wandb}
 
 
 class Trackers:
@@ -87,16 +74,13 @@ class Trackers:
                 self.open[kind] = KINDS[kind](folder, name, key)
 
     def add(self, row: dict[str, Any]) -> None:
-        """Pass a row to each tracker that has not had its step. A resume brings the earlier rows once more."""
-        if not self.open or row["step"] <= self.seen:
+        """Pass a row on. A resume brings the earlier rows once more, and those are left out."""
+        if row["step"] <= self.seen:
             return
-        step = row["step"]
-        self.seen = step
-        scalars = dict(_scalars(row))
+        self.seen = row["step"]
         for kind, tracker in list(self.open.items()):  # A copy, since a failure removes its tracker.
-            if step > tracker.seen:
-                with self._dropping_on_failure(kind):
-                    tracker.log(step, scalars)
+            with self._dropping_on_failure(kind):
+                tracker.log(self.seen, dict(_scalars(row)))
 
     def close(self) -> None:
         """Close every tracker."""

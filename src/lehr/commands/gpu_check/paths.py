@@ -50,6 +50,7 @@ CPU = torch.device("cpu")
 _SHAPE = {"layers": 2, "width": 64, "heads": 2, "context": 32, "window": 8, "chunk": 16, "modes": 16}
 _EVERY_MIXER = {"pattern": "AWSL", "layers": 4, "heads": 4, "kv_heads": 2}
 _VOCAB_SIZE = 301  # Odd, as GPT-2's is, so that the head is padded.
+_PERIOD = 97
 _SEQUENCES = 4
 _STEPS = 4
 _RATE = 0.3  # Of the peak learning rate.
@@ -257,11 +258,10 @@ def _train(case: Case, ranks: Ranks) -> _Trace:
 
 def _job(case: Case) -> Job:
     model = _model(case)
-    text = SyntheticFeed(model.context, _VOCAB_SIZE, _SEQUENCES)
-    feed: Feed = text
+    feed: Feed = SyntheticFeed(model.context, _VOCAB_SIZE, _SEQUENCES)
     if case.packed:
         batch = 4 * _SEQUENCES
-        examples = text.examples(batch * _STEPS)
+        examples = list(_examples(batch * _STEPS, model.context // 2))
         feed = PairsFeed(examples, epochs=1, batch=batch, seed=0, packed=packed_width(model))
     optimizer = OptimizerSettings.model_validate(case.optimizer)
     job = Job("gpu-check", model, feed, optimizer, LearningRateCurve(steps=_STEPS, warmup=0), identity=None)
@@ -271,36 +271,41 @@ def _job(case: Case) -> Job:
     return job
 
 
-class SyntheticFeed(MixtureFeed):
-    """Batches that need no files. Their tokens have a period, so that there is something to learn."""
+@dataclass(frozen=True)
+class _PeriodicShard:
+    """Tokens that need no file. They have a period, so that there is something to learn."""
 
-    passes: int | None = None
-    """Serve only so many passes of each batch. A timing thus gets the run's micro-batch, and still has short steps."""
-
-    def __init__(self, context: int, vocab_size: int, sequences: int, period: int = 97) -> None:
-        self.vocab_size, self.period = vocab_size, period
-        windows = Windows("synthetic", [self], context, 0, None)  # The feed is its own shard.
-        super().__init__({"synthetic": windows}, Mixture({"synthetic": 1}, 0), sequences, context)
+    vocab_size: int
+    period: int
 
     def __len__(self) -> int:
         return 1 << 30
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        """Return the tokens between two positions."""
         return np.arange(start, stop) % self.period * 7919 % self.vocab_size
+
+
+class SyntheticFeed(MixtureFeed):
+    """Batches of periodic tokens."""
+
+    passes: int | None = None
+    """Serve only so many passes of each batch. A timing thus gets the run's micro-batch, and still has short steps."""
+
+    def __init__(self, context: int, vocab_size: int, sequences: int, period: int = _PERIOD) -> None:
+        windows = Windows("synthetic", [_PeriodicShard(vocab_size, period)], context, 0, None)
+        super().__init__({"synthetic": windows}, Mixture({"synthetic": 1}, 0), sequences, context)
 
     def batches(self, items: Sequence[int], micro_batch: int) -> Iterable[Batch]:
         """Yield the first `passes` micro-batches."""
         return islice(super().batches(items, micro_batch), self.passes)
 
-    def examples(self, count: int) -> list[Example]:
-        """Cut examples of many lengths from the same tokens. The second half of each carries loss."""
-        generator = np.random.default_rng(0)
-        examples = []
-        for _ in range(count):
-            start, length = int(generator.integers(self.period)), int(generator.integers(4, self.length // 2))
-            examples.append(Example.of(self.read(start, start + length), np.arange(length) >= length // 2))
-        return examples
+
+def _examples(count: int, longest: int) -> Iterator[Example]:
+    """Cut examples of many lengths from periodic tokens. The second half of each carries loss."""
+    generator, tokens = np.random.default_rng(0), _PeriodicShard(_VOCAB_SIZE, _PERIOD)
+    for _ in range(count):
+        start, length = int(generator.integers(_PERIOD)), int(generator.integers(4, longest))
+        yield Example.of(tokens.read(start, start + length), np.arange(length) >= length // 2)
 
 
 def llama(shape: Shape, vocab_size: int) -> LanguageModel:

@@ -60,7 +60,8 @@ class Part:
 
     def __init__(self, name: str, options: Options, scratch: Path) -> None:
         self.name, self.options, self.scratch = name, options, scratch
-        self.log = scratch / f"{name}.log"
+        # It stays open, since after Ctrl-C a part's thread may still read it while `scratch` is being deleted.
+        self.log = (scratch / f"{name}.log").open("a+", errors="replace")
         self.closed = False
         self._start()
 
@@ -91,12 +92,12 @@ class Part:
 
     def _start(self) -> None:
         self.connection, theirs = Pipe()
-        with theirs, self.log.open("ab") as log:
+        with theirs:
             self.worker = subprocess.Popen(
                 [*WORKER, self.name, json.dumps(asdict(self.options)), self.scratch, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
+                stdout=self.log,
+                stderr=self.log,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | {"HF_HUB_OFFLINE": "1", "LEHR_CACHE": str(self.scratch / "cache")},
                 start_new_session=True,  # Ctrl-C is for the command, which then ends its workers.
@@ -119,8 +120,9 @@ class Part:
             code = self.worker.returncode or 0
             cause = f"signal {-code}: {signal.strsignal(-code)}" if code < 0 else f"status {code}"
             result = Result("failed", f"its process ended with {cause}")
-        lines = self.log.read_text(errors="replace").splitlines()
-        self.log.write_text("")
+        self.log.seek(0)
+        lines = self.log.read().splitlines()
+        self.log.truncate(0)
         seconds = round(time.monotonic() - started, 1)
         return replace(result, part=self.name, check=check, seconds=seconds, log=lines[-_LOG_LINES:])
 

@@ -1,10 +1,12 @@
 """The default study's largest model on its real text, through the pipeline: trained, stopped, resumed and scored."""
 
 import os
+import shutil
 import signal
 import threading
 import time
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -37,10 +39,12 @@ _SMALL = {
 
 def check(device: torch.device, small: bool, folder: Path) -> Result:
     """The resumed run must go on where it stopped, score as an unbroken one does, and beat the unigram baseline."""
-    os.environ["LOCAL_RANK"] = str(device.index or 0)  # By this, a stage picks its GPU.
+    # By these, a stage picks its GPU and works alone. A cluster's container may have set them otherwise.
+    os.environ |= {"LOCAL_RANK": str(device.index or 0), "RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
     unbroken, resumed = (Project(folder / name, folder / name / ".work") for name in ("unbroken", "resumed"))
-    for project in (unbroken, resumed):
-        write_json(project.root / "params.yaml", _params(device, small))
+    write_json(unbroken.root / "params.yaml", _params(device, small))
+    _build(unbroken, before=_MODEL)
+    shutil.copytree(unbroken.root, resumed.root)  # So the text is read and tokenised only once.
     _build(unbroken)
     whole_log = (unbroken.folder(_MODEL) / LOG).stat().st_size
     threading.Thread(target=_terminate_at, args=[resumed, whole_log // 3], daemon=True).start()
@@ -86,13 +90,12 @@ def _params(device: torch.device, small: bool) -> dict[str, Any]:
     return merged(params, _SMALL) if small else params
 
 
-def _build(project: Project) -> None:
-    """Run every stage but the report, in order, as an engine would."""
+def _build(project: Project, before: str = REPORT) -> None:
+    """Run the stages that come before one, in order, as an engine would."""
     plan, statuses = check_project(project)
     write_plan(project, plan, statuses)
-    for stage in statuses:
-        if stage != REPORT:
-            run_stage(project, stage)
+    for stage in takewhile(lambda stage: stage != before, statuses):
+        run_stage(project, stage)
 
 
 def _terminate_at(project: Project, log_bytes: int) -> None:

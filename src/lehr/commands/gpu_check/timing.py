@@ -53,10 +53,9 @@ class Timing:
         self.shape = run.model
         self.optimizer = OptimizerSettings(name="adamw", lr=1e-4) if self.is_llama else run.optimizer
 
-        if isinstance(run.tokens, str):  # Tokens a parameter, such as 20x.
-            self.tokens = round(
-                float(run.tokens.removesuffix("x")) * profile_of(self.shape, self.vocab_size).parameters
-            )
+        if isinstance(run.tokens, str):  # Tokens per parameter, such as 20x.
+            parameters = profile_of(self.shape, self.vocab_size).parameters
+            self.tokens = round(float(run.tokens.removesuffix("x")) * parameters)
         else:
             self.tokens = run.tokens
         batch = run.batch_tokens

@@ -184,13 +184,9 @@ class Mirror:
             with self.changed:
                 self.changed.wait_for(lambda: self.pending or self.closing.is_set())
             with suppress(Outage):
-                retrying_until(self.closing)(self._upload_unless_closing)
+                retrying_until(self.closing)(self._upload_pending)
         with suppress(Outage):  # `close` reports the failure.
             retrying()(self._upload_pending)
-
-    def _upload_unless_closing(self) -> None:
-        if not self.closing.is_set():
-            self._upload_pending()
 
     def _upload_pending(self) -> None:
         """Make one attempt. Any failure raises Outage, and leaves this upload or a later one pending."""
