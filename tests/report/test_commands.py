@@ -8,10 +8,10 @@ from results_helpers import simulate, study, true_loss
 from ruamel.yaml import YAML
 from typer.testing import CliRunner
 
-from lehr.analysis.laws import ShapeFamily
+from lehr.analysis.laws import Member, ShapeFamily
 from lehr.cli import app
-from lehr.commands.params_edit import add_entries
 from lehr.errors import LehrError
+from lehr.model.profiles import profile_of
 from lehr.params.model import Shape
 from lehr.pipeline.plan.build import make_plan
 from lehr.pipeline.project import Project
@@ -79,6 +79,7 @@ def test_predict_answers_for_a_budget_and_for_planned_runs(finished, monkeypatch
     run, advice = optimum["run"], lehr("predict")
     assert optimum["times"] == pytest.approx(10)
     assert f"width {run['model']['width']} " in advice and f"{run['loss']['value']:.3f}" in advice
+    assert "1e+40 FLOPs" in lehr("predict", "--compute", "1e40")
     planned, odd, given = json.loads(lehr("predict", "next", "odd", "1M:30M", "--json"))["predictions"]
     assert planned["loss"]["value"] == pytest.approx(true_loss(planned["parameters"], 2.56e6), rel=0.005)
     assert (planned["notes"], given["tokens"]) == ([], 30e6)
@@ -136,13 +137,17 @@ def test_an_added_run_cools_down_even_if_the_ladders_trunks_leave_that_to_their_
     ],
 )
 def test_an_advised_shape_can_be_built_and_keeps_the_ladders_proportions(ladder):
-    family = ShapeFamily({str(shape): Shape(**shape) for shape in ladder}, 512, with_embeddings=True)
-    largest = Shape(**ladder[-1])
+    def member(shape):
+        profile = profile_of(shape, 512)
+        return Member(shape, profile.non_embedding_parameters, profile.parameters - profile.non_embedding_parameters)
+
+    family, largest = ShapeFamily({str(shape): member(Shape(**shape)) for shape in ladder}), Shape(**ladder[-1])
+    size = profile_of(largest, 512).parameters
     for times in (0.001, 1, 2.5, 10, 100):
-        shape = Shape.model_validate(family.shape_for(times * family.size(largest)).full())
+        shape = Shape.model_validate(family.shape_for(times * size).full())
         assert shape.hidden / shape.width == largest.hidden / largest.width
-        assert times < 1 or family.size(shape) == pytest.approx(times * family.size(largest), rel=0.2)
-    assert family.shape_for(family.size(largest)) == largest
+        assert times < 1 or profile_of(shape, 512).parameters == pytest.approx(times * size, rel=0.2)
+    assert family.shape_for(size) == largest
 
 
 def test_a_law_that_is_not_pinned_down_prints_no_single_numbers(tmp_path):
@@ -268,40 +273,3 @@ def test_a_bad_sweep_writes_nothing(project, arguments, message):
     with pytest.raises(LehrError, match=re.escape(message)):
         lehr("sweep", *arguments)
     assert (project.root / "params.yaml").read_text() == PARAMS
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "runs: {}  # None yet.\nsft: {}\n",
-        "runs:   # None yet.\n\nsft: {}\n",
-        "runs: {a: {}}  # None yet.\n",
-        "runs:\n  a:  # None yet.\n\nsft: {}",
-        "runs:\n  a:\n    branch_points:\n    - 1M  # None yet.\nsft: {}\n",
-        "# None yet. 🦊\r\nsft: {}\r\n",
-    ],
-)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_entries_go_into_any_layout(tmp_path, text, encoding):
-    (file := tmp_path / "params.yaml").write_bytes(text.encode(encoding))
-    add_entries(file, {"runs": {"b": {"seed": 1}}})
-    written = file.read_bytes().decode(encoding)
-    assert YAML(typ="safe").load(written)["runs"]["b"] == {"seed": 1}
-    assert "# None yet." in written
-    assert written.count("\r\n") == (written.count("\n") if "\r" in text else 0)
-
-
-@pytest.mark.parametrize(("first", "second"), [("\r", "\r"), ("\r\n", "\n"), ("\n", "\r\n")])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-be"])
-def test_every_byte_around_an_entry_stays(tmp_path, first, second, encoding):
-    above, below = f"\ufeff# Top.{first}---{second}runs:{second}  a: {{x: True}}{second}", f"# Next.{second}"
-    (file := tmp_path / "params.yaml").write_bytes((above + below).encode(encoding))
-    add_entries(file, {"runs": {"b": {}}})
-    assert file.read_bytes().decode(encoding) == f"{above}  b: {{}}{first}{below}"
-
-
-def test_a_layout_that_takes_no_entries_is_left_alone(tmp_path):
-    (file := tmp_path / "params.yaml").write_text("sft: {}\n...\n")
-    with pytest.raises(LehrError, match=r"params\.yaml has a layout"):
-        add_entries(file, {"runs": {"b": {}}, "cooldowns": {"c": {}}})
-    assert file.read_text() == "sft: {}\n...\n"

@@ -111,8 +111,8 @@ def test_held_out_losses_are_compared_only_on_the_same_examples(tmp_path, other,
 
 def test_a_new_methods_own_templates_decide_its_examples_too(tmp_path, monkeypatch):
     class Rewarded(Sft):
+        EXAMPLE_FIELDS = (*Sft.EXAMPLE_FIELDS, "answer")
         answer: str = "{answer}"
-        teacher: str = "a"
         samples: int = 4
 
     def is_ranked(**settings):
@@ -121,8 +121,8 @@ def test_a_new_methods_own_templates_decide_its_examples_too(tmp_path, monkeypat
         return experiments_answer({"one": summary, "other": other}).table is not None
 
     summary = simulate(tmp_path, study((), runs={"a": {}}, sft={"tuned": {"from": "a", "pairs": "pairs.jsonl"}}))
-    monkeypatch.setitem(METHODS, "sft", replace(METHODS["sft"], settings=Rewarded, other_models=("teacher",)))
-    assert is_ranked(samples=8) and is_ranked(teacher="b") and not is_ranked(answer="{solution}")
+    monkeypatch.setitem(METHODS, "sft", replace(METHODS["sft"], settings=Rewarded))
+    assert is_ranked(samples=8) and not is_ranked(answer="{solution}")
 
 
 def test_experiments_are_judged_where_they_differ_and_only_on_the_same_text(tmp_path):

@@ -201,9 +201,9 @@ def test_a_summary_of_nothing_but_models_is_drawn(tmp_path):
     assert tables.table_files(summary) and scaling_markdown(summary)
 
 
-def test_a_study_of_one_size_has_no_model_built_for_its_advice(tmp_path, monkeypatch):
+def test_a_law_that_is_not_pinned_names_shapes_without_building_a_model(tmp_path, monkeypatch):
     monkeypatch.setattr("lehr.analysis.laws.profile_of", pytest.fail)
-    assert simulate(tmp_path, study((32,))).laws[0].fit.advice
+    assert "2x144x1" in simulate(tmp_path, study((32, 64, 96))).laws[0].fit.advice[-1]
 
 
 def test_a_summary_that_lacks_a_key_is_refused_with_its_name(summary, tmp_path):

@@ -1,11 +1,9 @@
 """A study's scaling laws: which models share one, and the run that it advises, in a shape that can be built."""
 
 import math
-from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -130,33 +128,52 @@ def _fit(law: ScalingLaw, models: Mapping[str, Model]) -> None:
         law.fit, law.frontier = fit.describe(), fit.frontier()
         if law.fit.verdict == "pinned":
             add_nearest_runs([optimum for optimum in law.frontier if optimum.times > 0.99], fit, law, models)
-    # To count a new shape's parameters takes torch. Most studies have one size, which is no ladder to continue.
-    ladder = Ladder(points)
-    if law.fit.advice and ladder.size_count > 1 and (family := ShapeFamily.of(law, models)):
-        shapes = map(family.shape_for, ladder.sizes_to_add())
+    if law.fit.advice and (family := ShapeFamily.of(law, models)):
+        shapes = map(family.shape_for, Ladder(points).sizes_to_add())
         names = [f"{shape.layers}x{shape.width}x{shape.query_heads}" for shape in shapes]  # As `lehr sweep` takes them.
         law.fit.advice.append(f"As layers x width x heads, that is {listed(names)}.")
 
 
 def add_nearest_runs(optima: Sequence[Optimum], fit: Fit, law: ScalingLaw, models: Mapping[str, Model]) -> None:
-    """Give each optimum a shape and a length, in the manner of the law's own run of the nearest size."""
+    """Give each optimum a shape and a length, in the manner of the law's own run of the nearest size.
+
+    Only here is a model asked for its exact size, which imports torch the first time that a shape comes up.
+    """
     family = ShapeFamily.of(law, models)
     if family is None:
         return
     for optimum in optima:
         shape, name = family.shape_for(optimum.parameters.value), family.closest_member(optimum.parameters.value)
-        like = models[name]
-        flops_per_token = profile_of(shape, family.vocab_size).flops_per_token(shape.context)
+        like, tables = models[name], 1 if shape.tied_embeddings else 2
+        profile = profile_of(shape, vocab_size=_embeddings(like) // (tables * like.settings["model.width"]))
+        flops_per_token = profile.flops_per_token(shape.context)
         affordable = min(optimum.flops / flops_per_token, fit.most_tokens)
         tokens = max(like.settings["batch_tokens"], int(float(f"{affordable:.3g}")))
         decay = decay_share(like.settings)
         optimum.run = Run(
-            **dict(fit.predict(family.size(shape), tokens)),
+            **dict(fit.predict(getattr(profile, law.size_key), tokens)),
             like=like.parent or name,  # A cooldown has its trunk's settings.
             decay=decay and round(decay, 2),
             model={key: value for key, value in shape.full().items() if f"model.{key}" in SIZE and value is not None},
             flops=tokens * flops_per_token,
         )
+
+
+def _embeddings(model: Model) -> int:
+    return (model.parameters or 0) - (model.non_embedding_parameters or 0)
+
+
+class Member(NamedTuple):
+    """A ladder's shape, with the parameters that its law counts in the `blocks` and in the `embeddings`."""
+
+    shape: Shape
+    blocks: int
+    embeddings: int
+
+    def size_of(self, other: Shape) -> float:
+        """Estimate the size of a shape in the same proportions. Blocks grow with the square of the width."""
+        wider = other.width / self.shape.width
+        return self.blocks * wider**2 * other.layers / self.shape.layers + self.embeddings * wider
 
 
 class ShapeFamily:
@@ -165,65 +182,55 @@ class ShapeFamily:
     What the ladder holds fixed, such as the layers or the number of heads, stays fixed. The law knows of nothing else.
     """
 
-    def __init__(self, shapes: Mapping[str, Shape], vocab_size: int, with_embeddings: bool) -> None:
-        self.shapes = shapes
-        self.vocab_size = vocab_size
-        self.with_embeddings = with_embeddings
+    def __init__(self, members: Mapping[str, Member]) -> None:
+        self._members = members
+        self._sizes = {name: member.blocks + member.embeddings for name, member in members.items()}
+        self._shapes = [member.shape for member in members.values()]
         # Whether the ladder fixes the number of heads. Otherwise it adds heads as it grows wider.
-        self._keeps_heads = len({shape.query_heads for shape in shapes.values()}) == 1
+        self._keeps_heads = len({shape.query_heads for shape in self._shapes}) == 1
 
     @classmethod
     def of(cls, law: ScalingLaw, models: Mapping[str, Model]) -> "ShapeFamily | None":
         """Return the family of a law's models. Layers of a plug-in or of a later release give None."""
-        shapes = {}
+        members = {}
         for name in law.models:
             model, settings = models[name], models[name].settings
             block = {key.removeprefix("model."): value for key, value in settings.items() if key.startswith("model.")}
             if "mixer" in block or "mlp" in block or not block.keys() <= Shape.model_fields.keys():
                 return None
-            shape = shapes[name] = Shape.model_validate(block)
-        embeddings = (model.parameters or 0) - (model.non_embedding_parameters or 0)
-        tables = 1 if shape.tied_embeddings else 2
-        return cls(shapes, embeddings // (tables * shape.width), with_embeddings=law.parameters == "all")
-
-    def size(self, shape: Shape) -> int:
-        """Count a shape's parameters as the law does."""
-        profile = profile_of(shape, self.vocab_size)
-        return profile.parameters if self.with_embeddings else profile.non_embedding_parameters
+            embeddings = _embeddings(model) if law.parameters == "all" else 0
+            members[name] = Member(Shape.model_validate(block), model.non_embedding_parameters or 0, embeddings)
+        return cls(members)
 
     def closest_member(self, size: float) -> str:
         """Name the one of the ladder's own shapes that is nearest to a size."""
-        return min(self.shapes, key=lambda name: self._distance(self.shapes[name], size))
+        return min(self._sizes, key=lambda name: abs(math.log(self._sizes[name] / size)))
 
     def shape_for(self, size: float) -> Shape:
         """Return the shape in the ladder's proportions that is nearest to a size."""
-        template, shapes = self.shapes[self.closest_member(size)], self.shapes.values()
-        if len({shape.width for shape in shapes}) == 1 and len({shape.layers for shape in shapes}) > 1:
-            candidates = self._around(size, lambda layers: template.model_copy(update={"layers": layers}), step=1)
+        member = self._members[self.closest_member(size)]
+        template = member.shape
+        candidates, step = [template], self._width_step(template)
+        depths = {shape.layers for shape in self._shapes}
+        if len(depths) > 1 and len({shape.width for shape in self._shapes}) == 1:
+            exact = (size - member.embeddings) / member.blocks * template.layers
+            candidates += [template.model_copy(update={"layers": layers}) for layers in _either_side(exact)]
         else:
-            candidates = []
             for layers in self._depths(size):
-                candidates += self._around(size, partial(self._resized, template, layers), self._width_step(template))
-        return min([template, *candidates], key=lambda shape: self._distance(shape, size))
+                # The positive root of size = blocks × wider² + embeddings × wider.
+                blocks = member.blocks * layers / template.layers
+                wider = (math.sqrt(member.embeddings**2 + 4 * blocks * size) - member.embeddings) / (2 * blocks)
+                widths = [step * steps for steps in _either_side(wider * template.width / step)]
+                candidates += [self._resized(template, layers, width) for width in widths]
+        return min(candidates, key=lambda shape: abs(math.log(member.size_of(shape) / size)))
 
-    def _distance(self, shape: Shape, size: float) -> float:
-        return abs(math.log(self.size(shape) / size))
-
-    def _depths(self, size: float) -> set[int]:
+    def _depths(self, size: float) -> list[int]:
         """Return the numbers of layers on either side of the ladder's trend."""
-        log_sizes = np.log([self.size(shape) for shape in self.shapes.values()])
-        layers = [shape.layers for shape in self.shapes.values()]
+        log_sizes, layers = np.log(list(self._sizes.values())), [shape.layers for shape in self._shapes]
         if len(set(layers)) == 1 or len(set(log_sizes)) == 1:
-            return {layers[0]}
+            return layers[:1]
         trend = math.exp(np.polyval(np.polyfit(log_sizes, np.log(layers), 1), math.log(size)))
-        trend = min(max(1, trend), _MOST_LAYERS)
-        return {math.floor(trend), math.ceil(trend)}
-
-    def _around(self, size: float, build: Callable[[int], Shape], step: int) -> list[Shape]:
-        """Of the shapes that are built from the multiples of a step, return those next below and above a size."""
-        values = range(step, _MOST_STEPS * step, step)
-        above = bisect_left(values, size, key=lambda value: self.size(build(value)))
-        return [build(value) for value in values[max(0, above - 1) : above + 1]]
+        return _either_side(min(trend, _MOST_LAYERS))
 
     def _width_step(self, template: Shape) -> int:
         """Return what a width has to be a multiple of, for whole heads of an even size."""
@@ -246,3 +253,8 @@ class ShapeFamily:
             heads = changes.get("heads") or width // _DEFAULT_HEAD_SIZE
             changes["kv_heads"] = heads * template.kv_heads // template.query_heads
         return template.model_copy(update=changes)
+
+
+def _either_side(value: float) -> list[int]:
+    value = min(max(1, value), _MOST_STEPS)
+    return [math.floor(value), math.ceil(value)]

@@ -17,10 +17,7 @@ from lehr.analysis.intervals import Array, Difference, Scored, by_unit, differen
 from lehr.analysis.recipe import Recipe, Step
 from lehr.analysis.scores import MEASURES, Score, enough_unseen, measure_of
 from lehr.analysis.summary import BEST, HELD_OUT, MEAN, Best, Change, Metric, Model, Place, Summary, own_scores
-from lehr.params.methods import METHODS, FineTune
-
-# The settings of every fine-tune that decide which examples it holds out, and which of their tokens count.
-_EXAMPLE_SETTINGS = {"pairs", "validation", "limit", "max_length", "prompt", "chat", "chat_template", "system", "bos"}
+from lehr.params.methods import METHODS
 
 
 @dataclass(frozen=True)
@@ -287,9 +284,11 @@ def _basis(candidate: Candidate, parts: Sequence[str]) -> dict[str, Any]:
     """Return what must be the same for two scores to compare, each under what to say of a model that differs in it."""
     model, measure = candidate.model, _measure([candidate], parts)
     scores = [candidate.scores[part] for part in parts]
+    example_keys = METHODS[model.kind].settings.example_keys() if model.is_fine_tune else []
+    examples = {key: value for key in example_keys if (value := model.settings.get(key)) is not None}
     return {
         "it was scored by another version of lehr, which measured differently": model.scoring,
-        "it holds out other examples": parts[0] in own_scores() and model.is_fine_tune and _examples(model),
+        "it holds out other examples": parts[0] in own_scores() and examples,
         "it was scored in another measure": measure,
         "its losses are per token of another tokenizer": measure == "nats_per_token" and model.tokenizer,
         # A summary's blocks hold only the unseen items, and so cannot be cut down to those that both left unseen.
@@ -298,16 +297,6 @@ def _basis(candidate: Candidate, parts: Sequence[str]) -> dict[str, Any]:
         ],
         "it was scored on other text": [_extent(score) for score in scores],
     }
-
-
-def _examples(model: Model) -> dict[str, Any]:
-    """Return the settings that make a fine-tune's examples. A method's own texts are templates, or fields' names."""
-    method = METHODS[model.kind]
-    fields = method.settings.model_fields
-    own = fields.keys() - FineTune.model_fields.keys() - set(method.other_models)
-    names = _EXAMPLE_SETTINGS | {name for name in own if fields[name].annotation in (str, str | None)}
-    keys = sorted(fields[name].alias or name for name in names)
-    return {key: model.settings.get(key) for key in keys}
 
 
 def _extent(score: Score) -> Any:

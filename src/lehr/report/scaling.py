@@ -1,5 +1,7 @@
 """Scaling laws and their predictions in words. A law that is not pinned down gives no advice."""
 
+from collections.abc import Callable
+
 from lehr.analysis.summary import Estimate, LawFit, NoFit, Optimum, Prediction, ScalingLaw, SizeHoldout
 from lehr.console import short
 from lehr.params.scaled_recipe import HARMLESS_EPOCHS
@@ -83,7 +85,7 @@ def number_lines(fit: LawFit) -> list[str]:
 
 def advice_lines(optimum: Optimum, pinned: bool = True) -> list[str]:
     """Say what to train with a compute budget, what that will score, and how well the best size is known."""
-    budget = f"{short(optimum.times)} times the compute of the largest run"
+    budget = f"{short(optimum.times)} times the compute of the largest run ({optimum.flops:.2g} FLOPs)"
     if not pinned:
         return [f"These runs cannot tell what to train with {budget}."]
     run, sizes, tokens = optimum.run, optimum.parameters, optimum.tokens
@@ -98,7 +100,7 @@ def advice_lines(optimum: Optimum, pinned: bool = True) -> list[str]:
     if optimum.limited_by_text:
         lines.append(_LIMITED)
     else:
-        lines[-1] += f" The best size is between {short(sizes.low)} and {short(sizes.high)}."
+        lines[-1] += f" The best size is {_ends(sizes, short)}, on {_ends(tokens, short)} tokens."
         if run and not sizes.low <= run.parameters <= sizes.high:
             lines.append("No shape in the ladder's proportions is nearer to that.")
     return lines + _repeats(run.epochs if run else None)
@@ -122,5 +124,5 @@ def _repeats(epochs: float | None) -> list[str]:
     return [f"It reads the text {epochs:.3g} times. The law counts every token as new, so the score may be {effect}."]
 
 
-def _ends(loss: Estimate) -> str:
-    return f"{loss.low:.3f} to {loss.high:.3f}"
+def _ends(estimate: Estimate, write: Callable[[float], str] = "{:.3f}".format) -> str:
+    return f"{write(estimate.low)} to {write(estimate.high)}"

@@ -50,9 +50,8 @@ def summarise(stages: Mapping[str, Stage], sections: Mapping[str, str], report: 
     """Return the summary of some stages. `sections` gives each model's section of params.yaml."""
     lineage = Lineage({name: stage.spec for name, stage in stages.items()}, sections)
     for name, config in lineage.configs.items():  # The plan could only estimate the steps of so many epochs.
-        lineage.configs[name] = config.with_steps(
-            stages[f"models/{name}"].facts.get("planned_steps") or config.curve.steps
-        )
+        steps = stages[f"models/{name}"].facts.get("planned_steps") or config.curve.steps
+        lineage.configs[name] = config.with_steps(steps)
     evaluations = {name: stages[f"evals/{name}"] for name in sections}
     scores = {name: Scores.read(stage.folder) for name, stage in evaluations.items() if stage.status == "done"}
     sources = _facts_under("sources/", stages)
