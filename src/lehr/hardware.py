@@ -20,6 +20,7 @@ TRAINING_TOKENS = {"cpu": 4096, "cuda": 1 << 17, "mps": 1 << 14}
 Apple's GPU shares its memory with everything else on the machine."""
 SCORING_TOKENS = {"cpu": 2048, "cuda": 16_384, "mps": 8192}
 """The tokens in a pass that scores a model."""
+_STREAM_FLOATS = 1 << 24  # A block keeps some 30 floats for each one of its residual stream.
 _LOGITS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 28}  # On a CPU, what stays in cache. On a GPU, what fills it.
 
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -39,6 +40,11 @@ class _Device:
 def logit_rows(device_type: str, vocab_size: int) -> int:
     """Return the number of tokens whose logits should exist at one time."""
     return max(256, _LOGITS_AT_ONCE.get(device_type, 1 << 24) // vocab_size)
+
+
+def example_tokens(layers: int, width: int) -> int:
+    """Count the tokens of a fine-tune's pass on a CPU, whose activations take about 2 GB. More would be no faster."""
+    return max(256, _STREAM_FLOATS // (max(1, layers) * width))
 
 
 def cores() -> int:
@@ -138,6 +144,7 @@ def _memory_by_uuid() -> dict[str, int]:
     return {uuid: int(mebibytes) * 2**20 for uuid, mebibytes in rows}
 
 
+@cache
 def _cgroup_limits() -> list[int]:
     """List the memory limits of this process's control group and of those above it, in either version of cgroups."""
     if not _OWN_CGROUPS.exists():

@@ -258,6 +258,7 @@ def test_a_control_groups_limit_counts_as_the_memory(tmp_path, monkeypatch, memb
     (tmp_path / file).write_text("1000000\n")
     monkeypatch.setattr(hardware, "_CGROUPS", tmp_path)
     monkeypatch.setattr(hardware, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(hardware, "_cgroup_limits", hardware._cgroup_limits.__wrapped__)
     assert hardware.memory() == 1_000_000
 
 

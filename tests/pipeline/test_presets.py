@@ -86,10 +86,15 @@ def test_a_published_or_measured_recipe_takes_nothing_from_the_defaults(sandbox,
 
 
 def test_a_trial_keeps_away_from_mirrors_and_finds_the_projects_files(sandbox):
+    (sandbox.root / "chat.jinja").write_text("{{ messages }}")
+    (sandbox.root / "data/pairs.jsonl").rename(sandbox.root.parent / "outside.jsonl")
+    sandbox.set(sft={"tuned": {"from": "small", "pairs": "../outside.jsonl", "chat_template": "chat.jinja"}})
     sandbox.set(runtime={"mirror": "hf://me/real"}, runs={"small": {"runtime": {"trackers": ["wandb"]}}, "twin": {}})
-    trial = check_params(read_yaml(write_trial(sandbox.project) / "params.yaml"))
-    assert (trial.runs["small"].runtime.mirror, trial.runs["small"].runtime.trackers) == (None, [])
-    assert (sandbox.root / ".smoke" / trial.sources["notes"].path).samefile(sandbox.root / "data/notes.jsonl")
+    real, trial = make_plan(sandbox.project), make_plan(Sandbox(write_trial(sandbox.project), fill=False).project)
+    runtime = trial.specs["models/small"].runtime
+    assert (runtime.mirror, runtime.trackers) == (None, []) and not trial.lock.absent
+    assert all(trial.specs[stage].files == real.specs[stage].files for stage in ("sources/notes", "models/tuned"))
+    assert trial.specs["models/tuned"].settings["chat_template"] == "{{ messages }}"
 
 
 def test_only_a_brief_evaluation_takes_one_thread(sandbox):

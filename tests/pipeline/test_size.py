@@ -63,6 +63,7 @@ def test_the_counted_products_are_those_that_torch_counts(each_library):
 
 
 def test_the_real_measurement_gives_a_cost_for_each_kind_of_work():
+    """It is remembered for all the tests that plan on one thread."""
     speed = machine_speed.speed_of(Runtime(threads=1))
     assert len(speed.costs) == len(astuple(Operations())) and min(speed.costs) >= 0 < max(speed.costs)
 
@@ -116,7 +117,7 @@ def test_times_as_people_write_them(text, seconds):
     assert parse_duration(text) == seconds
 
 
-@pytest.mark.parametrize("text", ["10", "", "soon", "5ms", "-3min", "1,5h"])
+@pytest.mark.parametrize("text", ["10", "", "soon", "5ms", "2months", "-3min", "1,5h"])
 def test_what_is_no_time_is_refused(text):
     with pytest.raises(LehrError, match="is not a time such as"):
         parse_duration(text)

@@ -27,14 +27,8 @@ from lehr.pipeline.spec import Artefact
 from lehr.pipeline.store.locks import is_held
 from lehr.pipeline.workload import Workload
 
-_UNITS = {
-    1: "s sec secs second seconds",
-    60: "m min mins minute minutes",
-    3600: "h hr hrs hour hours",
-    86_400: "d day days",
-}
-_SECONDS = {name: seconds for seconds, names in _UNITS.items() for name in names.split()}
-_SPAN = re.compile(r"(\d+(?:\.\d+)?)\s*([a-z]+)[\s,]*")
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}  # By a unit's first letter.
+_SPAN = re.compile(r"(\d+(?:\.\d+)?)\s*(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?)(?![a-z])[\s,]*")
 _SHORTEST_RUN = 20_000  # Tokens.
 _MOST_EPOCHS = 0.8 * MOST_EPOCHS_WITH_DROPOUT  # Of a run.
 _FEWEST_STEPS = 8  # Of a phase or a cooldown.
@@ -48,10 +42,9 @@ _DOWNLOADED_VOCABULARY = 49_152
 def parse_duration(text: str) -> float:
     """Read a time such as 90s, 10min or 1h30m, as seconds."""
     spans = text.strip().lower()
-    parts = [(float(count), unit) for count, unit in _SPAN.findall(spans)]
-    if not parts or _SPAN.sub("", spans) or not all(unit in _SECONDS for _, unit in parts):
+    if not spans or _SPAN.sub("", spans):
         raise LehrError(f"--time: '{text}' is not a time such as 90s, 10min or 1h30m.")
-    return sum(count * _SECONDS[unit] for count, unit in parts)
+    return sum(float(count) * _SECONDS[unit[0]] for count, unit in _SPAN.findall(spans))
 
 
 def best_shape(context: int, text_tokens: float, affordable: Callable[[Shape], int]) -> tuple[Shape, int] | None:
@@ -126,9 +119,9 @@ class Sizer:
             if stage in wanted:
                 wanted |= {need.stage for need in statuses[stage].spec.needs.values()}
         to_run = [stage for stage, status in statuses.items() if stage in wanted and not status.published]
-        if to_run and is_held(project.work / "snakemake.lock"):
-            raise LehrError("snakemake is running in this project. Wait for it, or stop it.")
         if to_run:
+            if is_held(project.work / "snakemake.lock"):
+                raise LehrError("snakemake is running in this project. Wait for it, or stop it.")
             write_plan(project, plan, statuses)
         for stage in to_run:
             run_stage(project, stage)
@@ -156,9 +149,8 @@ class Sizer:
     @property
     def chooses_shape(self) -> bool:
         """Whether the rules for shapes and rates hold for it. Of any other entry, only the length is chosen."""
-        if not isinstance(self.entry, Run):
-            return False
-        return not (self.config.senses or self.entry.model.weights == "ternary" or self.entry.optimizer.rule)
+        run = self.entry
+        return isinstance(run, Run) and not (self.config.senses or run.model.weights == "ternary" or run.optimizer.rule)
 
     def seconds(self, values: auto.Values) -> float:
         """Estimate the time of the entry's stage with these settings."""

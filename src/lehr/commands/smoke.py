@@ -14,10 +14,8 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from lehr.console import say
-from lehr.data.io.files import is_remote
 from lehr.disk import digest, remove
 from lehr.errors import LehrError
-from lehr.evaluate.harness_files import OwnTasks
 from lehr.params.base import Settings
 from lehr.params.data import Source, TokenizerSettings
 from lehr.params.methods import METHODS
@@ -25,12 +23,8 @@ from lehr.params.root import MODEL_SECTIONS, Params
 from lehr.params.training import Run, Training
 from lehr.pipeline.kinds import STAGE_SECTIONS
 from lehr.pipeline.plan.build import make_plan
-from lehr.pipeline.project import Project
+from lehr.pipeline.project import SMOKE, Project
 
-_PATHS = {"path", "validation", "labels", "languages", "parallel", "include_path"}
-_PATHS |= {method.settings.model_fields["pairs"].alias or "pairs" for method in METHODS.values()}
-# These may also be a Hub name or a template, so they count as paths only where such a file exists.
-_PERHAPS_PATHS = {("tokenizers", "from"), ("pretrained", "from"), *((name, "chat_template") for name in METHODS)}
 Values = dict[str, Any]
 _STEPS = 8
 _SEQUENCES = 2  # In a step.
@@ -44,7 +38,7 @@ _FROM_WIDTH = ("heads", "kv_heads", "feed_forward", "expert_width", "codes")
 def write_trial(project: Project) -> Path:
     """Check the real params.yaml, and lay the shrunk project out in .smoke/."""
     plan = make_plan(project)
-    folder = project.root / ".smoke"
+    folder = project.root / SMOKE
     plan.lock.save()
     remove(folder)
     for name in ("profiles", "workflow"):
@@ -52,15 +46,11 @@ def write_trial(project: Project) -> Path:
     for name in ("Snakefile", "sources.lock"):
         shutil.copyfile(project.root / name, folder / name)
     values = shrunk(plan.params)
-    values["plugins"] = [_from_above(file, project.root, surely_path=True) for file in plan.params.plugins]
-    for section in STAGE_SECTIONS:
-        if not isinstance(getattr(plan.params, section), dict):  # It holds settings, and no entries.
-            continue
-        for entry in values[section].values():
-            for key, value in entry.items():
-                if key in _PATHS or (section, key) in _PERHAPS_PATHS:
-                    entry[key] = _from_above(value, project.root, key in _PATHS)
-    _link_task_data(plan.params, project.root, folder)
+    # Data is found through `Project.home`. Plug-ins and templates are code, and their paths start at the trial's root.
+    values["plugins"] = [os.path.join("..", file) for file in plan.params.plugins]
+    for section in METHODS:
+        for name, entry in values[section].items():
+            entry["chat_template"] = plan.specs[f"models/{name}"].settings["chat_template"]
     YAML().dump(values, folder / "params.yaml")
     return folder
 
@@ -73,30 +63,6 @@ def smoke(project: Project) -> None:
     if subprocess.run(command, cwd=folder, env=environment, check=False).returncode:
         raise LehrError("The smoke run failed, as the messages above say. Its settings are in .smoke/params.yaml.")
     say("The smoke run passed, in .smoke/. Its scores mean nothing, and it does not show what fits in memory.")
-
-
-def _link_task_data(params: Params, root: Path, trial: Path) -> None:
-    """The paths inside lm-eval's task files cannot be rewritten, so what they start with is linked into the trial."""
-    for entry in params.evals.values():
-        if entry.include_path is None:
-            continue
-        data_files = OwnTasks(root / Path(entry.include_path).expanduser()).data_files(entry.tasks)
-        paths = [Path(path) for paths in data_files.values() for path in paths if not is_remote(path)]
-        for start in {path.parts[0] for path in paths if not path.is_absolute()} - {".."}:
-            for found in root.glob(start):
-                if not (trial / found.name).exists():
-                    (trial / found.name).symlink_to(found.resolve())
-
-
-def _from_above(value: Any, root: Path, surely_path: bool) -> Any:
-    """Rewrite a path that is relative to the project so that it holds inside .smoke/. Leave other values alone."""
-    if isinstance(value, dict):
-        return {key: _from_above(inner, root, surely_path) for key, inner in value.items()}
-    if not isinstance(value, str) or is_remote(value) or value.startswith(("package://", "file://", "~")):
-        return value
-    if surely_path or os.path.exists(root / value):
-        return os.path.join("..", value)
-    return value
 
 
 def shrunk(params: Params) -> Values:
@@ -141,18 +107,14 @@ def _source(source: Source) -> Values:
     max_bytes = _SOURCE_BYTES
     if source.kind not in ("text", "tokens"):
         max_bytes *= 5  # Media files are large, so the same bytes would hold too few examples.
-    small = _written(source)
-    small["max_bytes"] = min(source.max_bytes or max_bytes, max_bytes)
+    small = _written(source) | {"max_bytes": min(source.max_bytes or max_bytes, max_bytes)}
     if isinstance(source.validation, int):  # It is a size in bytes, which the shrunk source may not reach.
         small["validation"] = 0.1
     return small
 
 
 def _tokenizer(tokenizer: TokenizerSettings) -> Values:
-    small = _written(tokenizer)
-    if tokenizer.train_on:
-        small["vocab_size"] = min(tokenizer.asked_size(), 1024)
-    return small
+    return _written(tokenizer) | ({"vocab_size": min(tokenizer.asked_size(), 1024)} if tokenizer.train_on else {})
 
 
 def _training(entry: Training, context: int) -> Values:
@@ -174,7 +136,7 @@ def _training(entry: Training, context: int) -> Values:
 
 def _context(params: Params, name: str) -> int:
     """Return a model's context length. That of a downloaded one is not known here, so a short one stands in."""
-    entry: Any = next(entry for _, model, entry in params.models() if model == name)
+    entry: Any = params.entry(name)
     if isinstance(entry, Run):
         return entry.model.context
     if name in params.pretrained:

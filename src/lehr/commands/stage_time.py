@@ -158,8 +158,7 @@ def _sample(plan: Plan, spec: Spec, settings: FineTune) -> tuple[float, float, f
         return min(records, most_records), length, 0.5
 
     folder = tokenizer_folder(project, settings.origin, info.tokenizer)
-    reading = [settings.reading().full(), *(spec.settings.get(name) for name in settings.example_keys())]
-    name = digest([spec.kind, spec.files[key], reading, str(folder), bytes_a_token, longest])
+    name = digest([spec.kind, spec.files[key], settings.reading_key(), str(folder), bytes_a_token, longest])
     if name in _samples:
         return _samples[name]
     files = list_files(settings.pairs, project.home)

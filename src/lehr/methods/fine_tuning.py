@@ -17,6 +17,7 @@ from lehr.data.sft.examples import Encoder, Example
 from lehr.data.tokens.tokenizer import Tokenizer, require_embeddings
 from lehr.disk import write_json
 from lehr.errors import LehrError, about
+from lehr.hardware import example_tokens
 from lehr.inference.generate import generate
 from lehr.model.language_model import LanguageModel
 from lehr.model.load_model import load_model
@@ -26,7 +27,7 @@ from lehr.pipeline.context import Context
 from lehr.pipeline.stages.shared.inputs import example_files
 from lehr.pipeline.stages.shared.trainer import Trainer
 from lehr.train.job import Evaluator, Objective
-from lehr.train.loaders.pairs_feed import PairsFeed, cpu_pass_tokens, example_losses, packed_width
+from lehr.train.loaders.pairs_feed import PairsFeed, example_losses, packed_width
 from lehr.train.optim.fine_tuning import require_mamba_kernels
 
 _MAX_TOKENS = 64  # Of a reply for the report.
@@ -100,7 +101,7 @@ class FineTuning(Trainer):
         counts = f"{len(self.training):,} examples, {len(self.held_out):,} held out"
         say(f"{context.spec.name}: {counts}; {feed.steps:,} steps")
         if ranks.device.type == "cpu" and context.runtime.micro_batch == "auto":
-            feed.most = cpu_pass_tokens(model)
+            feed.most = example_tokens(len(model.layers()), model.head_weight().shape[1])
         asks = ranks.leader and not self.is_sharded  # A model that needs sharding fits no one device.
         prompts = [item.sides[0] for item in self.held_out]
         replies = Replies(prompts, settings.replies if asks else 0, self.tokenizer, encoder.stops())

@@ -202,7 +202,7 @@ class StackedProjection:
         """The frozen adapters that earlier fine-tuning left beside ternary weights."""
         if isinstance(bases[0], TernaryLinear):
             self.weights = stacked_weights(bases, dtype)
-            self.absorbed = _stack_adapters([_absorbed_adapter(base) for base in bases], dtype)
+            self.absorbed = _stack_adapters([base.adapter for base in bases], dtype)
         else:
             self.weights = torch.stack([base.weight for base in bases]).to(dtype)
         self.trained = _stack_adapters([_trained_adapter(projection) for projection in projections], dtype)
@@ -224,12 +224,6 @@ class StackedProjection:
         return outputs
 
 
-def _absorbed_adapter(base: TernaryLinear) -> Adapter | None:
-    if base.adapter_down is None or base.adapter_up is None:
-        return None
-    return base.adapter_down, base.adapter_up
-
-
 def _trained_adapter(projection: Any) -> Adapter | None:
     if not isinstance(projection, Adapted):
         return None
@@ -248,12 +242,10 @@ def _stack_adapters(adapters: list[Adapter | None], dtype: torch.dtype) -> Adapt
     rank += -rank % ALIGNMENT
     first_down, first_up = present[0]
     rank_zero_adapter = (first_down.detach()[:0], first_up.detach()[:, :0])
-    downs = []
-    ups = []
+    downs, ups = [], []
     for adapter in adapters:
         down, up = rank_zero_adapter if adapter is None else adapter
-        padding = rank - len(down)
-        if padding > 0:
+        if padding := rank - len(down):
             down = F.pad(down, (0, 0, 0, padding))
             up = F.pad(up, (0, padding))
         downs.append(down)

@@ -274,7 +274,8 @@ def as_floats(model: Transformer) -> Transformer:
     for name, layer in model.named_modules():
         if isinstance(layer, Ternary):
             weight = layer.dense(torch.float32)
-            if isinstance(layer, TernaryLinear) and layer.adapter_up is not None and layer.adapter_down is not None:
-                weight = weight + layer.adapter_up @ layer.adapter_down
+            if isinstance(layer, TernaryLinear) and layer.adapter is not None:
+                down, up = layer.adapter
+                weight = weight + up @ down
             plain.get_parameter(f"{name}.weight").copy_(weight)
     return plain.eval()

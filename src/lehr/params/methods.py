@@ -140,6 +140,10 @@ class FineTune(Tuning, Reading):
         """List the keys that decide which examples it holds out, and which of their tokens count."""
         return [cls.model_fields[name].alias or name for name in cls.EXAMPLE_FIELDS]
 
+    def reading_key(self) -> str:
+        """Return what two entries have in common if they read their files alike, as those of a sweep mostly do."""
+        return self.model_dump_json(include={*Reading.model_fields, *self.EXAMPLE_FIELDS, "max_dropped"})
+
     @property
     def templated(self) -> bool:
         """Whether templates say how a record becomes an example."""

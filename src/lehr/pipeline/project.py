@@ -13,6 +13,7 @@ VERSIONED_BY_GIT = ("summary.json", "metrics.json", "curves.csv", "scaling.csv",
 """The report's small files, which stay out of DVC's cache."""
 MANIFEST = "manifest.json"
 
+SMOKE = ".smoke"
 PACKAGE = Path(__file__).parent.parent
 TEMPLATE = PACKAGE / "template" if (PACKAGE / "template").exists() else PACKAGE.parent.parent
 """The workflow files and the presets. A wheel carries the checkout's own, and an editable install reads them there."""
@@ -35,8 +36,11 @@ class Project:
     def home(self) -> Path:
         """Where relative paths to the user's data start.
 
-        DVC's temporary copy of a project has only what git tracks, so it reads the data of its origin.
+        DVC's temporary copy of a project has only what git tracks, so it reads the data of its origin. So does the
+        trial of `lehr smoke`, which has a store of its own.
         """
+        if self.root.name == SMOKE:
+            return self.root.parent
         origin = self.work.parent
         return origin if self.root.resolve().is_relative_to(origin / ".dvc") else self.root
 

@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from lehr.hardware import SCORING_TOKENS, TRAINING_TOKENS, logit_rows
+from lehr.hardware import SCORING_TOKENS, TRAINING_TOKENS, example_tokens, logit_rows
 from lehr.params.base import Settings
 from lehr.params.model import Profile
 from lehr.params.runtime import Runtime
@@ -21,7 +21,6 @@ _CPU_PROCESS = 400e6  # Python, torch and the allocator's slack.
 _LIBRARY = 200e6  # What importing transformers adds, or torch's compiler, which activation checkpointing does.
 _GPU_PROCESS = 2e9  # On the host, with CUDA's libraries.
 _GPU_CONTEXT = 1e9  # On the GPU, with the libraries' workspaces.
-_EXAMPLES_A_PASS = 2e9  # A fine-tune's pass on a CPU takes examples up to about this much.
 _UNFUSED = 1.15  # transformers fuses neither norms nor gates, so it keeps their intermediate values too.
 
 
@@ -156,8 +155,6 @@ def _training(work: Workload, runtime: Runtime) -> Amount:
     activations = saved_bytes(model, half) + stream
     if runtime.activation_checkpointing:  # Each block's input, and all of the one block that is recomputed.
         activations = (model.layers + 2) * stream + activations / model.layers
-    if work.examples and runtime.micro_batch == "auto":
-        tokens = min(tokens, max(work.length, round(_EXAMPLES_A_PASS / activations)))
     activations *= tokens
 
     table = model.vocab_size * model.width
@@ -223,7 +220,10 @@ def _tokens_a_pass(work: Workload, runtime: Runtime) -> int:
     share = math.ceil(work.sequences / (runtime.processes() * runtime.nodes))
     on_cpu = runtime.accelerator == "cpu"
     if runtime.micro_batch == "auto":
-        sequences = max(1, TRAINING_TOKENS["cpu"] // work.length) if on_cpu else 1
+        most = TRAINING_TOKENS["cpu"]
+        if work.examples:
+            most = min(most, example_tokens(work.model.layers, work.model.width))
+        sequences = max(1, most // work.length) if on_cpu else 1
     elif on_cpu or _sharded(runtime):  # A CPU is not told when memory runs out, and FSDP cannot redo a pass.
         sequences = runtime.micro_batch
     else:

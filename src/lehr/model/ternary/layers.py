@@ -109,10 +109,6 @@ class Ternary(Probed):
             return True
         return getattr(self.unpacked, "stamp", None) == _stamp(self)
 
-    def extra_repr(self) -> str:
-        """Describe the shape, for printing."""
-        return f"{self.shape[0]}, {self.shape[1]}, group={self.group}"
-
 
 def _stamp(layer: Ternary) -> list[tuple[int, int]]:
     """Return a value that changes when the trits or the scales are replaced or written to, as by a step or a load."""
@@ -214,26 +210,29 @@ class TernaryLinear(Ternary, Projection):
         self.register_buffer("adapter_up", None)
         self.register_buffer("adapter_down", None)
 
+    @property
+    def adapter(self) -> tuple[Tensor, Tensor] | None:
+        """The adapters that it has absorbed, as one: down, [rank, inputs], and up, [outputs, rank]."""
+        if self.adapter_down is None or self.adapter_up is None:
+            return None
+        return self.adapter_down, self.adapter_up
+
     def forward(self, inputs: Tensor) -> Tensor:
         """Project the last dimension."""
         dtype = pass_dtype(inputs.device, inputs.dtype)
         rows = inputs.reshape(-1, self.in_features).to(dtype)
         outputs = _Product.apply(rows, self.probe, self)
-        if self.adapter_up is not None and self.adapter_down is not None:
-            low_rank = linear(rows, self.adapter_down)
-            outputs = outputs + linear(low_rank, self.adapter_up)
+        if self.adapter is not None:
+            down, up = self.adapter
+            outputs = outputs + linear(linear(rows, down), up)
         return outputs.view(*inputs.shape[:-1], self.out_features)
 
     @torch.no_grad()
     def absorb(self, up: Tensor, down: Tensor) -> None:
         """Keep an adapter. It joins any earlier ones along the rank, which adds their products."""
-        ups = [up]
-        downs = [down]
-        if self.adapter_up is not None and self.adapter_down is not None:
-            ups.insert(0, self.adapter_up)
-            downs.insert(0, self.adapter_down)
-        self.adapter_up = torch.cat(ups, 1).float()  # [outputs, rank]
-        self.adapter_down = torch.cat(downs).float()  # [rank, inputs]
+        earlier_down, earlier_up = self.adapter or (down[:0], up[:, :0])
+        self.adapter_down = torch.cat([earlier_down, down]).float()
+        self.adapter_up = torch.cat([earlier_up, up], 1).float()
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         # Make room for a saved adapter. Only the rank comes from the file, and the strict load then checks all else.

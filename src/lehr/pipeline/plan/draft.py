@@ -62,6 +62,8 @@ class Plan:
     """Shown by `lehr plan` alone."""
     kept: dict[str, dict[str, Any]] = field(default_factory=dict)
     """By stage, the values that stand in for today's defaults, for the work that an earlier lehr began."""
+    checked: set[tuple[Any, ...]] = field(default_factory=set)
+    """The files whose first examples have been read, and how."""
     on_cluster: Callable[[], bool] = field(default=lambda: False)
     """Whether Snakemake submits the jobs to a cluster. It knows only once it has read the rules."""
 

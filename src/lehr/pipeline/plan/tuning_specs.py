@@ -129,6 +129,10 @@ def _with_template_text(entry: FineTune, key: str, root: Path) -> FineTune:
 
 def _check_first_examples(plan: Plan, path: str, entry: FineTune, max_length: int) -> None:
     """Read the first records, so that what would stop the fine-tune is reported before pretraining, and not after."""
+    check = (method_of(entry).name, path, entry.reading_key(), max_length)
+    if check in plan.checked:
+        return
+    plan.checked.add(check)
     limit = min(entry.limit or _CHECKED_RECORDS, _CHECKED_RECORDS)
     reader = method_of(entry).encoder_class().Reader(entry.model_copy(update={"limit": limit}))
     usable = words_read = 0

@@ -26,7 +26,6 @@ from lehr.train.ranks import Ranks
 _LONGEST_PACKED_ROW = 1024
 _ATTENTION_DOUBLES_COST_AT = 2048  # The length at which attention costs as much as the rest of the model.
 _PADDING_WORTH_A_PASS = 128  # Less padding than this, in tokens, is cheaper than one more forward pass.
-_CPU_STREAM_FLOATS = 1 << 24  # A block keeps some 30 floats for each one of its residual stream.
 _SCORED_AT_ONCE = {"cpu": 4096, "cuda": 32_768, "mps": 8192}  # The tokens in a pass over the validation set.
 
 Row = Sequence[Example]
@@ -133,13 +132,6 @@ def _deal(longest_first: list[Example], row_count: int) -> list[list[Example]]:
 def packed_width(model: LanguageModel) -> int:
     """Return the longest packed row for a model, or 0 if its packed examples would see each other."""
     return min(model.context, _LONGEST_PACKED_ROW) if model.isolates else 0
-
-
-def cpu_pass_tokens(model: LanguageModel) -> int:
-    """Count the tokens whose activations take about 2 GB. A CPU is no faster with more, and may run out of memory."""
-    layers = max(1, len(model.layers()))
-    width = model.head_weight().shape[1]
-    return max(256, _CPU_STREAM_FLOATS // (layers * width))
 
 
 class PairsFeed:
