@@ -6,10 +6,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
-from lehr.errors import LehrError, explaining_disk_errors
+from lehr.errors import exiting_on_errors
 from lehr.pipeline.project import Project
+from lehr.pipeline.runner import run_stage
 
 EXPLAINED = 2
 """The exit status of a stage that has said what went wrong."""
@@ -47,31 +47,21 @@ def _die_after(wait: Callable[[], object]) -> None:
 
 
 def main(stage: str) -> int:
-    """Run a stage, or with `plan`, write the spec files. Returns the exit status."""
+    """Run a stage, or with `plan`, write the spec files. Returns the exit status, or exits with `EXPLAINED`."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         die_with_parent()
     attach_to_launcher()
     try:
-        with explaining_disk_errors():
-            _run(stage)
-    except LehrError as error:
-        with suppress(OSError):  # The log may be on the disk that is full.
-            print(f"error: {error}", file=sys.stderr, flush=True)
-        return EXPLAINED
+        with exiting_on_errors(EXPLAINED):
+            if stage == "plan":
+                from lehr.pipeline.engines import plan_for_dvc  # The smallest stages do without its imports.
+
+                plan_for_dvc(Project.here())
+            else:
+                run_stage(Project.here(), stage)
     except KeyboardInterrupt:
         return 130
     return 0
-
-
-def _run(stage: str) -> None:
-    if stage == "plan":
-        from lehr.pipeline.engines import plan_for_dvc
-
-        plan_for_dvc(Project.here())
-    else:
-        from lehr.pipeline.runner import run_stage
-
-        run_stage(Project.here(), stage)
 
 
 if __name__ == "__main__":

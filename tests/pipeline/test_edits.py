@@ -20,7 +20,7 @@ from lehr.train.step import Stepper
 FAMILY = {
     "cooldowns": {"cool": {"from": "small", "at": 1280, "tokens": 512}},
     "phases": {"more": {"from": "small", "tokens": 1024}},
-    "sft": {"tuned": {"from": "small", "pairs": "data/pairs.jsonl", "batch_examples": 8}},
+    "sft": {"tuned": {"from": "small", "pairs": "data/pairs.jsonl", "batch_examples": 8, "replies": 0}},
 }
 
 
@@ -49,7 +49,9 @@ def steps(monkeypatch):
 
 
 def build_models(sandbox):
-    return sandbox.build(*[stage for stage in sandbox.statuses() if stage.startswith("models/")])
+    return sandbox.build(
+        *[f"models/{name}" for section in ("runs", *FAMILY) for name in sandbox.params.get(section, ())]
+    )
 
 
 @pytest.fixture

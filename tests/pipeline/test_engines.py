@@ -12,6 +12,7 @@ import pytest
 from helpers import Sandbox, stories, write_jsonl
 
 from lehr.errors import LehrError
+from lehr.pipeline.project import Project
 
 pytestmark = pytest.mark.xdist_group("engines")
 
@@ -40,6 +41,13 @@ def by_dvc(tmp_path_factory):
     return built(tmp_path_factory.mktemp("dvc") / "a project", "dvc")
 
 
+def build_into_store(sandbox, folder, **sections):
+    """Give a project's store the results of an edit. An engine then links them in, and imports torch for none."""
+    other = sandbox.copy(folder).set(**sections)
+    other.project = Project(other.root, sandbox.project.work)
+    other.build()
+
+
 def ran(dvc_output):
     return {line.split("'")[1] for line in dvc_output.splitlines() if line.startswith("Running stage")}
 
@@ -58,9 +66,10 @@ def test_both_engines_build_the_same_models(by_snakemake, by_dvc):
 @pytest.mark.slow
 def test_an_experiment_recomputes_one_run_and_can_be_reverted(by_dvc, tmp_path):
     sandbox = by_dvc.copy(tmp_path / "copy")
+    build_into_store(sandbox, tmp_path / "ahead", runs={"other": {"optimizer": {"lr": 3e-3}}})
     before, original = sandbox.builds(), sandbox.weights()
-    sandbox.dvc("exp", "run", "--name", "slower", "-S", "runs.other.optimizer.lr=3e-3")
-    assert sandbox.built_since(before) == {"models/other", "models/tuned", "evals/other", "evals/tuned", "report"}
+    output = sandbox.dvc("exp", "run", "--name", "slower", "-S", "runs.other.optimizer.lr=3e-3")
+    assert ran(output) == {"plan", "pretrain@other", "sft@tuned", "evaluate_run@other", "evaluate_sft@tuned", "report"}
     assert max(row["lr"] for row in sandbox.rows("other")) == pytest.approx(3e-3)
 
     table = sandbox.dvc("exp", "show", "--only-changed", "--md")
@@ -77,7 +86,6 @@ def test_an_experiment_recomputes_one_run_and_can_be_reverted(by_dvc, tmp_path):
     assert '"model": "cooled"' in (sandbox.root / "dvc_plots/index.html").read_text()
 
     sandbox.run("git", "checkout", "--", ".")
-    before = sandbox.builds()
     sandbox.snakemake()
     assert sandbox.weights() == original
     assert sandbox.built_since(before) == set()
@@ -156,11 +164,11 @@ def test_after_dvc_runtime_changes_nothing_and_a_changed_file_changes_its_users(
     assert ran(sandbox.dvc("repro")) == {"plan"}
 
     sandbox.set(runtime={"devices": 1})
-    before = sandbox.builds()
     with (sandbox.root / "data/pairs.jsonl").open("a") as pairs:
         pairs.writelines(json.dumps({"prompt": f"The toad {n}", "completion": " hops."}) + "\n" for n in range(4))
-    sandbox.snakemake()
-    assert sandbox.built_since(before) == {"models/tuned", "evals/tuned", "report"}
+    jobs = sandbox.snakemake("--dry-run", "--quiet", "host")
+    outputs = re.findall(r"output: results/(.*)manifest.json", jobs)
+    assert sorted(outputs) == ["", "evals/tuned/", "models/tuned/"]
 
 
 def kill_while_training(sandbox, command):
@@ -197,13 +205,13 @@ def test_a_run_that_is_killed_under_each_engine_resumes_to_the_same_bits(sandbox
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["snakemake", "dvc"])
-def test_a_diverged_run_is_reported_and_the_others_finish(by_dvc, tmp_path, engine):
+def test_a_diverged_run_is_reported_and_the_others_finish(by_dvc, tmp_path):
     sandbox = by_dvc.copy(tmp_path / "copy").set(runs={"other": {"optimizer": {"lr": 1000}}})
-    output = sandbox.snakemake() if engine == "snakemake" else sandbox.dvc("repro")
-    assert "other DIVERGED" in output
-    statuses = {name: model["status"] for name, model in sandbox.read("summary.json")["models"].items()}
-    assert statuses == {"small": "done", "cooled": "done", "other": "diverged", "tuned": "skipped"}
+    for engine in (sandbox.snakemake, lambda: sandbox.dvc("repro")):
+        assert "other DIVERGED" in engine()
+        statuses = {name: model["status"] for name, model in sandbox.read("summary.json")["models"].items()}
+        assert statuses == {"small": "done", "cooled": "done", "other": "diverged", "tuned": "skipped"}
+        (sandbox.results / "summary.json").unlink()
 
 
 @pytest.mark.parametrize("command", [("snakemake", "--cores", "all"), ("dvc", "repro"), ("lehr", "plan")], ids=str)

@@ -107,7 +107,11 @@ FULL_DISK = """
 import resource, sys
 from lehr.stage import main
 resource.setrlimit(resource.RLIMIT_FSIZE, (1000, resource.RLIM_INFINITY))
-print([main(stage) for stage in sys.argv[1:]])
+for stage in sys.argv[1:]:
+    try:
+        main(stage)
+    except SystemExit as end:
+        print(f"exit status {end.code}")
 """
 
 
@@ -132,5 +136,5 @@ def test_a_full_disk_is_a_plain_message_in_every_stage(sandbox):
     sandbox.statuses()
     printed = sandbox.run(sys.executable, "-c", FULL_DISK, *stages, PYTHONDONTWRITEBYTECODE="1")
     assert "Traceback" not in printed
-    assert printed.endswith(f"{[2] * len(stages)}\n")
+    assert printed.count("exit status 2") == len(stages)
     assert printed.count("Make room") == len(stages)

@@ -9,7 +9,6 @@ from helpers import REPOSITORY, SOURCE, Sandbox
 
 from lehr.commands.init import init_project
 from lehr.commands.smoke import write_trial
-from lehr.params.methods import METHODS
 from lehr.params.root import Params
 from lehr.pipeline.kinds import KINDS, RULES, STAGE_SECTIONS
 from lehr.pipeline.plan.build import make_plan
@@ -46,7 +45,7 @@ def kinds_and_rules(plan):
 
 def test_each_kind_has_a_module_and_each_module_a_kind():
     modules = {f"lehr.pipeline.stages.{file.stem}" for file in SOURCE.glob("lehr/pipeline/stages/[a-z]*.py")}
-    assert modules == {kind.module for kind in KINDS.values() if kind.name not in METHODS}
+    assert modules == {kind.module for kind in KINDS.values() if not kind.own_module}
     assert all(callable(importlib.import_module(kind.module).run) for kind in KINDS.values())
 
 

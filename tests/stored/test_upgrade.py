@@ -55,25 +55,24 @@ def workflow_files(root):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("project", "engines", "wrong"),
-    [
-        ("released", ("dvc", "snakemake"), set()),
-        ("released_later", ("snakemake", "dvc"), {"misread", "stopped", "stopped-tune"}),
-    ],
+    ("project", "engines", "half_trained"),
+    [("released", ("dvc", "snakemake"), set()), ("released_later", ("snakemake", "dvc"), {"stopped"})],
 )
-def test_the_released_copies_run_under_both_engines_and_retrain_only_what_is_wrong(request, project, engines, wrong):
+def test_the_released_copies_run_under_both_engines_and_retrain_nothing(request, project, engines, half_trained):
     released = request.getfixturevalue(project)
+    # Each further model would cost the engines an import of torch. test_migrations.py has what becomes of them all.
+    released.params["runs"] = {name: released.params["runs"][name] for name in ("plain", *half_trained)}
+    released.set(**dict.fromkeys(("cooldowns", "phases", "pretrained", "sft", "dpo", "exports")))
     weights, copies = released.weights(), workflow_files(released.root)
     run = {"snakemake": released.snakemake, "dvc": lambda: released.dvc("repro")}
     for engine in engines:  # Each has a new model to train.
         released.set(cooldowns={f"by-{engine}": {"from": "plain", "tokens": 2048}})
         run[engine]()
         assert f"by-{engine}" in released.read("summary.json")["models"]
-    to_train = {"by-snakemake", "by-dvc", *wrong}
+    to_train = {"by-snakemake", "by-dvc", *half_trained}
     assert {name for name, each in released.weights().items() if each != weights.get(name)} == to_train
-    built_by = {name: released.read(f"models/{name}/manifest.json")["versions"]["lehr"] for name in released.weights()}
-    assert {name for name, version in built_by.items() if version == lehr.__version__} == to_train
-    assert released.read("summary.json")["models"].keys() == built_by.keys()
+    assert released.read("models/plain/manifest.json")["versions"]["lehr"] != lehr.__version__
+    assert released.read("summary.json")["models"].keys() == {"plain", *to_train}
     assert workflow_files(released.root) == copies
 
     before = released.builds()

@@ -26,7 +26,7 @@ onsuccess:
     plan.conclude()
 
 
-# Each row of the table in lehr/pipeline/kinds.py gives one rule, in one of these two forms.
+# Each row of RULES, in lehr/pipeline/kinds.py, gives one rule, in one of these two forms.
 for row in RULES.values():
     if row.takes == "torchrun":
 

@@ -7,14 +7,13 @@ A command imports what it calls only when it runs, so that `lehr --help` does no
 is its help text.
 """
 
-import sys
 from typing import Annotated
 
 import typer
 
 import lehr
 from lehr.cli import data_commands, model_commands, project_commands, result_commands
-from lehr.errors import LehrError, explaining_disk_errors
+from lehr.errors import exiting_on_errors
 
 app = typer.Typer(
     help="From your text to a trained, fine-tuned, measured and exported language model.",
@@ -44,8 +43,5 @@ def _options(
 
 def main() -> None:
     """Run a command. An error that the user can fix comes without a traceback."""
-    try:
-        with explaining_disk_errors():
-            app()
-    except LehrError as error:
-        sys.exit(f"error: {error}")
+    with exiting_on_errors():
+        app()

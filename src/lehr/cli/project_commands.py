@@ -110,7 +110,7 @@ def gpu_check(
 ) -> None:
     """Check a GPU against the CPU, train a real model on it, and time the presets. It needs no project or network."""
     from lehr.commands.gpu_check.command import run
-    from lehr.commands.gpu_check.protocol import Options
+    from lehr.commands.gpu_check.processes import Options
 
     parts = () if only is None else tuple(part.strip() for part in only.split(","))
     options = Options(

@@ -7,7 +7,7 @@ output before it runs the rule, so all they do is link the file in again from th
 import sys
 
 from lehr.disk import link
-from lehr.errors import LehrError, nearest
+from lehr.errors import LehrError, exiting_on_errors, nearest
 from lehr.pipeline.project import Project
 from lehr.pipeline.spec import Artefact
 from lehr.pipeline.store.entries import stored_copy
@@ -31,7 +31,5 @@ def relink(project: Project, stage: str, name: str) -> None:
 
 
 if __name__ == "__main__":
-    try:
+    with exiting_on_errors():
         relink(Project.here(), sys.argv[1], sys.argv[2])
-    except LehrError as error:
-        sys.exit(f"error: {error}")

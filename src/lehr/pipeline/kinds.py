@@ -21,11 +21,13 @@ class StageKind(NamedTuple):
     """The folder under results/ that holds its stages. The report's files lie in results/ itself."""
     trains: bool = False
     """Whether it runs the training loop. Such work can resume, and `lehr gc` asks before it deletes any."""
+    own_module: str = ""
+    """Its `module`, where that is not the one of its name in `stages/`."""
 
     @property
     def module(self) -> str:
         """The module whose `run(context)` does the work."""
-        return METHODS[self.name].module if self.name in METHODS else f"lehr.pipeline.stages.{self.name}"
+        return self.own_module or f"lehr.pipeline.stages.{self.name}"
 
 
 class Rule(NamedTuple):
@@ -68,11 +70,11 @@ _KINDS = (
     StageKind("tokenizer", 1, "tokenizers"),
     StageKind("audit", 1, "audits"),
     StageKind("shards", 1, "shards"),
-    StageKind("captions", 1, "shards"),
-    StageKind("codec", 1, "codecs"),
+    StageKind("captions", 1, "shards", own_module="lehr.pipeline.stages.media"),
+    StageKind("codec", 1, "codecs", own_module="lehr.pipeline.stages.media"),
     StageKind("pretrain", 1, "models", trains=True),
     StageKind("pretrained", 2, "models"),
-    *(StageKind(name, method.revision, "models", trains=True) for name, method in METHODS.items()),
+    *(StageKind(name, row.revision, "models", trains=True, own_module=row.module) for name, row in METHODS.items()),
     StageKind("evaluate", 3, "evals"),
     StageKind("export", 2, "exports"),
     StageKind("report", 4, None),

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from lehr.errors import LehrError, explaining_disk_errors
+from lehr.errors import exiting_on_errors
 from lehr.pipeline.project import Project
 from lehr.pipeline.runner import context_of
 from lehr.pipeline.stages import shards
@@ -42,8 +42,5 @@ def run_job(project: Project, stage: str, job: int, jobs: int) -> None:
 
 
 if __name__ == "__main__":
-    try:
-        with explaining_disk_errors():
-            run_job(Project.here(), sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
-    except LehrError as error:
-        sys.exit(f"error: {error}")
+    with exiting_on_errors():
+        run_job(Project.here(), sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from lehr.console import say
 from lehr.errors import LehrError, explaining_disk_errors
@@ -61,9 +61,9 @@ class Workflow:
 
     def claim(self) -> None:
         """Stop if another Snakemake is at work here, and say what will not fit. A dry run does not call this."""
-        if self.lock is None:
-            _stop("another snakemake is running in this project. Wait for it, or stop it.")
         with _stopping_on_errors():
+            if self.lock is None:
+                raise LehrError("another snakemake is running in this project. Wait for it, or stop it.")
             tell_memory(self.standings, self.plan.on_cluster())
             for stage, status in self.standings.items():
                 if self._is_idle(stage) and not status.published:
@@ -129,7 +129,11 @@ class Workflow:
         """Stop if a project's copy of the rules lacks one. Snakemake would take that rule's stale results for fresh."""
         if self._without_rule:
             rule, stage = self._without_rule.popitem()
-            _stop(f"params.yaml needs the stage {stage}, and the Snakefile has no rule `{rule}`. {UPDATE_ADVICE}")
+            with _stopping_on_errors():
+                raise LehrError(
+                    f"params.yaml needs the stage {stage}, and the Snakefile has no rule `{rule}`. {UPDATE_ADVICE} "
+                    f"lehr's own rules are in {PACKAGED_RULES}."
+                )
 
     def _manifests(self, stages: Iterable[str]) -> list[str]:
         folders = [self.project.folder(stage) for stage in dict.fromkeys(stages) if not self._is_idle(stage)]
@@ -158,9 +162,5 @@ def _stopping_on_errors() -> Iterator[None]:
         with explaining_disk_errors():
             yield
     except LehrError as error:
-        _stop(str(error))
-
-
-def _stop(message: str) -> NoReturn:
-    say(f"error: {message}")
-    os._exit(1)  # Snakemake would print a traceback for any exception, SystemExit included.
+        say(f"error: {error}")
+        os._exit(1)  # Snakemake would print a traceback for any exception, SystemExit included.

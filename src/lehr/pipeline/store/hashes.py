@@ -65,12 +65,12 @@ def code_hashes(modules: Iterable[str], cache_file: Path) -> dict[str, str]:
 
 def _module(module: str, scan: Callable[[Path], Any]) -> tuple[dict[str, str], list[str]]:
     """The hashes of a module's files, and its imports. A package or a name within a module has neither."""
-    file = PACKAGE.parent / f"{module.replace('.', '/')}.py"
-    if module in _PLUMBING or not file.exists():
+    stem = f"{PACKAGE.parent}/{module.replace('.', '/')}"  # A plan asks for a thousand names, and `Path` is slow.
+    if module in _PLUMBING or not os.path.exists(f"{stem}.py"):
         return {}, []
-    checksum, imports = scan(file)
+    checksum, imports = scan(Path(f"{stem}.py"))
     # A page's template is code too: it lies in a folder with its module's name and `_files`.
-    assets = file.with_name(f"{file.stem}_files").glob("*")
+    assets = Path(f"{stem}_files").glob("*")
     return {module: checksum} | {f"{module}/{asset.name}": scan(asset)[0] for asset in assets}, imports
 
 

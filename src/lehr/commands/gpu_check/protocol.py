@@ -1,2 +1,0 @@
-# FORWARD
-from lehr.commands.gpu_check.processes import Options as Options
