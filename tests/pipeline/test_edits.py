@@ -180,6 +180,14 @@ def test_reasons_are_in_the_keys_of_params_yaml(trained):
         assert small(trained.set(runs={"small": edit})).why == f"{key} changed"
 
 
+def test_a_phases_reasons_are_in_its_keys_too(trained):
+    phase = {"from": "small", "method": "lora", "epochs": 0.1}
+    trained.set(phases={"more": phase}).build("models/more")
+    for key, value in (("epochs", 0.2), ("rank", 2)):
+        trained.params["phases"] = {"more": phase | {key: value}}
+        assert trained.set().statuses()["models/more"].why == f"{key} changed"
+
+
 def test_a_restart_is_announced_by_the_plan_and_by_the_stage(trained, capsys):
     trained.set(tokenizers={"bpe": {"vocab_size": 300}})
     assert small(trained).restart == (

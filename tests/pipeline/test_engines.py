@@ -207,8 +207,9 @@ def test_a_run_that_is_killed_under_each_engine_resumes_to_the_same_bits(sandbox
 @pytest.mark.slow
 def test_a_diverged_run_is_reported_and_the_others_finish(by_dvc, tmp_path):
     sandbox = by_dvc.copy(tmp_path / "copy").set(runs={"other": {"optimizer": {"lr": 1000}}})
-    for engine in (sandbox.snakemake, lambda: sandbox.dvc("repro")):
-        assert "other DIVERGED" in engine()
+    # The first engine trains it, and the second finds it in the store.
+    for command, warning in (("snakemake --cores all", "other DIVERGED"), ("dvc repro", "models/other diverged")):
+        assert warning in sandbox.run(*command.split())
         statuses = {name: model["status"] for name, model in sandbox.read("summary.json")["models"].items()}
         assert statuses == {"small": "done", "cooled": "done", "other": "diverged", "tuned": "skipped"}
         (sandbox.results / "summary.json").unlink()

@@ -19,6 +19,10 @@ _WRITTEN_AS = {
     "curve.steps": "tokens",
     "curve.warmup": "schedule.warmup",
     "curve.decays": "schedule",
+    "length.epochs": "epochs",
+    "length.schedule": "schedule",
+    "lora.embeddings": "adapt_embeddings",
+    **{f"lora.{key}": key for key in ("rank", "alpha", "dropout", "targets")},
     "marks.branches": "branch_points",
     "marks.checkpoints": "checkpoint_every",
     "marks.snapshots": "snapshot_every",
@@ -28,6 +32,8 @@ _WRITTEN_AS = {
 _IN_STEPS = {"schedule", "schedule.warmup", "branch_points", "short_context"}
 # An edit to a key moves these too. They are not named beside it, since the user need not have touched them.
 _FOLLOWERS = {
+    "epochs": {"tokens", *_IN_STEPS},
+    "rank": {"alpha"},
     "model.context": {"context", "batch_tokens"},
     "context": {"batch_tokens"},
     "batch_tokens": {*_IN_STEPS, "tokens", "at", "checkpoint_every", "snapshot_every", "eval_every"},

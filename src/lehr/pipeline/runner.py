@@ -79,11 +79,6 @@ def context_of(project: Project, stage: str) -> Context:
     return Context(project, spec, _artefacts(folders), launch)
 
 
-def locate(project: Project, stage: str) -> tuple[Context, None]:  # MOVED
-    """Stands in for `context_of`."""
-    return context_of(project, stage), None
-
-
 def _read_launch(project: Project, stage: str) -> dict[str, Any]:
     launch = read_json(project.launch_file(stage)) if project.launch_file(stage).exists() else {}
     if "module" not in launch:

@@ -70,11 +70,11 @@ class Lock:
         """
         name = masked_url(name)
         if name not in self.new and name not in self._outages:
-            try:
-                with about(f"params.yaml: {key}"):
+            with about(f"params.yaml: {key}"):
+                try:
                     self.new[name] = self.old[name] if name in self.old else resolve()
-            except ConnectionError as error:
-                self._outages[name] = f"{name} is not in sources.lock yet, and cannot be reached: {error}"
+                except ConnectionError as error:
+                    self._outages[name] = f"{name} is not in sources.lock yet, and cannot be reached: {error}"
         if name in self._outages:
             self.unresolved[key] = self._outages[name]
         return self.new.get(name)
