@@ -71,6 +71,8 @@ def test_a_stored_fine_tune_gives_the_system_message_of_its_manifest(tmp_path):
     (tmp_path / "chat_template.jinja").write_text(CHATML)
     (tmp_path / "manifest.json").write_text(json.dumps({"spec": {"settings": {"system": SYSTEM}}}))
     assert Chat(tokenizer, own_template(tokenizer)).write(QUESTION, ask=True) == prompt(SYSTEM)
+    (tmp_path / "manifest.json").write_text('["the files of another program"]')
+    assert own_template(tokenizer) == CHATML
 
 
 @pytest.mark.parametrize("source", [CHATML, HEADINGS, "\n" + CHATML, TEMPLATES["parts"], TEMPLATES["thinks"]])

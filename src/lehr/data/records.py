@@ -113,6 +113,17 @@ class Record:
         return container[alike[0]] if alike else _ABSENT
 
 
+def fields_in(template: str) -> list[str]:
+    """Return the names between a template's braces."""
+    return [name for name in _PLACEHOLDER.findall(template) if name]
+
+
+def only_names_a_field(template: str) -> bool:
+    """Whether a template has no words of its own."""
+    names = fields_in(template)
+    return len(names) == 1 and template == f"{{{names[0]}}}"
+
+
 def as_text(value: Any) -> str:
     """Return a value as a template writes it. Null, and the NaN that pandas has in its place, are empty."""
     if isinstance(value, dict | list | bool):

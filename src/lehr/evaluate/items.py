@@ -14,9 +14,8 @@ from typing import Any, TypeVar
 from lehr.data.io.files import File
 from lehr.data.io.formats import format_of
 from lehr.data.io.text_stream import BadRow
-from lehr.data.records import Reader, Record, as_text, read_lines
+from lehr.data.records import Reader, Record, as_text, fields_in, only_names_a_field, read_lines
 from lehr.data.sft.messages import Unusable, parse_cell
-from lehr.data.sft.shapes import fields_in, only_names_a_field
 from lehr.errors import LehrError
 from lehr.params.data import Reading
 from lehr.params.results import Eval

@@ -175,6 +175,3 @@ def _length(example: Example) -> int:
 
 def _data_uri(media_type: str, content: bytes) -> str:
     return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
-
-
-from lehr.evaluate.media_scores import MediaScorer as HeldOut  # noqa: E402, F401 MOVED

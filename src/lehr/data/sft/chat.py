@@ -12,6 +12,7 @@ from lehr.data.sft.messages import Message, read_message, read_tools
 from lehr.data.sft.span_tokenizer import SpanTokenizer, any_of, special_tokens
 from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.disk import read_json, write_text
+from lehr.migrations.older_values import stored_system
 
 TEMPLATE_FILE = "chat_template.jinja"
 ADD_BOS = "lehr_add_bos"
@@ -29,11 +30,7 @@ def own_template(tokenizer: Tokenizer) -> str | None:
         source = next((named["template"] for named in source if named["name"] == "default"), None)
     if source is None or source == PLAIN:
         return None
-    manifest = tokenizer.folder / "manifest.json"
-    if manifest.exists() and not default_system(source):  # A stored fine-tune may have its `system` only here.
-        system = read_json(manifest).get("spec", {}).get("settings", {}).get("system")
-        return with_default_system(tokenizer, source, system)
-    return source
+    return source if default_system(source) else with_default_system(tokenizer, source, stored_system(tokenizer.folder))
 
 
 def with_default_system(tokenizer: Tokenizer, source: str, system: str | None) -> str:

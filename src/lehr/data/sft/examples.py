@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import numpy as np
 
 from lehr.data.io.files import File
+from lehr.data.records import only_names_a_field
 from lehr.data.sft.chat import (
     ADD_BOS,
     Chat,
@@ -26,7 +27,7 @@ from lehr.data.sft.chat import (
 from lehr.data.sft.labels import Labelled, label
 from lehr.data.sft.messages import Conversation, Unusable
 from lehr.data.sft.samples import Sample, SampleReader, Seen, held_out
-from lehr.data.sft.shapes import ExampleReader, only_names_a_field
+from lehr.data.sft.shapes import ExampleReader
 from lehr.data.sft.span_tokenizer import SpanTokenizer, decoded_runs
 from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.disk import write_json

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from lehr.data.records import Record
+from lehr.data.records import Record, fields_in
 from lehr.data.sft.chat import adds_bos
 from lehr.data.sft.examples import Encoder, Example
 from lehr.data.sft.labels import Labelled
@@ -26,7 +26,6 @@ from lehr.data.sft.shapes import (
     PROMPT_FIELDS,
     after_context,
     earlier_turns,
-    fields_in,
     instruction_turns,
     messages_in,
     needs_chat,

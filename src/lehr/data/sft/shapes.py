@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
-from lehr.data.records import Record, as_text
+from lehr.data.records import Record, as_text, fields_in, only_names_a_field
 from lehr.data.sft.messages import (
     Conversation,
     Message,
@@ -32,7 +32,6 @@ PROMPT_FIELDS = ("prompt", "instruction", "question", *INPUT_FIELDS, "passage", 
 REPLY_FIELDS = ("chosen", "completion", "output", "response", "answer")
 _REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
 _VERDICT_FIELDS = ("label", "kto_tag")  # Unpaired preference data says here whether the completion is a good one.
-_PLACEHOLDER = re.compile(r"\{\{|\{([^{}\"\n]+)\}")
 _STARTS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["']""")
 
 
@@ -155,17 +154,6 @@ def wanted_fields(settings: FineTune, chat_field: str | None = None) -> list[str
     if settings.templated:
         return [*named, *INPUT_FIELDS] if "instruction" in named else named
     return [*named, *filter(None, [chat_field]), *CHAT_FIELDS, "instruction", "output"]
-
-
-def fields_in(template: str) -> list[str]:
-    """Return the names between a template's braces."""
-    return [name for name in _PLACEHOLDER.findall(template) if name]
-
-
-def only_names_a_field(template: str) -> bool:
-    """Whether a template has no words of its own."""
-    names = fields_in(template)
-    return len(names) == 1 and template == f"{{{names[0]}}}"
 
 
 def prompt_text(record: Record, template: str, settings: FineTune) -> str:

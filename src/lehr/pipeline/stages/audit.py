@@ -7,6 +7,7 @@ import numpy as np
 
 from lehr.data.corpus.parts import documents
 from lehr.data.io.text_stream import take
+from lehr.data.records import read_lines
 from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.disk import write_json
 from lehr.errors import LehrError
@@ -35,7 +36,7 @@ def _parity(context: Context, tokenizer: Tokenizer) -> dict[str, float]:
     key = f"tokenizers.{context.spec.name}.parallel"
     by_language = {}
     for language, path in context.settings["parallel"].items():
-        lines = list(inputs.lines(context, f"{key}.{language}", path))
+        lines = list(read_lines(inputs.files(context, f"{key}.{language}", path)))
         while lines and not lines[-1].strip():  # Blank lines at the end of a file are no sentences.
             lines.pop()
         by_language[language] = lines

@@ -9,12 +9,11 @@ from lehr.data.io.files import File, is_remote, list_files, without
 from lehr.data.io.formats import is_archive
 from lehr.data.io.network import retrying
 from lehr.data.pieces import Pieces
-from lehr.data.records import read_lines
 from lehr.data.tokens.shards import open_shards, read_listing
 from lehr.data.tokens.stream import Windows
 from lehr.disk import read_json
 from lehr.errors import LehrError, about
-from lehr.params.data import Reading, Source
+from lehr.params.data import Source
 from lehr.params.methods import FineTune
 from lehr.params.training import TrainingConfig
 from lehr.pipeline.context import Context
@@ -70,11 +69,6 @@ def source_files(context: Context, source: Source, dropped: Counter[str]) -> tup
             warn(f"params.yaml: {key}.exclude: '{pattern}' matches no file. Patterns are for the names below `path`.")
     dropped["excluded file"] += len(listed) - len(kept)
     return kept, validation_files
-
-
-def lines(context: Context, key: str, path: str, options: Reading | None = None) -> Iterator[str]:
-    """Read the lines of the files pinned under `key`, blank ones included."""
-    return read_lines(files(context, key, path), options)
 
 
 def pieces(context: Context) -> Pieces:
