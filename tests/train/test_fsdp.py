@@ -2,6 +2,8 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 from train.harness import on_ranks, outcomes
 from train.tiny import MUON, assert_same, make_job, run, run_on, saved, scorer
 from tuning_helpers import with_base
@@ -12,6 +14,7 @@ from lehr.model.language_model import LanguageModel
 from lehr.params.runtime import Runtime
 from lehr.pipeline.runner import context_of
 from lehr.train.ranks import Ranks
+from lehr.train.sharded import copy_rows, gather_on_leader, local
 from lehr.train.step import Stepper
 
 JOB = {"steps": 6, "decay": 2, "optimizer": MUON | {"clip": 0.5}, "marks": {"evals": [(2, None)]}}
@@ -53,6 +56,19 @@ def test_a_sharded_resume_gives_the_same_bits(tmp_path):
 def test_experts_under_adamw_with_a_rank_that_has_no_sequence(tmp_path):
     job = JOB | {"optimizer": None, "sequences": 1, "shape": {"experts": 4}}
     assert_alike(on_ranks(2, run_on, tmp_path / "two", job, **FSDP)[0], alone(tmp_path / "one", job))
+
+
+def rows_after_a_round_trip(ranks):
+    """Four rows on three ranks leave the last with none."""
+    whole = torch.arange(8.0).view(4, 2)
+    sharded = distribute_tensor(torch.zeros(4, 2), init_device_mesh("cpu", (ranks.size,)), [Shard(0)])
+    copy_rows(whole, sharded)
+    gathered = gather_on_leader({"weight": sharded})["weight"]
+    return len(local(sharded)), ranks.leader and torch.equal(gathered, whole)
+
+
+def test_a_rank_may_hold_no_row_of_a_checkpoints_tensor():
+    assert on_ranks(3, rows_after_a_round_trip) == [(2, True), (2, False), (0, False)]
 
 
 def held(ranks):

@@ -1,16 +1,13 @@
 """Distributed data parallelism (DDP): every rank holds the whole model, and takes its share of each batch."""
 
 import warnings
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lehr.model.language_model import Batch, LanguageModel
-from lehr.train.checkpoint.on_disk import Tensors
 from lehr.train.job import Job, Objective
 from lehr.train.ranks import Ranks
 
@@ -53,7 +50,7 @@ class DataParallel:
             self.module = DistributedDataParallel(self.module, broadcast_buffers=False, find_unused_parameters=True)
         self.reduces_in_last_pass = True
 
-    def forward(self, batch: Batch) -> tuple[Tensor, Tensors]:
+    def forward(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         """Run the job's objective on a micro-batch."""
         return self.module(batch)
 
@@ -73,13 +70,6 @@ class DataParallel:
         """Return the context in which the ranks may run different numbers of forward passes."""
         return nullcontext()
 
-    def collect(self, parts: list[Tensors], scratch: Path) -> Callable[[], list[Tensors]]:
-        """Every rank calls this to save a checkpoint. The leader then calls the result, for the whole tensors.
-
-        `scratch` is a folder that all ranks share. If any of them cannot write there, the result raises OSError.
-        """
-        return lambda: parts
-
 
 class _WithObjective(nn.Module):
     """DDP averages the gradients of only those parameters that are used within its module's `forward`."""
@@ -88,5 +78,5 @@ class _WithObjective(nn.Module):
         super().__init__()
         self.model, self.objective = model, objective
 
-    def forward(self, batch: Batch) -> tuple[Tensor, Tensors]:
+    def forward(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         return self.objective(self.model, batch)

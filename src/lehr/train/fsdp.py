@@ -1,25 +1,22 @@
 """FSDP2, for a model whose weights, gradients and optimiser state outgrow one device."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
 from lehr.errors import LehrError
 from lehr.model.language_model import Batch, LanguageModel
-from lehr.train.checkpoint.on_disk import Tensors
 from lehr.train.ddp import DataParallel
 from lehr.train.job import cross_entropy
 from lehr.train.ranks import Ranks
-from lehr.train.sharded import is_sharded, join_shards, write_shard
+from lehr.train.sharded import is_sharded
 
 
 class FullySharded(DataParallel):
@@ -47,7 +44,7 @@ class FullySharded(DataParallel):
         self.model.run_objective = partial(self.job.objective, self.model)
         register_fsdp_forward_method(self.model, "run_objective")
 
-    def forward(self, batch: Batch) -> tuple[Tensor, Tensors]:
+    def forward(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         """Run the objective."""
         if self.job.objective is cross_entropy:  # It calls only `forward`, and a second gathering would be wasted.
             return cross_entropy(self.model, batch)
@@ -61,23 +58,6 @@ class FullySharded(DataParallel):
     def scoring(self) -> AbstractContextManager[object]:
         """Make the ranks that finish early run idle passes."""
         return in_lockstep(self.model, self.ranks)
-
-    def collect(self, parts: list[Tensors], scratch: Path) -> Callable[[], list[Tensors]]:
-        """Each rank writes its rows into `scratch`, and the leader joins them. No GPU ever holds a whole copy."""
-        failure = None
-        try:
-            for index, tensors in enumerate(parts):
-                write_shard(tensors, scratch / str(index), self.ranks.rank)
-        except (OSError, SafetensorError) as error:
-            failure = str(error)
-        failures = [message for message in self.ranks.gather(failure) if message]
-
-        def join() -> list[Tensors]:
-            if failures:
-                raise OSError(failures[0])
-            return [join_shards(tensors, scratch / str(index)) for index, tensors in enumerate(parts)]
-
-        return join
 
 
 def sharded_copy(model: LanguageModel, ranks: Ranks, dtype: torch.dtype) -> LanguageModel:

@@ -3,7 +3,6 @@
 import math
 import os
 import signal
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +24,7 @@ from lehr.train.checkpoint.timeline import Timeline
 from lehr.train.job import Job
 from lehr.train.log import REMEDY, Row, TrainingLog
 from lehr.train.ranks import Ranks
+from lehr.train.sharded import gather_on_leader
 from lehr.train.step import Stepper
 from lehr.train.trackers import Trackers
 
@@ -219,9 +219,11 @@ class Loop:
         memory, which a free GPU's machine lacks. Uploads to a mirror, the slow part, do run in the background.
         """
         started = time.perf_counter()
-        tensors = self.stepper.collect(full, self.checkpointer.shards)
-        dropped = sorted(self.stepper.dropped)
-        self.ranks.lead(lambda: self.checkpointer.save(self.step, tensors, self._best_steps(), needed, dropped=dropped))
+        weights = gather_on_leader(self.stepper.weights())
+        state = gather_on_leader(self.stepper.state()) if full else None
+        self.stepper.dropped = set().union(*self.ranks.gather(self.stepper.dropped))
+        save = partial(self.checkpointer.save, dropped=sorted(self.stepper.dropped))
+        self.ranks.lead(lambda: save(self.step, weights, state, self._best_steps(), needed))
         self.checkpoint_seconds += time.perf_counter() - started
 
     def _skip_ahead(self) -> None:
@@ -344,10 +346,7 @@ class Loop:
         def request_stop(number: int, frame: object) -> None:
             self.stopping = True
 
-        old_handlers = {}
-        if threading.current_thread() is threading.main_thread():  # No other thread may set a handler.
-            for number in (signal.SIGTERM, signal.SIGINT):
-                old_handlers[number] = signal.signal(number, request_stop)
+        old_handlers = {number: signal.signal(number, request_stop) for number in (signal.SIGTERM, signal.SIGINT)}
         try:
             yield
         finally:

@@ -1,10 +1,7 @@
 """Tensors and work that are spread over the ranks. Nothing here imports FSDP, which takes seconds."""
 
 import math
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -31,6 +28,29 @@ def rows_of(parameter: Any, rows: Tensor) -> Tensor:
     shape = torch.Size((len(parameter), columns))
     dtensor = type(parameter)
     return dtensor.from_local(rows, parameter.device_mesh, parameter.placements, shape=shape, stride=(columns, 1))
+
+
+def copy_rows(whole: Tensor, target: Tensor) -> None:
+    """Copy a whole tensor into one of its shape or, if that is sharded, only this rank's rows."""
+    if is_sharded(target):
+        rows_per_rank = math.ceil(len(whole) / dist.get_world_size())
+        start = rows_per_rank * dist.get_rank()
+        whole = whole[start : start + rows_per_rank]  # The last ranks may get fewer, or none.
+    local(target).copy_(whole)
+
+
+def gather_on_leader(tensors: dict[str, Any]) -> dict[str, Tensor]:
+    """Give the first rank each sharded tensor whole, in its host's memory. Every rank must call this.
+
+    They go one at a time, so that no GPU holds a whole copy of more than one.
+    """
+    gathered = dict(tensors)
+    for name, tensor in tensors.items():
+        if is_sharded(tensor):
+            whole = tensor.full_tensor()
+            if dist.get_rank() == 0:
+                gathered[name] = whole.cpu()
+    return gathered
 
 
 def split_between_ranks(action: Callable[[Tensor], Tensor], stack: Tensor, dtype: torch.dtype) -> Tensor:
@@ -84,50 +104,3 @@ def _all_to_all(sent: Tensor) -> Tensor:
     received = torch.empty_like(sent)
     dist.all_to_all_single(received, sent)
     return received
-
-
-@contextmanager
-def _checkpointing_alone() -> Iterator[Any]:
-    """Give torch's checkpointing for a `no_dist` call: hide its warning, and raise the error behind its own.
-
-    With `no_dist`, each rank plans for itself. Planning together would send pickles between the ranks.
-    """
-    import torch.distributed.checkpoint as dcp
-
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            yield dcp
-    except dcp.CheckpointException as error:
-        cause, _traceback = next(iter(error.failures.values()))
-        raise cause from None
-
-
-def write_shard(tensors: dict[str, Tensor], scratch: Path, rank: int) -> None:
-    """Write this rank's rows of the sharded tensors into a folder that all ranks share."""
-    shards = {name: tensor for name, tensor in tensors.items() if is_sharded(tensor)}
-    folder = scratch / f"rank-{rank}"
-    with _checkpointing_alone() as dcp:
-        writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
-        dcp.save(shards, storage_writer=writer, no_dist=True)
-    for file in folder.glob("*.safetensors"):
-        file.rename(scratch / f"{rank:05d}-{file.name}")
-
-
-def join_shards(tensors: dict[str, Tensor], scratch: Path) -> dict[str, Tensor]:
-    """Join all ranks' rows into whole tensors on the CPU, so that a checkpoint is the same under every layout.
-
-    torch's own consolidation refuses integer tensors and loses scalars.
-    """
-    whole = {}
-    for name, tensor in tensors.items():
-        if is_sharded(tensor):
-            whole[name] = torch.empty(tensor.shape, dtype=tensor.dtype)
-    read_shards(scratch, whole)
-    return tensors | whole
-
-
-def read_shards(folder: Path, live: dict[str, Tensor]) -> None:
-    """Fill tensors from a folder's files. For a sharded tensor, only this rank's rows are read."""
-    with _checkpointing_alone() as dcp:
-        dcp.load(live, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), no_dist=True)

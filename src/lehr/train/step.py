@@ -3,10 +3,8 @@
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +17,7 @@ from lehr.model.devices import DTYPES
 from lehr.model.language_model import Batch, LanguageModel
 from lehr.model.transformer import Transformer
 from lehr.params.runtime import Runtime
-from lehr.train.checkpoint.on_disk import Checkpoint, Tensors
+from lehr.train.checkpoint.on_disk import Checkpoint
 from lehr.train.compiler import BlockCompiler, blames_compiler, compile_repays
 from lehr.train.ddp import DataParallel
 from lehr.train.job import Job
@@ -158,18 +156,9 @@ class Stepper:
                 state |= part.state()
         return state
 
-    def collect(self, with_state: bool, scratch: Path) -> Callable[[], list[Tensors]]:
-        """Begin a checkpoint of the weights and, `with_state`, of the state. See `DataParallel.collect`."""
-        self.dropped = set().union(*self.ranks.gather(self.dropped))
-        parts = [self.weights(), self.state()] if with_state else [self.weights()]
-        return self.parallelism.collect(parts, scratch)
-
     def load(self, checkpoint: Checkpoint, with_state: bool) -> None:
         """Copy a checkpoint into the model and, `with_state`, into the optimiser."""
-        state = self.state() if with_state else None
-        if state is not None and self.job.convert_state:
-            self.ranks.lead(partial(checkpoint.convert_state, state, self.job.convert_state))
-        notes = checkpoint.read(self.weights(), state)
+        notes = checkpoint.read(self.weights(), self.state() if with_state else None)
         if self.average and not with_state:  # The unaveraged weights are a part of the state.
             self.average.adopt()
         self.dropped = set(notes.get("dropped", ()))

@@ -1,6 +1,6 @@
 """A run's checkpoints: saving them, which to keep, and which to resume from."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,8 +44,6 @@ class Checkpointer:
     def __init__(self, folders: RunFolders, timeline: Timeline) -> None:
         self.folders = folders
         self.folder = folders.folder / "checkpoints"
-        self.shards = self.folder / ".shards"
-        """Where the ranks write their parts of a sharded model, for the leader to join."""
         self.timeline = timeline
         self.intact: dict[Checkpoint, bool] = {}
         """The verdict on each checkpoint that this process wrote or has checked, which needs no second look."""
@@ -83,9 +81,9 @@ class Checkpointer:
         return [checkpoint for checkpoint in self._on_path(self.folder) if self.intact.get(checkpoint, True)]
 
     def save(
-        self, step: int, tensors: Callable[[], list[Tensors]], best_steps: set[int], needed: bool, **notes: Any
+        self, step: int, weights: Tensors, state: Tensors | None, best_steps: set[int], needed: bool, **notes: Any
     ) -> None:
-        """Save what `tensors` gives: the weights and, for a full checkpoint, the optimiser's state. Then `prune`.
+        """Save the weights and, for a full checkpoint, the optimiser's state. Then `prune`.
 
         A failure is a warning, unless the run cannot do without this checkpoint: then it is `needed`.
         """
@@ -95,8 +93,7 @@ class Checkpointer:
         sharer = earlier[-2] if len(earlier) >= 2 and earlier[-2] in self.intact else None
         notes |= {"code": self.folders.code, "weights_key": self.timeline.weights_key(step)}
         try:
-            weights, *state = tensors()
-            checkpoint.write(weights, state[0] if state else None, self.folders.folder / LOG, sharer, **notes)
+            checkpoint.write(weights, state, self.folders.folder / LOG, sharer, **notes)
             self.intact[checkpoint] = True
             self.prune(step, best_steps)
         except OSError as error:
@@ -104,8 +101,6 @@ class Checkpointer:
             if needed:
                 raise LehrError(f"{problem}. Make room, and run the same command to go on.") from None
             warn(f"{problem}, and training goes on.")
-        finally:
-            remove(self.shards)
 
     def prune(self, step: int, best_steps: set[int], latest: int = 2) -> None:
         """Delete what the run no longer needs at `step`, and have the mirror follow.

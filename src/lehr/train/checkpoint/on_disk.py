@@ -8,9 +8,9 @@ rows after the last part are its `train.jsonl`, which for a short run is the who
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,10 +18,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from lehr.disk import file_digest, flush, link, link_tree, read_json, remove, write_json
+from lehr.disk import file_digest, flush, link, read_json, remove, write_json
 from lehr.errors import LehrError, check_format
 from lehr.train.log import Row, read_rows
-from lehr.train.sharded import is_sharded, read_shards
+from lehr.train.optim.moments import convert_moments, has_8bit_moments
+from lehr.train.sharded import copy_rows
 
 FORMAT = 2
 """Format 2 added the parts of a long log. A checkpoint that has none is still written as format 1."""
@@ -36,8 +37,7 @@ PART_BYTES = 2**20
 _OPTIONAL_PREFIX = "loss_scaler."  # Precision is a runtime setting, so a resume may gain or lose the scaler.
 
 Tensors = dict[str, Tensor]
-StateConverter = Callable[[Tensors, Tensors], Tensors]
-"""Takes a saved optimiser state and the live one, and returns the saved values in the live one's form."""
+StateConverter = Callable[..., Any]  # MOVED
 
 
 @dataclass(frozen=True)
@@ -89,16 +89,28 @@ class Checkpoint:
     def write(
         self, weights: Tensors, state: Tensors | None, log: Path, earlier: "Checkpoint | None" = None, **notes: Any
     ) -> None:
-        """Save a full checkpoint or, if `state` is None, a snapshot. It shares its log with an `earlier` one."""
-        with self._replacing() as partial:
-            _save(weights, partial / WEIGHTS)
+        """Save a full checkpoint or, if `state` is None, a snapshot. It shares its log with an `earlier` one.
+
+        A hidden folder takes the checkpoint's place once its files are all on the disk. So a failure, such as a full
+        disk, raises OSError and leaves everything else as it was.
+        """
+        partial = self.folder.with_name(f".{self.folder.name}")
+        remove(partial)
+        try:
+            partial.mkdir(parents=True)
+            checksums = {WEIGHTS: _save(weights, partial / WEIGHTS)}
             if state is not None:
-                _save(state, partial / STATE)
-            checksums = {file.name: file_digest(file) for file in sorted(partial.iterdir())}
-            if state is not None:
+                checksums[STATE] = _save(state, partial / STATE)
                 checksums |= write_log(log, partial, earlier.log_parts if earlier else {})
             version = FORMAT if any(map(PART_NAME.fullmatch, checksums)) else 1
             write_json(partial / INDEX, {"format": version, "step": self.step, "sha256": checksums, **notes})
+            for path in (*partial.iterdir(), partial):
+                flush(path)
+            self.delete()
+            partial.rename(self.folder)
+            flush(self.folder.parent)
+        finally:
+            remove(partial)
 
     def damage(self) -> str | None:
         """Check the files against their checksums. Return what is wrong, or None if all is well."""
@@ -128,18 +140,6 @@ class Checkpoint:
         with safe_open(self.folder / WEIGHTS, "pt") as file:
             return set(file.keys())
 
-    def convert_state(self, live: Tensors, convert: StateConverter) -> None:
-        """Rewrite the checkpoint if its optimiser state has other tensors than the live one."""
-        if not _mismatches(self.folder / STATE, live):
-            return
-        with self._replacing() as partial:
-            link_tree(self.folder, partial)
-            remove(partial / STATE)  # It may be a link to another run's file, which must not be written through.
-            _save(convert(load_file(self.folder / STATE), live), partial / STATE)
-            index = read_json(partial / INDEX)
-            index["sha256"][STATE] = file_digest(partial / STATE)
-            write_json(partial / INDEX, index)
-
     def strip(self) -> None:
         """Turn the checkpoint into a snapshot."""
         if self.full:  # The index changes first, so that a kill leaves a valid snapshot.
@@ -158,27 +158,9 @@ class Checkpoint:
             self.folder.rename(hidden)
             remove(hidden)
 
-    @contextmanager
-    def _replacing(self) -> Iterator[Path]:
-        """Give a hidden folder, which takes the checkpoint's place once its files are all on the disk.
 
-        A failure, such as a full disk, raises OSError and leaves everything else as it was.
-        """
-        partial = self.folder.with_name(f".{self.folder.name}")
-        remove(partial)
-        try:
-            partial.mkdir(parents=True)
-            yield partial
-            for path in (*partial.iterdir(), partial):
-                flush(path)
-            self.delete()
-            partial.rename(self.folder)
-            flush(self.folder.parent)
-        finally:
-            remove(partial)
-
-
-def _save(tensors: Tensors, path: Path) -> None:
+def _save(tensors: Tensors, path: Path) -> str:
+    """Write tensors, and return the file's checksum."""
     # safetensors refuses tensors that share memory, as Muon's do. Only those are copied.
     addresses = {name: tensor.untyped_storage().data_ptr() for name, tensor in tensors.items()}
     sharers = Counter(addresses.values())
@@ -187,33 +169,24 @@ def _save(tensors: Tensors, path: Path) -> None:
         save_file(on_cpu, path)
     except SafetensorError as error:
         raise OSError(str(error)) from None
+    return file_digest(path)
 
 
 def _load(path: Path, live: Tensors) -> None:
     """Copy a file's tensors into the live ones of the same names. Under FSDP, each rank reads its own rows."""
-    sharded = {}
-    with safe_open(path, "pt") as file:
-        mismatches = _mismatches(path, live)
-        if mismatches:
-            problem = "lacks" if mismatches[0] in live else "has the unknown tensor"
-            raise LehrError(f"{path} {problem} {mismatches[0]} ({len(mismatches)} mismatches in all).")
-        for name in sorted(live.keys() & file.keys()):
-            tensor = live[name]
-            saved_shape = file.get_slice(name).get_shape()
-            if saved_shape != list(tensor.shape):
-                raise LehrError(f"{path}: {name} is {saved_shape}, and should be {list(tensor.shape)}.")
-            if is_sharded(tensor):
-                sharded[name] = tensor
-            else:
-                tensor.copy_(file.get_tensor(name))
-    if sharded:
-        read_shards(path.parent, sharded)
-
-
-def _mismatches(path: Path, live: Tensors) -> list[str]:
-    """List the tensors that only one of a file and the live ones has, without those that are optional."""
-    with safe_open(path, "pt") as file:
-        return sorted(name for name in live.keys() ^ set(file.keys()) if not name.startswith(_OPTIONAL_PREFIX))
+    saved = load_file(path)  # The file is mapped into memory, so only what gets copied is read.
+    tensors: Iterable[tuple[str, Tensor]] = saved.items()
+    mismatches = sorted(name for name in live.keys() ^ saved.keys() if not name.startswith(_OPTIONAL_PREFIX))
+    if has_8bit_moments(saved) != has_8bit_moments(live):
+        tensors = chain(tensors, convert_moments(saved, live))
+    elif mismatches:
+        problem = "lacks" if mismatches[0] in live else "has the unknown tensor"
+        raise LehrError(f"{path} {problem} {mismatches[0]} ({len(mismatches)} mismatches in all).")
+    for name, tensor in tensors:
+        if name in live:
+            if tensor.shape != live[name].shape:
+                raise LehrError(f"{path}: {name} is {list(tensor.shape)}, and should be {list(live[name].shape)}.")
+            copy_rows(tensor, live[name])
 
 
 def write_log(log: Path, folder: Path, earlier_parts: Mapping[Path, str]) -> dict[str, str]:

@@ -3,6 +3,8 @@
 `moments: auto` picks by the device and the parallelism, and those can change between a save and a resume.
 """
 
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,21 +17,25 @@ BLOCK = 256
 """The moments that share a scale, as bitsandbytes' kernels expect."""
 
 
-def convert_moments(saved: dict[str, Tensor], live: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Return a saved state of `AdamW` and `AdamW8bit` rules, with the tensors that the live state has."""
-    converted = {name: saved[name] for name in live.keys() & saved.keys()}
-    count = next(tensor for name, tensor in saved.items() if name.endswith(".count"))
+def has_8bit_moments(state: dict[str, Tensor]) -> bool:
+    """Whether an optimiser's state has that of an `AdamW8bit` rule."""
+    return any(name.endswith(".mean8") for name in state)
+
+
+def convert_moments(saved: dict[str, Tensor], live: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Yield, one at a time, the tensors of a live state that a saved one has only in the other precision."""
+    precision = "8 bits" if has_8bit_moments(live) else "fp32"
+    say(f"The checkpoint's AdamW moments are converted to {precision}, which this job uses.")
     for name in live.keys() - saved.keys():
         if name.endswith(".count"):  # Each rule has one, under its first parameter's name.
-            converted[name] = count.clone()
-        elif f"{name}8" in saved:
-            converted[name] = _to_fp32(saved[f"{name}8"], saved[f"{name}_scale"], _values_of_codes(name))
-        elif name.endswith("8") and name.removesuffix("8") in saved:
+            yield name, next(count for other, count in saved.items() if other.endswith(".count"))
+        elif name.endswith((".mean", ".square")):
+            yield name, _to_fp32(saved[f"{name}8"], saved[f"{name}_scale"], _values_of_codes(name))
+        elif name.endswith((".mean8", ".square8")):
             moment = name.removesuffix("8")
-            converted[name], converted[f"{moment}_scale"] = _to_8bit(saved[moment], _values_of_codes(moment))
-    now_8bit = any(name.endswith(".mean8") for name in live)
-    say(f"The checkpoint's AdamW moments are converted to {'8 bits' if now_8bit else 'fp32'}, which this job uses.")
-    return converted
+            codes, scales = _to_8bit(saved[moment], _values_of_codes(moment))
+            yield name, codes
+            yield f"{moment}_scale", scales
 
 
 def _values_of_codes(moment: str) -> Tensor:
@@ -51,4 +57,4 @@ def _to_8bit(moment: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     scaled = blocks / scales.clamp_min(torch.finfo(torch.float32).tiny)[:, None]
     midpoints = (values[:-1] + values[1:]) / 2
     codes = torch.bucketize(scaled, midpoints).to(torch.uint8)
-    return codes.flatten()[: moment.numel()].view(moment.shape).clone(), scales
+    return codes.flatten()[: moment.numel()].view(moment.shape), scales
