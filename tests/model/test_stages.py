@@ -7,8 +7,11 @@ import torch
 from helpers import Sandbox
 from model_helpers import changed
 from safetensors.torch import load_file
+from train.harness import on_ranks
+from train.tiny import run_on
 
 from lehr.model.load_model import load_model
+from lehr.train.ranks import Ranks
 
 pytestmark = pytest.mark.slow
 
@@ -80,17 +83,12 @@ def test_ternary_needs_no_other_setting_and_checkpoints_no_floats(sandbox):
 
 @pytest.mark.parametrize("weights", ["float", "ternary"])
 def test_two_ranks_with_accumulation_follow_one(tmp_path, weights):
-    rows = []
-    for devices in (1, 2):
-        runtime = {"devices": devices, "micro_batch": 4 // devices**2}
-        sandbox = project(tmp_path / str(devices), weights, runtime=runtime)
-        if devices == 1:
-            sandbox.build("models/small")
-        else:
-            sandbox.snakemake("results/models/small/manifest.json")
-        assert sandbox.facts("models/small")["runtime"]["ranks"] == devices
-        keys = ("loss", "grad_norm", "expert_load_max", "codebook_used")
-        rows.append(torch.tensor([[row[key] for key in keys] for row in sandbox.rows("small")]))
+    job = {"steps": 20, "sequences": 4, "optimizer": {}, "shape": EVERYTHING | {"width": 32, "weights": weights}}
+    one = run_on(Ranks(), tmp_path / "one", job, micro_batch=4, log_every=1)
+    two, _ = on_ranks(2, run_on, tmp_path / "two", job, micro_batch=1, log_every=1)
+    assert two.facts["runtime"]["ranks"] == 2
+    keys = ("loss", "grad_norm", "expert_load_max", "codebook_used")
+    rows = [torch.tensor([[row[key] for key in keys] for row in each.rows]) for each in (one, two)]
     # Rounding soon tips a vote or a choice of expert, after which the runs agree only as two seeds do.
     torch.testing.assert_close(rows[1][:3], rows[0][:3], rtol=1e-3, atol=0)
     torch.testing.assert_close(rows[1][-5:, 0].mean(), rows[0][-5:, 0].mean(), rtol=0.05, atol=0)

@@ -182,7 +182,7 @@ def test_a_vast_model_plans_with_a_warning_and_is_refused_before_it_starts(sandb
 
 @pytest.mark.slow
 def test_snakemake_warns_before_any_work_and_runs_what_fits(sandbox):
-    sandbox.set(runs={"vast": {"model": VAST | {"layers": 4800}}})
+    sandbox.set(runs={"vast": {"model": VAST | {"layers": 4800}}}).build("gates/models/small", "gates/models/vast")
     output = sandbox.snakemake("results/models/small/manifest.json", "results/models/vast/manifest.json", ok=False)
     assert output.index("warning: models/vast: will not fit") < output.index("steps (")
     assert "error: models/vast: will not fit" in output and "Traceback" not in output

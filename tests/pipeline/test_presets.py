@@ -161,7 +161,8 @@ def stand_ins(root):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", presets())
-def test_a_preset_runs_shrunk(tmp_path, name):
+def test_a_preset_runs_shrunk(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("lehr.evaluate.media_scores._SAMPLES", 1)  # Generating them would be most of the time.
     sandbox, text = with_own_files(Sandbox(tmp_path / "project")), presets()[name].read_text()
     for pattern, local in stand_ins(sandbox.root).items():
         text = re.sub(pattern, local, text)

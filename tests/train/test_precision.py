@@ -8,7 +8,7 @@ import pytest
 import torch
 from train.tiny import CONTEXT, assert_same, make_job, run, terminate
 
-from lehr.model.devices import data_sheet_flops
+from lehr.model import devices
 from lehr.params.runtime import Runtime
 from lehr.train import precision
 from lehr.train.checkpoint.checkpointer import RunFolders
@@ -127,7 +127,7 @@ def test_gpus_are_told_apart_by_whole_words():
         "NVIDIA L40",
         "Quadro T400",
     ]
-    assert list(map(data_sheet_flops, names)) == [65e12, 756e12, 989e12, 312e12, None, None]
+    assert list(map(devices.data_sheet_flops, names)) == [65e12, 756e12, 989e12, 312e12, None, None]
 
 
 def test_the_loss_scale_moves_as_torchs_own_does(monkeypatch):
@@ -138,3 +138,10 @@ def test_the_loss_scale_moves_as_torchs_own_does(monkeypatch):
         scaler.update(torch.tensor(float(overflow)))
         torch._amp_update_scale_(scale, calm, torch.tensor(float(overflow)), 2.0, 0.5, 3)
         assert (scaler.scale, scaler.calm) == (scale, calm)
+
+
+@pytest.mark.parametrize(("native", "timed"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_a_cpus_peak_is_timed_in_bf16_if_it_trains_so_and_has_the_units(monkeypatch, native, timed):
+    monkeypatch.setattr(devices, "has_bf16", lambda device: native)
+    monkeypatch.setattr(devices, "_measure_flops", lambda device, dtype, side: dtype)
+    assert [devices.peak_flops(torch.device("cpu"), name) for name in ("bf16", "fp32")] == [timed, torch.float32]
