@@ -94,11 +94,17 @@ def steps_taken(monkeypatch):
     return taken
 
 
-def train_on(ranks, sandbox, name):
-    """For `on_ranks`: run a planned model's stage without torchrun. Returns its losses and its folder."""
+def run_on(ranks, sandbox, name):
+    """For `on_ranks`: run a planned model's stage without torchrun. Returns its facts, its losses and its folder."""
     context = context_of(sandbox.project, f"models/{name}")
     context.joined = ranks
     context.out.mkdir(parents=True, exist_ok=True)
     facts = importlib.import_module(KINDS[context.spec.kind].module).run(context)
     assert facts["runtime"]["ranks"] == ranks.size
-    return [row["loss"] for row in read_rows(context.out / "train.jsonl")] if ranks.leader else None, context.out
+    losses = [row["loss"] for row in read_rows(context.out / "train.jsonl")] if ranks.leader else None
+    return facts, losses, context.out
+
+
+def train_on(ranks, sandbox, name):
+    """As `run_on`, without the facts."""
+    return run_on(ranks, sandbox, name)[1:]

@@ -1,13 +1,13 @@
 """Fine-tuning and downloaded models, as stages."""
 
 import json
-import sys
 
 import pytest
 import torch
 from helpers import write_jsonl
 from safetensors.torch import load_file
-from tuning_helpers import save_tokenizer, steps_taken, tiny_pretrained, with_base
+from train.harness import on_ranks
+from tuning_helpers import run_on, save_tokenizer, steps_taken, tiny_pretrained, with_base
 
 import lehr
 from lehr.commands.cleanup import discard
@@ -109,12 +109,10 @@ def test_two_ranks_follow_one(sandbox, kind, parallelism):
     sandbox.build("models/tuned")
     alone, score = losses(sandbox), sandbox.facts("models/tuned")["completion_loss"]
     discard(sandbox.project, "tuned")
-    sandbox.set(runtime={"devices": 2, "parallelism": parallelism}).build("models/base")
-    torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
-    sandbox.run(*torchrun, "--nproc-per-node=2", "-m", "lehr.stage", "models/tuned")
-    facts = sandbox.facts("models/tuned")
-    assert facts["runtime"]["ranks"] == 2 and facts["completion_loss"] == pytest.approx(score, rel=1e-4)
-    assert [loss for _, loss, _ in losses(sandbox)] == pytest.approx([loss for _, loss, _ in alone], rel=1e-4)
+    sandbox.set(runtime={"parallelism": parallelism}).build("models/base")
+    facts, shared, _ = on_ranks(2, run_on, sandbox, "tuned")[0]
+    assert facts["runtime"]["parallelism"] == parallelism and facts["completion_loss"] == pytest.approx(score, rel=1e-4)
+    assert shared == pytest.approx([loss for _, loss, _ in alone], rel=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -63,27 +63,18 @@ def add_run(plan: Plan, name: str, run: Run) -> ModelInfo:
 def add_phase(plan: Plan, name: str, phase: Phase) -> ModelInfo:
     """Add the stages of a phase, which continues the training of any model with another mixture and schedule."""
     key, parent = f"phases.{name}", plan.models[phase.origin]
-    if phase.recipe == "scaled":
-        raise problem(f"{key}.recipe", "`scaled` is for new models. Write `auto`, or `null`.")
-    if phase.epochs and "tokens" in phase.model_fields_set:
-        raise problem(f"{key}.epochs", "cannot go with `tokens`. Give one or the other.")
-    if phase.epochs and phase.short_context:
-        raise problem(f"{key}.short_context", "needs the length in `tokens`, and not in `epochs`.")
-    check_lora(key, phase, parent)
-    phase, lora = _with_optimizer(key, _with_mixture(plan, key, phase)), phase.lora
+    _check_phase(key, phase, parent)
+    phase = _with_mixture(plan, key, phase)
+    phase = _with_optimizer(key, phase)
+    lora = phase.lora
     if lora:  # Its `dropout` is that of the adapters, and the frozen model has none.
         phase = phase.model_copy(update={"dropout": 0.0})
     recipe = None
     if phase.recipe == "auto":
         phase, recipe = recipe_specs.auto_phase(plan, phase, parent)
-    if parent.shape:
-        context = phase.context or parent.context
-        _check_frozen_parts(f"{key}.freeze", phase.freeze, parent.shape.layers)
-    else:
-        context = phase.context or min(parent.context, max(DOWNLOADED_CONTEXTS))
-    info = media_specs.with_modalities(
-        plan, key, phase, replace(parent, context=context, parent_context=parent.max_context)
-    )
+    usual_context = parent.context if parent.shape else min(parent.context, max(DOWNLOADED_CONTEXTS))
+    info = replace(parent, context=phase.context or usual_context, parent_context=parent.max_context)
+    info = media_specs.with_modalities(plan, key, phase, info)
     if lora and info.modalities:
         raise problem(f"{key}.method", "`lora` is for models of text alone. To train a part, use `freeze`.")
     length = None
@@ -108,6 +99,19 @@ def _with_mixture(plan: Plan, key: str, entry: Entry) -> Entry:
     for source in entry.mixture:
         require(f"{_key_as_written(plan, key, 'mixture', entry)}.{source}", source, "source", sources)
     return entry.model_copy(update={"mixture": entry.mixture or dict.fromkeys(sources, 1.0)})
+
+
+def _check_phase(key: str, phase: Phase, parent: ModelInfo) -> None:
+    """Refuse the settings that a phase cannot take, as the user wrote them."""
+    if phase.recipe == "scaled":
+        raise problem(f"{key}.recipe", "`scaled` is for new models. Write `auto`, or `null`.")
+    if phase.epochs and "tokens" in phase.model_fields_set:
+        raise problem(f"{key}.epochs", "cannot go with `tokens`. Give one or the other.")
+    if phase.epochs and phase.short_context:
+        raise problem(f"{key}.short_context", "needs the length in `tokens`, and not in `epochs`.")
+    check_lora(key, phase, parent)
+    if parent.shape:
+        _check_frozen_parts(f"{key}.freeze", phase.freeze, parent.shape.layers)
 
 
 def check_lora(key: str, entry: Tuning, parent: ModelInfo) -> None:
