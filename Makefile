@@ -27,6 +27,7 @@ lint: .venv/.installed-dev
 docs: .venv/.installed
 	"$(BIN)/lehr" schema > workflow/params.schema.json
 	"$(BIN)/lehr" schema --markdown > docs/settings.md
+	"$(BIN)/lehr" init --update
 
 bench: .venv/.installed-dev
 	"$(BIN)/python" benchmarks/race.py

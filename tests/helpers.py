@@ -133,8 +133,6 @@ class Sandbox:
     def statuses(self):
         return check(self.project)[1]
 
-    standings = statuses
-
     def build(self, *targets):
         """Run the stale stages that the targets need, or all of them, and return those that did real work."""
         # No DVC has read dvc.yaml here, and checking it would take a tenth of the time.

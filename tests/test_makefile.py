@@ -15,7 +15,7 @@ TOOLS_OF_TARGET = {
     "test": ["pytest"],
     "test-slow": ["pytest"],
     "lint": ["ruff", "ruff", "mypy", "lint-imports", "snakemake"],
-    "docs": ["lehr", "lehr"],
+    "docs": ["lehr", "lehr", "lehr"],
     "bench": ["python"],
 }
 

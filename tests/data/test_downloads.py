@@ -208,7 +208,7 @@ def test_a_pin_from_before_dates_were_noticed_still_holds(sandbox, server, monke
     server.commit({"a.txt": b"old"})
     with monkeypatch.context() as release:
         release.setattr(remote, "_version", lambda info: "")
-        sandbox.set(sources={"notes": {"path": path, "validation": 0}}).standings()
+        sandbox.set(sources={"notes": {"path": path, "validation": 0}}).statuses()
     pinned = json.loads((sandbox.root / "sources.lock").read_text())
     assert texts_of(sandbox, path) == ["old"]
     assert json.loads((sandbox.root / "sources.lock").read_text()) == pinned

@@ -49,8 +49,8 @@ def test_an_answer_that_could_name_two_choices_is_refused(sandbox):
     write_jsonl(sandbox.root / "data/sums.jsonl", [{"q": "1 + 1", "options": ["1", "2", "3"], "answer": "2"}])
     sums = {"task": "choice", "path": "data/sums.jsonl", "prompt": "{q}", "choices": "options"}
     with pytest.raises(LehrError, match="one choice's number and another's text"):
-        sandbox.set(evals={"sums": sums}).standings()
-    assert sandbox.set(evals={"sums": {"answer_is": "text"}}).standings()
+        sandbox.set(evals={"sums": sums}).statuses()
+    assert sandbox.set(evals={"sums": {"answer_is": "text"}}).statuses()
 
 
 def test_a_validation_file_among_the_pairs_is_not_trained_on(sandbox):

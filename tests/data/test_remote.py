@@ -55,7 +55,7 @@ def test_remote_files_are_read(server, tmp_path, path):
 
 def test_the_pinned_revision_is_read_until_it_is_repinned(sandbox, server, capsys):
     first, path = server.commit(FILES), f"{HUB}/data/*"
-    sandbox.set(sources={"notes": {"path": path}}).standings()
+    sandbox.set(sources={"notes": {"path": path}}).statuses()
     second = server.commit(FILES | {"data/2.jsonl": jsonl(["new"])})
     assert built(sandbox, path) == TEXTS
     assert sandbox.read("sources/notes/manifest.json")["spec"]["files"]["sources.notes.path"]["revision"] == first
@@ -69,7 +69,7 @@ def test_the_pinned_revision_is_read_until_it_is_repinned(sandbox, server, capsy
 
 def test_a_url_that_changed_after_it_was_pinned_is_refused(sandbox, server):
     server.commit(FILES)
-    sandbox.set(sources={"notes": {"path": f"{server.url}/files/data/2.jsonl"}}).standings()
+    sandbox.set(sources={"notes": {"path": f"{server.url}/files/data/2.jsonl"}}).statuses()
     server.commit({"data/2.jsonl": jsonl(["new"])})
     with pytest.raises(LehrError, match="lehr repin"):
         sandbox.build("sources/notes")
@@ -86,7 +86,7 @@ def test_planning_needs_no_network(sandbox, server):
     server.commit(FILES)
     built(sandbox, HUB)
     server.failures = 1000
-    assert sandbox.standings()["sources/notes"].state == "cached"
+    assert sandbox.statuses()["sources/notes"].state == "cached"
     assert server.failures == 1000
     sandbox.set(sources={"more": {"path": f"{HUB}/data", "validation": "1kB"}}, tokenizers={"t": {"from": "me/tok"}})
     assert set(check(sandbox.project)[0].lock.unresolved) == {"sources.more.path", "tokenizers.t.from"}
@@ -108,14 +108,14 @@ def test_planning_needs_no_network(sandbox, server):
 def test_a_wrong_name_is_no_outage(sandbox, server, path, message):
     server.commit(FILES)
     with pytest.raises(LehrError, match=f"sources.notes.path: .*{message}") as caught:
-        sandbox.set(sources={"notes": {"path": path.format(url=server.url, port=server.server_port)}}).standings()
+        sandbox.set(sources={"notes": {"path": path.format(url=server.url, port=server.server_port)}}).statuses()
     assert "secret" not in str(caught.value)
 
 
 def test_a_tokenizer_in_a_repositorys_subfolder(sandbox, server, tmp_path):
     save_bytes_tokenizer(folder := tmp_path / "saved")
     commit = server.commit({f"tok/v1/{file.name}": file.read_bytes() for file in folder.iterdir()})
-    sandbox.set(tokenizers={"far": {"from": "me/tokens/tok/v1"}}).standings()
+    sandbox.set(tokenizers={"far": {"from": "me/tokens/tok/v1"}}).statuses()
     assert locked(sandbox)["hf://me/tokens@main/tok/v1/tokenizer.json"] == {"revision": commit, "vocab_size": 259}
     server.commit({})
     shutil.rmtree(tmp_path / "hub")
@@ -123,4 +123,4 @@ def test_a_tokenizer_in_a_repositorys_subfolder(sandbox, server, tmp_path):
     for file in folder.iterdir():
         assert (sandbox.results / "tokenizers/far" / file.name).read_bytes() == file.read_bytes()
     with pytest.raises(LehrError, match=r"me/tokens has no other/tokenizer.json"):
-        sandbox.set(tokenizers={"far": {"from": "me/tokens/other"}}).standings()
+        sandbox.set(tokenizers={"far": {"from": "me/tokens/other"}}).statuses()

@@ -145,9 +145,9 @@ def test_results_stand_without_the_raw_files(raw):
     shutil.rmtree(raw.root / "data")
     shutil.rmtree(raw.root / ".work")
     raw = Sandbox(raw.root, raw.params, fill=False)  # This spares hashing lehr's code again.
-    assert raw.standings()[GATE].state == "cached"
+    assert raw.statuses()[GATE].state == "cached"
     with pytest.raises(LehrError, match="needs these files"):
-        raw.set(sources={"notes": {"field": "body"}}).standings()
+        raw.set(sources={"notes": {"field": "body"}}).statuses()
 
 
 def test_validation_files_inside_the_folder_are_not_trained_on(raw):
@@ -180,7 +180,7 @@ def test_the_plan_knows_the_size_of_the_text_and_fits_the_vocabulary_to_it(sandb
     write_jsonl(sandbox.root / "data/notes.jsonl", [{"text": text, "html": "x" * 5000} for text in texts * 2])
     sandbox.set(tokenizers={"bpe": {"vocab_size": None}}).build("tokenizers/bpe")
     shutil.rmtree(sandbox.root / "data")
-    standings = sandbox.standings()
-    assert standings["sources/notes"].spec.estimate["text_bytes"] == len("".join(texts))
-    assert standings["tokenizers/bpe"].spec.settings["vocab_size"] == 640
-    assert standings["tokenizers/bpe"].state == "cached"
+    statuses = sandbox.statuses()
+    assert statuses["sources/notes"].spec.estimate["text_bytes"] == len("".join(texts))
+    assert statuses["tokenizers/bpe"].spec.settings["vocab_size"] == 640
+    assert statuses["tokenizers/bpe"].state == "cached"

@@ -100,7 +100,7 @@ def test_tokens_cannot_train_a_model_with_another_tokenizer(sandbox):
     write(sandbox.root / "bins/a.bin", raw([9] * 100))
     configured(sandbox).set(tokenizers={"other": {"kind": "bytes"}}, defaults={"tokenizer": "other"})
     with pytest.raises(LehrError, match=r"sources.ready.tokenizer: these tokens are raw's"):
-        sandbox.standings()
+        sandbox.statuses()
 
 
 def test_training_from_the_hub_gives_the_weights_of_training_from_disk(sandbox, server):

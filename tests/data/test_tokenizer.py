@@ -165,13 +165,13 @@ def test_a_local_tokenizer_is_copied_and_pinned(sandbox, ascii_only, origin):
     assert lock["paths"][f"tokenizer {origin}"]["vocab_size"] == ascii_only.size
     for file in files:
         file.unlink()
-    assert sandbox.standings()["tokenizers/mine"].state == "cached"
+    assert sandbox.statuses()["tokenizers/mine"].state == "cached"
 
 
 def test_a_tokenizer_that_fails_to_load_is_no_guessed_size(sandbox):
     write(sandbox.root / "tok/tokenizer.json", "{}")
     with pytest.raises(LehrError, match=r"tokenizers.mine.from: .*tok/tokenizer.json does not load"):
-        sandbox.set(tokenizers={"mine": {"from": "tok"}}).standings()
+        sandbox.set(tokenizers={"mine": {"from": "tok"}}).statuses()
 
 
 @pytest.mark.hub

@@ -95,7 +95,7 @@ def test_a_whole_study_stores_and_prints_no_secret(sandbox, server, capfd):
     assert SECRET not in "".join(capfd.readouterr())
     assert all(SECRET in target or "Authorization" in headers for _, target, headers in server.requests)
     assert sandbox.facts("sources/notes")["documents"] == 60
-    assert {status.state for status in sandbox.standings().values()} == {"cached"}
+    assert {status.state for status in sandbox.statuses().values()} == {"cached"}
 
 
 @pytest.mark.parametrize("form", ["{url}/files/a.jsonl?token={secret}", "http://{secret}@{host}/files/a.jsonl"])
@@ -118,9 +118,9 @@ def test_a_stage_finds_its_secret_in_the_environment_or_in_params(sandbox, serve
     path = f"{server.url}/files/a.txt?token={SECRET}"
     plan_for_dvc(sandbox.set(sources={"notes": {"path": path}}).project)
     handed_down = os.environ.pop(VARIABLE)
-    assert runner.locate(sandbox.project, "sources/notes")[0].settings["path"] == path
+    assert runner.context_of(sandbox.project, "sources/notes").spec.settings["path"] == path
     sandbox.set(sources={"notes": {"path": "data/notes.jsonl"}})
     with pytest.raises(LehrError, match="no longer has the URL"):
-        runner.locate(sandbox.project, "sources/notes")
+        runner.context_of(sandbox.project, "sources/notes")
     os.environ[VARIABLE] = handed_down
-    assert runner.locate(sandbox.project, "sources/notes")[0].settings["path"] == path
+    assert runner.context_of(sandbox.project, "sources/notes").spec.settings["path"] == path

@@ -138,7 +138,7 @@ def test_it_scores_a_model_that_cannot_be_exported_and_again_only_when_it_must(s
     trial = write_trial(sandbox.project)
     assert "evals/small" in make_plan(Project(trial, trial / ".work")).specs
     monkeypatch.setattr("lehr.pipeline.plan.result_specs.harness_version", lambda: "99")
-    assert not sandbox.standings()["evals/small"].published
+    assert not sandbox.statuses()["evals/small"].published
 
 
 def test_items_that_were_trained_on_are_left_out(sandbox):
@@ -159,7 +159,7 @@ def test_a_wrong_name_stops_the_plan_and_a_broken_task_is_named(sandbox, monkeyp
     monkeypatch.setattr("lehr.pipeline.plan.result_specs.built_in_names", lambda: ["arc_easy", "piqa"])
     with_tasks(sandbox).set(evals={"one": harness("arc-easy")})
     with pytest.raises(LehrError, match=r"evals.one.tasks: .* no task 'arc-easy'. Did you mean 'arc_easy'"):
-        sandbox.standings()
+        sandbox.statuses()
     write_task(sandbox.root, "wrong", _QUIZ | {"doc_to_text": "{{question}}"})
     with pytest.raises(LehrError, match=r"evals.one: the harness could not run wrong.*question"):
         sandbox.set(evals={"one": harness("wrong")}).build("evals/small")
@@ -171,7 +171,7 @@ def test_the_harness_knows_the_names_in_the_docs(sandbox, tmp_path, monkeypatch)
     for folder in ("arc", "hellaswag", "blimp"):  # Reading all of its thousands of task files takes seconds.
         shutil.copytree(Path(manager.__file__).parent / folder, tmp_path / "built-in" / folder)
     monkeypatch.setattr(manager, "__file__", str(tmp_path / "built-in/manager.py"))
-    assert sandbox.set(evals={"one": {"task": "lm_eval", "tasks": ["arc_easy", "hellaswag", "blimp"]}}).standings()
+    assert sandbox.set(evals={"one": {"task": "lm_eval", "tasks": ["arc_easy", "hellaswag", "blimp"]}}).statuses()
 
 
 @pytest.mark.hub

@@ -158,7 +158,7 @@ def test_bad_evals_stop_the_plan(copied):
     for change, message in cases:
         copied.params = good
         with pytest.raises(LehrError, match=re.escape(message)):
-            copied.set(**change).standings()
+            copied.set(**change).statuses()
 
 
 @pytest.mark.slow

@@ -195,7 +195,7 @@ def test_the_plan_refuses_any_other_model_with_the_way_out(sandbox, kind, change
     else:
         (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
     with pytest.raises(LehrError, match=rf"exports.out.formats: tuned cannot .*{cause}.*convert_hf_to_gguf"):
-        sandbox.standings()
+        sandbox.statuses()
 
 
 @pytest.mark.parametrize("tied", [False, True])

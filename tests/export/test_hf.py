@@ -144,7 +144,7 @@ def test_a_branch_point_is_exported_by_its_tokens(sandbox):
 )
 def test_an_export_that_cannot_work_is_refused_while_planning(sandbox, model, entry, message):
     with pytest.raises(LehrError, match=message):
-        sandbox.set(defaults={"model": model}, exports={"out": {"from": "small"} | entry}).standings()
+        sandbox.set(defaults={"model": model}, exports={"out": {"from": "small"} | entry}).statuses()
 
 
 @pytest.mark.slow

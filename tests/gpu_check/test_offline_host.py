@@ -60,7 +60,8 @@ def test_the_check_imports_only_what_the_host_and_the_wheels_have(tmp_path):
         "OMP_NUM_THREADS": "1",
     }
     arguments = ["--device", "cpu", "--small", "--no-compile", "--profile", "--minutes", "60"]
-    command = [SCRIPTS / "gpu-check.sh", *arguments, "--only", "paths,study,llama,ternary"]
+    # The timings share their code, and `paths` builds the Llama too.
+    command = [SCRIPTS / "gpu-check.sh", *arguments, "--only", "paths,study,ternary"]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 

@@ -109,7 +109,7 @@ def test_a_faulty_layer_is_refused_before_any_work(sandbox, kind, more, body, me
     key = "mixer" if kind == "mixer" else "mlp"
     with_ideas(sandbox, LAYER.format(kind=kind, more=more, body=body)).set(runs={"small": {"model": {key: "Idea"}}})
     with pytest.raises(LehrError, match=rf"runs\.small\.model\.{key}: .*{message}"):
-        sandbox.standings()
+        sandbox.statuses()
 
 
 def test_a_mixer_may_take_positions_and_keep_its_own_cache(sandbox):
@@ -127,7 +127,7 @@ class Sums(nn.Module):
             state["sum"] = sums[:, -1:]
         return sums
 """
-    assert "models/small" in with_ideas(sandbox, code).set(runs={"small": {"model": {"mixer": "Sums"}}}).standings()
+    assert "models/small" in with_ideas(sandbox, code).set(runs={"small": {"model": {"mixer": "Sums"}}}).statuses()
 
 
 @pytest.mark.parametrize(
@@ -146,27 +146,27 @@ class Sums(nn.Module):
 )
 def test_a_wrong_setting_names_its_key(sandbox, model, message):
     with pytest.raises(LehrError, match=message):
-        with_ideas(sandbox).set(runs={"small": {"model": model}}).standings()
+        with_ideas(sandbox).set(runs={"small": {"model": model}}).statuses()
 
 
 @pytest.mark.parametrize("model", [{"mixer": "ShortConv"}, {"mlp": "SquaredRelu"}])
 def test_it_is_not_exported(sandbox, model):
     with_ideas(sandbox).set(runs={"small": {"model": model}}, exports={"out": {"from": "small"}})
     with pytest.raises(LehrError, match="small cannot be exported as hf"):
-        sandbox.standings()
+        sandbox.statuses()
 
 
 def test_a_faulty_file_is_named_with_its_line(sandbox):
     with_ideas(sandbox).set(runs={"small": {"model": {"mixer": "ShortConv"}}})
     edit(sandbox, "import torch\n", "import torch\nimport no_such_package\n")
     with pytest.raises(LehrError, match=r"ideas\.py, line 4: it cannot be loaded: ModuleNotFoundError"):
-        sandbox.standings()
+        sandbox.statuses()
     edit(sandbox, "import no_such_package", "def broken(:")
     with pytest.raises(LehrError, match=r"ideas\.py, line 4: it cannot be loaded: SyntaxError"):
-        sandbox.standings()
+        sandbox.statuses()
     (sandbox.root / "ideas.py").unlink()
     with pytest.raises(LehrError, match=r"plugins: .*ideas\.py does not exist"):
-        sandbox.standings()
+        sandbox.statuses()
 
 
 def test_the_smoke_run_finds_the_file(sandbox):

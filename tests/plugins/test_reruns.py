@@ -82,18 +82,20 @@ def test_spaces_in_a_string_and_code_beside_a_docstring_are_code():
 
 @pytest.mark.slow
 def test_under_both_engines_and_in_experiments(project):
-    def rebuilt(run):
+    """The engines stop after the training. What follows from a new model is no matter of plug-ins."""
+
+    def retrained(engine, *arguments):
         before = project.builds()
-        run()
-        return project.built_since(before)
+        engine(*arguments)
+        return {stage for stage in project.built_since(before) if not stage.startswith("evals/")}
 
     edit(project, *CHANGE)
-    assert rebuilt(project.snakemake) == OF_CONV
-    assert rebuilt(lambda: project.dvc("repro")) == set()
+    assert retrained(project.snakemake, "--until", "pretrain") == {"models/conv"}
+    assert retrained(project.dvc, "repro", "pretrain") == set()
     project.commit()
     edit(project, "2 * self.out", "3 * self.out")
     setting = "runs.lion.optimizer.rule={name: Lion, lr: 0.002}"
-    assert rebuilt(lambda: project.dvc("exp", "run", "-S", setting)) == OF_CONV | {"models/lion", "evals/lion"}
+    assert retrained(project.dvc, "exp", "run", "pretrain", "-S", setting) == {"models/conv", "models/lion"}
     assert max(row["lr"] for row in project.rows("lion")) == pytest.approx(0.002)
     edit(project, "3 * self.out", "4 * self.out")
-    assert rebuilt(lambda: project.dvc("exp", "run", "--temp")) == OF_CONV
+    assert retrained(project.dvc, "exp", "run", "pretrain", "--temp") == {"models/conv"}

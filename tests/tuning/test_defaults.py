@@ -126,9 +126,9 @@ GOOD = [{"prompt": f"fox {number}", "completion": " oak"} for number in range(38
 def test_a_malformed_row_stops_the_plan_and_a_late_one_the_stage(sandbox, monkeypatch):
     write_jsonl(sandbox.root / "data/pairs.jsonl", [*GOOD, {"prompt": "fox"}])
     with pytest.raises(LehrError, match=r"pairs\.jsonl, line 39.*bad_rows: skip"):
-        with_base(sandbox).standings()
+        with_base(sandbox).statuses()
     monkeypatch.setattr("lehr.pipeline.plan.tuning_specs._CHECKED_RECORDS", 10)
-    sandbox.standings()
+    sandbox.statuses()
     with pytest.raises(LehrError, match=r"pairs\.jsonl, line 39"):
         sandbox.build("models/tuned")
 
@@ -142,7 +142,7 @@ def test_losing_many_rows_stops_unless_it_is_allowed(sandbox, lost, kind, found_
     write_jsonl(sandbox.root / "data/pairs.jsonl", GOOD + [{"prompt": "fox", "completion": lost}] * 12)
     with_base(sandbox, bad_rows="skip", stop_after=1, replies=0)
     with pytest.raises(LehrError, match=r"sft\.tuned.*12 of 50 .*line 39.*max_dropped: 0\.24"):
-        sandbox.standings() if found_by_plan else sandbox.build("models/tuned")
+        sandbox.statuses() if found_by_plan else sandbox.build("models/tuned")
     sandbox.set(sft={"tuned": {"max_dropped": 0.24}}).build("models/tuned")
     facts = sandbox.facts("models/tuned")
     assert facts["records"]["read"] == 50

@@ -13,7 +13,7 @@ from lehr.params.optimizer import LearningRateCurve, OptimizerSettings
 from lehr.params.plugin_use import PluginUse
 from lehr.params.training import Guards, StepMarks
 from lehr.registry.lookup import find
-from lehr.train.checkpoint.on_disk import Checkpoint, StateConverter
+from lehr.train.checkpoint.on_disk import Checkpoint
 from lehr.train.loaders.feed import Feed
 from lehr.train.optim.optimizers import Optimizer, build_optimizer
 
@@ -105,8 +105,6 @@ class Job:
     """The `run_key`s under which the same training was saved while it had other bookkeeping settings."""
     path_key: str | None = None
     """A hash of `identity` without any bookkeeping. By it, a mirror's checkpoints are known under any name."""
-    convert_state: StateConverter | None = None
-    """Turns the optimiser state of a checkpoint into the form that this job's optimiser keeps."""
     average_weights: float | None = None
     """The decay of a moving average of the weights, if that is what gets scored and saved."""
     regularisation: Callable[[int], Regularisation] | None = None

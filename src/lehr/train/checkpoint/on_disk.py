@@ -8,7 +8,7 @@ rows after the last part are its `train.jsonl`, which for a short run is the who
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -37,7 +37,6 @@ PART_BYTES = 2**20
 _OPTIONAL_PREFIX = "loss_scaler."  # Precision is a runtime setting, so a resume may gain or lose the scaler.
 
 Tensors = dict[str, Tensor]
-StateConverter = Callable[..., Any]  # MOVED
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,6 @@ from lehr.train.loaders.feed import Feed
 from lehr.train.log import read_rows
 from lehr.train.loop import train
 from lehr.train.optim.fine_tuning import adapter_optimizer, eight_bit_optimizer
-from lehr.train.optim.moments import convert_moments
 from lehr.train.precision import choose_precision
 
 SAVE_REQUEST = "save-request"
@@ -117,7 +116,6 @@ class Trainer:
             seed=settings.seed,
             guards=settings.guards,
             keeps_best=settings.keep == "best",
-            convert_state=convert_moments if settings.moments == "auto" else None,
             **fields,
         )
         context.ranks.lead(lambda: context.record(planned_steps=steps, training=self._record(job, chat_template)))
