@@ -20,6 +20,8 @@ TRAINING_TOKENS = {"cpu": 4096, "cuda": 1 << 17, "mps": 1 << 14}
 Apple's GPU shares its memory with everything else on the machine."""
 SCORING_TOKENS = {"cpu": 2048, "cuda": 16_384, "mps": 8192}
 """The tokens in a pass that scores a model."""
+CACHED_VALUES = {"cpu": 1 << 28, "cuda": 1 << 30, "mps": 1 << 28}
+"""The keys and values that a batch may hold while it generates: 1 GB in fp32, and on a GPU 2 GB in half precision."""
 _STREAM_FLOATS = 1 << 24  # A block keeps some 30 floats for each one of its residual stream.
 _LOGITS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 28}  # On a CPU, what stays in cache. On a GPU, what fills it.
 

@@ -50,9 +50,9 @@ def test_generation_matches_the_parallel_pass(shape):
     model, ids = scrambled(**shape), some_ids(2, 37)
     expected = model.logits(ids)
     for pieces in ([1] * 37, [11, 1, 2, 19, 1, 3]):
-        cache, end = None, 0
+        cache, end = model.new_cache(), 0
         for piece in ids.split(pieces, 1):
-            logits, cache = model.decode(piece, cache)
+            logits = model.decode(piece, cache)
             end += piece.shape[1]
             assert_close(logits, expected[:, end - 1], **CLOSE)
 
@@ -60,11 +60,14 @@ def test_generation_matches_the_parallel_pass(shape):
 @pytest.mark.parametrize(("pattern", "constant"), [("SSSL", True), ("W", True), ("A", False)])
 @torch.no_grad()
 def test_the_hybrid_generates_in_constant_memory(pattern, constant):
-    model, cache, sizes = scrambled(layers=4, pattern=pattern), None, []
-    for token in some_ids(1, 50).split(1, 1):
-        _, cache = model.decode(token, cache)
-        sizes.append(sum(each.untyped_storage().nbytes() for state in cache.states for each in state.values()))
-    assert (sizes[10] == sizes[-1]) == constant
+    model, sizes = scrambled(layers=4, pattern=pattern), []
+    cache = model.new_cache()
+    for ids in some_ids(1, 400).split(20, 1):
+        model.decode(ids, cache)
+        kept = [each for state in cache.states.values() for each in state.values()]
+        tensors = [tensor for each in kept for tensor in getattr(each, "buffers", [each])]
+        sizes.append(sum(tensor.untyped_storage().nbytes() for tensor in tensors))
+    assert (sizes[2] == sizes[-1]) == constant
 
 
 @every_shape

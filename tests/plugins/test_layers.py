@@ -43,9 +43,9 @@ def test_generation_needs_no_cache_in_the_plugin(trained, monkeypatch):
     monkeypatch.chdir(trained.root)
     model, ids = lehr.load("small").model, torch.randint(300, (2, 9))
     with torch.no_grad():
-        logits, cache = model.decode(ids[:, :4])
+        logits = model.decode(ids[:, :4], cache := model.new_cache())
         for end in range(5, 10):
-            logits, cache = model.decode(ids[:, end - 1 : end], cache)
+            logits = model.decode(ids[:, end - 1 : end], cache)
             torch.testing.assert_close(logits, model.logits(ids[:, :end])[:, -1], atol=1e-4, rtol=1e-4)
 
 

@@ -1,9 +1,8 @@
 """Generation, from Python and from the command line."""
 
 import pytest
-import torch
 from chat_helpers import call, labelled, reply, user
-from tuning_helpers import save_tokenizer, tiny_model, tiny_native
+from tuning_helpers import save_tokenizer, tiny_native
 from typer.testing import CliRunner
 
 import lehr
@@ -12,7 +11,6 @@ from lehr.data.sft.chat import Chat
 from lehr.data.sft.chat_templates import CHATML
 from lehr.errors import LehrError
 from lehr.inference import speaker
-from lehr.inference.generate import Sampler, generate
 
 
 @pytest.fixture
@@ -21,28 +19,6 @@ def folder(tmp_path, monkeypatch):
     save_tokenizer(folder := tmp_path / "results/models/tiny")
     tiny_native().save(folder)
     return folder
-
-
-def test_top_p_keeps_the_fewest_tokens_that_reach_it():
-    logits, sample = torch.tensor([0.15, 0.5, 0.05, 0.3]).log(), Sampler(1.0, 0.7)
-    draws = [sample(logits) for _ in range(2000)]
-    assert set(draws) == {1, 3} and draws.count(1) / 2000 == pytest.approx(0.5 / 0.8, abs=0.03)
-    assert Sampler(1.0, 1e-9)(logits) == Sampler(1e-300)(logits) == 1
-
-
-@pytest.mark.parametrize("wrong", [{"temperature": -1}, {"temperature": float("nan")}, {"top_p": 0}, {"seed": -1}])
-def test_the_sampler_of_text_and_of_media_refuses_a_wrong_setting(wrong):
-    with pytest.raises(LehrError, match=next(iter(wrong))):
-        Sampler(**wrong)
-
-
-@pytest.mark.parametrize("kind", ["lehr", "gpt2"])
-def test_past_the_context_the_older_half_is_forgotten(kind):
-    model, prompt = tiny_model(kind), list(range(200))
-    window = prompt[-128:]
-    for token in generate(model, prompt, 70):
-        assert token == model.logits(torch.tensor([window]))[0, -1].argmax()
-        window = [*window, token] if len(window) < 128 else [*window, token][-64:]
 
 
 def test_a_stream_never_cuts_a_character(folder, monkeypatch):

@@ -3,10 +3,10 @@
 from functools import partial
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 
 from lehr.data.sft.examples import Example
+from lehr.inference.generate import Completion, Sampler, complete
 from lehr.methods.fine_tuning import CompletionLoss, FineTuning
 from lehr.model.loss import IGNORE
 from lehr.params.methods import METHODS
@@ -28,11 +28,10 @@ class OwnReplies(PairsFeed, OnPolicyFeed):
         self.sampled_tokens = tokens
 
     def sample(self, model, step):
-        for item in self.items(step):
-            ids = list(self.prompts[item])
-            for _ in range(self.sampled_tokens):
-                logits = model.logits(torch.tensor([ids], device=model.head_weight().device))
-                ids.append(int(torch.multinomial(logits[0, -1].float().softmax(0), 1)))
+        items = self.items(step)
+        replies = [Completion(self.prompts[item], self.sampled_tokens, seed=step * 1000 + item) for item in items]
+        for item, reply in zip(items, complete(model, replies, sampler=Sampler(temperature=1)), strict=True):
+            ids = self.prompts[item] + reply
             self.examples[item] = Example.of(ids, np.arange(len(ids)) >= len(self.prompts[item]))
 
 

@@ -26,9 +26,8 @@ from lehr.data.sft.span_tokenizer import SpanTokenizer
 from lehr.errors import LehrError, is_out_of_memory
 from lehr.evaluate.harness_files import OwnTasks, harness_version
 from lehr.evaluate.items import Question, question_in
-from lehr.evaluate.scorer import Scorer
+from lehr.evaluate.scorer import Ending, Scorer
 from lehr.evaluate.tasks import Subsets, score_of
-from lehr.inference.generate import Ending
 from lehr.params.results import Eval
 
 Sample = dict[str, Any]

@@ -16,11 +16,13 @@ from lehr.console import Progress
 from lehr.data.sft.chat import Chat, own_template
 from lehr.data.tokens.tokenizer import Tokenizer, lost_bytes, require_embeddings
 from lehr.hardware import SCORING_TOKENS
-from lehr.inference.generate import Ending, equal_length_batches, greedy_answers
+from lehr.inference.generate import Completion, complete
 from lehr.model.kernels.matmul import product
 from lehr.model.language_model import Batch, LanguageModel
 from lehr.model.loss import IGNORE
 from lehr.train.ranks import Ranks
+
+_PROMPTS_AT_ONCE = 128  # The share of the answers that a rank takes at a time.
 
 Sequences = Sequence[Sequence[int]]
 Measure = Callable[[LanguageModel, Batch], Iterable[Tensor]]
@@ -55,6 +57,14 @@ def _nats_and_misses(model: LanguageModel, batch: Batch) -> Tensor:
     row_of_target = batch.labelled.cpu() // length
     totals = torch.zeros(rows, 2, dtype=torch.float64)
     return totals.index_add_(0, row_of_target, per_target.cpu().double())
+
+
+class Ending(NamedTuple):
+    """Where an answer ends: at the first of these."""
+
+    max_tokens: int
+    tokens: Sequence[int]
+    texts: Sequence[str]
 
 
 class Window(NamedTuple):
@@ -119,12 +129,20 @@ class Scorer:
         room = self.context + 1 - min(ending.max_tokens, (self.context + 1) // 2)
         kept = [ids[-room:] for ids in prompts]
 
-        def answer_batch(numbers: list[int]) -> list[str]:
-            batch = [kept[number] for number in numbers]
-            max_tokens = min(ending.max_tokens, self.context + 1 - len(batch[0]))
-            return greedy_answers(self.model, self.tokenizer, batch, ending._replace(max_tokens=max_tokens))
+        def end_of(text: str) -> int | None:
+            return min((text.find(stop) for stop in ending.texts if stop in text), default=None)
 
-        batches = equal_length_batches(kept, ending.max_tokens, 4 * self._batch_tokens)
+        def has_stop_text(completion: Completion) -> bool:
+            return bool(ending.texts) and end_of(self.tokenizer.decode(completion.ids)) is not None
+
+        def answer_batch(numbers: list[int]) -> list[str]:
+            batch = [completions[number] for number in numbers]
+            written = complete(self.model, batch, ending.tokens, is_complete=has_stop_text)
+            return [text[: end_of(text)] for text in map(self.tokenizer.decode, written)]
+
+        completions = [Completion(ids, min(ending.max_tokens, self.context + 1 - len(ids))) for ids in kept]
+        by_length = sorted(range(len(kept)), key=lambda number: -len(kept[number]))
+        batches = [by_length[start : start + _PROMPTS_AT_ONCE] for start in range(0, len(kept), _PROMPTS_AT_ONCE)]
         return self._on_all_ranks(answer_batch, batches), sum(len(ids) > room for ids in prompts)
 
     def is_overlong(self, ids: Sequence[int]) -> bool:

@@ -16,9 +16,8 @@ from lehr.data.sft.chat import Chat, listed_stops
 from lehr.data.sft.messages import Message, exchange
 from lehr.data.tokens.tokenizer import Tokenizer, lost_bytes
 from lehr.evaluate.items import Question, extracted
-from lehr.evaluate.scorer import Scorer, text_figures
+from lehr.evaluate.scorer import Ending, Scorer, text_figures
 from lehr.evaluate.seen import CutText
-from lehr.inference.generate import Ending
 from lehr.params.results import Eval
 
 _EXAMPLES_SHOWN = 3  # Generated answers that are kept to look at.

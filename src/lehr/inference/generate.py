@@ -1,19 +1,28 @@
-"""The decoding loops, over token ids: one stream that samples, and a batch of greedy answers."""
+"""The one decoding loop, over token ids, for any number of prompts of any length."""
 
 import math
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.errors import LehrError
+from lehr.hardware import CACHED_VALUES, SCORING_TOKENS
+from lehr.model.cache import Cache, CachedRow
 from lehr.model.devices import varying_shapes
 from lehr.model.language_model import LanguageModel
 
+MOST_ROWS = 256
+"""The rows of a batch. More would be hardly faster, and each has logits for the whole vocabulary."""
+_PASS_COST = 1 / 32  # Starting a pass costs about this share of the tokens that a full one reads.
 
+
+class NotFinite(LehrError):
+    """The model's logits hold NaN or infinity, so there is nothing to sample from."""
+
+
+@dataclass(frozen=True)
 class Sampler:
     """Draws tokens from logits. Temperature 0 is greedy.
 
@@ -21,105 +30,229 @@ class Sampler:
     probabilities add up to `top_p` can be drawn.
     """
 
-    def __init__(self, temperature: float = 0.0, top_p: float = 1.0, seed: int = 0) -> None:
-        if not (0 <= temperature < math.inf and 0 < top_p <= 1 and 0 <= seed < 2**63):
-            raise LehrError("temperature and seed must be 0 or more, and top_p above 0 and at most 1.")
-        self.temperature = temperature
-        self.top_p = top_p
-        self.generator = torch.Generator().manual_seed(seed)
+    temperature: float = 0.0
+    top_p: float = 1.0
 
-    def __call__(self, logits: Tensor) -> int:
-        """Return a token, given the logits of the whole vocabulary."""
-        logits = logits.float().cpu()
+    def __post_init__(self) -> None:
+        if not (0 <= self.temperature < math.inf and 0 < self.top_p <= 1):
+            raise LehrError("temperature must be 0 or more, and top_p above 0 and at most 1.")
+
+    def log_probabilities(self, logits: Tensor) -> Tensor:
+        """Return the distribution that tokens are drawn from, [rows, vocabulary]. A greedy sampler's is the model's."""
+        logits = logits.float()
         if self.temperature == 0:
-            return int(logits.argmax())
-        shifted = (logits - logits.max()).double()  # So that a tiny temperature cannot overflow.
-        probabilities = (shifted / self.temperature).softmax(0)
+            return logits.log_softmax(1)
+        # The shift and the floor keep a tiny temperature from overflowing.
+        logits = (logits - logits.amax(1, keepdim=True)) / max(self.temperature, 1e-30)
         if self.top_p < 1:
-            sorted_probabilities, sorted_ids = probabilities.sort(descending=True, stable=True)
-            # A token is out once the likelier ones have reached `top_p`. The likeliest always stays.
-            mass_before = sorted_probabilities.cumsum(0)[:-1]
-            outside_nucleus = sorted_ids[1:][mass_before >= self.top_p]
-            probabilities[outside_nucleus] = 0
-        return int(torch.multinomial(probabilities, 1, generator=self.generator))
+            probabilities = logits.detach().softmax(1)
+            logits = logits.masked_fill(probabilities < _least_in_nucleus(probabilities, self.top_p), -math.inf)
+        return logits.log_softmax(1)
+
+    def __call__(self, logits: Tensor, generators: Sequence[torch.Generator]) -> tuple[list[int], list[float]]:
+        """Draw a token for each row of logits, by that row's generator. Return them and their log-probabilities."""
+        log_probabilities = self.log_probabilities(logits)
+        if self.temperature == 0:
+            tokens = logits.argmax(1, keepdim=True)
+        else:
+            # Each token arrives after an exponential time, and the first wins. Unlike a search in cumulative sums,
+            # that is hardly ever changed by the rounding in which batches of different sizes differ.
+            times = torch.empty_like(log_probabilities)
+            for of_row, generator in zip(times, generators, strict=True):
+                of_row.exponential_(generator=generator)
+            tokens = (log_probabilities.exp() / times).argmax(1, keepdim=True)
+        chosen = log_probabilities.gather(1, tokens).flatten().tolist()
+        if self.temperature and any(map(math.isnan, chosen)):
+            raise NotFinite("the model's output is not finite.")
+        return tokens.flatten().tolist(), chosen
 
 
-_GREEDY = Sampler()
+def _least_in_nucleus(probabilities: Tensor, top_p: float) -> Tensor:
+    """Return the lowest probability in each row's nucleus. That is mostly small, so only its likeliest are sorted."""
+    vocab_size = probabilities.shape[1]
+    for count in (256, 4096, vocab_size):
+        likeliest = probabilities.topk(min(count, vocab_size)).values
+        mass = likeliest.cumsum(1)
+        if (mass[:, -1] >= top_p).all():
+            break
+    return likeliest.gather(1, (mass[:, :-1] < top_p).sum(1, keepdim=True))
+
+
+def seeded(seed: int, device: torch.device) -> torch.Generator:
+    """Return the source of one row's random draws."""
+    if not 0 <= seed < 2**63:
+        raise LehrError("seed must be 0 or more.")
+    return torch.Generator(device).manual_seed(seed)
+
+
+@dataclass(eq=False)
+class Completion:
+    """A prompt, and what the model has written after it so far. That depends on its seed, and not on its batch."""
+
+    prompt: Sequence[int]
+    max_tokens: int
+    seed: int = 0
+    ids: list[int] = field(default_factory=list)
+    """The new tokens, without the stop token."""
+    stop: int | None = None
+    """The stop token that ended it, if one did."""
+    log_probabilities: list[float] = field(default_factory=list)
+    """Those of `ids` and then of `stop`, under the sampler's temperature and `top_p`."""
+
+
+@dataclass
+class _Row:
+    """An unfinished completion, with the ids that the model is to read first."""
+
+    completion: Completion
+    window: tuple[int, ...]
+    generator: torch.Generator
+
+    @property
+    def most_tokens(self) -> int:
+        return len(self.window) + self.completion.max_tokens - len(self.completion.ids)
+
+
+GREEDY = Sampler()
 
 
 @torch.no_grad()
-def generate(
-    model: LanguageModel, prompt: Sequence[int], max_tokens: int, stop: Collection[int] = (), sample: Sampler = _GREEDY
-) -> Iterator[int]:
-    """Yield up to `max_tokens` ids after a prompt, ending before a stop token.
+def sample(
+    model: LanguageModel,
+    completions: Sequence[Completion],
+    stop: Collection[int] = (),
+    sampler: Sampler = GREEDY,
+    is_complete: Callable[[Completion], bool] | None = None,
+) -> Iterator[Completion]:
+    """Write the completions, and yield one whenever it has gained a token.
 
-    The model never reads more than its context. Of a longer prompt it reads the end. When the context fills up, it
-    forgets the older half and goes on.
+    Each ends at a stop token, at its `max_tokens`, or when `is_complete` says so. The model never reads more than its
+    context. Of a longer prompt it reads the end. When the context fills up, it forgets the older half and goes on.
     """
     device = model.head_weight().device
-    window = list(prompt)[-model.context :]
-    unread = window  # The ids that the cache has not seen yet.
-    cache = None
-    for _ in range(max_tokens):
-        with varying_shapes():
-            logits, cache = model.decode(torch.tensor([unread], device=device), cache)
-        token = sample(logits[0])
-        if token in stop:
-            return
-        yield token
-        window = [*window, token]
-        unread = [token]
-        if len(window) > model.context:
-            kept = max(1, model.context // 2)
-            window = window[-kept:]
-            unread = window
-            cache = None
+    unfinished = [each for each in completions if each.max_tokens > 0]
+    waiting = [_Row(each, tuple(each.prompt[-model.context :]), seeded(each.seed, device)) for each in unfinished]
+    while waiting:
+        rows = _take_batch(model, waiting)
+        logits, cache = _prefill(model, [row.window for row in rows])
+        ended: set[int] = set()  # The places of rows that are done, but stay in a cache that cannot drop them.
+        while True:
+            tokens, log_probabilities = sampler(logits, [row.generator for row in rows])
+            for place in set(range(len(rows))) - ended:
+                row, completion = rows[place], rows[place].completion
+                completion.log_probabilities.append(log_probabilities[place])
+                if tokens[place] in stop:
+                    completion.stop = tokens[place]
+                    ended.add(place)
+                    continue
+                completion.ids.append(tokens[place])
+                yield completion
+                if len(completion.ids) == completion.max_tokens or (is_complete and is_complete(completion)):
+                    ended.add(place)
+                elif cache.lengths[place] == model.context:
+                    newer_half = (*completion.prompt, *completion.ids)[-max(1, model.context // 2) :]
+                    waiting.append(_Row(completion, newer_half, row.generator))
+                    ended.add(place)
+            if len(ended) == len(rows):
+                break
+            while ended and cache.separable:
+                ended.remove(place := max(ended))
+                cache.drop(place)
+                rows[place], tokens[place] = rows[-1], tokens[-1]
+                del rows[-1], tokens[-1]
+            logits = _read(model, [[token] for token in tokens], cache)
 
 
-class Ending(NamedTuple):
-    """Where an answer ends: at the first of these."""
-
-    max_tokens: int
-    tokens: Sequence[int]
-    texts: Sequence[str]
-
-
-def equal_length_batches(prompts: list[list[int]], new_tokens: int, tokens_per_batch: int) -> list[list[int]]:
-    """Group the prompts' indices by length. Such batches need no padding, which not every model could mask."""
-    indices_by_length = defaultdict(list)
-    for index, ids in enumerate(prompts):
-        indices_by_length[len(ids)].append(index)
-    batches = []
-    for length, indices in sorted(indices_by_length.items()):
-        batch_size = max(1, tokens_per_batch // (length + new_tokens))
-        for start in range(0, len(indices), batch_size):
-            batches.append(indices[start : start + batch_size])
-    return batches
+def complete(
+    model: LanguageModel,
+    completions: Sequence[Completion],
+    stop: Collection[int] = (),
+    sampler: Sampler = GREEDY,
+    is_complete: Callable[[Completion], bool] | None = None,
+) -> list[list[int]]:
+    """Write the completions to their ends, as `sample` does, and return each one's ids."""
+    for _ in sample(model, completions, stop, sampler, is_complete):
+        pass
+    return [completion.ids for completion in completions]
 
 
-@torch.no_grad()
-def greedy_answers(model: LanguageModel, tokenizer: Tokenizer, prompts: list[list[int]], ending: Ending) -> list[str]:
-    """Continue prompts of equal length, each up to its ending. The context must have room for that."""
-    answer_ids: list[list[int]] = [[] for _ in prompts]
-    answers = [""] * len(prompts)
-    unfinished = set(range(len(prompts)))
+def generate(
+    model: LanguageModel,
+    prompt: Sequence[int],
+    max_tokens: int,
+    stop: Collection[int] = (),
+    sampler: Sampler = GREEDY,
+    seed: int = 0,
+) -> Iterator[int]:
+    """Yield the ids after one prompt as they come."""
+    return (completion.ids[-1] for completion in sample(model, [Completion(prompt, max_tokens, seed)], stop, sampler))
 
-    ids = torch.tensor(prompts, device=model.head_weight().device)  # [rows, prompt length], and then [rows, 1].
-    cache = None
-    for _ in range(ending.max_tokens):
-        logits, cache = model.decode(ids, cache)
-        ids = logits.argmax(1, keepdim=True)
-        for row, token in enumerate(ids.flatten().tolist()):
-            if token in ending.tokens:
-                unfinished.discard(row)
-            if row not in unfinished:
-                continue
-            answer_ids[row].append(token)
-            text = tokenizer.decode(answer_ids[row])
-            end = min((text.find(stop) for stop in ending.texts if stop in text), default=len(text))
-            answers[row] = text[:end]
-            if end < len(text):
-                unfinished.discard(row)
-        if not unfinished:
+
+def _take_batch(model: LanguageModel, waiting: list[_Row]) -> list[_Row]:
+    """Remove the longest rows from those that wait, as many as may be in one cache."""
+    waiting.sort(key=lambda row: len(row.window))
+    batch = [waiting.pop()]
+    device_type = model.head_weight().device.type
+    separable = model.new_cache().separable
+    # A cache that is not separable reads all of its prompts in one pass.
+    room = CACHED_VALUES[device_type] // model.cached_values() if separable else 4 * SCORING_TOKENS[device_type]
+    columns = batch[0].most_tokens
+    while waiting and len(batch) < MOST_ROWS:
+        columns = min(max(columns, waiting[-1].most_tokens), model.context)
+        if (len(batch) + 1) * columns > room or not (separable or len(waiting[-1].window) == len(batch[0].window)):
             break
-    return answers
+        batch.append(waiting.pop())
+    return batch
+
+
+def _prefill(model: LanguageModel, prompts: list[tuple[int, ...]]) -> tuple[Tensor, Cache]:
+    """Read prompts, which come longest first. Return the logits after each, and one cache of them all.
+
+    Equal prompts are read once, and so is a start that all share.
+    """
+    start = model.new_cache()
+    if len(prompts) == 1 or not start.separable:
+        return _read(model, prompts, start), start
+    pass_tokens = SCORING_TOKENS[model.head_weight().device.type]
+    distinct = list(dict.fromkeys(prompts))
+    shortest = len(prompts[-1]) - 1  # Each prompt keeps its last id, since logits must follow something.
+    shared = next((place for place in range(shortest) if len({each[place] for each in distinct}) > 1), shortest)
+    if shared * (len(distinct) - 1) > _PASS_COST * pass_tokens:
+        _read(model, [prompts[0][:shared]], start)
+    else:
+        shared = 0
+
+    read: dict[tuple[int, ...], tuple[Tensor, CachedRow]] = {}
+    for group in _passes(distinct, shared, pass_tokens, start.takes_padding):
+        cache = Cache.joined([CachedRow(start, 0)] * len(group)) if shared else model.new_cache()
+        logits = _read(model, [prompt[shared:] for prompt in group], cache)
+        for place, prompt in enumerate(group):
+            read[prompt] = logits[place], CachedRow(cache, place, padding=len(group[0]) - len(prompt))
+    all_logits, rows = zip(*(read[prompt] for prompt in prompts), strict=True)
+    return torch.stack(all_logits), Cache.joined(rows)
+
+
+def _passes(
+    prompts: list[tuple[int, ...]], shared: int, pass_tokens: int, takes_padding: bool
+) -> Iterator[list[tuple[int, ...]]]:
+    """Group prompts, longest first, for as long as their padding costs less than another pass would."""
+    most_padding = _PASS_COST * pass_tokens if takes_padding else 0
+    group = prompts[:1]
+    padding = 0
+    for prompt in prompts[1:]:
+        padding += len(group[0]) - len(prompt)
+        if padding > most_padding or (len(group) + 1) * (len(group[0]) - shared) > pass_tokens:
+            yield group
+            group, padding = [], 0
+        group.append(prompt)
+    yield group
+
+
+def _read(model: LanguageModel, rows: Sequence[Sequence[int]], cache: Cache) -> Tensor:
+    """Let the model read ids, of which the first row has the most. Return the logits after each row's last."""
+    device = model.head_weight().device
+    length = len(rows[0])
+    ids = torch.tensor([[*row, *[0] * (length - len(row))] for row in rows], device=device)
+    last = torch.tensor([len(row) - 1 for row in rows], device=device) if len(rows[-1]) < length else None
+    with varying_shapes():
+        return model.decode(ids, cache, last)

@@ -1,7 +1,7 @@
 """A multimodal model together with its tokenizer and codecs: from stored rows to examples, and generation."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from lehr.data.media.codecs import load_codec, scaled
 from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.errors import LehrError
-from lehr.inference.generate import Sampler
+from lehr.inference.generate import Sampler, seeded
 from lehr.model.language_model import LanguageModel
 from lehr.model.media import MODALITY, MediaBatch, MediaMarkers, Multimodal, collate
 
@@ -57,19 +57,17 @@ class MediaModel:
         self.require(task)
         model = self.model
         cache = model.new_cache()
-        sample = Sampler(**sampling)
+        draw = self._drawing(**sampling)
         batch = self._prompt_batch(task, scaled(rows), start)
         room = model.context + 1 - batch.inputs.shape[1]  # The last token is written, and not read.
 
-        hidden = model.states(batch, cache)[-1]
-        logits = hidden @ model.head_weight().T
+        logits = model.logits_of(model.states(batch, cache)[-1:])
         for _ in range(min(max_tokens, room)):
-            token = sample(logits)
+            token = draw(logits)
             if token == self.markers.stop:
                 return
             yield token
-            batch_logits, _ = model.decode(torch.tensor([[token]], device=logits.device), cache)
-            logits = batch_logits[0]
+            logits = model.decode(torch.tensor([[token]], device=logits.device), cache)
 
     @torch.no_grad()
     def speak(self, text: str, most: float = math.inf, **sampling: Any) -> NDArray[Any]:
@@ -77,23 +75,23 @@ class MediaModel:
         self.require("speak")
         model = self.model
         cache = model.new_cache()
-        sample = Sampler(**sampling)
+        draw = self._drawing(**sampling)
         adapter = model.adapter("speak")
         batch = self._prompt_batch("speak", [], self.tokenizer.encode(text))
 
         hidden = model.states(batch, cache)[-1]
         codes: list[int] = []
         while True:
-            logits = adapter.head(hidden[None])[0]
+            logits = adapter.head(hidden[None])
             if not codes:
-                logits = logits[:-1]  # The last code ends the speech, so it may not come first.
-            code = sample(logits)
+                logits = logits[:, :-1]  # The last code ends the speech, so it may not come first.
+            code = draw(logits)
             if code == self.markers.speech:
                 break
             codes.append(code)
             embedded = adapter(batch.inputs.new_tensor([[code]]), batch.features)
             hidden = model.transform(embedded, cache=cache)[0, -1]
-            if cache.length > model.context or len(codes) >= most:
+            if cache.lengths[0] > model.context or len(codes) >= most:
                 break
         return self.codecs["audio"].decode(codes)
 
@@ -105,6 +103,12 @@ class MediaModel:
         batch = self._prompt_batch("film", placeholder_latents, self.tokenizer.encode(text))
         latents = self.model.predictions(batch)
         return self.codecs["video"].decode(latents.cpu().numpy())
+
+    def _drawing(self, seed: int = 0, **sampling: Any) -> Callable[[torch.Tensor], int]:
+        """Return a function that draws a token from one row of logits."""
+        sampler = Sampler(**sampling)
+        generator = seeded(seed, self.model.head_weight().device)
+        return lambda logits: sampler(logits, [generator])[0][0]
 
     def _prompt_batch(self, task: str, media: Any, ids: Sequence[int]) -> MediaBatch:
         batch = collate(task, [(media, ids)], self.markers)

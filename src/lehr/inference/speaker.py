@@ -115,14 +115,14 @@ class Speaker:
     def _chat(self) -> Chat:
         return Chat(self.tokenizer, self.template or PLAIN)
 
-    def _generate_text(self, ids: list[int], max_tokens: int = 256, **sampling: Any) -> Iterator[str]:
+    def _generate_text(self, ids: list[int], max_tokens: int = 256, seed: int = 0, **sampling: Any) -> Iterator[str]:
         if max_tokens < 0:
             raise LehrError("max_tokens must be 0 or more.")
         if len(ids) > self.model.context:
             warn(f"the prompt has {len(ids):,} tokens, and the model reads only the last {self.model.context:,}.")
         require_embeddings(self.tokenizer, self.model.vocab_size, [ids])
         stops = self._chat.stops() if self.template else listed_stops(self.tokenizer)
-        return self._pieces(ids, generate(self.model, ids, max_tokens, stops, Sampler(**sampling)))
+        return self._pieces(ids, generate(self.model, ids, max_tokens, stops, Sampler(**sampling), seed))
 
     def _pieces(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
         """Decode tokens as they come, into pieces of whole characters.

@@ -18,7 +18,7 @@ from lehr.data.tokens.tokenizer import Tokenizer, require_embeddings
 from lehr.disk import write_json
 from lehr.errors import LehrError, about
 from lehr.hardware import example_tokens
-from lehr.inference.generate import generate
+from lehr.inference.generate import Completion, complete
 from lehr.model.language_model import LanguageModel
 from lehr.model.load_model import load_model
 from lehr.params.methods import FineTune, method_of
@@ -237,8 +237,11 @@ class Replies:
 
     def ask(self, model: LanguageModel, when: str) -> None:
         """Add a model's reply to each row, under the key `when`."""
-        for row, prompt, limit in zip(self.rows, self.prompts, self.limits, strict=True):
-            row[when] = self._text(list(generate(model.eval(), prompt, limit + 1, self.stops)), limit)
+        completions = [Completion(prompt, limit + 1) for prompt, limit in zip(self.prompts, self.limits, strict=True)]
+        for row, ids, limit in zip(
+            self.rows, complete(model.eval(), completions, self.stops), self.limits, strict=True
+        ):
+            row[when] = self._text(ids, limit)
 
     def _text(self, ids: list[int], limit: int) -> str:
         return self.tokenizer.decode(ids[:limit]) + ("…" if len(ids) > limit else "")

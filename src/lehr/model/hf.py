@@ -9,6 +9,7 @@ import math
 import os
 import shutil
 from collections.abc import Sequence
+from contextvars import ContextVar
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
@@ -22,11 +23,12 @@ from torch import Tensor, nn
 
 from lehr.data.model_files import SUBFOLDER, TRUST, context_of, copy_processor, needs_own_code
 from lehr.errors import LehrError, missing_extra
+from lehr.model.cache import Cache, State
 from lehr.model.kernels.matmul import linear
 from lehr.model.language_model import Batch, LanguageModel
 from lehr.model.lora import Lora, import_bitsandbytes, stack_names, stores_transposed
 from lehr.model.measure import measure
-from lehr.model.mixers.attention import can_share_keys
+from lehr.model.mixers.attention import attend_with_cache, can_share_keys
 from lehr.params.model import USUAL_LENGTH, Profile
 
 try:
@@ -44,6 +46,14 @@ _BIAS_COLUMNS = 8  # A head's bias is padded with zeros to this width, as fast m
 
 class _ReachedHead(Exception):
     """Carries the hidden states out of a forward pass, before any logits are built."""
+
+
+class _OwnMask(Exception):
+    """A model decides by itself which tokens attend to which, so it needs its own cache."""
+
+
+_decoding: ContextVar[tuple[Cache, Tensor | None] | None] = ContextVar("decoding", default=None)
+"""During `decode`, the cache and its mask. Not every model would hand a further argument down to its attention."""
 
 
 def _stop_at_head(module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
@@ -95,27 +105,67 @@ class Pretrained(LanguageModel):
             return states if self.scale == 1 else states * self.scale
         raise AssertionError("_after_head has seen the model call its head")
 
-    def batch_logits(self, batch: Batch) -> Tensor:
-        """Return all logits of a batch."""
-        logits = linear(self.hidden(batch), self.head_weight())
-        return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)
+    def new_cache(self) -> Cache:
+        """Return lehr's cache if the model can use it, and else one that holds the model's own."""
+        return Cache(separable=self._takes_our_cache, takes_padding=self._takes_our_cache)
 
-    def decode(self, ids: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
-        """Return the logits after the last id, and the cache: the model's own state, and all ids so far."""
-        state, seen = cache or (None, ids[:, :0])
-        seen = torch.cat([seen, ids], 1)
-        if state is None or (ids.shape[1] > 1 and not self.isolates):
+    def decode(self, ids: Tensor, cache: Cache, last: Tensor | None = None) -> Tensor:
+        """Read ids into a cache, and return the logits that follow them."""
+        positions, mask = cache.advance(*ids.shape, ids.device)
+        if not cache.separable:
+            return self._decode_by_own_cache(ids, cache.states[None])
+        # The model believes that it has no cache. It calls `_attention`, which has the earlier keys and values.
+        reading = _decoding.set((cache, mask))
+        try:
+            return self.last_logits(self.hidden(Batch(ids, ids, positions.expand_as(ids))), last)
+        finally:
+            _decoding.reset(reading)
+
+    def _decode_by_own_cache(self, ids: Tensor, state: State) -> Tensor:
+        state["ids"] = torch.cat([state["ids"], ids], 1) if state else ids
+        if state.get("own") is None or (ids.shape[1] > 1 and not self.isolates):
             # Start over: some models keep no state, and a recurrent one goes on only one token at a time.
-            state = None
-            ids = seen
+            state["own"] = None
+            ids = state["ids"]
         cache_name = next((name for name in _CACHE_NAMES if name in self.accepted), "")
         options: dict[str, Any] = {}
         if cache_name:
-            options[cache_name] = state
+            options[cache_name] = state["own"]
         if "logits_to_keep" in self.accepted:
             options["logits_to_keep"] = 1
         output = self.inner(input_ids=ids, use_cache=True, **options)
-        return output.logits[:, -1], (output.get(cache_name), seen)
+        state["own"] = output.get(cache_name)
+        return output.logits[:, -1]
+
+    @cached_property
+    @torch.no_grad()
+    def _takes_our_cache(self) -> bool:
+        """Whether `_attention` alone mixes the model's positions, so that its cache gives what a whole pass does."""
+        config = self.inner.config.get_text_config()
+        kinds = getattr(config, "layer_types", None) or ()
+        if "position_ids" not in self.accepted or not set(kinds) <= {"full_attention", "sliding_attention"}:
+            return False
+        ids = torch.arange(1, 5, device=self.head.weight.device)[None] % self.vocab_size
+        cache = Cache(separable=True, takes_padding=True)
+        try:
+            self.decode(ids[:, :-1], cache)
+            found = self.decode(ids[:, -1:], cache).float()
+        except _OwnMask:
+            return False
+        # A few tokens cannot show a window, so the layers must have named the one that the config has.
+        has_window = "sliding_attention" in kinds if kinds else bool(getattr(config, "sliding_window", None))
+        named_window = any(state["cached"].window for state in cache.states.values())
+        if len(cache.states) != len(self.layers()) or named_window != has_window:
+            return False
+        expected = self.last_logits(self.hidden(Batch(ids, ids)), None)
+        return bool((found - expected).norm() <= max(1e-3, 8 * torch.finfo(expected.dtype).eps) * expected.norm())
+
+    def cached_values(self) -> int:
+        """Return the numbers that a cache holds for one token, which are fewer where heads share their keys."""
+        config = self.inner.config.get_text_config()
+        key_heads = getattr(config, "num_key_value_heads", None)
+        share = key_heads / config.num_attention_heads if isinstance(key_heads, int) else 1
+        return math.ceil(share * super().cached_values())
 
     @cached_property
     def isolates(self) -> bool:  # type: ignore[override]
@@ -357,7 +407,17 @@ def _use_fast_products(model: nn.Module) -> None:
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, *rest: Any, **options: Any
 ) -> Any:
-    """Keep grouped-query models off the math kernel, which transformers sends them to on a T4 and in fp32."""
+    """Stand in for transformers' `sdpa`, with lehr's cache while it decodes."""
+    if decoding := _decoding.get():
+        cache, mask = decoding
+        if attention_mask is not None and query.shape[2] == 1:  # No causal mask or window has any use for one token.
+            raise _OwnMask
+        if options.get("scaling") not in (None, query.shape[-1] ** -0.5):
+            query = query * (options["scaling"] * query.shape[-1] ** 0.5)
+        mixed = attend_with_cache(query, key, value, cache.states[module], mask, options.get("sliding_window"))
+        return mixed.transpose(1, 2).contiguous(), None
+
+    # Keep grouped-query models off the math kernel, which transformers sends them to on a T4 and in fp32.
     groups = query.shape[1] // key.shape[1]
     if groups > 1 and query.device.type == "cuda" and not can_share_keys(query, attention_mask):
         key = key.repeat_interleave(groups, 1)

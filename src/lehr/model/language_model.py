@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from lehr.model import loss
+from lehr.model.cache import Cache
+from lehr.model.kernels.matmul import linear
 from lehr.model.loss import IGNORE, Softmax
 from lehr.model.probe import Probed
 from lehr.params.model import Profile
@@ -96,8 +98,15 @@ class LanguageModel(nn.Module, ABC):
         """Return the matrix that turns a hidden state into logits, [vocabulary, width]."""
 
     @abstractmethod
-    def decode(self, ids: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
-        """Return the logits that follow `ids` ([rows, length]), and the cache to pass along with the next ids."""
+    def new_cache(self) -> Cache:
+        """Return a cache that has read nothing."""
+
+    @abstractmethod
+    def decode(self, ids: Tensor, cache: Cache, last: Tensor | None = None) -> Tensor:
+        """Read `ids`, [rows, length], into a cache, and return the logits that follow them.
+
+        Where rows end in padding, `last` has the column of each one's last id.
+        """
 
     @abstractmethod
     def layers(self) -> Sequence[nn.Module]:
@@ -182,7 +191,20 @@ class LanguageModel(nn.Module, ABC):
 
     def batch_logits(self, batch: Batch) -> Tensor:
         """Return all logits of a batch, [rows, length, vocabulary], with any packed examples kept apart."""
-        return self.hidden(batch) @ self.head_weight().T
+        return self.logits_of(self.hidden(batch))
+
+    def logits_of(self, hidden: Tensor) -> Tensor:
+        """Apply the head, and any soft cap, to hidden states."""
+        logits = linear(hidden, self.head_weight())
+        return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)
+
+    def last_logits(self, hidden: Tensor, last: Tensor | None) -> Tensor:
+        """Return the logits at one column of each row of hidden states: that in `last`, or else the final one."""
+        return self.logits_of(hidden[:, -1] if last is None else hidden.take_along_dim(last[:, None, None], 1)[:, 0])
+
+    def cached_values(self) -> int:
+        """Return the most numbers that a cache holds for one token."""
+        return 2 * max(1, len(self.layers())) * self.profile.width
 
     def forward(self, batch: Batch, per_token: bool = False) -> Tensor:
         """Return the summed loss in nats or, with `per_token` and no gradient, each position's."""

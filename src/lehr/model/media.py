@@ -19,9 +19,10 @@ from torch import Tensor, nn
 
 from lehr.disk import read_json, write_json
 from lehr.errors import LehrError
+from lehr.model.cache import Cache
 from lehr.model.language_model import Batch
 from lehr.model.loss import IGNORE, summed_loss
-from lehr.model.transformer import Cache, Transformer
+from lehr.model.transformer import Transformer
 from lehr.params.modalities import MODALITIES, Modalities
 from lehr.params.model import Shape
 

@@ -7,8 +7,9 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from lehr.errors import LehrError
+from lehr.model.cache import State
 from lehr.model.measure import Cost
-from lehr.model.mixers.attention import Positions, State
+from lehr.model.mixers.attention import Positions
 from lehr.params.model import Shape
 from lehr.params.plugin_use import PluginRecord, PluginUse
 from lehr.registry.lookup import Plugin, blaming
@@ -58,7 +59,7 @@ class RecordedLayer(nn.Module):
 
 
 def _from_the_start(shape: Shape, inputs: Tensor) -> Positions:
-    return Positions.of(shape, torch.arange(inputs.shape[1], device=inputs.device)[None], packed=False)
+    return Positions.of(shape, torch.arange(inputs.shape[1], device=inputs.device)[None])
 
 
 def examine(plugin: Plugin, use: PluginUse, shape: Shape) -> PluginRecord:
@@ -98,7 +99,7 @@ def _check_outputs(plugin: Plugin, layer: PluginLayer, shape: Shape) -> None:
     if plugin.kind == "mixer":
         state: State = {}
         for token in range(inputs.shape[1]):
-            position = Positions.of(shape, torch.tensor([[token]]), packed=False)
+            position = Positions.of(shape, torch.tensor([[token]]))
             if _differs(layer(inputs[:, token, None].clone(), position, state), outputs[:, token, None]).any():
                 raise LehrError(f"{plugin} gives token {token} another output in generation than in a whole sequence.")
 

@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 
 from lehr.disk import write_json
 from lehr.model.bottleneck import Bottleneck
+from lehr.model.cache import Cache, State
 from lehr.model.devices import seed_generators
 from lehr.model.kernels.grouped import has_grouped_mm
 from lehr.model.kernels.matmul import Linear
@@ -20,7 +20,7 @@ from lehr.model.kernels.stacks import is_plain
 from lehr.model.language_model import Batch, LanguageModel
 from lehr.model.layers import LayerFactory, Table
 from lehr.model.measure import measure, weights_of
-from lehr.model.mixers.attention import Attention, Positions, State
+from lehr.model.mixers.attention import Attention, Positions, packing_mask
 from lehr.model.mixers.gla import GatedLinearAttention
 from lehr.model.mixers.spectral import Spectral
 from lehr.model.moe import Experts, FeedForward, expert_statistics
@@ -86,14 +86,6 @@ class Block(nn.Module):
             stream = stream + _dropout(mixed, self.dropout, self.training, masks, 0)
         transformed = self.feed_forward(self.feed_forward_norm(stream))
         return stream + _dropout(transformed, self.dropout, self.training, masks, 1)
-
-
-@dataclass
-class Cache:
-    """What generation has seen so far: each block's state, and the number of tokens."""
-
-    states: list[State]
-    length: int = 0
 
 
 class Transformer(LanguageModel):
@@ -172,24 +164,26 @@ class Transformer(LanguageModel):
         self, stream: Tensor, positions: Tensor | None = None, cache: Cache | None = None, masks: Tensor | None = None
     ) -> Tensor:
         """Run embedded inputs through the blocks and the last norm."""
-        packed = positions is not None
-        if packed and not self.isolates:
+        rows, length = stream.shape[:2]
+        mask = None
+        if cache:
+            positions, mask = cache.advance(rows, length, stream.device)
+        elif positions is None:
+            positions = torch.arange(length, device=stream.device)[None]
+        elif self.isolates:
+            mask = packing_mask(positions)
+        else:
             raise ValueError("S, L and X layers cannot keep packed examples apart.")
-        if positions is None:
-            start = cache.length if cache else 0
-            positions = torch.arange(start, start + stream.shape[1], device=stream.device)[None]
         if torch.is_autocast_enabled(stream.device.type):  # The stream stays in fp32, whatever embedded it.
             stream = stream.float()
         if not is_plain(stream.device):
             self._prepare_blocks(stream)
-        shared_positions = Positions.of(self.shape, positions, packed)
+        shared_positions = Positions.of(self.shape, positions, mask)
         for index, block in enumerate(self.blocks):
             if self.bottleneck is not None and index == len(self.blocks) // 2:
                 stream = self.bottleneck(stream)
             state = cache.states[index] if cache else None
             stream = block(stream, shared_positions, state, None if masks is None else masks[2 * index : 2 * index + 2])
-        if cache:
-            cache.length += stream.shape[1]
         return self.norm(stream)
 
     def _prepare_blocks(self, stream: Tensor) -> None:
@@ -205,14 +199,12 @@ class Transformer(LanguageModel):
         return [module for module in self.modules() if isinstance(module, Experts)]
 
     def new_cache(self) -> Cache:
-        """Return a cache that has seen nothing."""
-        return Cache([{} for _ in self.blocks])
+        """Return a cache that has read nothing."""
+        return Cache(separable="X" not in self.shape.mixers, takes_padding=self.isolates)
 
-    def decode(self, ids: Tensor, cache: Cache | None = None) -> tuple[Tensor, Cache]:
-        """Return the logits after the last id, and the cache."""
-        cache = cache or self.new_cache()
-        last_hidden = self.transform(self.embed(ids), cache=cache)[:, -1]
-        return last_hidden @ self.head_weight().T, cache
+    def decode(self, ids: Tensor, cache: Cache, last: Tensor | None = None) -> Tensor:
+        """Read ids into a cache, and return the logits that follow them."""
+        return self.last_logits(self.transform(self.embed(ids), cache=cache), last)
 
     def layers(self) -> Sequence[nn.Module]:
         """Return the blocks."""

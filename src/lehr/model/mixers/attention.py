@@ -7,13 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lehr.model.cache import KeyValues, State
 from lehr.model.kernels.fused import rotate
 from lehr.model.layers import LayerFactory
 from lehr.model.measure import Cost
 from lehr.params.model import Shape
-
-State = dict[str, Tensor]
-"""What one layer remembers between the steps of generation. For attention, that is its KV cache."""
 
 _MIN_QUERY_BLOCK = 256  # A narrow window would otherwise cut a long row into very many small calls.
 _HEAD_ALIGNMENT = 8  # A GPU's fused kernels take heads whose size is a multiple of this. Zeros change no score.
@@ -29,19 +27,14 @@ class Positions:
     sin: Tensor
     """Like `cos`, with the first half of the channels negated."""
     mask: Tensor | None
-    """Which token may see which in packed rows, [rows, 1, length, length]. None is plain causal order."""
+    """Which token may see which, in packed rows or in a cache of unequal rows. None is plain causal order."""
 
     @classmethod
-    def of(cls, shape: Shape, positions: Tensor, packed: bool) -> "Positions":
-        """Build it from each token's position, [rows or 1, length]. In a packed row, each 0 starts an example."""
+    def of(cls, shape: Shape, positions: Tensor, mask: Tensor | None = None) -> "Positions":
+        """Build it from each token's position, [rows or 1, length]."""
         even_channels = torch.arange(0, shape.head_size, 2, device=positions.device, dtype=torch.float32)
         frequencies = 1.0 / shape.rope_base ** (even_channels / shape.head_size)
         angles = positions[:, :, None, None].float() * frequencies
-        mask = None
-        if packed:
-            example = (positions == 0).cumsum(1)
-            same_example = example[:, None, :, None] == example[:, None, None, :]
-            mask = same_example.tril()
         cos = angles.cos()
         sin = angles.sin()
         return cls(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1), mask)
@@ -49,6 +42,12 @@ class Positions:
     def rotate(self, heads: Tensor) -> Tensor:
         """Apply RoPE to [rows, length, heads, size], pairing each channel with the one half a head away."""
         return rotate(heads, self.cos, self.sin).to(heads.dtype)
+
+
+def packing_mask(positions: Tensor) -> Tensor:
+    """Return which token may see which, [rows, 1, length, length], where each position of 0 starts an example."""
+    example = (positions == 0).cumsum(1)
+    return (example[:, None, :, None] == example[:, None, None, :]).tril()
 
 
 def can_share_keys(query: Tensor, mask: Tensor | None) -> bool:
@@ -63,14 +62,14 @@ def can_share_keys(query: Tensor, mask: Tensor | None) -> bool:
     return dtype == torch.bfloat16 and mask is None and query.shape[-1] <= _WIDEST_FLASH_HEAD
 
 
-def _fused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-    """Call torch's attention on inputs that one of its fused kernels accepts. No mask means causal order."""
+def _fused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool = True) -> Tensor:
+    """Call torch's attention on inputs that one of its fused kernels accepts. A mask takes the place of `causal`."""
     queries_per_key = query.shape[1] // key.shape[1]
     if queries_per_key > 1 and not can_share_keys(query, mask):
         key = key.repeat_interleave(queries_per_key, 1)
         value = value.repeat_interleave(queries_per_key, 1)
         queries_per_key = 1
-    options: dict[str, Any] = {"is_causal": mask is None, "enable_gqa": queries_per_key > 1}
+    options: dict[str, Any] = {"is_causal": causal and mask is None, "enable_gqa": queries_per_key > 1}
 
     head_size = query.shape[-1]
     if query.device.type != "cuda" or head_size % _HEAD_ALIGNMENT == 0:
@@ -112,6 +111,27 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
     return torch.cat(outputs, 2)
 
 
+def attend_with_cache(
+    query: Tensor, key: Tensor, value: Tensor, state: State, mask: Tensor | None, window: int | None
+) -> Tensor:
+    """Add the keys and values to a layer's cache, and attend to that. `mask` is that of `Cache.advance`."""
+    if state:
+        key, value = state["cached"].extend(key, value)
+    else:
+        state["cached"] = KeyValues([key.contiguous(), value.contiguous()], key.shape[2], window)
+    rows, heads, count, size = query.shape
+    if count > 1:
+        return attend(query, key, value, window=window)
+    # The heads that share a key stand in for a row of queries. So the cache is read once, and never repeated.
+    grouped = query.reshape(rows, key.shape[1], -1, size)
+    if (
+        mask is not None
+    ):  # A window makes the keys fewer than its columns, and dropping the longest row makes them more.
+        columns = min(key.shape[2], mask.shape[-1])
+        key, value, mask = key[:, :, -columns:], value[:, :, -columns:], mask[..., -columns:]
+    return _fused_attention(grouped, key, value, mask, causal=False).reshape(rows, heads, 1, -1)
+
+
 class Attention(nn.Module):
     """The default mixer. Queries, keys and values come from one matrix, stacked in that order."""
 
@@ -136,17 +156,8 @@ class Attention(nn.Module):
         query = query.transpose(1, 2)  # [rows, heads, length, head size]
         key = key.transpose(1, 2)
         value = value.transpose(1, 2)
-        if state is not None:
-            key, value = self._extend_cache(state, key, value)
-        mixed = attend(query, key, value, places.mask, self.window)
+        if state is None:
+            mixed = attend(query, key, value, places.mask, self.window)
+        else:
+            mixed = attend_with_cache(query, key, value, state, places.mask, self.window)
         return self.out(mixed.transpose(1, 2).flatten(2))
-
-    def _extend_cache(self, cache: State, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the cached keys and values followed by the new ones. Cache those that the next token can see."""
-        if cache:
-            key = torch.cat([cache["key"], key], 2)
-            value = torch.cat([cache["value"], value], 2)
-        first_kept = max(0, key.shape[2] - self.window + 1) if self.window else 0
-        cache["key"] = key[:, :, first_kept:]
-        cache["value"] = value[:, :, first_kept:]
-        return key, value

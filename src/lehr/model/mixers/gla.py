@@ -4,9 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lehr.model.cache import State
 from lehr.model.layers import LayerFactory
 from lehr.model.measure import Cost
-from lehr.model.mixers.attention import Positions, State
+from lehr.model.mixers.attention import Positions
 from lehr.params.model import Shape
 
 _DECAY_RANK = 16  # Of the map from a token to its decays, as in the paper.

@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lehr.model.cache import State
 from lehr.model.kernels.torch_private import eagerly
 from lehr.model.layers import LayerFactory
 from lehr.model.measure import Cost
-from lehr.model.mixers.attention import Positions, State
+from lehr.model.mixers.attention import Positions
 from lehr.params.model import Shape
 
 

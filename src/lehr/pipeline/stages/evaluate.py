@@ -19,7 +19,7 @@ from lehr.evaluate.items import EvalSet, sample_of
 from lehr.evaluate.media_scores import MediaScorer
 from lehr.evaluate.scorer import Scorer
 from lehr.evaluate.tasks import QUESTION_TASKS, Subsets, text_score
-from lehr.inference.generate import Sampler, generate
+from lehr.inference.generate import Completion, NotFinite, Sampler, complete
 from lehr.inference.media_model import MediaModel
 from lehr.model.devices import varying_shapes
 from lehr.model.load_model import load_model
@@ -81,7 +81,7 @@ def run(context: Context) -> dict[str, Any]:
             scores.evals[name] = _tagged(score, unchecked=training.unchecked) if score.seen is not None else score
             scores.keys[name] = key
     if context.ranks.leader:
-        scores.samples = [evaluation.sample(prompt) for prompt in context.settings["prompts"]]
+        scores.samples = evaluation.samples(context.settings["prompts"])
         for media in evaluation.media.values():
             scores.samples += media.samples()
         scores.write(context.out)
@@ -178,19 +178,18 @@ class _Evaluation:
             score = text_score(scorer, data.items, data.entry.stride, subsets, self._token_counts)
         return _tagged(score, **data.tags)
 
-    def sample(self, prompt: str) -> dict[str, Any]:
-        """Let the model continue a prompt, which it sees as the start of a document."""
+    def samples(self, prompts: list[str]) -> list[dict[str, Any]]:
+        """Let the model continue some prompts, which it sees as the starts of documents."""
         model, tokenizer = self.scorer.model, self.scorer.tokenizer
-        start = [tokenizer.boundary, *tokenizer.encode(prompt)]
-        require_embeddings(tokenizer, model.vocab_size, [start])
+        starts = [[tokenizer.boundary, *tokenizer.encode(prompt)] for prompt in prompts]
+        require_embeddings(tokenizer, model.vocab_size, starts)
+        completions = [Completion(start, self.settings["sample_tokens"]) for start in starts]
         try:
-            ids = list(generate(model, start, self.settings["sample_tokens"], [tokenizer.stop], Sampler(_TEMPERATURE)))
-        except RuntimeError as error:
-            if "probability tensor" not in str(error):  # torch.multinomial's words for a NaN or an infinity.
-                raise
+            complete(model, completions, [tokenizer.stop], Sampler(_TEMPERATURE))
+        except NotFinite:
             warn(f"{self.context.spec.id}: the model's output is not finite, so it gives no sample.")
-            ids = []
-        return {"prompt": prompt, "text": tokenizer.decode(ids)}
+        texts = [tokenizer.decode(completion.ids) for completion in completions]
+        return [{"prompt": prompt, "text": text} for prompt, text in zip(prompts, texts, strict=True)]
 
     def _labelled(self, name: str) -> Scorer:
         return replace(self.scorer, label=f"{self.context.spec.name} on {name}")

@@ -1,0 +1,141 @@
+"""The batched sampler, against whole forward passes of one row at a time."""
+
+import random
+from collections import Counter
+
+import pytest
+import torch
+from model_helpers import SHAPES, scrambled
+from tuning_helpers import ARCHITECTURES, tiny_model, tiny_pretrained
+
+from lehr.errors import LehrError
+from lehr.inference import generate as generating
+from lehr.inference.generate import Completion, NotFinite, Sampler, complete, generate, seeded
+from lehr.model.hf import Pretrained
+
+CPU = torch.device("cpu")
+
+
+def model_of(kind):
+    return scrambled(**SHAPES[kind.removeprefix("own-")]).eval() if kind.startswith("own-") else tiny_model(kind)
+
+
+def some_completions(shared=9):
+    """Prompts of unequal length behind one start. Two are equal, and one is the start alone."""
+    draw = random.Random(0)
+    start = draw.choices(range(1, 30), k=shared)
+    prompts = [
+        start + draw.choices(range(1, 30), k=length) for length in (3, 1, 7, 7, 2, 11, 6, 5, 4, 9, 0 if shared else 1)
+    ]
+    return [Completion(prompt, draw.randint(1, 8), seed) for seed, prompt in enumerate([*prompts, prompts[0]])]
+
+
+@torch.no_grad()
+def naive(model, completion, stop, temperature):
+    ids, chances, generator = [], [], seeded(completion.seed, CPU)
+    while len(ids) < completion.max_tokens:
+        logits = model.logits(torch.tensor([[*completion.prompt, *ids]]))[0, -1]
+        probabilities = (logits / (temperature or 1)).softmax(0)
+        token = int(torch.multinomial(probabilities, 1, generator=generator) if temperature else logits.argmax())
+        chances.append(float(probabilities[token].log()))
+        if token in stop:
+            break
+        ids.append(token)
+    return ids, chances
+
+
+@pytest.mark.parametrize("kind", [*(f"own-{name}" for name in SHAPES), *ARCHITECTURES])
+def test_a_row_gets_the_tokens_and_log_probabilities_that_it_would_alone(kind):
+    model, stop = model_of(kind), range(0, 320, 9)
+    for shared, temperature in ((9, 0.7), (0, 0)):
+        completions = some_completions(shared)
+        complete(model, completions, stop, Sampler(temperature))
+        for completion in completions:
+            ids, chances = naive(model, completion, stop, temperature)
+            assert completion.ids == ids
+            assert completion.log_probabilities == pytest.approx(chances, abs=2e-3)
+            assert (completion.stop in stop) == (len(chances) > len(ids))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "phi", "mixtral"])
+def test_a_download_of_attention_layers_takes_unequal_rows(kind):
+    assert tiny_model(kind).new_cache().separable
+
+
+def test_a_download_keeps_to_its_sliding_window():
+    model, completions = Pretrained(tiny_pretrained("mixtral", sliding_window=5)), some_completions()
+    assert complete(model, completions) == [naive(model, each, (), 0)[0] for each in completions]
+    assert model.new_cache().separable
+
+
+@pytest.mark.parametrize("kind", ["lehr", "llama"])
+def test_no_token_is_read_twice_and_none_after_its_row_has_ended(kind, monkeypatch):
+    model, completions, shapes = tiny_model(kind), some_completions(), []
+    model.new_cache()
+    decode = model.decode
+    monkeypatch.setattr(model, "decode", lambda ids, *rest: shapes.append(ids.shape) or decode(ids, *rest))
+    complete(model, completions)
+    # The start, less a token that the shortest prompt keeps. That prompt would be mostly padding, so it goes alone.
+    assert shapes[:3] == [(1, 8), (10, 12), (1, 1)]
+    assert shapes[3:] == [(sum(each.max_tokens > step for each in completions), 1) for step in range(1, 8)]
+
+
+def test_the_cache_is_copied_only_as_it_outgrows_its_room():
+    model = tiny_model("lehr")
+    cache, places = model.new_cache(), []
+    with torch.no_grad():
+        for _ in range(120):
+            model.decode(torch.tensor([[1]]), cache)
+            places.append(cache.states[0]["cached"].buffers[0])
+    assert len({id(buffer) for buffer in places}) == 3
+
+
+def test_rows_that_do_not_fit_one_cache_come_in_later_batches(monkeypatch):
+    model = tiny_model("lehr")
+    expected = complete(model, some_completions(), sampler=Sampler(1))
+    monkeypatch.setitem(generating.CACHED_VALUES, "cpu", 60 * model.cached_values())
+    assert complete(model, some_completions(), sampler=Sampler(1)) == expected
+
+
+@pytest.mark.parametrize("kind", ["lehr", "gpt2", "mamba"])
+def test_past_the_context_the_older_half_is_forgotten(kind):
+    model = tiny_model(kind)
+    model.context = 16
+    completions = [Completion(list(range(length)), 20) for length in (40, 16, 11, 2)]
+    complete(model, completions)
+    for completion in completions:
+        window = completion.prompt[-16:]
+        assert len(completion.ids) == 20
+        for token in completion.ids:
+            assert token == model.logits(torch.tensor([window]))[0, -1].argmax()
+            window = [*window, token] if len(window) < 16 else [*window, token][-8:]
+
+
+def test_top_p_keeps_the_fewest_tokens_that_reach_it():
+    logits = torch.tensor([[0.15, 0.5, 0.05, 0.3]]).log()
+    tokens, chances = Sampler(1.0, 0.7)(logits.expand(2000, -1), [seeded(0, CPU)] * 2000)
+    assert set(tokens) == {1, 3} and Counter(tokens)[1] / 2000 == pytest.approx(0.5 / 0.8, abs=0.03)
+    assert torch.tensor(chances).exp().tolist() == pytest.approx([0.625 if token == 1 else 0.375 for token in tokens])
+    for sampler in (Sampler(1.0, 1e-9), Sampler(1e-300)):
+        assert sampler(logits, [seeded(0, CPU)]) == ([1], [0.0])
+
+
+@pytest.mark.parametrize("top_p", [0.05, 0.5, 0.99])
+def test_a_nucleus_of_any_size_is_that_of_a_full_sort(top_p):
+    logits = torch.randn(3, 9000, generator=seeded(0, CPU))
+    ordered = logits.softmax(1).sort(descending=True).values
+    expected = (ordered.cumsum(1) - ordered < top_p).sum(1)
+    assert Sampler(1.0, top_p).log_probabilities(logits).isfinite().sum(1).tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("wrong", [{"temperature": -1}, {"temperature": float("nan")}, {"top_p": 0}])
+def test_a_wrong_setting_is_refused(wrong):
+    with pytest.raises(LehrError, match=next(iter(wrong))):
+        Sampler(**wrong)
+
+
+def test_a_negative_seed_and_logits_that_are_not_finite_are_refused():
+    with pytest.raises(LehrError, match="seed"):
+        list(generate(tiny_model("lehr"), [1], 1, seed=-1))
+    with pytest.raises(NotFinite):
+        Sampler(1.0, 0.9)(torch.tensor([[0.0, torch.nan]]), [seeded(0, CPU)])
