@@ -57,26 +57,32 @@ def test_checkpoints_resume(stored, capsys):
 
 
 @pytest.mark.parametrize(
-    ("project", "names"),
+    ("project", "generations"),
     [
-        (FIRST, ["plain", "senses", "tuned", "trits"]),
-        (LATER, ["plain", "scaled", "idea", "cooled", "senses", "onward", "tuned", "liked"]),
+        (FIRST, [["plain", "senses", "tuned", "trits"]]),
+        (LATER, [["liked"], ["tuned"], ["plain", "scaled", "idea", "cooled", "senses", "onward"]]),
     ],
     ids=["ccac724", "13d81cb"],
 )
-def test_the_same_input_still_gives_the_same_output(tmp_path, project, names):
-    """If this fails on purpose, raise the stage kind's revision, and store a project of the new one beside these."""
+def test_the_same_input_still_gives_the_same_output(tmp_path, project, generations):
+    """If this fails on purpose, raise the stage kind's revision, and store a project of the new one beside these.
+
+    CPUs round differently, and a fine-tune magnifies that. So the youngest models come first, from stored parents.
+    """
     stored = copy_of(project, tmp_path)
     stored.statuses()  # sources.lock is then all that tells of the defaults that they had.
-    for folder in (stored.results, stored.project.work):
-        shutil.rmtree(folder)
-    stored.build(*(f"models/{name}" for name in names))
-    for name in names:
-        log = (project / f"results/models/{name}/train.jsonl").read_text()
-        before = [json.loads(line)["loss"] for line in log.splitlines()]
-        # A vote that rounds the other way on another CPU moves a ternary weight a whole step.
-        tolerance = 0.05 if name == "trits" else 2e-3
-        assert [row["loss"] for row in stored.rows(name)] == pytest.approx(before, abs=tolerance), name
+    for names in generations:
+        models = {f"models/{name}" for name in names}
+        gone = [stored.results] if names == generations[-1] else [stored.results / model for model in models]
+        for folder in (*gone, stored.project.work):
+            shutil.rmtree(folder)
+        assert stored.build(*models) >= models
+        for name in names:
+            log = (project / f"results/models/{name}/train.jsonl").read_text()
+            before = [json.loads(line)["loss"] for line in log.splitlines()]
+            # A vote that rounds the other way on another CPU moves a ternary weight a whole step.
+            tolerance = 0.05 if name == "trits" else 2e-3
+            assert [row["loss"] for row in stored.rows(name)] == pytest.approx(before, abs=tolerance), name
     for file in project.glob("results/shards/*/*/**/*.npy"):
         assert np.array_equal(np.load(file), np.load(stored.root / file.relative_to(project))), file
 
@@ -118,7 +124,7 @@ def test_a_newer_format_gets_a_clear_message(stored):
         checkpoint / "checkpoint.json": Checkpoint(checkpoint).damage,
         results / "models/plain/config.json": lambda: lehr.load(results / "models/plain"),
         results / "summary.json": lambda: read_summary(results),
-        results / "sources/notes/manifest.json": stored.standings,
+        results / "sources/notes/manifest.json": stored.statuses,
     }
     for file, read in readers.items():
         file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 1000}))
