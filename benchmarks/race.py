@@ -1,152 +1,120 @@
-"""Time to a given score, and tokens a second, beside transformers and litgpt. Run it on an idle machine.
+"""Time to a given score on the novels, beside release 13d81cb. Run it on an idle machine, in a clone with its history.
 
-short        the `race` preset on three seeds, to 1.78 bits per byte; and the mark on Tiny Shakespeare
-long         a larger model on three seeds, to 1.62
-unseen       the same settings and the plain ones, on a corpus that nothing was tuned on
-litgpt       litgpt at lehr's shape
-throughput   both sides at one shape and optimiser, in alternating slices
+short    the `race` preset, to 1.78 bits per byte
+long     the `race-long` preset, to 1.615. The first seed compiles from an empty cache
+unseen   both presets on the State of the Union addresses, which nothing was tuned on
+large    tokens a second at 10M parameters and a context of 1,024, with the same settings on both sides
 """
 
+import json
 import os
+import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-import torch
-from common import header, parser, peer_python, row, table
-from track import BATCH, LITGPT_RATE, MILLION, REFERENCE, Track, Units, Worker
+from common import REPOSITORY, header, parser, row
 
-from lehr.model.kernels.matmul import product
-from lehr.model.transformer import Transformer
+from lehr.hardware import HUGE_PAGES
 from lehr.params.base import merged
-from lehr.params.model import Shape
+from lehr.params.load import read_yaml
 
-COLUMNS = ["", "tokens", "bits per byte", "seconds", "S", "U", "data, log, checkpoints"]
-LONG = {
+RELEASE = "13d81cb"
+RELEASED_LONG = {
     "model": {"layers": 3, "width": 128, "heads": 4, "feed_forward": 256},
     "short_context": {"context": 64, "until": 0.75},
     "optimizer": {"lr": 0.027, "weight_decay": 0.05},
     "batch_tokens": 4096,
     "tokens": 4_194_304,
 }
-"""What the long race changes in the preset."""
-PLAIN = {
-    "model": {"layers": 2, "width": 128, "heads": 2, "feed_forward": 384, "context": 256},
-    "short_context": {"context": 64, "until": 0.7},
-    "tokens": 1_146_880,
-}
-"""The best known settings for the short race without a counted start, a sampled softmax or the recipe."""
-PLAIN_LONG = merged(PLAIN, {"model": {"layers": 3}, "tokens": 4_096_000})
-SHAKESPEARE = {
-    "model": {"layers": 1, "width": 96, "heads": 2, "feed_forward": 192, "context": 64},
-    "batch_tokens": 1024,
-    "tokens": 204_800,
+"""What the release's long race changed in its `race` preset."""
+LARGE = {
+    "model": {"layers": 6, "width": 320, "heads": 5, "feed_forward": 960, "context": 1024},
+    "batch_tokens": 4096,
+    "tokens": 12 * 4096,
+    "runtime": {"log_every": 1},
 }
 
 
-def our_row(name, run):
-    times = [f"{run['train_seconds']:.1f}", f"{run['S']:.0f}", f"{run['U']:.3f}"]
-    row(name, f"{run['tokens']:,}", f"{run['bpb']:.4f}", *times, f"{run['aside']:.1%}")
+class Side:
+    """A pipeline in a process of its own, whose training waits for its turn whenever it has logged."""
+
+    def __init__(self, command, **environment):
+        # This is OpenMP's default. Unless it is set, lehr takes the other side for another program, and yields to it.
+        environment = os.environ | {"GOMP_SPINCOUNT": "300000"} | environment
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self.process = subprocess.Popen(command, text=True, env=environment, **pipes)
+        self.state = {"done": 0}
+
+    def take_turn(self):
+        print(file=self.process.stdin, flush=True)
+        self.state = json.loads(self.process.stdout.readline() or sys.exit("A side of the race has failed."))
 
 
-def their_row(name, worker, units):
-    """Train one of litgpt's models, between turns of the units."""
-    units.start(every=2)
-    while worker.steps < worker.planned:
-        worker.train(min(10, worker.planned - worker.steps))
-        units.take_turn()
-    times = units.of(worker.seconds)
-    figures = [f"{worker.ask('score')['bpb']:.4f}", f"{worker.seconds:.1f}", f"{times['S']:.0f}", f"{times['U']:.3f}"]
-    row(name, f"{worker.planned * BATCH:,}", *figures, "")
-    worker.end()
+def lehr_side(checkout, project, params):
+    command = [sys.executable, Path(__file__).parent / "peers/race_worker.py", project, json.dumps(params)]
+    paths = os.pathsep.join(str(checkout / folder) for folder in ("src", "benchmarks"))
+    as_launched = dict([HUGE_PAGES]) if checkout == REPOSITORY else {}
+    return Side(command, PYTHONPATH=paths, TORCHINDUCTOR_CACHE_DIR=str(project.parent / "compiled"), **as_launched)
 
 
-def short(novels, shakespeare, units):
-    for seed in range(3):
-        our_row(f"short race, seed {seed}", novels.ours(units, runs={"race": {"seed": seed}}))
-    our_row("Tiny Shakespeare", shakespeare.ours(units, SHAKESPEARE, tokenizers={"bpe": {"vocab_size": 1024}}))
+def in_turns(*sides):
+    """Give each turn to the side that is furthest behind, so that all feel the same changes in the machine's speed."""
+    while unfinished := [side for side in sides if "done" in side.state]:
+        min(unfinished, key=lambda side: side.state["done"]).take_turn()
+    for side in sides:
+        side.process.communicate()
+    return [side.state for side in sides]
 
 
-def long(novels, units):
-    for seed in range(3):
-        our_row(f"long race, seed {seed}", novels.ours(units, every=4, runs={"race": LONG | {"seed": seed}}))
+def released_checkout():
+    folder = REPOSITORY / ".peers" / RELEASE
+    if not folder.exists():
+        archive = subprocess.run(["git", "archive", RELEASE], cwd=REPOSITORY, check=True, capture_output=True).stdout
+        folder.mkdir(parents=True)
+        subprocess.run(["tar", "-x"], cwd=folder, input=archive, check=True)
+    return folder
 
 
-def unseen(speeches, units):
-    our_row("speeches, short", speeches.ours(units))
-    our_row("speeches, short, plain", speeches.ours(units, PLAIN))
-    our_row("speeches, long", speeches.ours(units, every=4, runs={"race": LONG}))
-    our_row("speeches, long, plain", speeches.ours(units, PLAIN_LONG, every=4))
+def both_params(part, source, seed):
+    """The params.yaml of this checkout and of the release."""
+    ours = read_yaml(REPOSITORY / f"workflow/presets/{'race-long' if part == 'long' else 'race'}.yaml")
+    theirs = read_yaml(released_checkout() / "workflow/presets/race.yaml")
+    if part == "long":
+        theirs = merged(theirs, {"runs": {"race": RELEASED_LONG}})
+    if part == "large":
+        ours["runs"], theirs["runs"] = {"race": LARGE | {"recipe": None}}, {"race": LARGE}
+    shared = {"sources": {"corpus": source}, "runs": {"race": {"seed": seed}}}
+    return merged(ours, shared), merged(theirs, shared)
 
 
-def litgpt(novels, units):
-    their_row("litgpt, the reference Llama", novels.peer(REFERENCE, MILLION), units)
-    preset = novels.params["runs"]["race"]
-    for lr in (LITGPT_RATE / 2, LITGPT_RATE):
-        worker = novels.peer(preset["model"], preset["tokens"] // BATCH, lr)
-        their_row(f"litgpt at the preset's shape, rate {lr}", worker, units)
+def race(name, scratch, params, *others):
+    """Print a row for this checkout against the release. Returns the results of any other sides."""
+    checkouts = {"ours": REPOSITORY, "theirs": released_checkout()}
+    sides = [lehr_side(checkouts[who], scratch / who, each) for who, each in zip(checkouts, params, strict=True)]
+    ours, theirs, *rest = in_turns(*sides, *others)
+    seconds, compiling, released = ours["train_seconds"], ours["compile_seconds"], theirs["train_seconds"]
+    times = [f"{seconds:.1f}", f"{compiling:.0f}", f"{released:.1f}"]
+    ratios = [f"{seconds / released:.2f}", f"{(seconds + compiling) / released:.2f}"]
+    row(name, ours["runtime"]["precision"], f"{ours['bpb']:.4f}", f"{theirs['bpb']:.4f}", *times, *ratios)
+    return rest
 
 
-def matrix_rate():
-    """The machine's fp32 FLOPs a second in its fastest of some large products, by torch's library or lehr's choice."""
-    square, times = torch.randn(2048, 2048), []
-    for multiply in (lambda: square @ square.T, lambda: product(square, square)) * 12:
-        started = time.perf_counter()
-        multiply()
-        times.append(time.perf_counter() - started)
-    return 2 * 2048**3 / min(times)
-
-
-def throughput(novels, rounds=12, steps=3):
-    print(f"fp32 matrix rate: {(best := matrix_rate()) / 1e9:.0f} GFLOP/s\n")
-    rows = []
-    for width in (128, 256):
-        shape = REFERENCE | {"width": width, "heads": width // 64, "feed_forward": 3 * width}
-        job, sides = {**novels.job(), **shape, "steps": MILLION, "lr": 0.001}, {}
-        for compiled in (False, True):
-            way = "compiled" if compiled else "eager"
-            sides[f"litgpt, {way}"] = Worker(novels.litgpt, "litgpt_worker.py", **job, compile=compiled)
-            sides[f"lehr, {way}"] = Worker(sys.executable, "lehr_worker.py", **job, compile=compiled)
-        for _ in range(rounds):
-            for worker in sides.values():
-                worker.train(steps)
-        fastest = min(worker.seconds for name, worker in sides.items() if name.startswith("litgpt"))
-        for name, worker in sides.items():
-            speed = rounds * steps * BATCH / worker.seconds
-            share = speed * Transformer(Shape(**shape), 4096).sizes()["flops_per_token"] / best
-            figures = [f"{speed:,.0f}", f"{fastest / worker.seconds:.2f}", f"{share:.0%}", f"{worker.peak / 1e6:.0f}"]
-            rows.append([width, name, *figures, f"{worker.compile_seconds:.0f}"])
-            worker.end()
-    table(["width", "", "tokens/s", "× litgpt's faster", "of the matrix rate", "peak MB", "compiling, s"], rows)
+def novels(data):
+    return {"path": f"{data}/novels/train.jsonl.gz", "validation": f"{data}/novels/valid.jsonl"}
 
 
 if __name__ == "__main__":
     flags = parser(__doc__)
-    flags.add_argument("parts", nargs="*", default=["short", "long"])
-    flags.add_argument("--litgpt", help="The python of an environment with litgpt. The default is made in .peers/.")
+    flags.add_argument("parts", nargs="*", default=["short", "long", "large"])
+    flags.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     arguments = flags.parse_args()
-    data, python = arguments.data, arguments.litgpt or peer_python("litgpt", "litgpt==0.5.13")
-    # This is OpenMP's default. Unless it is set, lehr takes the units for another program, and yields to them.
-    os.environ.setdefault("GOMP_SPINCOUNT", "300000")
-    with tempfile.TemporaryDirectory() as scratch:
-        sources = {
-            "novels": {"path": f"{data}/novels/train.jsonl.gz", "validation": f"{data}/novels/valid.jsonl"},
-            "shakespeare": {"path": f"{data}/tinyshakespeare/*.txt", "validation": 0.1, "split": "end"},
-            "speeches": {},
-        }
-        novels, shakespeare, speeches = (Track(Path(scratch) / n, python, **each) for n, each in sources.items())
-        races = {
-            "short": lambda units: short(novels, shakespeare, units),
-            "long": lambda units: long(novels, units),
-            "unseen": lambda units: unseen(speeches, units),
-            "litgpt": lambda units: litgpt(novels, units),
-        }
-        chosen = [races[part] for part in arguments.parts if part != "throughput"]
-        if chosen:
-            yardsticks = Units(novels)
-            header(*COLUMNS)
-            for race in chosen:
-                race(yardsticks)
-        if "throughput" in arguments.parts:
-            throughput(novels)
+    header("", "precision", "score", "release's", "seconds", "compiling", "release's", "ratio", "with compiling")
+    for part in arguments.parts:
+        with tempfile.TemporaryDirectory() as scratch:
+            if part == "unseen":
+                for length in ("short", "long"):
+                    race(f"speeches, {length}", Path(scratch), both_params(length, {}, 0))
+                continue
+            for seed in arguments.seeds[: 1 if part == "large" else None]:
+                race(f"{part}, seed {seed}", Path(scratch), both_params(part, novels(arguments.data), seed))

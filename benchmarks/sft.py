@@ -1,6 +1,7 @@
 """Fine-tuning: its speed against TRL, its losses against a plain loop, and its memory on a long prompt.
 
     python benchmarks/sft.py speed [--trl PYTHON]   SmolLM2-135M with LoRA on GSM8K, against TRL's SFTTrainer
+    python benchmarks/sft.py loop                   the same job, against a bare transformers + peft loop
     python benchmarks/sft.py agreement              the same job, against transformers + peft on the same batches
     python benchmarks/sft.py memory                 a 32,000-token prompt under a vocabulary of 100,000
 
@@ -134,6 +135,34 @@ def plain_worker(folder, model, threads):
     return {"losses": losses, "completion_loss": {"before": before, "after": torch.no_grad()(mean_loss)(held_out)}}
 
 
+def loop_worker(folder, model, threads, dtype, attention, rows):
+    """The seconds of an epoch with nothing but the passes and the optimiser. A pass has examples of like length."""
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    torch.set_num_threads(threads)
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    network = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation=attention)
+    adapters = LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
+    network = get_peft_model(network, adapters, autocast_adapter_dtype=False).train()
+    optimizer = torch.optim.AdamW([each for each in network.parameters() if each.requires_grad], LR, fused=True)
+    examples = []
+    for row in map(json.loads, Path(folder, "train.jsonl").read_text(encoding="utf-8").splitlines()):
+        prompt, completion = tokenizer([row["prompt"], row["completion"] + tokenizer.eos_token]).input_ids
+        examples.append(torch.tensor([prompt + completion, [-100] * len(prompt) + completion]).T)
+
+    started = time.perf_counter()
+    for first in range(0, len(examples), BATCH):
+        batch = sorted(examples[first : first + BATCH], key=len)
+        for start in range(0, len(batch), rows):
+            ids, labels = torch.nn.utils.rnn.pad_sequence(batch[start : start + rows], True, -100).unbind(2)
+            network(input_ids=ids.clamp(min=0), labels=labels, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return time.perf_counter() - started
+
+
 def long_model_worker(folder, kind):
     """A model of 4 layers and width 128 with random weights. Its tokenizer makes a token of each byte."""
     import torch
@@ -193,12 +222,35 @@ def speed(options, folder):
     return ratio >= 1.2
 
 
+def loop(options, folder):
+    """lehr's defaults take turns with each setting of the bare loop, and each keeps its best time."""
+    import torch
+
+    from lehr.train.precision import has_bf16
+
+    write_rows(folder / "train.jsonl", gsm8k(options.data, options.examples or 32))
+    dtype = "bfloat16" if has_bf16(torch.device("cpu")) else "float32"
+    common, seconds = (str(folder), options.model), {}
+    for attention, rows in (("sdpa", 1), ("sdpa", 4), ("eager", 1), ("eager", 4)):
+        if rows == 1:
+            ours, _ = child(sys.executable, __file__, "lehr", *common, {"threads": options.threads}, {"validation": 0})
+            seconds["lehr"] = min(seconds.get("lehr", math.inf), ours["train_seconds"])
+        theirs, _ = child(sys.executable, __file__, "loop", *common, options.threads, dtype, attention, rows)
+        seconds[f"transformers, {dtype}, {attention}, {rows} a pass"] = theirs
+    print("| trainer | tokens a second |\n| --- | ---: |")
+    for name, taken in seconds.items():
+        print(f"| {name} | {ours['own_tokens'] / taken:,.0f} |")
+    ratio = min(taken for name, taken in seconds.items() if name != "lehr") / seconds["lehr"]
+    print(f"\nlehr is {ratio:.2f} times as fast as the best (target: 1.25).")
+    return ratio >= 1.25
+
+
 def agreement(options, folder):
     count = options.examples or 200
     rows = gsm8k(options.data, count + count // 5)
     write_rows(folder / "train.jsonl", rows[:count])
     write_rows(folder / "held_out.jsonl", rows[count:])
-    runtime, settings = {"threads": options.threads}, {"validation": "held_out.jsonl"}
+    runtime, settings = {"threads": options.threads, "precision": "fp32"}, {"validation": "held_out.jsonl"}
     ours, _ = child(sys.executable, __file__, "lehr", str(folder), options.model, runtime, settings)
     theirs, _ = child(sys.executable, __file__, "plain", str(folder), options.model, options.threads)
     pairs = {f"step {step}": pair for step, pair in enumerate(zip(ours["losses"], theirs["losses"], strict=True), 1)}
@@ -229,11 +281,12 @@ def memory(options, folder):
 
 
 def main():
-    serve({"lehr": lehr_worker, "trl": trl_worker, "plain": plain_worker, "long_model": long_model_worker})
+    workers = {"lehr": lehr_worker, "trl": trl_worker, "plain": plain_worker, "loop": loop_worker}
+    serve(workers | {"long_model": long_model_worker})
     from common import parser  # Only here: it imports lehr, which TRL's environment lacks.
 
     flags = parser(__doc__)
-    flags.add_argument("check", choices=["speed", "agreement", "memory"])
+    flags.add_argument("check", choices=["speed", "loop", "agreement", "memory"])
     flags.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     flags.add_argument("--examples", type=int, help="training examples: 32 for speed, 200 for agreement")
     flags.add_argument("--tokens", type=int, default=32_000, help="the long prompt's tokens")

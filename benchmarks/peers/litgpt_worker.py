@@ -1,6 +1,6 @@
 """Trains litgpt's Llama on a token file, in litgpt's own environment, a few steps for each line of input.
 
-The first argument is the job as JSON. Each line on standard input is a number of steps, or `score`. Each answer is a
+The first argument is the job as JSON. Each line on standard input is a number of steps. Each answer is a
 line of JSON. Waiting between slices is what lets the benchmark interleave the two sides.
 """
 
@@ -50,19 +50,6 @@ def backward(step):
     chunked_cross_entropy(forward(windows[:, :-1].contiguous()), windows[:, 1:].contiguous()).backward()
 
 
-@torch.no_grad()
-def score():
-    """Bits per byte as lehr defines it: each document apart, after the boundary token."""
-    with open(job["validation"]) as file:
-        validation = json.load(file)
-    nats = 0.0
-    for ids in validation["documents"]:
-        for start in range(0, len(ids) - 1, context):
-            window = torch.tensor(ids[start : start + context + 1])
-            nats += torch.nn.functional.cross_entropy(model(window[None, :-1])[0], window[1:], reduction="sum").item()
-    return nats / math.log(2) / validation["bytes"]
-
-
 started = time.perf_counter()
 for _ in range(2):
     backward(0)
@@ -70,9 +57,6 @@ optimizer.zero_grad()
 print(json.dumps({"compile_seconds": time.perf_counter() - started}), flush=True)
 done = 0
 for line in sys.stdin:
-    if line.strip() == "score":
-        print(json.dumps({"bpb": score()}), flush=True)
-        continue
     started = time.perf_counter()
     for step in range(done, done + int(line)):
         for group in optimizer.param_groups:

@@ -22,6 +22,10 @@ SCORING_TOKENS = {"cpu": 2048, "cuda": 16_384, "mps": 8192}
 """The tokens in a pass that scores a model."""
 CACHED_VALUES = {"cpu": 1 << 28, "cuda": 1 << 30, "mps": 1 << 28}
 """The keys and values that a batch may hold while it generates: 1 GB in fp32, and on a GPU 2 GB in half precision."""
+HUGE_PAGES = ("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
+"""Makes glibc ask for transparent huge pages, which saves a CPU up to a sixth of a step. It is read at start-up."""
+_NARROWEST_COPIED = 256  # A narrower model's tokens take the time of Python, and not that of reading its weights.
+_LARGEST_COPIED = 2e9  # Parameters.
 _STREAM_FLOATS = 1 << 24  # A block keeps some 30 floats for each one of its residual stream.
 _LOGITS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 28}  # On a CPU, what stays in cache. On a GPU, what fills it.
 
@@ -37,6 +41,11 @@ class _Device:
     description: str
     gpu: int
     """The index of the GPU that it is, or is part of."""
+
+
+def decodes_in_bf16(width: int, parameters: int) -> bool:
+    """Whether a model on a CPU is worth a copy of its weights in bf16 to generate with, and small enough for one."""
+    return width >= _NARROWEST_COPIED and parameters <= _LARGEST_COPIED
 
 
 def logit_rows(device_type: str, vocab_size: int) -> int:

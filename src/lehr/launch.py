@@ -20,6 +20,7 @@ import psutil
 from lehr.console import say, warn
 from lehr.disk import read_json
 from lehr.errors import LehrError, explaining_disk_errors
+from lehr.hardware import HUGE_PAGES
 from lehr.params.runtime import Runtime
 from lehr.pipeline.memory_limits import require_memory
 from lehr.pipeline.nodes import LOOPBACK, lease_gpus, loopback_interface, node_commands
@@ -110,6 +111,7 @@ def _set_environment(runtime: Runtime) -> None:
     """Set the variables that torchrun and the ranks need. Most give way to those that the user has set."""
     if runtime.accelerator in ("cpu", "mps"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ.setdefault(*HUGE_PAGES)
     os.environ.setdefault("OMP_NUM_THREADS", str(runtime.threads_each()))
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SAVE_SECONDS))
     all_hosts_are_local = runtime.hosts and set(runtime.hosts) <= LOOPBACK

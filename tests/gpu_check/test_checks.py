@@ -64,7 +64,12 @@ def test_the_back_off_meets_the_allocators_own_error():
 def test_generation_that_forgets_its_cache_is_caught(monkeypatch):
     assert paths.check_generation(CPU, {}).status == "ok"
     decode = Transformer.decode
-    monkeypatch.setattr(Transformer, "decode", lambda self, ids, cache: decode(self, ids, None))
+
+    def forgetful(self, ids, cache, last):
+        cache.states.clear()
+        return decode(self, ids, cache, last)
+
+    monkeypatch.setattr(Transformer, "decode", forgetful)
     assert paths.check_generation(CPU, {}).status == "failed"
 
 

@@ -41,5 +41,6 @@ def test_one_that_has_gone_or_changed_says_what_to_install(monkeypatch):
     with pytest.raises(LehrError, match=r"torch._foreach_norm, which is private .* pip install 'torch>=2.11"):
         torch_private.foreach_norm(unknown=1)
     monkeypatch.delattr(torch, "_foreach_mul_")
+    torch_private._resolved.cache_clear()
     with pytest.raises(LehrError, match=r"torch._foreach_mul_, which is private"):
         torch_private.foreach_mul_([torch.ones(1)], 2.0)

@@ -7,8 +7,9 @@ from model_helpers import VOCABULARY, scrambled, some_ids
 from torch.testing import assert_close
 
 from lehr.model import loss
-from lehr.model.kernels import fused, matmul
+from lehr.model.kernels import matmul
 from lehr.model.layers import RMSNorm
+from lehr.model.mixers.attention import Positions, attend, packing_mask
 
 NAMES = {
     "embed": "embed_tokens",
@@ -97,26 +98,37 @@ def test_the_product(each_library, inputs, outputs):
     same_with_gradients(matmul.linear(rows[..., ::2], weight), F.linear(rows[..., ::2], weight), [rows, weight])
 
 
-def plain_swiglu(both):
-    return F.silu(both[..., :4]) * both[..., 4:]
-
-
 def plain_rotation(heads, angles):
     turned = torch.complex(heads[..., :4], heads[..., 4:]) * torch.polar(torch.ones_like(angles), angles)
     return torch.cat([turned.real, turned.imag], -1)
 
 
-def test_the_fused_steps_and_their_gradients():
+def test_rope_is_a_product_of_complex_numbers():
     torch.manual_seed(0)
-    inputs, angles = (
-        torch.randn(2, 5, 3, 16, dtype=torch.float64)[..., :8].requires_grad_(),
-        torch.randn(5, 1, 4).double(),
-    )
-    cos, sin = angles.cos().repeat(1, 1, 2), torch.cat([-angles.sin(), angles.sin()], -1)
-    assert_close(fused.swiglu(inputs), plain_swiglu(inputs))
-    assert_close(fused.rotate(inputs, cos, sin), plain_rotation(inputs, angles))
-    assert torch.autograd.gradcheck(fused.swiglu, inputs, fast_mode=True)
-    assert torch.autograd.gradcheck(lambda heads: fused.rotate(heads, cos, sin), inputs, fast_mode=True)
+    heads, angles = torch.randn(2, 5, 3, 8, dtype=torch.float64), torch.randn(1, 5, 1, 4).double()
+    places = Positions(angles.cos().repeat(1, 1, 1, 2), torch.cat([-angles.sin(), angles.sin()], -1), None)
+    assert_close(places.rotate(heads), plain_rotation(heads, angles))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("length", "window", "packed"), [(9, None, False), (300, None, True), (600, 70, True)])
+def test_attention_in_blocks_and_its_gradients_are_torchs(dtype, length, window, packed):
+    torch.manual_seed(0)
+    inputs = [torch.randn(2, heads, length, 8).to(dtype).requires_grad_() for heads in (4, 2, 2)]
+    mask = packing_mask(torch.arange(length) % torch.tensor([[200], [45]])) if packed else None
+    visible = torch.ones(length, length, dtype=torch.bool).tril().triu(1 - (window or length))
+    wide = [each.float() for each in inputs]
+    expected = F.scaled_dot_product_attention(*wide, visible & mask if packed else visible, enable_gqa=True)
+    found, direction = attend(*inputs, mask, window).float(), torch.randn_like(expected)
+    pairs = [(each, *torch.autograd.grad(each, inputs, direction)) for each in (found, expected)]
+    for ours, theirs in zip(*pairs, strict=True):
+        assert (ours - theirs).norm() <= 8 * torch.finfo(dtype).eps * theirs.norm()
+
+
+def test_in_bf16_a_nearly_certain_target_keeps_its_gradient():
+    logits = torch.tensor([[8.0, 0.0, 0.0]])
+    _, gradient = loss.softmax_gradient(logits.bfloat16(), torch.tensor([0]), 3)
+    assert_close(gradient.float(), logits.softmax(1) - torch.tensor([1, 0, 0]), rtol=0.01, atol=0)
 
 
 def test_the_loss_of_a_target_whose_chance_rounds_to_zero():

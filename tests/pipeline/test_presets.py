@@ -20,7 +20,8 @@ from lehr.pipeline.store.sources_lock import Lock
 PINS = {"vocab_size": 50_257, "context": 131_072, "revision": "0" * 40, "digest": "0", "files": 1, "bytes": 10**12}
 SIZES = {  # A model of each, its parameters, and its own steps.
     "default": ("large", 166e3, 500),
-    "race": ("race", 971e3, 480),
+    "race": ("race", 971e3, 448),
+    "race-long": ("race", 1.54e6, 992),
     "t4": ("t4", 104e6, 10_000),
     "gpt2": ("base", 124e6, 4714),
     "ladder": ("w640", 74e6, 6104),
@@ -82,7 +83,8 @@ def test_a_published_or_measured_recipe_takes_nothing_from_the_defaults(sandbox,
     models = plan(check_params(read_yaml(presets()[name])), Lock(sandbox.project)).models
     for config in [model.training for model in models.values() if model.training]:
         assert (config.optimizer.chosen(), config.batch_tokens) == (optimizer, batch)
-        assert not {"recipe", "dropout", "shift_windows", "average_weights", "keep"} & set(config.chosen())
+        assert not {"recipe", "dropout", "shift_windows", "keep"} & set(config.chosen())
+        assert config.average_weights == (0.97 if name == "race" else None)
 
 
 def test_a_trial_keeps_away_from_mirrors_and_finds_the_projects_files(sandbox):

@@ -59,7 +59,7 @@ def test_the_counted_products_are_those_that_torch_counts(each_library):
     counted = sum(by_operator.get(operator, 0) for operator in (torch.ops.aten.mm, torch.ops.aten.bmm, *of_onednn))
     work = Workload(task="train", model=model.profile, optimizer="muon")
     expected = passes(work, 128, 32, 300, 1) + updates(work, 1, settings.orthogonal_steps)
-    assert expected.products == counted
+    assert expected.products + expected.attention == counted
 
 
 def test_the_real_measurement_gives_a_cost_for_each_kind_of_work():

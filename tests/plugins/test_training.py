@@ -103,3 +103,10 @@ def test_an_objective_that_returns_no_sum_is_refused(tmp_path):
     )
     with naming([tmp_path / "rows.py"]), pytest.raises(LehrError, match=r"rows in rows\.py must return.*a sum"):
         objective_of(PluginUse(name="rows"))(make_job().model, Batch.idle())
+
+
+@pytest.mark.parametrize("setting", [{"objective": "z_loss"}, {"model": {"mlp": "SquaredRelu"}}])
+def test_a_cpu_with_bf16_units_runs_a_plugins_passes_in_fp32(sandbox, monkeypatch, setting):
+    monkeypatch.setattr("lehr.model.devices.BF16_UNITS", True)
+    with_ideas(sandbox).set(defaults={"model": {"width": 96}}, runs={"small": setting}).build("models/small")
+    assert sandbox.facts("models/small")["runtime"]["precision"] == "fp32"

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from train.tiny import CONTEXT, assert_same, make_job, run, terminate
+from tuning_helpers import steps_taken
 
 from lehr.model import devices
 from lehr.params.runtime import Runtime
@@ -15,6 +16,7 @@ from lehr.train.checkpoint.checkpointer import RunFolders
 from lehr.train.loaders.feed import ShortFirstFeed
 from lehr.train.loop import train
 from lehr.train.ranks import Ranks
+from lehr.train.step import Stepper
 
 
 @pytest.fixture(scope="module")
@@ -25,8 +27,13 @@ def plain(tmp_path_factory):
 @pytest.mark.parametrize(("native", "expected"), [(True, "bf16"), (False, "fp16")])
 def test_auto_never_takes_emulation_for_bf16(monkeypatch, native, expected):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: native or including_emulation)
-    assert precision.choose_precision("auto", torch.device("cuda")) == expected
-    assert precision.choose_precision("auto", torch.device("cpu")) == "fp32"
+    assert precision.choose_precision("auto", torch.device("cuda"), 32) == expected
+
+
+@pytest.mark.parametrize(("units", "width", "expected"), [(True, 96, "bf16"), (True, 64, "fp32"), (False, 768, "fp32")])
+def test_a_cpu_takes_bf16_where_it_has_the_units_and_the_model_is_wide(monkeypatch, units, width, expected):
+    monkeypatch.setattr(devices, "BF16_UNITS", units)
+    assert precision.choose_precision("auto", torch.device("cpu"), width) == expected
 
 
 @pytest.mark.parametrize("name", ["bf16", "fp16"])
@@ -145,3 +152,20 @@ def test_a_cpus_peak_is_timed_in_bf16_if_it_trains_so_and_has_the_units(monkeypa
     monkeypatch.setattr(devices, "has_bf16", lambda device: native)
     monkeypatch.setattr(devices, "_measure_flops", lambda device, dtype, side: dtype)
     assert [devices.peak_flops(torch.device("cpu"), name) for name in ("bf16", "fp32")] == [timed, torch.float32]
+
+
+@pytest.mark.parametrize(("began_with_units", "expected"), [(False, "fp32"), (True, "bf16")])
+def test_on_a_cpu_with_bf16_units_a_run_goes_on_as_it_began(sandbox, monkeypatch, began_with_units, expected):
+    monkeypatch.setattr(devices, "BF16_UNITS", began_with_units)
+    unbroken = sandbox.set(runs={"small": {"model": {"width": 96}}}).copy(sandbox.root.with_name("unbroken"))
+    unbroken.build("models/small")
+    step = Stepper.step
+    with monkeypatch.context() as killed, pytest.raises(ZeroDivisionError):
+        killed.setattr(Stepper, "step", lambda self, at, *rest: step(self, at, *rest) if at < 15 else 1 / 0)
+        sandbox.build("models/small")
+    monkeypatch.setattr(devices, "BF16_UNITS", True)
+    taken = steps_taken(monkeypatch)
+    sandbox.build("models/small")
+    assert taken[0] > 0
+    assert sandbox.facts("models/small")["runtime"]["precision"] == expected
+    assert sandbox.weights() == unbroken.weights()

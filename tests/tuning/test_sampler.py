@@ -1,5 +1,6 @@
 """The batched sampler, against whole forward passes of one row at a time."""
 
+import math
 import random
 from collections import Counter
 
@@ -8,10 +9,12 @@ import torch
 from model_helpers import SHAPES, scrambled
 from tuning_helpers import ARCHITECTURES, tiny_model, tiny_pretrained
 
+from lehr import hardware
 from lehr.errors import LehrError
 from lehr.inference import generate as generating
 from lehr.inference.generate import Completion, NotFinite, Sampler, complete, generate, seeded
 from lehr.model.hf import Pretrained
+from lehr.model.kernels import matmul
 
 CPU = torch.device("cpu")
 
@@ -139,3 +142,36 @@ def test_a_negative_seed_and_logits_that_are_not_finite_are_refused():
         list(generate(tiny_model("lehr"), [1], 1, seed=-1))
     with pytest.raises(NotFinite):
         Sampler(1.0, 0.9)(torch.tensor([[0.0, torch.nan]]), [seeded(0, CPU)])
+
+
+@pytest.mark.parametrize("units", [False, True])
+@pytest.mark.parametrize("kind", ["lehr", *ARCHITECTURES])
+def test_decoding_in_bf16_stays_close_and_leaves_scores_in_fp32(kind, units, monkeypatch):
+    if units and not matmul.BF16_UNITS:
+        pytest.skip("needs a CPU with bf16 units")
+    monkeypatch.setattr(matmul, "BF16_UNITS", units)
+    monkeypatch.setattr(hardware, "_NARROWEST_COPIED", 0)
+    model, ids = tiny_model(kind), torch.tensor([[1, 2, 3]])
+    with torch.no_grad():
+        exact = model.logits(ids)
+        model.decode_in_bf16()
+        for completions in (some_completions(), [Completion([5, 6], 4)]):
+            complete(model, completions, sampler=Sampler(1.0))
+            gaps = []
+            for each in completions:
+                expected = model.logits(torch.tensor([[*each.prompt, *each.ids[:-1]]]))[0, len(each.prompt) - 1 :]
+                expected = expected.log_softmax(1)[range(len(each.ids)), each.ids]
+                gaps += (torch.tensor(each.log_probabilities) - expected).abs().tolist()
+            assert 1e-5 < sum(gaps) / len(gaps) < 0.1
+        assert torch.equal(model.logits(ids), exact)
+
+
+def test_a_changed_weight_is_copied_again(monkeypatch):
+    monkeypatch.setattr(hardware, "_NARROWEST_COPIED", 0)
+    model = tiny_model("llama")
+    model.decode_in_bf16()
+    list(generate(model, [1], 1))
+    with torch.no_grad():
+        model.head_weight().zero_()
+    complete(model, [uniform := Completion([1], 1)])
+    assert uniform.log_probabilities == pytest.approx([-math.log(320)])

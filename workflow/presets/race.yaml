@@ -11,9 +11,11 @@ tokenizers:
 runs:
   race:
     recipe: null         # Every setting is tuned for this length, and no time goes into scores on the way.
-    model: {layers: 2, width: 96, heads: 3, feed_forward: 192, context: 256, rope_base: 500}
+    model: {layers: 2, width: 96, heads: 3, feed_forward: 192, context: 256, rope_base: 500, qk_norm: false}
     counted_start: true
-    sampled_softmax: {}
-    short_context: {context: 32, until: 0.8}
+    sampled_softmax: {negatives: 256, full_for: 0.07}
+    short_context: {context: 64, until: 0.65}
     optimizer: {lr: 0.02, momentum: 0.9, orthogonal_steps: 3}
-    tokens: 983_040
+    schedule: {floor: 0.35}   # The average of the weights does the rest of the cooling.
+    average_weights: 0.97
+    tokens: 917_504

@@ -119,7 +119,7 @@ def _below_counts(scores: Figures, own_texts: Collection[str]) -> Iterator[Flag]
     for name, figures in texts.items():
         if excess[name] > 0:
             reason = (
-                f"it scores {figures['bpb']:.2f} bits per byte on {name}, which is worse than the "
+                f"it scores {figures['bpb']:.2f} bits per byte on {name}, which is no better than the "
                 f"{figures['counts_bpb']:.2f} of merely counting tokens"
             )
             ranked: Ranked = "last" if is_unsound and name in own_texts else "yes"

@@ -126,7 +126,8 @@ def _measure(probed: str, environment: dict[str, str]) -> Speed:
     say("Measuring this machine's speed, which takes some seconds and is remembered.")
     busy = _is_busy()
     command = [sys.executable, "-m", "lehr.commands.speed_probe", probed]
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=False)
+    environment = dict([hardware.HUGE_PAGES]) | os.environ | environment
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if done.returncode:
         cause = done.stderr.strip().rpartition("\n")[2] or f"it ended with status {done.returncode}"
         raise LehrError(f"this machine's speed could not be measured: {cause}")

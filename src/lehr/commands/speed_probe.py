@@ -20,6 +20,7 @@ from lehr.params.runtime import Runtime
 from lehr.pipeline.workload import Workload
 from lehr.train.job import Job
 from lehr.train.loaders.feed import MixtureFeed
+from lehr.train.precision import choose_precision
 from lehr.train.ranks import Ranks, join
 from lehr.train.step import Stepper
 
@@ -79,6 +80,9 @@ def measure(runtime: Runtime) -> dict[str, object]:
     """Return the seconds of each kind of operation in `Operations`, and those that it takes to start a process."""
     start_up = time.time() - psutil.Process().create_time()
     with join(runtime.threads_each(), accelerator=runtime.accelerator) as ranks:
+        # One fit needs one precision. The models that `auto` leaves in fp32 are those that bf16 makes no faster.
+        precision = choose_precision(runtime.precision, ranks.device, max(sizes[1] for sizes in _PROBES))
+        runtime = runtime.model_copy(update={"precision": precision})
         factors = _ON_A_GPU if ranks.device.type != "cpu" else (1,) * len(_ON_A_GPU)
         probes = [_prepared(tuple(np.multiply(sizes, factors).tolist()), runtime, ranks) for sizes in _PROBES]
         # The models take turns, so that a slow moment falls on all alike. The first round only warms up.

@@ -41,6 +41,12 @@ def context_of(config: dict[str, Any]) -> int:
     return _UNSTATED_CONTEXT
 
 
+def width_of(config: dict[str, Any]) -> int:
+    """Return the width of one of lehr's models or of transformers', or 0 if its config has none under a usual key."""
+    sizes = config["model"] if config.get("model_type") == "lehr" else _text_config(config)
+    return next((sizes[key] for key in ("hidden_size", "n_embd", "d_model", "width") if sizes.get(key)), 0)
+
+
 def _text_config(config: dict[str, Any]) -> dict[str, Any]:
     """A multimodal model nests the config of its language model."""
     return config.get("text_config") or config

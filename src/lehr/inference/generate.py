@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -116,7 +117,6 @@ class _Row:
 GREEDY = Sampler()
 
 
-@torch.no_grad()
 def sample(
     model: LanguageModel,
     completions: Sequence[Completion],
@@ -129,6 +129,18 @@ def sample(
     Each ends at a stop token, at its `max_tokens`, or when `is_complete` says so. The model never reads more than its
     context. Of a longer prompt it reads the end. When the context fills up, it forgets the older half and goes on.
     """
+    # Inference mode is faster, but whatever a layer keeps from it could never be used in training.
+    without_gradients = torch.inference_mode() if model.decoding_weights else torch.no_grad()
+    return without_gradients(_sample)(model, completions, stop, sampler, is_complete)
+
+
+def _sample(
+    model: LanguageModel,
+    completions: Sequence[Completion],
+    stop: Collection[int],
+    sampler: Sampler,
+    is_complete: Callable[[Completion], bool] | None,
+) -> Iterator[Completion]:
     device = model.head_weight().device
     unfinished = [each for each in completions if each.max_tokens > 0]
     waiting = [_Row(each, tuple(each.prompt[-model.context :]), seeded(each.seed, device)) for each in unfinished]
@@ -254,5 +266,5 @@ def _read(model: LanguageModel, rows: Sequence[Sequence[int]], cache: Cache) -> 
     length = len(rows[0])
     ids = torch.tensor([[*row, *[0] * (length - len(row))] for row in rows], device=device)
     last = torch.tensor([len(row) - 1 for row in rows], device=device) if len(rows[-1]) < length else None
-    with varying_shapes():
+    with varying_shapes(), model.decoding_weights.in_use() if model.decoding_weights else nullcontext():
         return model.decode(ids, cache, last)

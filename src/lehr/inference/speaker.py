@@ -164,7 +164,8 @@ def load(path: str | Path, device: str | None = None, plugins: Sequence[str | Pa
     plugin_files = [plugins] if isinstance(plugins, str | Path) else plugins
     with naming(plugin_files or _project_plugins(folder), allow_edits=True):
         model = load_model(folder, torch.bfloat16 if has_bf16 else torch.float32)
-    return Speaker(model.to(target), Tokenizer(folder))
+    model.to(target).decode_in_bf16()
+    return Speaker(model, Tokenizer(folder))
 
 
 def usable_device(name: str | None) -> torch.device:

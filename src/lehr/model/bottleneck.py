@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lehr.model.kernels.fused import at_least_fp32
 from lehr.model.layers import LayerFactory
 from lehr.model.measure import Cost
 from lehr.model.probe import Tally
@@ -64,7 +65,7 @@ class Bottleneck(nn.Module):
     def forward(self, stream: Tensor) -> Tensor:
         """Rebuild the residual stream, [rows, length, width], from its codes alone."""
         with torch.autocast(stream.device.type, enabled=False):  # Half precision would pick other entries.
-            vectors = self.down(stream).reshape(-1, CODE_SIZE)  # [tokens * codes per token, CODE_SIZE]
+            vectors = self.down(at_least_fp32(stream)).reshape(-1, CODE_SIZE)  # [tokens * codes per token, CODE_SIZE]
             vectors = F.normalize(vectors, dim=1, eps=1e-3)
             # A ternary entry can be all zeros, and the floor on its norm keeps its gradient in bounds.
             codebook = F.normalize(self.codebook.weight.to(vectors.dtype), dim=1, eps=0.1)

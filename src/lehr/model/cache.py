@@ -51,8 +51,8 @@ class KeyValues:
         used = max(lengths)
         buffers = []
         for index, first in enumerate(layers[0].buffers):
-            # The padding is masked, but it must be finite: a weight of 0 times NaN is NaN.
-            buffer = first.new_zeros(len(rows), first.shape[1], _with_spare_room(used), first.shape[3])
+            buffer = first.new_empty(len(rows), first.shape[1], _with_spare_room(used), first.shape[3])
+            buffer[:, :, : used - min(lengths)] = 0  # Padding is masked, but a weight of 0 times NaN is NaN.
             for target, layer, row, length in zip(buffer, layers, rows, lengths, strict=True):
                 target[:, used - length : used] = layer.buffers[index][row.place, :, :length]
             buffers.append(buffer)

@@ -12,7 +12,7 @@ import psutil
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lehr.model.kernels.matmul import product
+from lehr.model.kernels.matmul import BF16_UNITS, product
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # torch's allocator may take this much of what is free. The rest is for NCCL, cuBLAS and compiled kernels, which
@@ -85,8 +85,7 @@ def has_bf16(device: torch.device) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     if device.type == "mps":
         return torch.backends.mps.is_macos_or_newer(14, 0)
-    capabilities = torch.cpu.get_capabilities()
-    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_tile"))
+    return BF16_UNITS
 
 
 def synchronize(device: torch.device) -> None:

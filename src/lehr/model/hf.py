@@ -9,11 +9,9 @@ import math
 import os
 import shutil
 from collections.abc import Sequence
-from contextvars import ContextVar
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -24,17 +22,15 @@ from torch import Tensor, nn
 from lehr.data.model_files import SUBFOLDER, TRUST, context_of, copy_processor, needs_own_code
 from lehr.errors import LehrError, missing_extra
 from lehr.model.cache import Cache, State
-from lehr.model.kernels.matmul import linear
 from lehr.model.language_model import Batch, LanguageModel
 from lehr.model.lora import Lora, import_bitsandbytes, stack_names, stores_transposed
 from lehr.model.measure import measure
-from lehr.model.mixers.attention import attend_with_cache, can_share_keys
 from lehr.params.model import USUAL_LENGTH, Profile
 
 try:
     import transformers
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
-    from transformers.pytorch_utils import Conv1D
+
+    from lehr.model.hf_kernels import OwnMask, decoding, use_fast_kernels
 except ImportError:
     raise missing_extra("hf", "A model from the Hub or from transformers") from None
 
@@ -46,14 +42,6 @@ _BIAS_COLUMNS = 8  # A head's bias is padded with zeros to this width, as fast m
 
 class _ReachedHead(Exception):
     """Carries the hidden states out of a forward pass, before any logits are built."""
-
-
-class _OwnMask(Exception):
-    """A model decides by itself which tokens attend to which, so it needs its own cache."""
-
-
-_decoding: ContextVar[tuple[Cache, Tensor | None] | None] = ContextVar("decoding", default=None)
-"""During `decode`, the cache and its mask. Not every model would hand a further argument down to its attention."""
 
 
 def _stop_at_head(module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
@@ -76,8 +64,7 @@ class Pretrained(LanguageModel):
         self.scale, self.cap = self._after_head()
         self.profile = measure_pretrained(inner)
         self.training_length = min(self.context, USUAL_LENGTH)
-        _use_fast_products(inner)
-        transformers.AttentionInterface.register("sdpa", _attention)
+        use_fast_kernels(inner)
 
     @property
     def head(self) -> nn.Linear:
@@ -111,15 +98,15 @@ class Pretrained(LanguageModel):
 
     def decode(self, ids: Tensor, cache: Cache, last: Tensor | None = None) -> Tensor:
         """Read ids into a cache, and return the logits that follow them."""
-        positions, mask = cache.advance(*ids.shape, ids.device)
+        positions, mask = cache.advance(len(ids), ids.shape[1], ids.device)
         if not cache.separable:
             return self._decode_by_own_cache(ids, cache.states[None])
-        # The model believes that it has no cache. It calls `_attention`, which has the earlier keys and values.
-        reading = _decoding.set((cache, mask))
+        # The model believes that it has no cache. It calls lehr's attention, which has the earlier keys and values.
+        reading = decoding.set((cache, mask))
         try:
             return self.last_logits(self.hidden(Batch(ids, ids, positions.expand_as(ids))), last)
         finally:
-            _decoding.reset(reading)
+            decoding.reset(reading)
 
     def _decode_by_own_cache(self, ids: Tensor, state: State) -> Tensor:
         state["ids"] = torch.cat([state["ids"], ids], 1) if state else ids
@@ -140,7 +127,7 @@ class Pretrained(LanguageModel):
     @cached_property
     @torch.no_grad()
     def _takes_our_cache(self) -> bool:
-        """Whether `_attention` alone mixes the model's positions, so that its cache gives what a whole pass does."""
+        """Whether attention alone mixes the model's positions, so that its cache gives what a whole pass does."""
         config = self.inner.config.get_text_config()
         kinds = getattr(config, "layer_types", None) or ()
         if "position_ids" not in self.accepted or not set(kinds) <= {"full_attention", "sliding_attention"}:
@@ -150,7 +137,7 @@ class Pretrained(LanguageModel):
         try:
             self.decode(ids[:, :-1], cache)
             found = self.decode(ids[:, -1:], cache).float()
-        except _OwnMask:
+        except OwnMask:
             return False
         # A few tokens cannot show a window, so the layers must have named the one that the config has.
         has_window = "sliding_attention" in kinds if kinds else bool(getattr(config, "sliding_window", None))
@@ -239,7 +226,7 @@ class Pretrained(LanguageModel):
         if lora.dropout:
             for name in modules:
                 self.inner.get_submodule(name).lora_dropout["default"] = nn.Dropout(lora.dropout)
-        _use_fast_products(self.inner)
+        use_fast_kernels(self.inner)
 
     def fine_tuning_lr(self, lora: bool) -> float:
         """Return the usual learning rate for a published model."""
@@ -374,54 +361,3 @@ def load_pretrained(folder: Path, config: dict[str, Any], dtype: torch.dtype) ->
     if missing:
         raise LehrError(f"the weights in {folder} lack {missing[0]} ({len(missing)} tensors in all).")
     return Pretrained(inner, folder).eval()
-
-
-# The rest steers a model to the quickest of torch's kernels. Its names and weights stay as they are.
-
-
-class _CpuLinear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        if input.device.type != "cpu":
-            return super().forward(input)
-        outputs = linear(input, self.weight)
-        return outputs if self.bias is None else outputs + self.bias
-
-
-class _CpuConv1D(Conv1D):
-    """GPT-2's projection, which despite its name is a linear layer with a transposed weight."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if x.device.type != "cpu":
-            return super().forward(x)
-        return linear(x, self.weight.T) + self.bias
-
-
-def _use_fast_products(model: nn.Module) -> None:
-    """Send a model's projections through `lehr.model.kernels.matmul` on a CPU."""
-    faster_classes: dict[type, type] = {nn.Linear: _CpuLinear, Conv1D: _CpuConv1D}
-    for module in model.modules():
-        if type(module) in faster_classes:
-            module.__class__ = faster_classes[type(module)]
-
-
-def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, *rest: Any, **options: Any
-) -> Any:
-    """Stand in for transformers' `sdpa`, with lehr's cache while it decodes."""
-    if decoding := _decoding.get():
-        cache, mask = decoding
-        if attention_mask is not None and query.shape[2] == 1:  # No causal mask or window has any use for one token.
-            raise _OwnMask
-        if options.get("scaling") not in (None, query.shape[-1] ** -0.5):
-            query = query * (options["scaling"] * query.shape[-1] ** 0.5)
-        mixed = attend_with_cache(query, key, value, cache.states[module], mask, options.get("sliding_window"))
-        return mixed.transpose(1, 2).contiguous(), None
-
-    # Keep grouped-query models off the math kernel, which transformers sends them to on a T4 and in fp32.
-    groups = query.shape[1] // key.shape[1]
-    if groups > 1 and query.device.type == "cuda" and not can_share_keys(query, attention_mask):
-        key = key.repeat_interleave(groups, 1)
-        value = value.repeat_interleave(groups, 1)
-        # transformers reads the number of groups from the module, and would repeat the heads once more.
-        module = SimpleNamespace(is_causal=getattr(module, "is_causal", True))
-    return sdpa_attention_forward(module, query, key, value, attention_mask, *rest, **options)

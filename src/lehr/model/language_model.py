@@ -9,9 +9,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from lehr.hardware import decodes_in_bf16
 from lehr.model import loss
 from lehr.model.cache import Cache
-from lehr.model.kernels.matmul import linear
+from lehr.model.kernels.matmul import DecodingWeights, linear
 from lehr.model.loss import IGNORE, Softmax
 from lehr.model.probe import Probed
 from lehr.params.model import Profile
@@ -88,6 +89,7 @@ class LanguageModel(nn.Module, ABC):
     """The loss's inner kernel, which training may swap for a compiled one."""
     cap: float | None = None
     """The soft cap on its logits, as Gemma 2 has one."""
+    decoding_weights: DecodingWeights | None = None
 
     @abstractmethod
     def hidden(self, batch: Batch) -> Tensor:
@@ -201,6 +203,11 @@ class LanguageModel(nn.Module, ABC):
     def last_logits(self, hidden: Tensor, last: Tensor | None) -> Tensor:
         """Return the logits at one column of each row of hidden states: that in `last`, or else the final one."""
         return self.logits_of(hidden[:, -1] if last is None else hidden.take_along_dim(last[:, None, None], 1)[:, 0])
+
+    def decode_in_bf16(self) -> None:
+        """On a CPU, generate with the weights rounded to bf16 from now on, if that pays. Scores stay in fp32."""
+        if self.head_weight().device.type == "cpu" and decodes_in_bf16(self.profile.width, self.profile.parameters):
+            self.decoding_weights = DecodingWeights(self.parameters())
 
     def cached_values(self) -> int:
         """Return the most numbers that a cache holds for one token."""

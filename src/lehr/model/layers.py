@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lehr.model.kernels.fused import rms_norm
+from lehr.model.kernels.fused import rms_norm, working_dtype
 from lehr.model.kernels.matmul import Linear
 from lehr.model.ternary.layers import Ternary, TernaryEmbedding, TernaryLinear
 from lehr.params.model import Shape
@@ -28,8 +28,8 @@ class RMSNorm(nn.Module):
         self.weight = nn.Parameter(torch.ones(size))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """Normalise in fp32 at least, and return the input's precision. FSDP gathers the gain in half precision."""
-        dtype = torch.promote_types(self.weight.dtype, torch.float32)
+        """Normalise in the working precision, and return the input's. FSDP gathers the gain in half precision."""
+        dtype = torch.promote_types(inputs.dtype, working_dtype(inputs.device))
         return rms_norm(inputs.to(dtype), self.weight.to(dtype), EPSILON).to(inputs.dtype)
 
 

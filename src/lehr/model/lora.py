@@ -31,6 +31,13 @@ class Lora:
     """Count a transformers model's stacks of experts among its projections."""
 
 
+def with_update(outputs: Tensor, narrow: Tensor, up: Tensor) -> Tensor:
+    """Compute `outputs + narrow @ up.T` in one product, and in the outputs' precision."""
+    dtype = outputs.dtype
+    rows = narrow.reshape(-1, narrow.shape[-1])
+    return torch.addmm(outputs.reshape(-1, len(up)), rows.to(dtype), up.to(dtype).T).view(outputs.shape)
+
+
 class Adapted(nn.Module):
     """A frozen projection plus a trained one of low rank."""
 
@@ -44,7 +51,7 @@ class Adapted(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Return the sum of both projections."""
-        return self.base(inputs) + self.lora_b(self.lora_a(self.dropout(inputs)) * self.scale)
+        return with_update(self.base(inputs), self.lora_a(self.dropout(inputs)) * self.scale, self.lora_b.weight)
 
     def merged(self) -> nn.Module:
         """Fold the trained projection into the frozen one, and return that."""

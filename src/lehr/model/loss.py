@@ -31,7 +31,8 @@ def softmax_gradient(logits: Tensor, targets: Tensor, vocab_size: int) -> tuple[
     if torch.compiler.is_compiling():
         loss, gradient = _fusable_cross_entropy(logits.float(), target_ids, counted, vocab_size)
     else:
-        loss, gradient = _in_place_cross_entropy(logits.float(), target_ids, counted, vocab_size)
+        stays = logits.device.type == "cpu" and logits.dtype == torch.bfloat16  # Its kernels still sum in fp32.
+        loss, gradient = _in_place_cross_entropy(logits if stays else logits.float(), target_ids, counted, vocab_size)
     return loss, gradient.to(logits.dtype)
 
 
@@ -54,13 +55,19 @@ def _in_place_cross_entropy(
 ) -> tuple[Tensor, Tensor]:
     """This form is for eager mode, where each pass over the logits and each copy of them costs time."""
     on_cpu = logits.device.type == "cpu"
+    own = torch.arange(len(logits), device=logits.device), target_ids[:, 0]  # A CPU's `scatter` copies bf16 whole.
     logits[:, vocab_size:] = -torch.inf
     # The target's own probability may round to zero, so its logarithm is found from the likeliest token's.
-    gap_to_likeliest = logits.amax(1, keepdim=True) - logits.gather(1, target_ids)
+    gap_to_likeliest = logits.amax(1, keepdim=True).float() - logits[own][:, None]
     probabilities = torch.softmax(logits, 1, out=logits if on_cpu else None)
-    losses = gap_to_likeliest - probabilities.amax(1, keepdim=True).log()
+    losses = gap_to_likeliest - probabilities.amax(1, keepdim=True).float().log()
     loss = (losses * counted).sum()
-    gradient = probabilities.scatter_add_(1, target_ids, -counted.float())
+    if probabilities.dtype == torch.bfloat16:  # A probability near 1 is too coarse to take 1 from.
+        probabilities[own] = 0
+        probabilities[own] = -probabilities.sum(1)
+    else:
+        probabilities[own] -= 1
+    gradient = probabilities
     if not on_cpu or not counted.all():  # On a GPU, asking whether all rows count would make the host wait.
         gradient *= counted
     return loss, gradient
@@ -132,11 +139,11 @@ def sampled_loss(hidden: Tensor, head: Tensor, targets: Tensor, candidates: Tens
     """
 
     def softmax(logits: Tensor, columns: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        corrected = logits.float()
-        corrected[:, :count] -= log_chances
+        corrected = logits if logits.device.type == "cpu" else logits.float()
+        corrected[:, :count].sub_(log_chances.to(corrected.dtype))
         loss, gradient = softmax_gradient(corrected, columns, count)
         # The correction suits the gradient, but not the loss that users read: a row's own target was sure to be there.
-        own_probability = gradient.gather(1, columns[:, None])[:, 0] + 1
+        own_probability = gradient.gather(1, columns[:, None])[:, 0].float() + 1
         own_log_chance = log_chances[columns]
         without_own_correction = torch.log1p(own_probability * own_log_chance.expm1()) - own_log_chance
         return loss + without_own_correction.sum(), gradient.to(logits.dtype)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lehr.model.kernels.fused import swiglu
+from lehr.model.kernels.fused import at_least_fp32
 from lehr.model.kernels.grouped import ALIGNMENT, BlockGroups, Groups, JaggedGroups
 from lehr.model.kernels.stacks import is_bulk
 from lehr.model.kernels.torch_private import eagerly
@@ -21,6 +21,12 @@ from lehr.params.model import Shape
 BIAS_UNIT = 2.0**-12
 """What one step of a balancing bias adds to an expert's score. The bias is an integer, to suit ternary models."""
 _MIN_PASS_WEIGHT = 0.2  # A token stops once its next pass would weigh less than this.
+
+
+def swiglu(both: Tensor) -> Tensor:
+    """Multiply the SiLU of the first half of the last dimension, the gate, by the second half, the value."""
+    gate, value = both.chunk(2, -1)
+    return F.silu(gate) * value
 
 
 class FeedForward(nn.Module):
@@ -99,7 +105,7 @@ class Experts(nn.Module):
             pass_weight = pass_weight[continues]
             inputs = _normalized((tokens + output)[active])
             change, continue_probability = self._route(inputs, self._each_expert)
-            output = output.index_add(0, active, change * pass_weight)
+            output = output.index_add(0, active, (change * pass_weight).to(output.dtype))
             pass_weight = pass_weight * continue_probability
         return output
 
@@ -111,7 +117,8 @@ class Experts(nn.Module):
         sorted_rows = tokens.repeat_interleave(self.chosen, 0).index_select(0, order)  # [tokens * chosen, width]
         rows_by_expert = sorted_rows.split(sizes)
         # An expert with no tokens runs too, as DDP wants a gradient for every parameter.
-        results = torch.cat([expert(rows) for expert, rows in zip(self.experts, rows_by_expert, strict=True)])
+        pairs = zip(self.experts, rows_by_expert, strict=True)
+        results = torch.cat([expert(_padded(rows))[: len(rows)] for expert, rows in pairs])
         results = results.index_select(0, order.argsort())
         return results.unflatten(0, (len(tokens), self.chosen))
 
@@ -158,7 +165,7 @@ class Experts(nn.Module):
         """
         expert_count = len(self.experts)
         with torch.autocast(tokens.device.type, enabled=False):  # In half precision, close scores tie.
-            scores, continue_logit = self.router(tokens).tensor_split([expert_count], 1)
+            scores, continue_logit = self.router(at_least_fp32(tokens)).tensor_split([expert_count], 1)
         biased_scores = scores.detach() + self.balance.bias * BIAS_UNIT
         picks = biased_scores.topk(self.chosen).indices  # [tokens, chosen]
         results = run_experts(tokens, picks)
@@ -168,6 +175,12 @@ class Experts(nn.Module):
         if first:  # Every token also picks the slot after the last expert's, once, which counts the tokens.
             picks = F.pad(picks, (0, 1), value=expert_count)
         return self.balance(output, picks), continue_logit.sigmoid()
+
+
+def _padded(rows: Tensor) -> Tensor:
+    """Add zeros up to one of eight sizes in each doubling. oneDNN builds a kernel for each new size of product."""
+    unit = 1 << max(0, len(rows).bit_length() - 4)
+    return F.pad(rows, (0, 0, 0, -len(rows) % unit))
 
 
 def _normalized(tokens: Tensor) -> Tensor:

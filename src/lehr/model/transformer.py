@@ -14,6 +14,7 @@ from lehr.disk import write_json
 from lehr.model.bottleneck import Bottleneck
 from lehr.model.cache import Cache, State
 from lehr.model.devices import seed_generators
+from lehr.model.kernels.fused import working_dtype
 from lehr.model.kernels.grouped import has_grouped_mm
 from lehr.model.kernels.matmul import Linear
 from lehr.model.kernels.stacks import is_plain
@@ -174,8 +175,8 @@ class Transformer(LanguageModel):
             mask = packing_mask(positions)
         else:
             raise ValueError("S, L and X layers cannot keep packed examples apart.")
-        if torch.is_autocast_enabled(stream.device.type):  # The stream stays in fp32, whatever embedded it.
-            stream = stream.float()
+        if torch.is_autocast_enabled(stream.device.type):
+            stream = stream.to(working_dtype(stream.device))
         if not is_plain(stream.device):
             self._prepare_blocks(stream)
         shared_positions = Positions.of(self.shape, positions, mask)
@@ -205,6 +206,11 @@ class Transformer(LanguageModel):
     def decode(self, ids: Tensor, cache: Cache, last: Tensor | None = None) -> Tensor:
         """Read ids into a cache, and return the logits that follow them."""
         return self.last_logits(self.transform(self.embed(ids), cache=cache), last)
+
+    def decode_in_bf16(self) -> None:
+        """Leave a plug-in's layers in fp32, which is all that their author may have tried."""
+        if not (self.shape.mixer or self.shape.mlp):
+            super().decode_in_bf16()
 
     def layers(self) -> Sequence[nn.Module]:
         """Return the blocks."""

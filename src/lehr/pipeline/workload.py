@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from lehr.hardware import SCORING_TOKENS, TRAINING_TOKENS, example_tokens, logit_rows
+from lehr.hardware import SCORING_TOKENS, TRAINING_TOKENS, decodes_in_bf16, example_tokens, logit_rows
 from lehr.params.base import Settings
 from lehr.params.model import Profile
 from lehr.params.runtime import Runtime
@@ -117,7 +117,8 @@ def estimate(work: Workload, runtime: Runtime) -> Memory:
         return Memory(Amount(process + weights + max(file, copy), weights))
 
     if work.task == "score":
-        device, state = Amount(weights + _scoring_pass(work, runtime), weights), 0.0
+        copy = HALF * model.parameters if not on_gpus and decodes_in_bf16(model.width, model.parameters) else 0
+        device, state = Amount(weights + copy + _scoring_pass(work, runtime), weights), 0.0
     else:
         device, state = _training(work, runtime), _optimizer_state(work, runtime)
     if _sharded(runtime) and work.task == "train":
@@ -139,7 +140,7 @@ def _training(work: Workload, runtime: Runtime) -> Amount:
     """Estimate what one rank holds on its device."""
     model, ranks, sharded = work.model, runtime.processes() * runtime.nodes, _sharded(runtime)
     precision = runtime.precision
-    if precision == "auto":  # On a GPU that is bf16 or fp16, which take the same memory.
+    if precision == "auto":  # A GPU's bf16 and fp16 take the same memory, and a CPU's bf16 takes less than fp32.
         precision = "bf16" if runtime.accelerator == "gpu" else "fp32"
     half, lora = precision != "fp32", work.lora_rank is not None
     weights_in_half = model.transformers and weight_precision(lora, precision, runtime) != "fp32"

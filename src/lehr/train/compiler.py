@@ -1,6 +1,5 @@
 """Compiling and activation checkpointing. Neither renames a parameter."""
 
-import math
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,19 +13,23 @@ from lehr.errors import LehrError, is_out_of_memory
 from lehr.model.kernels.torch_private import compiler_settings, graphs_built
 from lehr.model.language_model import LanguageModel
 
-# The training FLOPs from which compiling saves more time than it takes. On a CPU it takes 20 s or more, and saves 1 to
-# 2% at 1e11 FLOPs a second. The GPU's figure is an estimate: a minute, for a quarter of the time on a T4. torch's
-# compiler for Apple's GPU is a prototype.
-_REPAYS = {"cpu": 2e14, "cuda": 5e15, "mps": math.inf}
+# Compiling fuses the work between the products, so on a CPU it saves 20 to 45 ns of one thread's time for each value
+# of each block's residual stream. It takes up to a minute, whatever the number of threads.
+_VALUES_A_THREAD = 3e9
+_FLOPS_A_GPU = 5e15  # An estimate: a minute of compiling, for a quarter of the time on a T4.
 
 # All blocks share one function, which gets a graph for each kind of block and each shape of pass. By default torch
 # allows it 8, and then silently runs the rest in eager mode.
 _GRAPHS_A_FUNCTION = 128
 
 
-def compile_repays(flops: float, device: torch.device) -> bool:
-    """Resolve `compile: auto`. It goes by the size of the run, so that a resume decides as the start did."""
-    return flops >= _REPAYS[device.type]
+def compile_repays(model: LanguageModel, tokens: float, device: torch.device) -> bool:
+    """Resolve `compile: auto`. It goes by a rank's tokens in the whole run, so a resume decides as the start did."""
+    profile = model.profile
+    if device.type == "cpu":
+        return tokens * profile.layers * profile.width >= _VALUES_A_THREAD * torch.get_num_threads()
+    # torch's compiler for Apple's GPU is a prototype.
+    return device.type == "cuda" and tokens * profile.flops_per_token(model.training_length) >= _FLOPS_A_GPU
 
 
 class BlockCompiler:

@@ -116,7 +116,7 @@ class Loop:
             self._restore(job.branch, job.keep_optimizer)
         self._skip_ahead()
         if self.step < timeline.last:
-            self.stepper.prepare(self.step, self.flops_per_token * job.feed.tokens(timeline.last))
+            self.stepper.prepare(self.step, job.feed.tokens(timeline.last))
         self.progress = Progress(job.name, timeline.last - timeline.first, self.step - timeline.first)
         self.pending_since = self.saved_at = time.perf_counter()
 
@@ -222,7 +222,7 @@ class Loop:
         weights = gather_on_leader(self.stepper.weights())
         state = gather_on_leader(self.stepper.state()) if full else None
         self.stepper.dropped = set().union(*self.ranks.gather(self.stepper.dropped))
-        save = partial(self.checkpointer.save, dropped=sorted(self.stepper.dropped))
+        save = partial(self.checkpointer.save, dropped=sorted(self.stepper.dropped), precision=self.stepper.precision)
         self.ranks.lead(lambda: save(self.step, weights, state, self._best_steps(), needed))
         self.checkpoint_seconds += time.perf_counter() - started
 

@@ -8,16 +8,18 @@ from torch import Tensor
 from lehr.console import warn
 from lehr.model.devices import DTYPES, has_bf16
 
+_NARROWEST_IN_BF16 = 96  # On a CPU, a narrower model spends its time between the products, which bf16 adds to.
 _CALM_STEPS = 2000  # The steps without an overflow before the loss scale doubles: GradScaler's `growth_interval`.
 _LARGEST_SCALE = 2.0**127  # The largest power of two in fp32.
 
 
-def choose_precision(asked: str, device: torch.device) -> str:
-    """Turn the setting `runtime.precision` into a key of DTYPES."""
+def choose_precision(asked: str, device: torch.device, width: int) -> str:
+    """Turn the setting `runtime.precision` into a key of DTYPES, for a model of some width."""
     if asked == "auto":
-        if device.type != "cuda":  # Apple's GPU multiplies half precision hardly faster.
-            return "fp32"
-        return "bf16" if has_bf16(device) else "fp16"
+        if device.type == "cuda":
+            return "bf16" if has_bf16(device) else "fp16"
+        # Apple's GPU multiplies half precision hardly faster.
+        return "bf16" if device.type == "cpu" and has_bf16(device) and width >= _NARROWEST_IN_BF16 else "fp32"
     if asked == "bf16" and not has_bf16(device):
         warn("runtime.precision is bf16, which this hardware only emulates. It can be a hundred times slower.")
     return asked

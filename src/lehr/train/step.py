@@ -45,7 +45,7 @@ class Stepper:
             from lehr.train.fsdp import FullySharded  # Importing torch's FSDP takes seconds.
 
             self.parallelism = FullySharded(job, ranks)
-        self.precision = choose_precision(runtime.precision, ranks.device)
+        self.precision = choose_precision(runtime.precision, ranks.device, job.model.profile.width)
         allow_tf32(ranks.device, self.precision)
         with self._explaining_a_model_too_large():
             self.model = self.parallelism.place(DTYPES[self.precision]).train()
@@ -77,12 +77,16 @@ class Stepper:
         """Whether training passes really run compiled."""
         return self.blocks.compiled
 
-    def prepare(self, step: int, flops: float) -> None:
-        """Connect the ranks, find a micro-batch that fits and compile for it, before the clock starts."""
+    def prepare(self, step: int, tokens: int) -> None:
+        """Connect the ranks, find a micro-batch that fits and compile for it, before the clock starts.
+
+        `tokens` are those of the whole run.
+        """
         started = time.perf_counter()
         compiling = self.runtime.compile
         if compiling == "auto":
-            compiling = bool(self.feed.shape_steps) and compile_repays(flops, self.ranks.device)
+            repays = compile_repays(self.model, tokens / self.ranks.size, self.ranks.device)
+            compiling = bool(self.feed.shape_steps) and repays
         self._regularise(step)
         self.parallelism.connect()  # First, so that the trials see the memory that it takes.
         if compiling or self.ranks.device.type != "cpu":  # Trials follow, which need batches.

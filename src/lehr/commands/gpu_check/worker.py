@@ -89,7 +89,7 @@ def describe(asked: str | None) -> Result:
         "device": name,
         "name": device_name(device),
         "memory": total_memory(device),
-        "precision": choose_precision("auto", device),
+        "precision": choose_precision("auto", device, width=1024),
         "system": f"{platform.system()} {platform.machine()}",
         "cores": hardware.cores(),
         "host_memory": psutil.virtual_memory().total,

@@ -1,7 +1,6 @@
-"""RMSNorm, SwiGLU and RoPE with their gradients written out, for a CPU without the compiler.
+"""The work between the products: its precision, and RMSNorm with its gradient written out.
 
-There torch has no fused kernels, and these make fewer passes over memory than autograd would. Each public function ends
-with the plain form of its operation, which GPUs and the compiler use.
+On a CPU without the compiler, torch's RMSNorm takes twice as long as this one, which makes fewer passes over memory.
 """
 
 from typing import Any
@@ -10,9 +9,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_FEW_VALUES = 1 << 15  # For these, calls from Python take longer than the passes over memory that they save.
 
-def _is_eager_cpu(inputs: Tensor) -> bool:
-    return inputs.device.type == "cpu" and not torch.compiler.is_compiling()
+
+def is_eager_cpu(inputs: Tensor) -> bool:
+    """Whether each operation on a tensor is a CPU's pass over its memory, with nothing to fuse them."""
+    return inputs.is_cpu and not torch.compiler.is_compiling()
+
+
+def working_dtype(device: torch.device) -> torch.dtype:
+    """Return the precision between the products, under autocast.
+
+    A CPU stays in bf16, because converting takes it as long as the work itself. Its kernels still sum in fp32.
+    """
+    in_bf16 = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
+    return torch.bfloat16 if in_bf16 and device.type == "cpu" else torch.float32
+
+
+def at_least_fp32(values: Tensor) -> Tensor:
+    """Widen values that are in half precision."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -25,12 +41,12 @@ class _RMSNorm(torch.autograd.Function):
         return normed * weight
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
         # grad_inputs = (gradient * weight - normed * mean(gradient * weight * normed)) * inverse_rms
         normed, inverse_rms, weight = ctx.saved_tensors
         products = gradient * normed
         along_normed = (products @ weight).unsqueeze_(-1)
-        grad_weight = products.flatten(0, -2).sum(0)
+        grad_weight = products.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
         grad_inputs = torch.mul(gradient, weight, out=products)
         grad_inputs.addcmul_(normed, along_normed, value=-1 / normed.shape[-1])
         grad_inputs.mul_(inverse_rms)
@@ -39,66 +55,6 @@ class _RMSNorm(torch.autograd.Function):
 
 def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """Compute `F.rms_norm` over the last dimension."""
-    if _is_eager_cpu(inputs):
+    if is_eager_cpu(inputs) and (torch.is_grad_enabled() or inputs.numel() > _FEW_VALUES):
         return _RMSNorm.apply(inputs, weight, epsilon)
     return F.rms_norm(inputs, weight.shape, weight, epsilon)
-
-
-class _SwiGLU(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, both: Tensor) -> Tensor:
-        ctx.save_for_backward(both)
-        gate, value = both.chunk(2, -1)
-        return F.silu(gate).mul_(value)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        (both,) = ctx.saved_tensors
-        grad_both = torch.empty_like(both)
-        gate, value = both.chunk(2, -1)
-        grad_gate, grad_value = grad_both.chunk(2, -1)  # These are views, so writing to them fills `grad_both`.
-        # grad_value = silu(gate) * gradient
-        torch.ops.aten.silu.out(gate, out=grad_value)
-        grad_value.mul_(gradient)
-        # grad_gate = silu'(gate) * value * gradient
-        torch.mul(gradient, value, out=grad_gate)
-        torch.ops.aten.silu_backward.grad_input(grad_gate, gate, grad_input=grad_gate)
-        return grad_both
-
-
-def swiglu(both: Tensor) -> Tensor:
-    """Multiply the SiLU of the first half of the last dimension, the gate, by the second half, the value."""
-    if _is_eager_cpu(both):
-        return _SwiGLU.apply(both)
-    gate, value = both.chunk(2, -1)
-    return F.silu(gate) * value
-
-
-class _Rotation(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        return _rotated(heads, cos, sin, direction=1)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        cos, sin = ctx.saved_tensors
-        return _rotated(gradient, cos, sin, direction=-1), None, None  # A rotation's transpose is its inverse.
-
-
-def _rotated(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
-    result = heads * cos
-    first_result, second_result = result.chunk(2, -1)
-    first, second = heads.chunk(2, -1)
-    first_sin, second_sin = sin.chunk(2, -1)
-    first_result.addcmul_(second, first_sin, value=direction)
-    second_result.addcmul_(first, second_sin, value=direction)
-    return result
-
-
-def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Apply RoPE: rotate each channel with the one half a head away. The first half of `sin` comes negated."""
-    if _is_eager_cpu(heads):
-        return _Rotation.apply(heads, cos, sin)
-    first, second = heads.chunk(2, -1)
-    return torch.addcmul(heads * cos, torch.cat([second, first], -1), sin)

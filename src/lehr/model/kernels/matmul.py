@@ -5,6 +5,9 @@ those without, MKL is as fast, and faster at weights' gradients. The choice goes
 timing, because the two libraries give different bits.
 """
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +15,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lehr.model.kernels.torch_private import onednn_linear
+from lehr.model.kernels.torch_private import onednn_linear, onednn_packed, version_of
 
 _MIN_MULTIPLY_ADDS = 1 << 20  # In a smaller product, oneDNN's set-up costs more than it saves.
+_FEW_ROWS = 128
+
+BF16_UNITS = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_tile"))
+"""Whether this CPU multiplies bf16 itself."""
 
 
 def _prefer_onednn() -> bool:
@@ -51,6 +58,13 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
     return left.numel() * right.shape[0] >= _MIN_MULTIPLY_ADDS
 
 
+def _suits_mkl_transposed(inputs: Tensor, weight: Tensor) -> bool:
+    """MKL packs its second operand, which for a large weight takes longer than its product with a few rows."""
+    if ONEDNN or torch.is_grad_enabled() or inputs.device.type != "cpu" or torch.is_autocast_enabled("cpu"):
+        return False
+    return inputs.ndim > 1 and 0 < inputs.numel() <= _FEW_ROWS * inputs.shape[-1] and weight.numel() >= 1 << 16
+
+
 def product(left: Tensor, right: Tensor) -> Tensor:
     """Compute `left @ right.T` for two matrices, outside autograd."""
     if _suits_onednn(left, right):
@@ -80,8 +94,59 @@ class _Linear(torch.autograd.Function):
         return grad_inputs, grad_weight
 
 
+class DecodingWeights:
+    """Copies in bf16 of a model's weights, each made at its first use, for generation on a CPU.
+
+    A step of few rows takes the time of reading the weights, and these have half the bytes. With bf16 units, the
+    passes run under autocast. Without them only a single row gains, and all else stays in fp32.
+    """
+
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        self.copies: dict[int, tuple[Any, Tensor] | None] = {each.data_ptr(): None for each in parameters}
+        """By each weight's address: the shape and the version that were copied, and the copy."""
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Let `linear` take these copies for a while."""
+        using = _decoding_weights.set(self)
+        try:
+            with torch.autocast("cpu", torch.bfloat16, enabled=BF16_UNITS):
+                yield
+        finally:
+            _decoding_weights.reset(using)
+
+    def linear(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        """Compute `F.linear` without a bias."""
+        is_copied = weight.data_ptr() in self.copies
+        if is_copied and torch.is_autocast_enabled("cpu"):
+            return onednn_linear(inputs.bfloat16(), self.copy_of(weight), None, "none", [], "")
+        if is_copied and not BF16_UNITS and inputs.numel() == inputs.shape[-1]:
+            return F.linear(inputs.bfloat16(), self.copy_of(weight)).float()
+        return _float_linear(inputs, weight)
+
+    def copy_of(self, weight: Tensor) -> Tensor:
+        """Return a weight in bf16, and where there are units for it, in the layout that they read."""
+        state = weight.shape, version_of(weight)
+        known = self.copies[weight.data_ptr()]
+        if known is None or known[0] != state:
+            copy = weight.detach().bfloat16().contiguous()
+            known = self.copies[weight.data_ptr()] = state, onednn_packed(copy, _FEW_ROWS) if BF16_UNITS else copy
+        return known[1]
+
+
+_decoding_weights: ContextVar[DecodingWeights | None] = ContextVar("decoding_weights", default=None)
+
+
 def linear(inputs: Tensor, weight: Tensor) -> Tensor:
     """Compute `F.linear` without a bias."""
+    if not torch.is_grad_enabled() and (copies := _decoding_weights.get()):
+        return copies.linear(inputs, weight)
+    return _float_linear(inputs, weight)
+
+
+def _float_linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    if _suits_mkl_transposed(inputs, weight):
+        return (weight @ inputs.flatten(0, -2).T).T.reshape(*inputs.shape[:-1], -1).contiguous()
     if not _suits_onednn(inputs, weight):
         return F.linear(inputs, weight)
     rows = inputs.reshape(-1, inputs.shape[-1])

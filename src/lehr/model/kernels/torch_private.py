@@ -5,6 +5,7 @@ offer no way to skip a step on the device without importing the compiler.
 """
 
 from collections.abc import Callable
+from functools import cache
 from pkgutil import resolve_name
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor
 from lehr.errors import LehrError
 
 _TESTED_VERSIONS = "torch>=2.11,<2.17"
+_resolved = cache(resolve_name)
 
 
 def _private(name: str) -> Callable[..., Any]:
@@ -21,7 +23,7 @@ def _private(name: str) -> Callable[..., Any]:
 
     def call(*arguments: Any, **options: Any) -> Any:
         try:
-            return resolve_name(name)(*arguments, **options)
+            return _resolved(name)(*arguments, **options)
         except (ImportError, AttributeError, TypeError) as error:
             cause = str(error).partition("\n")[0]
             raise LehrError(
@@ -44,6 +46,8 @@ version_of = _private("torch:Tensor._version.__get__")
 """How often a tensor has been changed in place."""
 
 onednn_linear = _private("torch:ops.mkldnn._linear_pointwise")
+onednn_packed = _private("torch:ops.mkldnn._reorder_linear_weight")
+"""A weight in the layout that `onednn_linear` would else copy it into at each call."""
 
 default_store = _private("torch.distributed.distributed_c10d:_get_default_store")
 """The key-value store that the ranks met at."""

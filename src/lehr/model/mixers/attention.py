@@ -8,14 +8,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lehr.model.cache import KeyValues, State
-from lehr.model.kernels.fused import rotate
+from lehr.model.kernels.fused import is_eager_cpu
 from lehr.model.layers import LayerFactory
 from lehr.model.measure import Cost
 from lehr.params.model import Shape
 
-_MIN_QUERY_BLOCK = 256  # A narrow window would otherwise cut a long row into very many small calls.
+_QUERY_BLOCK = 256  # Smaller blocks would skip more of the masked scores, but take longer in calls.
 _HEAD_ALIGNMENT = 8  # A GPU's fused kernels take heads whose size is a multiple of this. Zeros change no score.
 _WIDEST_FLASH_HEAD = 256
+# On a CPU, two plain products beat torch's kernel up to these lengths, as it gains little from bf16 units. They keep
+# their scores for the backward pass, so longer rows need the kernel.
+_LONGEST_PLAIN = {torch.float32: 128, torch.bfloat16: 1024}
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,11 @@ class Positions:
 
     def rotate(self, heads: Tensor) -> Tensor:
         """Apply RoPE to [rows, length, heads, size], pairing each channel with the one half a head away."""
-        return rotate(heads, self.cos, self.sin).to(heads.dtype)
+        cos, sin = self.cos, self.sin
+        if is_eager_cpu(heads):  # It vectorises only long runs of one type, which a single head is too short for.
+            cos, sin = (each.to(heads.dtype).repeat(1, 1, heads.shape[2], 1) for each in (cos, sin))
+        first, second = heads.chunk(2, -1)
+        return torch.addcmul(heads * cos, torch.cat([second, first], -1), sin).to(heads.dtype)
 
 
 def packing_mask(positions: Tensor) -> Tensor:
@@ -82,20 +89,33 @@ def _fused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | N
     return outputs[..., :head_size]
 
 
+def _plain_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    """Apply attention as two batched products."""
+    rows, heads, length, size = query.shape
+    # The heads that share a key stand below each other, as one longer column of queries.
+    grouped = (query * size**-0.5).reshape(rows, key.shape[1], -1, size)
+    scores = (grouped @ key.mT).view(rows, heads, length, -1)
+    weights = (scores + torch.where(mask, 0, -torch.inf).to(scores.dtype)).softmax(-1)
+    return (weights.view(*grouped.shape[:3], -1) @ value).view(rows, heads, length, -1)
+
+
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, window: int | None = None) -> Tensor:
     """Apply causal attention to [rows, heads, length, size]. The queries stand at the last of the keys' positions.
 
-    With a window, queries go in blocks that each meet only the keys in reach, so the cost is linear in the length.
+    Queries go in blocks that each meet only the keys in reach. So with a window, the cost is linear in the length.
     """
     query_count = query.shape[2]
     key_count = key.shape[2]
     reach = key_count if window is None else min(window, key_count)  # The most keys that one query sees.
-    if query_count == key_count == reach:
+    is_plain = query.device.type == "cpu" and reach <= _LONGEST_PLAIN.get(value.dtype, 0)
+    if query_count == key_count == reach and not is_plain:
         return _fused_attention(query, key, value, mask)
 
+    kernel = _plain_attention if is_plain else _fused_attention
+    block_size = _QUERY_BLOCK if is_plain else max(reach, _QUERY_BLOCK)
     outputs = []
     start = key_count - query_count  # The position of the block's first query.
-    for block in query.split(max(reach, _MIN_QUERY_BLOCK), 2):
+    for block in query.split(block_size, 2) if query_count > block_size else [query]:
         end = start + block.shape[2]
         first_key = max(0, start - reach + 1)
         # A query sees a band of keys: its own, which lies on this diagonal, and the `reach - 1` before it.
@@ -104,17 +124,16 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
         visible = visible.tril(diagonal).triu(diagonal - reach + 1)
         if mask is not None:
             visible = visible & mask[:, :, start:end, first_key:end]
-        block_keys = key[:, :, first_key:end]
-        block_values = value[:, :, first_key:end]
-        outputs.append(_fused_attention(block, block_keys, block_values, visible))
+        outputs.append(kernel(block, key[:, :, first_key:end], value[:, :, first_key:end], visible))
         start = end
-    return torch.cat(outputs, 2)
+    return torch.cat(outputs, 2) if len(outputs) > 1 else outputs[0]
 
 
 def attend_with_cache(
     query: Tensor, key: Tensor, value: Tensor, state: State, mask: Tensor | None, window: int | None
 ) -> Tensor:
     """Add the keys and values to a layer's cache, and attend to that. `mask` is that of `Cache.advance`."""
+    query, key = query.to(value.dtype), key.to(value.dtype)  # Under autocast, RoPE may have left them in fp32.
     if state:
         key, value = state["cached"].extend(key, value)
     else:
@@ -124,9 +143,8 @@ def attend_with_cache(
         return attend(query, key, value, window=window)
     # The heads that share a key stand in for a row of queries. So the cache is read once, and never repeated.
     grouped = query.reshape(rows, key.shape[1], -1, size)
-    if (
-        mask is not None
-    ):  # A window makes the keys fewer than its columns, and dropping the longest row makes them more.
+    if mask is not None:
+        # A window makes the keys fewer than its columns, and dropping the longest row makes them more.
         columns = min(key.shape[2], mask.shape[-1])
         key, value, mask = key[:, :, -columns:], value[:, :, -columns:], mask[..., -columns:]
     return _fused_attention(grouped, key, value, mask, causal=False).reshape(rows, heads, 1, -1)

@@ -31,7 +31,7 @@ from lehr.pipeline.stages.shared.inputs import files, validation_texts
 from lehr.pipeline.stages.shared.training_data import TrainingData
 from lehr.pipeline.store.contents import StoreContents
 from lehr.pipeline.store.entries import Entry
-from lehr.train.precision import allow_tf32
+from lehr.train.precision import allow_tf32, choose_precision
 
 _TEMPERATURE = 0.8
 
@@ -96,6 +96,8 @@ class _Evaluation:
         self.settings = context.settings
         self.training = TrainingData(context)
         model = load_model(context.need("model").folder).to(context.ranks.device)
+        if choose_precision(context.runtime.precision, context.ranks.device, model.profile.width) == "bf16":
+            model.decode_in_bf16()
         tokenizer = Tokenizer(context.need("model").folder)
         self.scorer = Scorer(model, tokenizer, context.ranks, self.settings["context"])
         self.media = {

@@ -220,7 +220,8 @@ class Validation(Evaluator):
     def scores(self, model: LanguageModel) -> dict[str, float]:
         """Return each text's bits per byte, and the loss on each source of media."""
         texts = {name: texts for name, texts in self.texts.items() if texts}
-        scores = {name: score_text(model, self.tokenizer, each, self.ranks)["bpb"] for name, each in texts.items()}
+        with torch.autocast("cpu", enabled=False):  # On a CPU, these scores do not depend on what units it has.
+            scores = {name: score_text(model, self.tokenizer, each, self.ranks)["bpb"] for name, each in texts.items()}
         return scores | {name: held_out.loss(self.ranks) for name, held_out in self.clips.items()}
 
 

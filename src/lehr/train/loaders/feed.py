@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -127,6 +128,8 @@ class ShortFirstFeed(MixtureFeed):
         self.until = steps - steps % self.pieces
         """The first step with whole windows. Only whole rounds are short, so that no piece is left out."""
         self.shape_steps = (0, self.until)
+        # A sampled softmax reads the whole batch beside a rank's share of it.
+        self._cached_round = lru_cache(maxsize=2)(self._read_round)
 
     def batches(self, items: Sequence[int], micro_batch: int) -> Iterable[Batch]:
         """Yield micro-batches that have as many tokens as they would have in whole windows."""
@@ -145,8 +148,11 @@ class ShortFirstFeed(MixtureFeed):
             first_window = round_start + place_in_batch * self.pieces
             windows.extend(range(first_window, first_window + self.pieces))
         columns = slice(piece * self.short, (piece + 1) * self.short)
-        for batch in super().batches(windows, micro_batch * self.pieces):
+        for batch in self._cached_round(tuple(windows), micro_batch * self.pieces):
             yield Batch(batch.inputs[:, columns].contiguous(), batch.targets[:, columns].contiguous())
+
+    def _read_round(self, windows: Sequence[int], micro_batch: int) -> list[Batch]:
+        return list(super().batches(windows, micro_batch))
 
 
 class SampledFeed(MixtureFeed):

@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
+from lehr.data.model_files import width_of
 from lehr.data.tokens.tokenizer import Tokenizer, copy_tokenizer
-from lehr.disk import write_text
+from lehr.disk import read_json, write_text
 from lehr.errors import about
 from lehr.model.devices import DTYPES
 from lehr.model.language_model import LanguageModel
@@ -29,7 +30,7 @@ from lehr.pipeline.store.contents import StoreContents
 from lehr.pipeline.training_path import TrainingPath
 from lehr.pipeline.workload import moments_precision, weight_precision
 from lehr.train.checkpoint.checkpointer import RunFolders
-from lehr.train.checkpoint.on_disk import LOG
+from lehr.train.checkpoint.on_disk import LOG, Checkpoint
 from lehr.train.job import Job
 from lehr.train.loaders.feed import Feed
 from lehr.train.log import read_rows
@@ -58,11 +59,30 @@ class Trainer:
         self.origin = origin
         self.key = key
         self.tokenizer = Tokenizer(origin)
-        self.precision = choose_precision(context.runtime.precision, context.ranks.device)
+        self.precision = self._precision(shape)
         self.lora: Lora | None = None
         torch.manual_seed(settings.seed)
         dtype = DTYPES[weight_precision(settings.lora is not None, self.precision, context.runtime)]
         self.model: LanguageModel = Transformer(shape, self.tokenizer.size) if shape else load_model(origin, dtype)
+
+    def _precision(self, shape: Shape | None) -> str:
+        """Resolve `runtime.precision`.
+
+        Under `auto`, a CPU goes on in fp32 with what was begun in fp32. It also runs a plug-in's layer or objective in
+        fp32, which is all that its author may have tried.
+        """
+        asked, ranks = self.context.runtime.precision, self.context.ranks
+        config = {} if shape else read_json(self.origin / "config.json")
+        chosen = choose_precision(asked, ranks.device, shape.width if shape else width_of(config))
+        if asked != "auto" or ranks.device.type != "cpu":
+            return chosen
+        has_plugin_layers = shape.mixer or shape.mlp if shape else "plugin_files" in config
+        if has_plugin_layers or self.context.settings.get("objective"):
+            return "fp32"
+        saved = ranks.lead(lambda: [Checkpoint(each).precision for each in sorted(self.context.out.glob("*/step-*"))])
+        # The machines of one job may differ, and all ranks must agree.
+        (in_fp32,) = ranks.any(chosen == "fp32" or saved[-1:] == ["fp32"])
+        return "fp32" if in_fp32 else chosen
 
     def add_lora(self, settings: LoraSettings) -> None:
         """Freeze the model, and give it adapters. Its checkpoints then hold only those."""
@@ -128,7 +148,7 @@ class Trainer:
             earlier=[attempt.checkpoints for attempt in earlier],
             save_request=context.out.parent / SAVE_REQUEST,
         )
-        facts = train(job, context.runtime, context.ranks, folders)
+        facts = train(job, context.runtime.model_copy(update={"precision": self.precision}), context.ranks, folders)
         if job.branch and context.ranks.leader:  # A cooldown's log starts where it leaves its trunk.
             rows = [json.dumps(row) + "\n" for row in read_rows(context.out / LOG) if row["step"] > job.branch.step]
             write_text(context.out / LOG, "".join(rows))
