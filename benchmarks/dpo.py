@@ -1,16 +1,19 @@
 """DPO with LoRA on SmolLM2-135M-Instruct, against TRL's DPOTrainer on the same batches of PandaLM's pairs.
 
 Prints each side's speed, peak memory and losses, and fails if a target is missed. Both sides' times include the work
-on the reference model. It runs on the CPU, in fp32.
+on the reference model. It runs on the CPU, in fp32. With --loop, it times lehr's defaults against a bare transformers +
+peft loop at its best precision.
 """
 
 import json
 import os
+import shutil
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+from sft import against_a_loop, bare_lora
 from workers import child, serve, write_rows
 
 RANK, BATCH, BETA = 16, 4, 0.1
@@ -34,23 +37,70 @@ def conversations(data, count):
     return [{key: [{"role": role, "content": row[key]}] for key, role in roles.items()} for row in rows]
 
 
-def lehr_worker(folder, model, threads):
+def lehr_worker(folder, model, threads, precision="fp32"):
     from lehr.pipeline.engines import plan_for_dvc
     from lehr.pipeline.project import Project
     from lehr.pipeline.runner import run_stage
 
     os.chdir(folder)
+    shutil.rmtree("results", ignore_errors=True)
     liked = {"from": "base", "pairs": "pairs.jsonl", "rank": RANK, "batch_examples": BATCH, "lr": LR, "beta": BETA}
     liked |= {"validation": 0, "warmup": 0, "floor": 1}
-    params = {"runtime": {"threads": threads}, "pretrained": {"base": {"from": model}}, "dpo": {"liked": liked}}
+    runtime = {"threads": threads, "precision": precision}
+    params = {"runtime": runtime, "pretrained": {"base": {"from": model}}, "dpo": {"liked": liked}}
     Path("params.yaml").write_text(json.dumps(params))
-    project = Project(Path(folder), Path(folder, ".work"))
+    project = Project(Path(folder), Path(tempfile.mkdtemp(dir=folder)))  # A fresh store, or a second run is cached.
     plan_for_dvc(project)
     for stage in ("models/base", "models/liked"):
         run_stage(project, stage)
     facts = json.loads(Path("results/models/liked/manifest.json").read_text())["facts"]
     rows = map(json.loads, Path("results/models/liked/train.jsonl").read_text().splitlines())
-    return {"seconds": facts["train_seconds"] + facts["reference_seconds"], "losses": [row["loss"] for row in rows]}
+    seconds = facts["train_seconds"] + facts["reference_seconds"]
+    return {"seconds": seconds, "tokens": facts["own_tokens"], "losses": [row["loss"] for row in rows]}
+
+
+def loop_worker(folder, model, threads, dtype, attention, rows):
+    """The seconds of an epoch of nothing but passes and the optimiser. A pass has one side of a pair, or both."""
+    import torch
+    import torch.nn.functional as F
+
+    tokenizer, network, optimizer = bare_lora(model, threads, dtype, attention)
+
+    def encoded(pair, side):
+        prompt = tokenizer.apply_chat_template(pair["prompt"], add_generation_prompt=True)["input_ids"]
+        ids = tokenizer.apply_chat_template(pair["prompt"] + pair[side])["input_ids"]
+        return torch.tensor([ids[:-1], [-100] * (len(prompt) - 1) + ids[len(prompt) :]]).T
+
+    def margin(sides):
+        nats = []
+        for start in range(0, 2, rows):
+            ids, labels = torch.nn.utils.rnn.pad_sequence(sides[start : start + rows], True, -100).unbind(2)
+            logits = network(input_ids=ids.clamp(min=0), use_cache=False).logits
+            nats += [
+                F.cross_entropy(a[b >= 0].float(), b[b >= 0], reduction="sum")
+                for a, b in zip(logits, labels, strict=True)
+            ]
+        return nats[1] - nats[0]
+
+    lines = Path(folder, "in_order.jsonl").read_text(encoding="utf-8").splitlines()
+    pairs = [[encoded(pair, side) for side in ("chosen", "rejected")] for pair in map(json.loads, lines)]
+    started = time.perf_counter()
+    for number, sides in enumerate(pairs, 1):
+        with torch.no_grad(), network.disable_adapter():
+            reference = margin(sides)
+        (-F.logsigmoid(BETA * (margin(sides) - reference)) / BATCH).backward()
+        if number % BATCH == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+    return time.perf_counter() - started
+
+
+def loop(job):
+    def ours():
+        run, _ = child(sys.executable, __file__, "lehr", *job, "auto")
+        return run["seconds"], run["tokens"]
+
+    return against_a_loop(ours, lambda *setting: child(sys.executable, __file__, "loop", *job, *setting)[0], (1, 2))
 
 
 def trl_worker(folder, model, threads, settings):
@@ -105,13 +155,16 @@ def main():
     flags.add_argument("--threads", type=int, default=os.cpu_count())
     flags.add_argument("--trl", help="the python of an environment with TRL; by default one is made in .peers/")
     flags.add_argument("--all", action="store_true", help="also run three settings of TRL that are slower")
+    flags.add_argument("--loop", action="store_true", help="compare with a bare loop, and not with TRL")
     options = flags.parse_args()
-    python = options.trl or peer_python("trl", "trl", "peft")
     pairs = conversations(options.data, options.pairs)
     with tempfile.TemporaryDirectory() as folder:
         write_rows(Path(folder, "pairs.jsonl"), pairs)
         write_rows(Path(folder, "in_order.jsonl"), [pairs[index] for index in permutation(len(pairs), 0, 0)])
         job = (folder, options.model, options.threads)
+        if options.loop:
+            return loop(job)
+        python = options.trl or peer_python("trl", "trl", "peft")
         header("trainer", "pairs a second", "peak memory, GB", "largest gap to lehr's losses", "losses")
         ours, our_peak = child(sys.executable, __file__, "lehr", *job)
 
@@ -133,5 +186,5 @@ def main():
 
 
 if __name__ == "__main__":
-    serve({"lehr": lehr_worker, "trl": trl_worker})
+    serve({"lehr": lehr_worker, "trl": trl_worker, "loop": loop_worker})
     sys.exit(0 if main() else "A target is missed.")

@@ -135,18 +135,25 @@ def plain_worker(folder, model, threads):
     return {"losses": losses, "completion_loss": {"before": before, "after": torch.no_grad()(mean_loss)(held_out)}}
 
 
-def loop_worker(folder, model, threads, dtype, attention, rows):
-    """The seconds of an epoch with nothing but the passes and the optimiser. A pass has examples of like length."""
+def bare_lora(model, threads, dtype, attention):
+    """The tokenizer, the model and the optimiser of a bare loop. Even the adapters are in `dtype`."""
     import torch
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     torch.set_num_threads(threads)
-    tokenizer = AutoTokenizer.from_pretrained(model)
     network = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation=attention)
     adapters = LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
     network = get_peft_model(network, adapters, autocast_adapter_dtype=False).train()
     optimizer = torch.optim.AdamW([each for each in network.parameters() if each.requires_grad], LR, fused=True)
+    return AutoTokenizer.from_pretrained(model), network, optimizer
+
+
+def loop_worker(folder, model, threads, dtype, attention, rows):
+    """The seconds of an epoch with nothing but the passes and the optimiser. A pass has examples of like length."""
+    import torch
+
+    tokenizer, network, optimizer = bare_lora(model, threads, dtype, attention)
     examples = []
     for row in map(json.loads, Path(folder, "train.jsonl").read_text(encoding="utf-8").splitlines()):
         prompt, completion = tokenizer([row["prompt"], row["completion"] + tokenizer.eos_token]).input_ids
@@ -222,27 +229,43 @@ def speed(options, folder):
     return ratio >= 1.2
 
 
-def loop(options, folder):
-    """lehr's defaults take turns with each setting of the bare loop, and each keeps its best time."""
+def against_a_loop(ours, theirs, settings):
+    """lehr's defaults take turns with each setting of a bare loop, and keep their better time of two.
+
+    `ours` returns seconds and tokens, and `theirs` the seconds for a precision, an attention and the rows of a pass.
+    """
     import torch
 
-    from lehr.train.precision import has_bf16
+    from lehr.hardware import HUGE_PAGES
+    from lehr.model.devices import has_bf16
 
-    write_rows(folder / "train.jsonl", gsm8k(options.data, options.examples or 32))
-    dtype = "bfloat16" if has_bf16(torch.device("cpu")) else "float32"
-    common, seconds = (str(folder), options.model), {}
-    for attention, rows in (("sdpa", 1), ("sdpa", 4), ("eager", 1), ("eager", 4)):
-        if rows == 1:
-            ours, _ = child(sys.executable, __file__, "lehr", *common, {"threads": options.threads}, {"validation": 0})
-            seconds["lehr"] = min(seconds.get("lehr", math.inf), ours["train_seconds"])
-        theirs, _ = child(sys.executable, __file__, "loop", *common, options.threads, dtype, attention, rows)
-        seconds[f"transformers, {dtype}, {attention}, {rows} a pass"] = theirs
+    os.environ.setdefault(*HUGE_PAGES)  # As for a stage. It serves both sides.
+    dtype, seconds = "bfloat16" if has_bf16(torch.device("cpu")) else "float32", {"lehr": math.inf}
+    for attention in ("sdpa", "eager"):
+        taken, tokens = ours()
+        seconds["lehr"] = min(seconds["lehr"], taken)
+        for rows in settings:
+            seconds[f"transformers, {dtype}, {attention}, {rows} a pass"] = theirs(dtype, attention, rows)
     print("| trainer | tokens a second |\n| --- | ---: |")
     for name, taken in seconds.items():
-        print(f"| {name} | {ours['own_tokens'] / taken:,.0f} |")
+        print(f"| {name} | {tokens / taken:,.0f} |")
     ratio = min(taken for name, taken in seconds.items() if name != "lehr") / seconds["lehr"]
     print(f"\nlehr is {ratio:.2f} times as fast as the best (target: 1.25).")
     return ratio >= 1.25
+
+
+def loop(options, folder):
+    write_rows(folder / "train.jsonl", gsm8k(options.data, options.examples or 64))
+    job = (str(folder), options.model)
+
+    def ours():
+        facts, _ = child(sys.executable, __file__, "lehr", *job, {"threads": options.threads}, {"validation": 0})
+        return facts["train_seconds"], facts["own_tokens"]
+
+    def theirs(*setting):
+        return child(sys.executable, __file__, "loop", *job, options.threads, *setting)[0]
+
+    return against_a_loop(ours, theirs, (1, 4))
 
 
 def agreement(options, folder):

@@ -84,7 +84,7 @@ def test_a_published_or_measured_recipe_takes_nothing_from_the_defaults(sandbox,
     for config in [model.training for model in models.values() if model.training]:
         assert (config.optimizer.chosen(), config.batch_tokens) == (optimizer, batch)
         assert not {"recipe", "dropout", "shift_windows", "keep"} & set(config.chosen())
-        assert config.average_weights == (0.97 if name == "race" else None)
+        assert config.average_weights == (0.96 if name == "race" else None)
 
 
 def test_a_trial_keeps_away_from_mirrors_and_finds_the_projects_files(sandbox):

@@ -16,6 +16,6 @@ runs:
     sampled_softmax: {negatives: 256, full_for: 0.07}
     short_context: {context: 64, until: 0.65}
     optimizer: {lr: 0.02, momentum: 0.9, orthogonal_steps: 3}
-    schedule: {floor: 0.35}   # The average of the weights does the rest of the cooling.
-    average_weights: 0.97
+    schedule: {floor: 0.2}   # The average of the weights does the rest of the cooling.
+    average_weights: 0.96
     tokens: 917_504

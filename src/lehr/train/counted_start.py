@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
+from scipy.sparse import csr_array
 from torch import Tensor
 
 COUNTED_TOKENS = 8_000_000
@@ -32,8 +33,7 @@ class BigramLogits:
     number to a row changes no probability, so `centre` gives each row a weighted mean of zero, which spares a rank.
     """
 
-    seen: Tensor
-    seen_transposed: Tensor
+    seen: csr_array
     base: Tensor
     centre: Tensor
     weights: Tensor
@@ -54,22 +54,25 @@ class BigramLogits:
         versatility /= versatility.sum()
         above_unseen = np.log1p((counts - _DISCOUNT) / (_DISCOUNT * followers[first] * versatility[second]))
 
-        indices = torch.from_numpy(np.stack([first, second]))
-        values = torch.from_numpy(above_unseen).float()
-        seen = torch.sparse_coo_tensor(indices, values, (vocab_size, vocab_size), check_invariants=False).coalesce()
+        seen = csr_array((above_unseen.astype(np.float32), (first, second)), (vocab_size, vocab_size))
         base = torch.from_numpy(np.log(versatility)).float()
         weights = torch.from_numpy((occurrences + 1) ** _WEIGHT_POWER).float()
         shares = weights.square() / weights.square().sum()
-        centre = (seen @ shares[:, None])[:, 0] + base @ shares
-        return cls(seen, seen.t().coalesce(), base, centre, weights)
+        centre = _times(seen, shares) + base @ shares
+        return cls(seen, base, centre, weights)
 
     def times(self, columns: Tensor) -> Tensor:
         """Compute `table @ columns`."""
-        return self.seen @ columns + self.base @ columns - torch.outer(self.centre, columns.sum(0))
+        return _times(self.seen, columns) + self.base @ columns - torch.outer(self.centre, columns.sum(0))
 
     def transposed_times(self, columns: Tensor) -> Tensor:
         """Compute `table.T @ columns`."""
-        return self.seen_transposed @ columns + torch.outer(self.base, columns.sum(0)) - self.centre @ columns
+        return _times(self.seen.T, columns) + torch.outer(self.base, columns.sum(0)) - self.centre @ columns
+
+
+def _times(sparse: csr_array, dense: Tensor) -> Tensor:
+    """SciPy's sparse product is several times as fast as torch's."""
+    return torch.from_numpy(sparse @ dense.numpy())
 
 
 def factorise(table: BigramLogits, width: int, seed: int) -> tuple[Tensor, Tensor]:

@@ -55,7 +55,7 @@ def _mapped(path: Path, owner: object) -> NDArray[np.integer]:
     Each map holds a file open, and a source may have more shards than a process may have open files. `owner` is part
     of the cache's key, so a new Shard never gets the map of an older file at the same path.
     """
-    return np.load(path, mmap_mode="r")
+    return np.asarray(np.load(path, mmap_mode="r"))  # A plain view of the map is faster to slice.
 
 
 class Shard:
