@@ -31,6 +31,9 @@ docs: .venv/.installed
 
 bench: .venv/.installed-dev
 	"$(BIN)/python" benchmarks/race.py
+	"$(BIN)/python" benchmarks/generation.py
+	"$(BIN)/python" benchmarks/sft.py loop
+	"$(BIN)/python" benchmarks/dpo.py --loop
 
 # Gathers into wheels/ the few small packages that an offline GPU host lacks.
 wheels:

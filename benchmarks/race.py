@@ -52,7 +52,7 @@ class Side:
 
 
 def lehr_side(checkout, project, params):
-    command = [sys.executable, Path(__file__).parent / "peers/race_worker.py", project, json.dumps(params)]
+    command = [sys.executable, Path(__file__).parent / "race_worker.py", project, json.dumps(params)]
     paths = os.pathsep.join(str(checkout / folder) for folder in ("src", "benchmarks"))
     as_launched = dict([HUGE_PAGES]) if checkout == REPOSITORY else {}
     return Side(command, PYTHONPATH=paths, TORCHINDUCTOR_CACHE_DIR=str(project.parent / "compiled"), **as_launched)

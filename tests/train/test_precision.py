@@ -154,14 +154,18 @@ def test_a_cpus_peak_is_timed_in_bf16_if_it_trains_so_and_has_the_units(monkeypa
     assert [devices.peak_flops(torch.device("cpu"), name) for name in ("bf16", "fp32")] == [timed, torch.float32]
 
 
-@pytest.mark.parametrize(("began_with_units", "expected"), [(False, "fp32"), (True, "bf16")])
-def test_on_a_cpu_with_bf16_units_a_run_goes_on_as_it_began(sandbox, monkeypatch, began_with_units, expected):
-    monkeypatch.setattr(devices, "BF16_UNITS", began_with_units)
-    unbroken = sandbox.set(runs={"small": {"model": {"width": 96}}}).copy(sandbox.root.with_name("unbroken"))
+@pytest.mark.parametrize(("expected", "extends"), [("fp32", False), ("bf16", False), ("bf16", True)])
+def test_on_a_cpu_with_bf16_units_a_run_goes_on_as_it_began(sandbox, monkeypatch, expected, extends):
+    sandbox.set(runs={"small": {"model": {"width": 96}}})
+    if extends:  # It then borrows step 15 of a shorter run in fp32.
+        sandbox.set(runs={"small": {"tokens": 2560}}, runtime={"precision": "fp32"}).build("models/small")
+        sandbox.set(runs={"small": {"tokens": 5120}}, runtime={"precision": "auto"})
+    monkeypatch.setattr(devices, "BF16_UNITS", expected == "bf16")
+    unbroken = sandbox.copy(sandbox.root.with_name("unbroken"))
     unbroken.build("models/small")
     step = Stepper.step
     with monkeypatch.context() as killed, pytest.raises(ZeroDivisionError):
-        killed.setattr(Stepper, "step", lambda self, at, *rest: step(self, at, *rest) if at < 15 else 1 / 0)
+        killed.setattr(Stepper, "step", lambda self, at, *rest: step(self, at, *rest) if at < 16 else 1 / 0)
         sandbox.build("models/small")
     monkeypatch.setattr(devices, "BF16_UNITS", True)
     taken = steps_taken(monkeypatch)

@@ -1,5 +1,6 @@
 """The batched sampler, against whole forward passes of one row at a time."""
 
+import copy
 import math
 import random
 from collections import Counter
@@ -15,6 +16,8 @@ from lehr.inference import generate as generating
 from lehr.inference.generate import Completion, NotFinite, Sampler, complete, generate, seeded
 from lehr.model.hf import Pretrained
 from lehr.model.kernels import matmul
+from lehr.model.language_model import Batch
+from lehr.model.loss import differentiable_losses
 
 CPU = torch.device("cpu")
 
@@ -175,3 +178,32 @@ def test_a_changed_weight_is_copied_again(monkeypatch):
         model.head_weight().zero_()
     complete(model, [uniform := Completion([1], 1)])
     assert uniform.log_probabilities == pytest.approx([-math.log(320)])
+
+
+def test_logits_far_from_zero_survive_bf16(monkeypatch):
+    """GPT-2's lie near -100."""
+    monkeypatch.setattr(hardware, "_NARROWEST_COPIED", 0)
+    model, ids = tiny_model("lehr"), torch.randint(320, (1, 64))
+    with torch.no_grad():
+        model.head.weight += 100 * torch.randn(32)
+        exact = model(Batch(ids, ids), per_token=True)[0]
+    with torch.autocast("cpu", torch.bfloat16):
+        assert model(Batch(ids, ids)).item() == pytest.approx(exact.sum().item(), rel=0.003)
+        each = differentiable_losses(model.hidden(Batch(ids, ids))[0], model.head.weight, ids[0], None, 64)
+    assert (each - exact).abs().mean() < 0.05
+    with torch.inference_mode():  # A user's own, in which weights have no version.
+        model = copy.deepcopy(model)
+        model.decode_in_bf16()
+        complete(model, [completion := Completion([5, 6], 20)], sampler=Sampler(1.0))
+        expected = model.logits(torch.tensor([[5, 6, *completion.ids[:-1]]]))[0, 1:].log_softmax(1)
+    assert (torch.tensor(completion.log_probabilities) - expected[range(20), completion.ids]).abs().mean() < 0.05
+
+
+def test_a_long_prompt_changes_no_other_rows_rotary_frequencies():
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 16}
+    model = Pretrained(
+        tiny_pretrained("llama", rope_parameters=rope | {"short_factor": [1.0] * 4, "long_factor": [9.0] * 4})
+    )
+    short, long = Completion([1, 2, 3], 6), Completion(list(range(1, 40)), 6)
+    complete(model, [short, long])
+    assert short.ids == naive(model, short, (), 0)[0]

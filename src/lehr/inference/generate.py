@@ -100,6 +100,20 @@ class Completion:
     log_probabilities: list[float] = field(default_factory=list)
     """Those of `ids` and then of `stop`, under the sampler's temperature and `top_p`."""
 
+    @property
+    def is_over(self) -> bool:
+        """Whether it has met a stop token, or has all the tokens that it may."""
+        return self.stop is not None or len(self.ids) == self.max_tokens
+
+    def add(self, token: int, log_probability: float, stop: Collection[int]) -> bool:
+        """Record a token that was drawn, and return whether the text has grown by it."""
+        self.log_probabilities.append(log_probability)
+        if token in stop:
+            self.stop = token
+        else:
+            self.ids.append(token)
+        return self.stop is None
+
 
 @dataclass
 class _Row:
@@ -130,6 +144,7 @@ def sample(
     context. Of a longer prompt it reads the end. When the context fills up, it forgets the older half and goes on.
     """
     # Inference mode is faster, but whatever a layer keeps from it could never be used in training.
+    # As a decorator, either mode ends at each `yield`, and so does not reach the caller's code.
     without_gradients = torch.inference_mode() if model.decoding_weights else torch.no_grad()
     return without_gradients(_sample)(model, completions, stop, sampler, is_complete)
 
@@ -141,7 +156,7 @@ def _sample(
     sampler: Sampler,
     is_complete: Callable[[Completion], bool] | None,
 ) -> Iterator[Completion]:
-    device = model.head_weight().device
+    device = model.device
     unfinished = [each for each in completions if each.max_tokens > 0]
     waiting = [_Row(each, tuple(each.prompt[-model.context :]), seeded(each.seed, device)) for each in unfinished]
     while waiting:
@@ -152,14 +167,9 @@ def _sample(
             tokens, log_probabilities = sampler(logits, [row.generator for row in rows])
             for place in set(range(len(rows))) - ended:
                 row, completion = rows[place], rows[place].completion
-                completion.log_probabilities.append(log_probabilities[place])
-                if tokens[place] in stop:
-                    completion.stop = tokens[place]
-                    ended.add(place)
-                    continue
-                completion.ids.append(tokens[place])
-                yield completion
-                if len(completion.ids) == completion.max_tokens or (is_complete and is_complete(completion)):
+                if completion.add(tokens[place], log_probabilities[place], stop):
+                    yield completion
+                if completion.is_over or (is_complete and is_complete(completion)):
                     ended.add(place)
                 elif cache.lengths[place] == model.context:
                     newer_half = (*completion.prompt, *completion.ids)[-max(1, model.context // 2) :]
@@ -204,7 +214,7 @@ def _take_batch(model: LanguageModel, waiting: list[_Row]) -> list[_Row]:
     """Remove the longest rows from those that wait, as many as may be in one cache."""
     waiting.sort(key=lambda row: len(row.window))
     batch = [waiting.pop()]
-    device_type = model.head_weight().device.type
+    device_type = model.device.type
     separable = model.new_cache().separable
     # A cache that is not separable reads all of its prompts in one pass.
     room = CACHED_VALUES[device_type] // model.cached_values() if separable else 4 * SCORING_TOKENS[device_type]
@@ -225,7 +235,7 @@ def _prefill(model: LanguageModel, prompts: list[tuple[int, ...]]) -> tuple[Tens
     start = model.new_cache()
     if len(prompts) == 1 or not start.separable:
         return _read(model, prompts, start), start
-    pass_tokens = SCORING_TOKENS[model.head_weight().device.type]
+    pass_tokens = SCORING_TOKENS[model.device.type]
     distinct = list(dict.fromkeys(prompts))
     shortest = len(prompts[-1]) - 1  # Each prompt keeps its last id, since logits must follow something.
     shared = next((place for place in range(shortest) if len({each[place] for each in distinct}) > 1), shortest)
@@ -262,7 +272,7 @@ def _passes(
 
 def _read(model: LanguageModel, rows: Sequence[Sequence[int]], cache: Cache) -> Tensor:
     """Let the model read ids, of which the first row has the most. Return the logits after each row's last."""
-    device = model.head_weight().device
+    device = model.device
     length = len(rows[0])
     ids = torch.tensor([[*row, *[0] * (length - len(row))] for row in rows], device=device)
     last = torch.tensor([len(row) - 1 for row in rows], device=device) if len(rows[-1]) < length else None

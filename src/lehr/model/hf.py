@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from lehr.data.model_files import SUBFOLDER, TRUST, context_of, copy_processor, needs_own_code
 from lehr.errors import LehrError, missing_extra
 from lehr.model.cache import Cache, State
+from lehr.model.kernels.matmul import linear
 from lehr.model.language_model import Batch, LanguageModel
 from lehr.model.lora import Lora, import_bitsandbytes, stack_names, stores_transposed
 from lehr.model.measure import measure
@@ -78,6 +79,13 @@ class Pretrained(LanguageModel):
         bias_columns = F.pad(self.head.bias[:, None], (0, _BIAS_COLUMNS - 1))
         return torch.cat([self.head.weight, bias_columns], 1)
 
+    def _apply_head(self, hidden: Tensor) -> Tensor:
+        if self.head.bias is None:
+            return super()._apply_head(hidden)
+        # `head_weight` would copy the whole head, for each token that is generated.
+        states, bias_columns = hidden.tensor_split([-_BIAS_COLUMNS], -1)
+        return linear(states, self.head.weight) + bias_columns[..., :1] * self.head.bias
+
     def hidden(self, batch: Batch) -> Tensor:
         """Return what the head reads, times the model's scale of the logits."""
         # transformers sees packing in restarted positions only when it has neither a cache nor a mask.
@@ -100,7 +108,7 @@ class Pretrained(LanguageModel):
         """Read ids into a cache, and return the logits that follow them."""
         positions, mask = cache.advance(len(ids), ids.shape[1], ids.device)
         if not cache.separable:
-            return self._decode_by_own_cache(ids, cache.states[None])
+            return self._decode_by_own_cache(ids, cache.states[self.inner])
         # The model believes that it has no cache. It calls lehr's attention, which has the earlier keys and values.
         reading = decoding.set((cache, mask))
         try:
@@ -131,6 +139,10 @@ class Pretrained(LanguageModel):
         config = self.inner.config.get_text_config()
         kinds = getattr(config, "layer_types", None) or ()
         if "position_ids" not in self.accepted or not set(kinds) <= {"full_attention", "sliding_attention"}:
+            return False
+        # These take their frequencies from the batch's longest row.
+        ropes = str([getattr(module, "rope_type", None) for module in self.modules()])
+        if "longrope" in ropes or "dynamic" in ropes:
             return False
         ids = torch.arange(1, 5, device=self.head.weight.device)[None] % self.vocab_size
         cache = Cache(separable=True, takes_padding=True)

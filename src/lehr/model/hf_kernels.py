@@ -64,6 +64,8 @@ def _transposed_linear(module: Any, x: Tensor) -> Tensor:
 
 def _adapted(module: Any, x: Tensor) -> Tensor:
     """peft's own would copy the inputs to fp32, and make two more passes over the outputs."""
+    if module.merged or module.disable_adapters:
+        return module.own_forward(x)
     down, up = module.lora_A["default"].weight, module.lora_B["default"].weight
     narrow = linear(module.lora_dropout["default"](x), down.to(x.dtype)) * module.scaling["default"]
     return with_update(module.base_layer(x), narrow, up)
@@ -93,18 +95,16 @@ def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, *rest: Any, **options: Any
 ) -> Any:
     """Stand in for transformers' `sdpa`: with lehr's cache while it decodes, and on a CPU with lehr's kernels."""
-    reading = None if torch.compiler.is_compiling() else decoding.get()  # The compiler cannot trace that.
-    if reading or (query.is_cpu and not rest and _is_causal_alone(module, query, key, attention_mask, options)):
-        if options.get("scaling") not in (None, query.shape[-1] ** -0.5):
-            query = query * (options["scaling"] * query.shape[-1] ** 0.5)
-        if not reading:
-            mixed = attend(query, key, value, attention_mask)
-        elif attention_mask is not None and query.shape[2] == 1:  # No causal mask or window has a use for one token.
+    # The compiler cannot trace a context variable, and never decodes.
+    if not torch.compiler.is_compiling() and (reading := decoding.get()):
+        if attention_mask is not None and query.shape[2] == 1:  # No causal mask or window has a use for one token.
             raise OwnMask
-        else:
-            state, mask = reading[0].states[module], reading[1]
-            mixed = attend_with_cache(query, key, value, state, mask, options.get("sliding_window"))
+        cache, mask = reading
+        window = options.get("sliding_window")
+        mixed = attend_with_cache(_rescaled(query, options), key, value, cache.states[module], mask, window)
         return mixed.transpose(1, 2).contiguous(), None
+    if query.is_cpu and not rest and _is_causal_alone(module, query, key, attention_mask, options):
+        return attend(_rescaled(query, options), key, value, attention_mask).transpose(1, 2).contiguous(), None
 
     # Keep grouped-query models off the math kernel, which transformers sends them to on a T4 and in fp32.
     groups = query.shape[1] // key.shape[1]
@@ -114,6 +114,12 @@ def _attention(
         # transformers reads the number of groups from the module, and would repeat the heads once more.
         module = SimpleNamespace(is_causal=getattr(module, "is_causal", True))
     return sdpa_attention_forward(module, query, key, value, attention_mask, *rest, **options)
+
+
+def _rescaled(query: Tensor, options: dict[str, Any]) -> Tensor:
+    """lehr's attention has the usual scale, so the queries carry any other."""
+    usual = query.shape[-1] ** -0.5
+    return query if options.get("scaling") in (None, usual) else query * (options["scaling"] / usual)
 
 
 def _is_causal_alone(module: Any, query: Tensor, key: Tensor, mask: Tensor | None, options: dict[str, Any]) -> bool:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -118,6 +119,11 @@ class LanguageModel(nn.Module, ABC):
     def save(self, folder: Path) -> None:
         """Write the weights and the config, as `load_model` reads them."""
 
+    @property
+    def device(self) -> torch.device:
+        """Where its weights are."""
+        return next(chain(self.parameters(), self.buffers())).device
+
     def token_tables(self) -> list[Any]:
         """Return the modules whose `weight` has a row for each token: the embeddings, and the head."""
         return [module for module in self.modules() if isinstance(module, nn.Embedding)]
@@ -197,8 +203,11 @@ class LanguageModel(nn.Module, ABC):
 
     def logits_of(self, hidden: Tensor) -> Tensor:
         """Apply the head, and any soft cap, to hidden states."""
-        logits = linear(hidden, self.head_weight())
+        logits = self._apply_head(hidden)
         return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)
+
+    def _apply_head(self, hidden: Tensor) -> Tensor:
+        return linear(hidden, self.head_weight())
 
     def last_logits(self, hidden: Tensor, last: Tensor | None) -> Tensor:
         """Return the logits at one column of each row of hidden states: that in `last`, or else the final one."""
@@ -206,8 +215,9 @@ class LanguageModel(nn.Module, ABC):
 
     def decode_in_bf16(self) -> None:
         """On a CPU, generate with the weights rounded to bf16 from now on, if that pays. Scores stay in fp32."""
-        if self.head_weight().device.type == "cpu" and decodes_in_bf16(self.profile.width, self.profile.parameters):
-            self.decoding_weights = DecodingWeights(self.parameters())
+        if self.device.type == "cpu" and decodes_in_bf16(self.profile.width, self.profile.parameters):
+            head = self.token_tables()[-1].weight if self.cap is None else None
+            self.decoding_weights = DecodingWeights(self.parameters(), head)
 
     def cached_values(self) -> int:
         """Return the most numbers that a cache holds for one token."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from lehr.hardware import logit_rows
-from lehr.model.kernels.matmul import linear, outer_sum, product
+from lehr.model.kernels.matmul import centred, linear, outer_sum, product
 
 IGNORE = -100
 """The target of a position that carries no loss."""
@@ -31,8 +31,9 @@ def softmax_gradient(logits: Tensor, targets: Tensor, vocab_size: int) -> tuple[
     if torch.compiler.is_compiling():
         loss, gradient = _fusable_cross_entropy(logits.float(), target_ids, counted, vocab_size)
     else:
-        stays = logits.device.type == "cpu" and logits.dtype == torch.bfloat16  # Its kernels still sum in fp32.
-        loss, gradient = _in_place_cross_entropy(logits if stays else logits.float(), target_ids, counted, vocab_size)
+        keeps_bf16 = logits.device.type == "cpu" and logits.dtype == torch.bfloat16  # Its kernels still sum in fp32.
+        values = logits if keeps_bf16 else logits.float()
+        loss, gradient = _in_place_cross_entropy(values, target_ids, counted, vocab_size)
     return loss, gradient.to(logits.dtype)
 
 
@@ -55,18 +56,19 @@ def _in_place_cross_entropy(
 ) -> tuple[Tensor, Tensor]:
     """This form is for eager mode, where each pass over the logits and each copy of them costs time."""
     on_cpu = logits.device.type == "cpu"
-    own = torch.arange(len(logits), device=logits.device), target_ids[:, 0]  # A CPU's `scatter` copies bf16 whole.
+    # An index, because in bf16 a CPU's `scatter` copies all the logits.
+    at_target = torch.arange(len(logits), device=logits.device), target_ids[:, 0]
     logits[:, vocab_size:] = -torch.inf
     # The target's own probability may round to zero, so its logarithm is found from the likeliest token's.
-    gap_to_likeliest = logits.amax(1, keepdim=True).float() - logits[own][:, None]
+    gap_to_likeliest = logits.amax(1, keepdim=True).float() - logits[at_target][:, None]
     probabilities = torch.softmax(logits, 1, out=logits if on_cpu else None)
     losses = gap_to_likeliest - probabilities.amax(1, keepdim=True).float().log()
     loss = (losses * counted).sum()
     if probabilities.dtype == torch.bfloat16:  # A probability near 1 is too coarse to take 1 from.
-        probabilities[own] = 0
-        probabilities[own] = -probabilities.sum(1)
+        probabilities[at_target] = 0
+        probabilities[at_target] = -probabilities.sum(1)
     else:
-        probabilities[own] -= 1
+        probabilities[at_target] -= 1
     gradient = probabilities
     if not on_cpu or not counted.all():  # On a GPU, asking whether all rows count would make the host wait.
         gradient *= counted
@@ -76,6 +78,11 @@ def _in_place_cross_entropy(
 def rows_at_once(head: Tensor) -> int:
     """Return the number of tokens whose logits should exist at one time."""
     return logit_rows(head.device.type, len(head))
+
+
+def _for_logits(head: Tensor) -> Tensor:
+    """Centre a head for a CPU's bf16. On a GPU, memory is too scarce for one more copy."""
+    return centred(head) if head.device.type == "cpu" and torch.is_autocast_enabled("cpu") else head
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -88,7 +95,7 @@ class _HeadLoss(torch.autograd.Function):
         head_trains = ctx.needs_input_grad[1]
 
         dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else head.dtype
-        weight = head.to(dtype)
+        weight = _for_logits(head).to(dtype)
         if device_type == "cuda":
             weight = F.pad(weight, (0, 0, 0, -vocab_size % _PAD_TO))
         chunk_rows = rows_at_once(head)
@@ -156,6 +163,8 @@ def differentiable_losses(hidden: Tensor, head: Tensor, targets: Tensor, cap: fl
 
     The backward pass makes each chunk's logits again, so that none are kept.
     """
+    if cap is None:
+        head = _for_logits(head)
 
     def chunk_losses(rows: Tensor, wanted: Tensor) -> Tensor:
         logits = linear(rows, head).float()

@@ -24,7 +24,7 @@ _GRAPHS_A_FUNCTION = 128
 
 
 def compile_repays(model: LanguageModel, tokens: float, device: torch.device) -> bool:
-    """Resolve `compile: auto`. It goes by a rank's tokens in the whole run, so a resume decides as the start did."""
+    """Resolve `compile: auto`. `tokens` are a rank's in the whole run, so a like resume decides as the start did."""
     profile = model.profile
     if device.type == "cpu":
         return tokens * profile.layers * profile.width >= _VALUES_A_THREAD * torch.get_num_threads()

@@ -222,7 +222,7 @@ class Loop:
         weights = gather_on_leader(self.stepper.weights())
         state = gather_on_leader(self.stepper.state()) if full else None
         self.stepper.dropped = set().union(*self.ranks.gather(self.stepper.dropped))
-        save = partial(self.checkpointer.save, dropped=sorted(self.stepper.dropped), precision=self.stepper.precision)
+        save = partial(self.checkpointer.save, dropped=sorted(self.stepper.dropped))
         self.ranks.lead(lambda: save(self.step, weights, state, self._best_steps(), needed))
         self.checkpoint_seconds += time.perf_counter() - started
 

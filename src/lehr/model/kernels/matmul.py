@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -94,6 +94,19 @@ class _Linear(torch.autograd.Function):
         return grad_inputs, grad_weight
 
 
+def centred(head: Tensor) -> Tensor:
+    """Return a head whose logits have a mean of 0, and the same softmax. bf16 rounds GPT-2's, near -100, by 0.25."""
+    return head - head.detach().mean(0)
+
+
+class _Copy(NamedTuple):
+    """A weight in bf16, and the shape and the version that it had."""
+
+    shape: torch.Size
+    version: int
+    values: Tensor
+
+
 class DecodingWeights:
     """Copies in bf16 of a model's weights, each made at its first use, for generation on a CPU.
 
@@ -101,9 +114,11 @@ class DecodingWeights:
     passes run under autocast. Without them only a single row gains, and all else stays in fp32.
     """
 
-    def __init__(self, parameters: Iterable[Tensor]) -> None:
-        self.copies: dict[int, tuple[Any, Tensor] | None] = {each.data_ptr(): None for each in parameters}
-        """By each weight's address: the shape and the version that were copied, and the copy."""
+    def __init__(self, parameters: Iterable[Tensor], head: Tensor | None) -> None:
+        """The copy of `head` is `centred`, so its logits are good for a softmax alone."""
+        self.addresses = {each.data_ptr() for each in parameters}
+        self.head_address = None if head is None else head.data_ptr()
+        self.copies: dict[int, _Copy] = {}
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -117,7 +132,7 @@ class DecodingWeights:
 
     def linear(self, inputs: Tensor, weight: Tensor) -> Tensor:
         """Compute `F.linear` without a bias."""
-        is_copied = weight.data_ptr() in self.copies
+        is_copied = weight.data_ptr() in self.addresses
         if is_copied and torch.is_autocast_enabled("cpu"):
             return onednn_linear(inputs.bfloat16(), self.copy_of(weight), None, "none", [], "")
         if is_copied and not BF16_UNITS and inputs.numel() == inputs.shape[-1]:
@@ -126,12 +141,13 @@ class DecodingWeights:
 
     def copy_of(self, weight: Tensor) -> Tensor:
         """Return a weight in bf16, and where there are units for it, in the layout that they read."""
-        state = weight.shape, version_of(weight)
-        known = self.copies[weight.data_ptr()]
-        if known is None or known[0] != state:
-            copy = weight.detach().bfloat16().contiguous()
-            known = self.copies[weight.data_ptr()] = state, onednn_packed(copy, _FEW_ROWS) if BF16_UNITS else copy
-        return known[1]
+        address, version = weight.data_ptr(), 0 if weight.is_inference() else version_of(weight)
+        known = self.copies.get(address)
+        if known is None or (known.shape, known.version) != (weight.shape, version):
+            values = (centred(weight) if address == self.head_address else weight).detach().bfloat16().contiguous()
+            values = onednn_packed(values, _FEW_ROWS) if BF16_UNITS else values
+            known = self.copies[address] = _Copy(weight.shape, version, values)
+        return known.values
 
 
 _decoding_weights: ContextVar[DecodingWeights | None] = ContextVar("decoding_weights", default=None)

@@ -68,14 +68,6 @@ class Checkpoint:
             return {}
 
     @property
-    def precision(self) -> str | None:
-        """That of the passes which led to it, or None if its index is unreadable. One that names none is of fp32."""
-        try:
-            return read_json(self.folder / INDEX).get("precision", "fp32")
-        except (LehrError, AttributeError):
-            return None
-
-    @property
     def files(self) -> set[str]:
         """Those of FILES that its index lists or, if the index is unreadable, that are there."""
         if checksums := self.checksums:

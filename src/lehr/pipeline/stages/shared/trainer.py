@@ -30,7 +30,7 @@ from lehr.pipeline.store.contents import StoreContents
 from lehr.pipeline.training_path import TrainingPath
 from lehr.pipeline.workload import moments_precision, weight_precision
 from lehr.train.checkpoint.checkpointer import RunFolders
-from lehr.train.checkpoint.on_disk import LOG, Checkpoint
+from lehr.train.checkpoint.on_disk import LOG
 from lehr.train.job import Job
 from lehr.train.loaders.feed import Feed
 from lehr.train.log import read_rows
@@ -42,6 +42,8 @@ SAVE_REQUEST = "save-request"
 """The file beside a running stage's `partial` by which `lehr generate` asks it for a checkpoint."""
 _HIGHEST_AUTO_RATE = 0.003
 """At twice this, small models ended worse on prose than token counts. At half, one did not learn to end a reply."""
+
+_BEGAN_IN_BF16 = "began-in-bf16"
 
 
 class Trainer:
@@ -66,23 +68,28 @@ class Trainer:
         self.model: LanguageModel = Transformer(shape, self.tokenizer.size) if shape else load_model(origin, dtype)
 
     def _precision(self, shape: Shape | None) -> str:
-        """Resolve `runtime.precision`.
-
-        Under `auto`, a CPU goes on in fp32 with what was begun in fp32. It also runs a plug-in's layer or objective in
-        fp32, which is all that its author may have tried.
-        """
+        """Resolve `runtime.precision`."""
         asked, ranks = self.context.runtime.precision, self.context.ranks
         config = {} if shape else read_json(self.origin / "config.json")
         chosen = choose_precision(asked, ranks.device, shape.width if shape else width_of(config))
         if asked != "auto" or ranks.device.type != "cpu":
             return chosen
-        has_plugin_layers = shape.mixer or shape.mlp if shape else "plugin_files" in config
-        if has_plugin_layers or self.context.settings.get("objective"):
-            return "fp32"
-        saved = ranks.lead(lambda: [Checkpoint(each).precision for each in sorted(self.context.out.glob("*/step-*"))])
-        # The machines of one job may differ, and all ranks must agree.
-        (in_fp32,) = ranks.any(chosen == "fp32" or saved[-1:] == ["fp32"])
-        return "fp32" if in_fp32 else chosen
+        # fp32 is all that the author of a plug-in may have tried.
+        has_plugin_layers = bool(shape.mixer or shape.mlp) if shape else "plugin_files" in config
+        has_plugin = has_plugin_layers or bool(self.context.settings.get("objective"))
+        (needs_fp32,) = ranks.any(chosen == "fp32" or has_plugin)  # The machines of one job may differ.
+        return ranks.lead(lambda: self._as_it_began("fp32" if needs_fp32 else "bf16"))
+
+    def _as_it_began(self, chosen: str) -> str:
+        """Keep to fp32 in a resume of what began in it, such as on another CPU, or else the resume is not exact."""
+        mark = self.context.out.parent / _BEGAN_IN_BF16
+        if any(self.context.out.glob("*/step-*")):
+            return chosen if mark.exists() else "fp32"
+        if chosen == "bf16":
+            mark.touch()
+        else:
+            mark.unlink(missing_ok=True)
+        return chosen
 
     def add_lora(self, settings: LoraSettings) -> None:
         """Freeze the model, and give it adapters. Its checkpoints then hold only those."""
