@@ -29,7 +29,7 @@ def test_logits_loss_gradients_and_cache_are_those_of_transformers(kind, tmp_pat
     for start, end in ((0, 5), (5, 6), (6, 9), (9, 10)):
         with torch.no_grad():
             last = model.decode(ids[:, start:end], cache)
-        assert cache.separable or cache.states[None]["own"] is not None
+        assert cache.separable or cache.states[model.inner]["own"] is not None
         torch.testing.assert_close(last, logits[:, end - 1], atol=1e-4, rtol=0)
     written = list(generate(model, ids[0].tolist(), 6))
     assert plain(torch.tensor([ids[0].tolist() + written])).logits[0, 11:-1].argmax(1).tolist() == written
