@@ -149,7 +149,7 @@ def test_the_llamas_blocks_and_its_own_loss_are_compiled(monkeypatch):
     timed.runtime = timed.runtime.model_copy(update={"compile": True})
     assert timed.speed().figures["compiled"]
     timed.stepper.finish(None)
-    assert all(any(name in graph for graph in graphs) for name in ("scaled_dot_product_attention", "cross_entropy"))
+    assert all(any(name in graph for graph in graphs) for name in ("silu", "cross_entropy"))
 
 
 def test_the_profile_lists_the_costliest_operators_first():
