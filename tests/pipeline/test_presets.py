@@ -21,7 +21,7 @@ PINS = {"vocab_size": 50_257, "context": 131_072, "revision": "0" * 40, "digest"
 SIZES = {  # A model of each, its parameters, and its own steps.
     "default": ("large", 166e3, 500),
     "race": ("race", 971e3, 448),
-    "race-long": ("race", 1.54e6, 992),
+    "race-long": ("race", 1.54e6, 960),
     "t4": ("t4", 104e6, 10_000),
     "gpt2": ("base", 124e6, 4714),
     "ladder": ("w640", 74e6, 6104),

@@ -171,5 +171,5 @@ def compiled_on_ranks(ranks, folder, **runtime):
 def test_ranks_share_one_graph_between_all_blocks_and_their_recomputation(tmp_path, parallelism):
     runtime = {"parallelism": parallelism, "activation_checkpointing": True}
     compiled, graphs, losses = on_ranks(2, compiled_on_ranks, tmp_path / "two", **runtime)[0]
-    assert (compiled, graphs) == (True, 2)  # The other is the loss's.
+    assert (compiled, graphs) == (True, 1)
     assert losses == pytest.approx(run(tmp_path / "one", make_job(3, 0, sequences=4)).losses, abs=1e-4)

@@ -47,7 +47,8 @@ class BlockCompiler:
         self.changes = ExitStack()
         for layer in model.layers():
             self._replace(layer, "forward", checkpointing)
-        self._replace(model, "softmax", checkpointing=False)
+        if model.device.type != "cpu":  # On a CPU the eager softmax, which works in place, is as fast.
+            self._replace(model, "softmax", checkpointing=False)
 
     def compile(self, dynamic: bool) -> None:
         """Compile from the next pass on. `dynamic` makes graphs that take passes of any shape."""
