@@ -1,10 +1,19 @@
 """Small documents and archives, written by hand from the formats' specifications."""
 
 import io
+import shutil
+import subprocess
 import tarfile
 import zipfile
 
+import pytest
+from helpers import HANG_SECONDS
+
+from lehr.data.records import read_records
+from lehr.params.data import Reading
+
 WORD = 'xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main"'
+COURIER = "<< /Type /Font /Subtype /Type1 /BaseFont /Courier >>"
 RELATIONS = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
 
 
@@ -27,22 +36,56 @@ def tarred(files, compression=""):
     return content.getvalue()
 
 
-def docx(body, **parts):
-    relation = f'<Relationship Type="{RELATIONS}/officeDocument" Target="word/document.xml"/>'
+def relations(*entries):
+    listed = [
+        f'<Relationship Id="r{number}" Type="{RELATIONS}/{kind}" Target="{target}"/>'
+        for number, (kind, target) in enumerate(entries)
+    ]
+    return f"<Relationships>{''.join(listed)}</Relationships>"
+
+
+def docx(body, more=None, **parts):
     files = {f"word/{name}.xml": f"<w:part {WORD}>{xml}</w:part>" for name, xml in (parts | {"document": body}).items()}
-    return zipped(files | {"_rels/.rels": f"<Relationships>{relation}</Relationships>"})
+    files["word/_rels/document.xml.rels"] = relations(("styles", "styles.xml"), ("aFChunk", "wrapped.rtf"))
+    return zipped(files | (more or {}) | {"_rels/.rels": relations(("officeDocument", "word/document.xml"))})
+
+
+def odt(body, styles="", **more):
+    names = " ".join(f'xmlns:{prefix}="urn:{prefix}"' for prefix in ("text", "style", "draw", "xlink"))
+    return zipped({"content.xml": f"<document {names}>{styles}<body>{body}</body></document>", **more})
+
+
+def epub(*chapters, style="", unlisted=()):
+    pages = {f"{number}.xhtml": page for number, page in enumerate([*chapters, *unlisted])}
+    items = "".join(f'<item id="{name}" href="{name}" media-type="application/xhtml+xml"/>' for name in pages)
+    spine = "".join(f'<itemref idref="{name}"/>' for name in list(pages)[: len(chapters)])
+    container = '<container><rootfile full-path="index.opf"/></container>'
+    index = f"<package><manifest>{items}</manifest><spine>{spine}</spine></package>"
+    return zipped({"META-INF/container.xml": container, "index.opf": index, "style.css": style, **pages})
+
+
+def text_of(path, content=None, **options):
+    if content is not None:
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    (record,) = read_records(path.name, path.parent, Reading(**options), documents=True)
+    return record.text("text")
+
+
+def run(program, *arguments, folder):
+    if shutil.which(program) is None:
+        pytest.skip(f"needs {program}")
+    subprocess.run([program, *arguments], cwd=folder, check=True, capture_output=True, timeout=HANG_SECONDS)
 
 
 def word_paragraph(text):
     return f"<w:p><w:r><w:t>{text}</w:t></w:r></w:p>"
 
 
-def pdf(pages, image=False):
+def pdf(pages, image=False, font=COURIER, drawing=""):
     """Each page is a list of (x, y, text) or (x, y, text, size), from the top left of a Letter page, in Courier."""
-    font = "<< /Type /Font /Subtype /Type1 /BaseFont /Courier >>"
     objects = ["<< /Type /Catalog /Pages 2 0 R >>", "", font]
     for lines in pages:
-        stream = "q 612 0 0 792 0 0 cm BI /W 1 /H 1 /CS /G /BPC 8 ID x EI Q\n" if image else ""
+        stream = "q 612 0 0 792 0 0 cm BI /W 1 /H 1 /CS /G /BPC 8 ID x EI Q\n" if image else drawing
         for x, y, text, *size in lines:
             stream += f"BT /F {size[0] if size else 10} Tf {x} {792 - y} Td ({text}) Tj ET\n"
         objects.append(f"<< /Length {len(stream)} >>\nstream\n{stream}endstream")

@@ -5,7 +5,7 @@ jobs: 32
 retries: 10              # A job that meets its time limit saves a checkpoint, and its retry goes on from there.
 latency-wait: 60         # Shared file systems can be slow to show another node's files.
 cores: 64                # The most that one job asks for. Keep it within a node's.
-default-resources:       # For the stages that read and tokenise data, and for the report.
+default-resources:       # For the report, and the time of other small stages. The plan knows what the rest need.
   mem_mb: 8000
   runtime: 240
   # slurm_account: my-account

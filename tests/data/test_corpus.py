@@ -197,10 +197,13 @@ def test_a_failed_read_goes_on_from_the_file_that_failed(tmp_path, monkeypatch, 
     assert Corpus(tmp_path, validation=0).train == TEXTS
     assert opened == ["3.jsonl", "1.jsonl"]
 
-    assert unused_pieces(tmp_path / "pieces", 0) == []
+    def unused_parts():
+        return [piece for piece in unused_pieces(tmp_path / "pieces", 0) if any(piece.glob("*.parquet"))]
+
+    assert unused_parts() == []
     for folder in tmp_path.glob("out-*"):
         remove(folder)
-    assert (len(unused_pieces(tmp_path / "pieces", 0)), unused_pieces(tmp_path / "pieces")) == (4, [])
+    assert (len(unused_parts()), unused_pieces(tmp_path / "pieces")) == (4, [])
 
 
 def test_a_new_small_file_changes_one_bundle():

@@ -1,34 +1,15 @@
 """PDF, Word, OpenDocument, RTF, EPUB and HTML files give their text, whichever program wrote them."""
 
 import gzip
-import shutil
-import subprocess
-import sys
 import textwrap
 
 import pytest
-from document_helpers import docx, pdf, word_paragraph, zipped
-from helpers import HANG_SECONDS, stories
+from document_helpers import docx, pdf, run, text_of, word_paragraph, zipped
+from helpers import stories
 
-from lehr.data.extraction import zipped_xml
-from lehr.data.records import read_records
 from lehr.errors import LehrError
-from lehr.params.data import Reading
 
 PARAGRAPHS = [f"{story} Ça coûte {number} €." for number, story in enumerate(stories(60, sentences=11))]
-
-
-def text_of(path, content=None, **options):
-    if content is not None:
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-    (record,) = read_records(path.name, path.parent, Reading(**options), documents=True)
-    return record.text("text")
-
-
-def run(program, *arguments, folder):
-    if shutil.which(program) is None:
-        pytest.skip(f"needs {program}")
-    subprocess.run([program, *arguments], cwd=folder, check=True, capture_output=True, timeout=HANG_SECONDS)
 
 
 def by_pandoc(folder, extension):
@@ -184,15 +165,8 @@ def test_a_file_that_cannot_be_read_is_named_with_its_cause(tmp_path, name, cont
         text_of(tmp_path / name, content)
 
 
-def test_a_document_that_unpacks_past_the_limit_is_refused_by_its_listing(tmp_path, monkeypatch):
-    content = docx(word_paragraph("a" * 100_000))
-    monkeypatch.setattr(zipped_xml, "MAX_BYTES", 50_000)
-    with pytest.raises(LehrError, match=r"a\.docx: it holds more than a document's limit of 50,000 bytes"):
-        text_of(tmp_path / "a.docx", content)
-
-
-def test_without_the_extra_the_error_names_it(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "lehr.data.extraction.office", None)
-    monkeypatch.delattr("lehr.data.extraction.office", raising=False)
+def test_without_the_extra_the_error_names_it(tmp_path, monkeypatch, own_worker):
+    (tmp_path / "lxml.py").write_text("raise ImportError")
+    monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(LehrError, match="'documents' extra"):
         text_of(tmp_path / "a.html", "<p>Text</p>")

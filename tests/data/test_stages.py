@@ -14,12 +14,13 @@ from hypothesis import strategies as st
 from lehr.data.corpus import ingest
 from lehr.data.corpus.leaks import ngrams
 from lehr.data.corpus.parts import documents
+from lehr.data.pieces import Share
 from lehr.data.tokens.shards import open_shards
 from lehr.data.tokens.tokenise import BulkEncoder
 from lehr.errors import LehrError
 from lehr.params.load import check_params
 from lehr.pipeline.engines import plan_for_dvc
-from lehr.pipeline.shard_jobs import run_job
+from lehr.pipeline.runner import run_share
 
 GATE = "gates/models/small"
 
@@ -114,8 +115,8 @@ def test_shard_jobs_share_out_the_work(raw, encoded):
     with contextlib.chdir(raw.root):
         plan_for_dvc(raw.project)
     counts = []
-    for job in (1, 2):
-        run_job(raw.project, "shards/raw/notes", job, 2)
+    for job in (0, 1):
+        run_share(raw.project, "shards/raw/notes", Share("tokenise", job, 2))
         counts.append(len(encoded))
     raw.build("shards/raw/notes")
     assert 0 < counts[0] < counts[1] == len(encoded) == raw.facts("sources/notes")["train"]["documents"]
@@ -125,7 +126,7 @@ def test_shard_jobs_share_out_the_work(raw, encoded):
 def test_snakemake_shards_a_large_source_in_several_jobs(raw):
     raw.set(sources={"notes": {"job_bytes": 30_000}})
     target = "results/shards/raw/notes/manifest.json"
-    assert re.search(r"shard_job +2", raw.snakemake(target))
+    assert re.search(r"shard_job +6", raw.snakemake(target))
     assert trained_on(raw, "notes") == list(documents(raw.results / "sources/notes", "train"))
     assert "Nothing to be done" in raw.snakemake(target)
 

@@ -46,14 +46,19 @@ def test_any_text_round_trips(ascii_only, text):
     assert ascii_only.boundary not in ids
 
 
+def ids_by_text(encoder, texts):
+    ids, lengths = encoder.encode(texts)
+    return [each.tolist() for each in np.split(ids, np.cumsum(lengths)[:-1])]
+
+
 @settings(max_examples=300)
-@given(TEXT)
-@example("a" * 30_000)
-@example(" \xa0" * 15_000 + "a")
-@example("a\U000e0fff\U00011f04a")
-def test_the_fast_path_gives_the_same_ids(bulk, text):
+@given(st.lists(TEXT, min_size=1, max_size=3))
+@example(["a" * 30_000])
+@example([" \xa0" * 15_000 + "a"])
+@example(["a\U000e0fff\U00011f04a", "", "a\uffff b", "a\u3000 b\xa0  c\n d ", " d", ""])
+def test_the_fast_path_gives_the_same_ids(bulk, texts):
     assert bulk.fast is not None
-    assert list(bulk.encode([text])[0]) == bulk.tokenizer.encode(text)
+    assert ids_by_text(bulk, texts) == bulk.tokenizer.encode_all(texts)
 
 
 @pytest.mark.slow
@@ -70,8 +75,8 @@ def test_both_libraries_class_every_character_alike(tmp_path):
     probes = [f"a{c}!{c}1  {c}a" for c in map(chr, codes) if tokenise._kind(c) != tokenise._TOO_NEW]
     assert len(probes) > 50_000
     texts = ["\n".join(probes[start : start + 100]) for start in range(0, len(probes), 100)]
-    pairs = zip(texts, encoder.encode(texts), encoder.tokenizer.encode_all(texts), strict=True)
-    assert [text for text, fast, slow in pairs if fast.tolist() != slow][:5] == []
+    pairs = zip(texts, ids_by_text(encoder, texts), encoder.tokenizer.encode_all(texts), strict=True)
+    assert [text for text, fast, slow in pairs if fast != slow][:5] == []
 
 
 def test_a_vocabulary_that_tiktoken_would_read_differently_is_left_to_tokenizers(tmp_path):
@@ -190,4 +195,4 @@ def test_gpt2_from_the_hub_is_audited_and_shards_through_tiktoken(sandbox):
     odd_bits = [*BITS, *"\u2003\u200b'.,-0"]
     texts = stories(5) + ["".join(pick.choices(odd_bits, k=40)) for _ in range(500)]
     assert encoder.fast is not None
-    assert [ids.tolist() for ids in encoder.encode(texts)] == loaded.encode_all(texts)
+    assert ids_by_text(encoder, texts) == loaded.encode_all(texts)

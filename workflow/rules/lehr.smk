@@ -13,6 +13,7 @@ min_version("9.10")
 # There is no `configfile:`, which would read YAML 1.1, where 3e-4 is a string. `--config` still overrides params.yaml.
 plan = Workflow(config, workflow.is_main_process)
 needs = plan.inputs(ancient)
+earlier_jobs = shard_jobs.marks(plan.standings)
 launches = Launches(plan.plan, on_cluster=lambda: workflow.non_local_exec)
 all_cores = workflow.resource_settings.cores or 1  # `--dag` and the like run without `--cores`.
 conda_environment = Path(workflow.basedir, "workflow", "envs", "lehr.yaml")
@@ -35,6 +36,7 @@ for row in RULES.values():
                 row.name
             input:
                 needs,
+                earlier_jobs,
             output:
                 "results/{stage}/manifest.json",
             log:
@@ -53,15 +55,13 @@ for row in RULES.values():
                 "python -m lehr.launch torchrun {params.arguments} -m lehr.stage {wildcards.stage} 2>&1 | tee -ia {log}"
 
     else:
-        memory = {"mem_mb": launches.megabytes} if row.takes == "a model's memory" else {}
-
         # Of the two variables in the command, lehr reads the first, and the tokenizers library the second.
         rule:
             name:
                 row.name
             input:
                 needs,
-                shard_jobs.marks(plan.standings),
+                earlier_jobs,
             output:
                 "results/{stage}/manifest.json",
             log:
@@ -70,29 +70,34 @@ for row in RULES.values():
                 stage=plan.stages(row.name),
             conda:
                 conda_environment
-            threads: all_cores if row.takes == "all cores" else 1
+            threads: launches.data_threads(all_cores) if row.takes == "all cores" else 1
             priority: row.priority
             resources:
-                **memory,
+                mem_mb=launches.megabytes,
+                runtime=launches.minutes,
             shell:
                 "LEHR_CORES={threads} RAYON_NUM_THREADS={threads} "
                 "python -m lehr.stage {wildcards.stage} 2>&1 | tee -ia {log}"
 
 
 rule shard_job:
-    """Tokenise one share of a large source, for `shards` to collect."""
+    """Read, deduplicate, search or tokenise one share of a large source, for a stage to collect."""
     input:
         needs,
+        earlier_jobs,
     output:
         temp(touch(shard_jobs.MARK)),
     log:
         "logs/{stage}.{job}-of-{jobs}.log",
     wildcard_constraints:
-        stage=plan.stages("shards"),
+        stage=plan.any_stage(),
     conda:
         conda_environment
-    threads: all_cores
+    threads: launches.data_threads(all_cores)
     priority: RULES["shards"].priority
+    resources:
+        mem_mb=launches.megabytes,
+        runtime=launches.minutes,
     shell:
         "LEHR_CORES={threads} RAYON_NUM_THREADS={threads} "
         "python -m lehr.pipeline.shard_jobs {wildcards.stage} {wildcards.job} {wildcards.jobs} 2>&1 | tee -ia {log}"

@@ -27,7 +27,8 @@ def peek(
     """Print the first records of some files as lehr reads them, one JSON object a line."""
     from pydantic import ValidationError
 
-    from lehr.data.records import read_records
+    from lehr.data.io.files import list_files
+    from lehr.data.records import Reader
     from lehr.params.data import Reading
     from lehr.params.load import explain
 
@@ -38,12 +39,13 @@ def peek(
         key, message = explain(dict(error.errors()[0]))
         raise LehrError(f"--{key}: {message}") from None
     dropped: Counter[str] = Counter()
-    for record in islice(read_records(path, Path.cwd(), options, dropped, field or (), documents=True), limit):
+    reader = Reader(options, dropped, field or (), documents=True)
+    for record in islice(reader.all(list_files(path, Path.cwd(), dropped=dropped)), limit):
         shown = {name: record.get(name) for name in field} if field else record.fields
         typer.echo(json.dumps(shown, ensure_ascii=False, default=str).encode())
     reasons = [f"{reason}: {count:,}" for reason, count in dropped.items() if count > 0]
     if reasons:
-        say(f"Left out so far: {', '.join(reasons)}.")
+        say("\n  ".join([f"Left out so far: {', '.join(reasons)}.", *reader.left_out[:limit]]))
 
 
 @commands.command()

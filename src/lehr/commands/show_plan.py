@@ -15,6 +15,7 @@ from lehr.commands.stage_time import stage_seconds, training_size
 from lehr.console import rough_duration, short, warn
 from lehr.errors import LehrError
 from lehr.params.methods import METHODS
+from lehr.pipeline.data_requests import MOST_CORES, data_request
 from lehr.pipeline.dvc_file import dvc_problems
 from lehr.pipeline.engines import check, tell, tell_how_to_share, tell_memory
 from lehr.pipeline.memory_limits import gigabytes, memory_of
@@ -31,6 +32,7 @@ _FIGURES = {
     "RAM": "{} of RAM",
     "each GPU": "{} on each GPU",
 }
+_MUCH_TEXT = 20e6
 _CAPTION = "For a model that is not cached, the tokens, steps, FLOPs and time are those left to train."
 
 
@@ -150,6 +152,7 @@ def _table(third_heading: str) -> Table:
 def _figures(status: StageStatus, size: dict[str, float], seconds: float | None, on_cluster: bool) -> dict[str, str]:
     """Return those of the `_FIGURES` that a stage has, by heading."""
     spec, figures = status.spec, {}
+    cores = MOST_CORES if on_cluster else hardware.cores()
     if status.forecast is not None:
         figures["starts at"] = f"step {status.forecast.start:,}"
     if spec.workload and spec.id.startswith("models/"):
@@ -168,6 +171,8 @@ def _figures(status: StageStatus, size: dict[str, float], seconds: float | None,
     if memory := memory_of(spec, on_cluster):
         amounts = {"RAM": memory.host.expected, "each GPU": memory.gpu.expected}
         figures |= {heading: gigabytes(amount) for heading, amount in amounts.items() if amount}
+    elif spec.estimate.get("text_bytes", 0) > _MUCH_TEXT and (request := data_request(spec, most_cores=cores)):
+        figures["RAM"] = gigabytes(request.memory)
     return figures
 
 

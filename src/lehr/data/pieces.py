@@ -1,6 +1,7 @@
 """A cache for the work that a stage does on each input file, and the pool of workers that does it.
 
 A killed stage resumes from this cache, and a stage that gets one more file reuses its work on the others.
+It is also how a cluster's jobs share a stage: each fills in some of the pieces, and the stage then finds them all.
 """
 
 import multiprocessing
@@ -9,10 +10,13 @@ import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -38,6 +42,19 @@ class Piece(NamedTuple):
     """The SHA-256 of each file, by its name."""
 
 
+class Share(NamedTuple):
+    """What one of several jobs does ahead of a stage: every `jobs`-th item of one step of its work."""
+
+    step: str
+    job: int
+    """It counts from 0."""
+    jobs: int
+
+
+class ShareDone(Exception):
+    """Ends a job that has done its share. It leaves the rest of the stage undone."""
+
+
 @dataclass(frozen=True)
 class Pieces:
     """The cache: folders that are named by the hash of what went into them.
@@ -48,11 +65,36 @@ class Pieces:
     folder: Path
     salt: object = None
     """What every key also depends on, such as the code."""
+    share: Share | None = None
+    """Given in a job that works ahead. It runs the stage's own code, and finds the earlier steps in the cache."""
+
+    def is_sharing(self, step: str) -> bool:
+        """Tell whether this is a job that does only its share of a step."""
+        return self.share is not None and self.share.step == step
+
+    def mine(self, step: str, items: Iterable[T]) -> Iterator[T]:
+        """Yield the items of a step that this process is to do."""
+        if self.share is not None and self.share.step == step:
+            return islice(items, self.share.job, None, self.share.jobs)
+        return iter(items)
+
+    def end(self, step: str | None = None) -> None:
+        """Mark the end of a step, or of all that can be shared. A job that works ahead goes no further."""
+        if self.share is not None and step in (None, self.share.step):
+            raise ShareDone
+
+    def spread(self, step: str, function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
+        """Do what `map` does, over cores and jobs. `function` must keep its result in the cache."""
+        results = in_parallel(function, self.mine(step, items))
+        if self.is_sharing(step):
+            deque(results, maxlen=0)
+            self.end(step)
+        return results
 
     def get(self, key: object, build: Callable[[Path], dict[str, Any]]) -> Piece:
         """Return the piece for a key. If there is no intact one, `build` fills a folder and returns its facts."""
         target = self.folder / digest([self.salt, key])
-        cached = _intact_piece(target)
+        cached = _intact_piece(target, check_content=self.share is None)  # Or every job would read all of a source.
         if cached is not None:
             return cached
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -88,13 +130,13 @@ def _move_into_place(partial: Path, target: Path) -> None:
             raise
 
 
-def _intact_piece(folder: Path) -> Piece | None:
+def _intact_piece(folder: Path, check_content: bool = True) -> Piece | None:
     """Return the piece in a folder, or None if it is missing or changed."""
     try:
         manifest = read_json(folder / _MANIFEST, FORMAT)
         # An edit of a file under results/ reaches the piece through its hard link, so the content is checked.
         for name, sha256 in manifest["files"].items():
-            if file_digest(folder / name) != sha256:
+            if check_content and file_digest(folder / name) != sha256:
                 return None
     except (LehrError, OSError):
         return None
@@ -119,39 +161,34 @@ def granted_cores() -> int:
     return hardware.cores()
 
 
-def in_parallel(function: Callable[[Any], T], items: Sequence[Any], processes: bool = False) -> Iterator[T]:
-    """Do what `map` does, on the granted cores. Threads suit work that releases the GIL, and `processes` the rest."""
-    workers = min(granted_cores(), len(items))
-    if workers <= 1:
-        yield from map(function, items)
-        return
+@contextmanager
+def worker_pool(processes: bool = False) -> Iterator[Executor]:
+    """Give a worker for each granted core. Threads suit work that releases the GIL, and `processes` the rest."""
     pool: Executor
     if processes:
         spawn = multiprocessing.get_context("spawn")  # A forked worker would inherit the stage's lock.
-        pool = ProcessPoolExecutor(workers, mp_context=spawn, initializer=_die_with_parent)
+        pool = ProcessPoolExecutor(granted_cores(), mp_context=spawn, initializer=_die_with_parent)
     else:
-        pool = ThreadPoolExecutor(workers)
+        pool = ThreadPoolExecutor(granted_cores())
     try:
-        yield from pool.map(function, items)
+        yield pool
     except BrokenProcessPool:
         raise LehrError("a process that read the files died, perhaps for want of memory. Try fewer cores.") from None
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def one_ahead(pool: Executor, function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
-    """Do what `map` does, with the pool at work on the next item while the caller has this one's result.
-
-    `pool.map` would take all the items at once, and hold them in memory.
-    """
-    running = None
-    for item in items:
-        following = pool.submit(function, item)
-        if running is not None:
-            yield running.result()
-        running = following
-    if running is not None:
-        yield running.result()
+def in_parallel(function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
+    """Do what `map` does, in threads. Only a few items and results for each are in memory at once."""
+    most_ahead = 2 * granted_cores()
+    with worker_pool() as pool:
+        running: deque[Future[T]] = deque()
+        for item in items:
+            running.append(pool.submit(function, item))
+            if len(running) >= most_ahead:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
 
 
 def _die_with_parent() -> None:

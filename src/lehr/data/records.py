@@ -10,26 +10,25 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
-from lehr.data.extraction.extract import document_text
+from lehr.data.extraction.extract import document_text, extract
 from lehr.data.io import text_stream
-from lehr.data.io.archives import members
+from lehr.data.io.archives import mail_messages, members
 from lehr.data.io.files import File, list_files
-from lehr.data.io.formats import data_files, document_kind, format_of, is_archive, refuse_json_lines
-from lehr.data.io.json_rows import json_lines, json_values
+from lehr.data.io.formats import data_files, document_kind, format_of, is_archive, require_plain_text
+from lehr.data.io.json_rows import is_misnamed_json, json_lines, json_values
 from lehr.data.io.table_rows import arrow_batches, csv_rows, spelling
-from lehr.data.io.text_stream import BadRow, NotText, bounded_lines, decoded, too_large
+from lehr.data.io.text_stream import BadRow, NotText, bounded_lines, decoded, too_large, unpacked
 from lehr.errors import LehrError
 from lehr.params.data import Reading
 
 HOW_TO_SKIP = "To leave out what cannot be read, set `bad_rows: skip`."
+UNREAD_PAGE = "page with no text"
 _ARROW_FORMATS = ("parquet", "arrow")
 _ARROW_ROWS_AT_ONCE = 256
 """How many rows become Python objects together. An Arrow file's batches may have any size."""
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;"}
-# After an optional byte-order mark: an array of records, or a record that goes on in the next line.
-_NOT_JSON_LINES = re.compile(rb"(\xef\xbb\xbf)?\s*(\[\s*\{|\{\s*\n)")
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}\"\n]+)\}")
 _spelling = lru_cache(maxsize=4096)(spelling)  # Every row has the same few names.
 _ABSENT: Any = object()
@@ -163,6 +162,10 @@ class Reader:
         self.dropped: Counter[str] = Counter() if dropped is None else dropped
         self.share: Callable[[], float] = lambda: 0.0
         """Returns the share of the current file that has been read."""
+        self.left_out: list[str] = []
+        """What `all` has to say of each file that it left out."""
+        self.pages = 0
+        """Those of the last document."""
 
     def reject(self, error: BadRow) -> None:
         """Count a bad row or raise it, as the options say."""
@@ -183,6 +186,7 @@ class Reader:
             except NotText as error:
                 if len(files) == 1:
                     raise
+                self.left_out.append(str(error))
                 self.dropped[error.reason] += 1
 
     def opens(self, file: File) -> bool:
@@ -199,8 +203,9 @@ class Reader:
         unit = "row" if file_format in _ARROW_FORMATS else "line"
         prefix, name = f"{file}, {unit} ", file.stored_name
         has_header = file_format in _DELIMITERS and not self.options.columns
+        rows_before = file.slice.rows_before if file.slice else 0
         for number, value in self._rows(file, file_format):
-            where = str(file) if file_format == "text" else f"{prefix}{number}"
+            where = str(file) if file_format == "text" else f"{prefix}{rows_before + number}"
             if isinstance(value, list) and self.options.columns:
                 value = _named_items(value, self.options.columns)
             if isinstance(value, dict) and value:
@@ -222,33 +227,55 @@ class Reader:
         kind = self.document_kind(file)
         if kind is not None:
             self.share = lambda: 1.0
-            yield io.StringIO(document_text(file, kind, self.options.encoding))
+            text, self.pages, unread_pages = document_text(file, kind, self.options.encoding)
+            self.dropped += Counter({UNREAD_PAGE: unread_pages})
+            yield io.StringIO(text)
             return
-        with decoded(file, self.options.encoding) as (text, stored):
-            self.share = lambda: 1.0 if stored.closed else min(1.0, stored.tell() / max(file.size, 1))
-            yield text
+        with decoded(file, self.options.encoding) as (stream, stored):
+            self._follow(file, stored)
+            yield stream
+
+    def _follow(self, file: File, stored: BinaryIO) -> None:
+        self.share = lambda: 1.0 if stored.closed else min(1.0, stored.tell() / max(file.bytes_to_read, 1))
 
     def _rows(self, file: File, file_format: str) -> Iterator[tuple[int, Any]]:
         """Yield each row's number, with its value or a BadRow."""
         if file_format in _ARROW_FORMATS:
             yield from enumerate(self._arrow_rows(file), 1)
             return
+        if file_format == "mail":
+            yield from self._mail_rows(file)
+            return
         with self.opened(file) as text:
             if file_format == "text":
                 content = text.read(text_stream.MAX_RECORD + 1)
                 if len(content) > text_stream.MAX_RECORD:
                     raise too_large(str(file))
-                refuse_json_lines(file, content, self.options)
+                require_plain_text(file, content, self.options)
                 yield 1, content
             elif file_format == "lines":
                 yield from enumerate((line.removesuffix("\n") for line in bounded_lines(text, file)), 1)
             elif file_format in _DELIMITERS:
                 delimiters = self.options.csv_delimiter or _DELIMITERS[file_format]
                 yield from csv_rows(text, file, delimiters, self.wanted, self.dropped, self.options.columns)
-            elif file_format == "json" or _is_misnamed_json(text):
+            elif file_format == "json" or (not file.slice and is_misnamed_json(text)):
                 yield from json_values(text, file, self.wanted)
             else:
                 yield from json_lines(text, file)
+
+    def _mail_rows(self, file: File) -> Iterator[tuple[int, Any]]:
+        """Yield the text of each message of a mailbox, or of the one in a file of its own."""
+        if not self.documents:
+            raise NotText(f"{file} is mail, which only a source reads.")
+        with unpacked(file) as (stream, stored):
+            self._follow(file, stored)
+            for line, message in mail_messages(stream):
+                try:
+                    yield line, {(self.wanted or ["text"])[0]: extract(message, "mail", "this message").text}
+                except NotText as error:
+                    self.dropped[error.reason] += 1
+                except BadRow as error:
+                    yield line, error
 
     def _arrow_rows(self, file: File) -> Iterator[Any]:
         self.share = lambda: share_read  # This sees each value that the loop gives the variable.
@@ -265,12 +292,6 @@ def _named_items(items: list[Any], columns: Sequence[str]) -> dict[str, Any] | B
     if len(items) > len(columns):
         return BadRow(f"this row has {len(items)} items, and `columns` has {len(columns)}.", "too many cells")
     return {name: item for name, item in zip(columns, items, strict=False) if name}
-
-
-def _is_misnamed_json(text: TextIO) -> bool:
-    """Tell whether a file that is named as JSON Lines holds ordinary JSON. Nothing is consumed."""
-    head = text.buffer.peek(64)  # type: ignore[attr-defined]
-    return _NOT_JSON_LINES.match(head) is not None
 
 
 def read_records(

@@ -11,7 +11,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from lehr.data.io.files import File, is_remote, list_files, without
-from lehr.data.io.formats import document_kind, is_archive
+from lehr.data.io.formats import DOCUMENT_KINDS, document_kind, format_of, is_archive, is_sidecar, require_language
+from lehr.data.io.text_stream import NotText, decoded
 from lehr.data.sft.chat import ADD_BOS
 from lehr.disk import read_json
 from lehr.errors import LehrError
@@ -22,6 +23,7 @@ from lehr.params.methods import METHODS
 from lehr.params.modalities import Media
 from lehr.params.results import Eval
 from lehr.params.training import TrainingConfig, without_bookkeeping
+from lehr.pipeline.project import MANIFEST
 from lehr.pipeline.spec import Spec
 from lehr.train.checkpoint.timeline import run_key
 
@@ -111,7 +113,9 @@ class StoredWork:
         if self.kind in ("evaluate", "export", "report"):  # They take no training, and all of them have changed.
             return True
         if self.kind == "source":
-            return self.is_of_first_release and (self._misread_files() or self._misread_documents())
+            return self._misread_documents() or (
+                self.is_of_first_release and (self._misread_files() or self._misexcluded())
+            )
         if self.kind == "pretrained":  # It lacks the files of its processor.
             has_processor = bool(self._json("config.json").keys() & {"vision_config", "audio_config"})
             return self.is_of_first_release and has_processor
@@ -125,17 +129,25 @@ class StoredWork:
         guessed_format = self.settings["format"] == "auto" and any(not name.suffix for name in names)
         return guessed_format or any(name.name == "dataset_info.json" for name in names)
 
+    def _misexcluded(self) -> bool:
+        """`exclude` minded case."""
+        files = self._files("path", "validation")
+        return any(
+            fnmatchcase(file.name.lower(), pattern.lower()) and not fnmatchcase(file.name, pattern)
+            for pattern in (f"*{pattern}*" for pattern in self.settings["exclude"])
+            for file in files
+        )
+
     def _misread_documents(self) -> bool:
-        """`exclude` minded case, documents and archives were left out, and HTML was read as markup."""
-        files, patterns = self._files("path", "validation"), self.settings["exclude"]
-        for pattern in (f"*{pattern}*" for pattern in patterns):
-            for file in files:
-                if fnmatchcase(file.name.lower(), pattern.lower()) and not fnmatchcase(file.name, pattern):
-                    return True
+        """Documents lost text or changed its meaning, and mail, notebooks, sidecars and base64 were taken for text."""
         if self.settings["kind"] != "text":
             return False
-        options = Reading(format=self.settings["format"])
-        return any(document_kind(file, options) or is_archive(file, options) for file in without(files, patterns))
+        formats_read = self._json(MANIFEST).get("facts", {}).get("formats", {})  # These tell of remote files too.
+        if formats_read.keys() & DOCUMENT_KINDS.values():
+            return True
+        options = Reading(format=self.settings["format"], encoding=self.settings["encoding"])
+        files = without(self._files("path", "validation"), self.settings["exclude"])
+        return any(_is_no_plain_data(file, options) for file in files)
 
     def _mistaught(self) -> bool:
         """Conversations were misread, some tokenizers put a space before each completion, and LoRA skipped experts."""
@@ -166,3 +178,16 @@ class StoredWork:
                 with suppress(LehrError):  # A clone may lack them.
                     files += list_files(path, self.root)
         return files
+
+
+def _is_no_plain_data(file: File, options: Reading) -> bool:
+    if document_kind(file, options) or is_archive(file, options) or is_sidecar(file):
+        return True
+    try:
+        file_format = format_of(file, options)
+        if file_format == "text" and options.format == "auto":
+            with decoded(file, options.encoding) as (text, _):
+                require_language(text.read(1 << 16), file.name)
+    except LehrError as error:
+        return isinstance(error, NotText) and error.reason == "not language"
+    return file_format == "mail"

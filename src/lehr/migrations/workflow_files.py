@@ -12,7 +12,7 @@ RELEASED = {
         (10, "7e2173ac7b330854"),
     ],
     "profiles/default/config.yaml": [(7, "f82cc2d1a6d5754b")],
-    "profiles/slurm/config.yaml": [(12, "1940407fdcf4bbe2"), (12, "aa9f6ecf6dcb69cb")],
+    "profiles/slurm/config.yaml": [(12, "0448e2ddc5ab55cf"), (12, "1940407fdcf4bbe2"), (12, "aa9f6ecf6dcb69cb")],
     "workflow/envs/lehr.yaml": [(10, "c021e7fbe2c44598")],
     "workflow/plots/lines.json": [(14, "0e1f639f9fa8af3d")],
     "workflow/plots/scatter.json": [(16, "4002406c08e39084")],

@@ -14,6 +14,8 @@ from lehr.url_secrets import masked_url
 
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 OVERLAP_WORDS = 13
+DISTINCT_WORD_BYTES = 24_000_000
+"""The most that a BPE is trained on. Each takes the trainer 100 bytes, and in Chinese nearly every word is distinct."""
 _LARGEST_DEFAULT_VOCABULARY = 4096
 # A source's or a tokenizer's own stage does not read these settings, so a change to them must not rerun it.
 _FOR_OTHER_STAGES = ("overlap", "overlap_words", "job_bytes", "parallel", "parity_to")
@@ -117,7 +119,7 @@ class Source(Reading):
     overlap_words: int = Field(OVERLAP_WORDS, ge=2, le=100)
     """The words in the n-grams by which held-out text is found."""
     job_bytes: Size = 2_000_000_000
-    """Bytes of files for each Snakemake job that tokenises the source. Changing it recomputes nothing."""
+    """Bytes of files for each Snakemake job that reads, searches or tokenises them. A change recomputes nothing."""
     dtype: Literal["uint16", "uint32", "int32"] | None = None
     """For `kind: tokens`: the type of the ids in raw .bin files."""
     tokenizer: Name | None = None
@@ -155,6 +157,10 @@ class Source(Reading):
             left_out.add("adjust_split")
         return {key: value for key, value in super().full().items() if key not in left_out}
 
+    def fields(self) -> list[str]:
+        """The fields of a record that are read."""
+        return [self.field, self.group_by] if self.group_by else [self.field]
+
     def _settings_of_other_kinds(self) -> list[str]:
         for_text = ["filters", "split", "adjust_split", "near_duplicates", "recurring_lines"]
         for_tokens = ["dtype", "tokenizer"]
@@ -173,7 +179,7 @@ class TokenizerSettings(Settings):
     train_on: dict[Name, Positive] | list[Name] = []
     """The sources to train on: a list, sampled by size, or their shares of the sample. Nothing held out is read."""
     sample_bytes: Size = 100_000_000
-    """The most text to train on."""
+    """The most text to train on. Less is taken if its distinct words come to over 24 MB, as in Chinese."""
     vocab_size: Count | None = None
     """Entries to learn, bytes and special tokens included. The default suits the text: 640 for 20 kB, and 4,096 from
     about 800 kB."""

@@ -16,6 +16,7 @@ from lehr.pipeline.store.entries import Code, Entry, behind_gate, stored_copy
 from lehr.pipeline.store.locks import reading, store_lock
 
 if TYPE_CHECKING:  # The smallest stages do without pydantic and torch.
+    from lehr.data.pieces import Share
     from lehr.params.runtime import Runtime
     from lehr.train.ranks import Ranks
 
@@ -31,6 +32,8 @@ class Context:
     launch: dict[str, Any]
     """The stage's file under .plan/launch/: how to run it, which is in no fingerprint."""
     joined: "Ranks | None" = None
+    share: "Share | None" = None
+    """Given in a job that only works ahead of the stage. See `lehr.pipeline.shard_jobs`."""
 
     @cached_property
     def entry(self) -> Entry:

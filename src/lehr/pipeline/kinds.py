@@ -37,7 +37,7 @@ class Rule(NamedTuple):
     """
 
     name: str
-    takes: Literal["one core", "all cores", "a model's memory", "torchrun"]
+    takes: Literal["one core", "all cores", "torchrun"]
     priority: int
     """Snakemake starts the highest first. Data has 2, since a job that needs every core would wait for as long as
     smaller ones keep starting. Long jobs that others wait for have 1, and those with 0 fill the cores that are left."""
@@ -93,10 +93,10 @@ _RULES = (
     Rule("pretrain", "torchrun", 1, "Train a model from scratch."),
     Rule("cooldown", "torchrun", 0, "Decay the learning rate from a trunk's branch point."),
     Rule("phase", "torchrun", 1, "Train a model on, with another mixture."),
-    Rule("pretrained", "a model's memory", 2, "Bring in a model from the Hub or a folder."),
+    Rule("pretrained", "one core", 2, "Bring in a model from the Hub or a folder."),
     *(Rule(name, "torchrun", 1, method.description) for name, method in METHODS.items()),
     Rule("evaluate", "torchrun", 0, "Score a model."),
-    Rule("export", "a model's memory", 2, "Write a model in the formats that other tools load."),
+    Rule("export", "one core", 2, "Write a model in the formats that other tools load."),
 )
 RULES = {rule.name: rule for rule in _RULES}
 

@@ -1,4 +1,4 @@
-"""What a torchrun job asks its engine for, and torchrun's arguments."""
+"""What a job asks its engine for, and torchrun's arguments."""
 
 import math
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from typing import Any
 
 from lehr import hardware
 from lehr.params.runtime import Runtime
+from lehr.pipeline.data_requests import Request, data_request
 from lehr.pipeline.memory_limits import memory_of, placed
 from lehr.pipeline.plan.draft import Plan
 
@@ -14,7 +15,7 @@ _RESOURCES = ("gpu", "gres", "nodes", "tasks", "tasks_per_gpu", "mpi", "mem_mb",
 _CLUSTER_THREADS = 4
 _DEFAULT_MINUTES = 240
 _HEADROOM = 1.25  # Over an estimate of memory, since Slurm ends a job that passes its request.
-_LEAST_MEGABYTES = 8000  # For a stage on one CPU process, as in the profile's default-resources.
+_LEAST_MEGABYTES = 8000  # For a stage whose need is not known, as in the profile's default-resources.
 
 
 def torchrun_arguments(runtime: Runtime, processes: int | None = None) -> str:
@@ -40,7 +41,7 @@ def cluster_resources(runtime: Runtime, needed: float = 0) -> dict[str, Any]:
 
 
 class Launches:
-    """The functions of the Snakemake rule that runs torchrun. Its wildcard `stage` is the id of a stage."""
+    """The functions by which the Snakemake rules ask for resources. Their wildcard `stage` is the id of a stage."""
 
     def __init__(self, plan: Plan, on_cluster: Callable[[], bool]) -> None:
         self.plan, self.on_cluster = plan, on_cluster
@@ -71,10 +72,25 @@ class Launches:
         return torchrun_arguments(self._runtime(wildcards), processes)
 
     def megabytes(self, wildcards: Any) -> int:
-        """Return the memory to ask for in a rule that holds a model without torchrun, such as an export."""
+        """Return the memory to ask for in a rule without torchrun, which works on text or holds a model."""
         if not self.on_cluster():
             return 0
+        if request := self._data_request(wildcards):
+            return math.ceil(_HEADROOM * request.memory / 2**20)
         return max(_LEAST_MEGABYTES, math.ceil(_HEADROOM * self._cluster_memory(wildcards) / 2**20))
+
+    def minutes(self, wildcards: Any) -> int | None:
+        """Return the time limit of such a rule. With None, the profile's default holds."""
+        request = self._data_request(wildcards)
+        return request.minutes if request else None
+
+    def data_threads(self, most: int) -> Callable[[Any], int]:
+        """Return the function for the cores of a rule that works on text. Off a cluster, it takes the `most`."""
+        return lambda wildcards: min(most, request.cores) if (request := self._data_request(wildcards)) else most
+
+    def _data_request(self, wildcards: Any) -> Request | None:
+        spec = self.plan.specs[wildcards.stage]
+        return data_request(spec, int(getattr(wildcards, "jobs", 1))) if self.on_cluster() else None
 
     def _cluster_memory(self, wildcards: Any) -> float:
         memory = memory_of(self.plan.specs[wildcards.stage], on_cluster=True)

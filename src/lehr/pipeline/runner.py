@@ -10,7 +10,7 @@ import platform
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -27,6 +27,7 @@ from lehr.pipeline.store.contents import StoreContents, read_record
 from lehr.pipeline.store.publishing import publish
 
 if TYPE_CHECKING:
+    from lehr.data.pieces import Share
     from lehr.train.ranks import Ranks
 
 _LIBRARIES = (
@@ -68,15 +69,26 @@ def build_ahead(project: Project, stage: str) -> None:
             context.entry.record(ahead=True)
 
 
-def context_of(project: Project, stage: str) -> Context:
+def run_share(project: Project, stage: str, share: "Share") -> None:
+    """Do a share of a stage's work into the cache, unless the store has the whole stage."""
+    from lehr.data.pieces import ShareDone
+
+    context = context_of(project, stage, share)
+    if context.entry.finished(context.code) is None:
+        with context.holding_inputs(), _naming_plugins(context), suppress(ShareDone):
+            importlib.import_module(context.launch["module"]).run(context)
+
+
+def context_of(project: Project, stage: str, share: "Share | None" = None) -> Context:
     """Return a planned stage, with its needs as results/ has them now."""
     launch = _read_launch(project, stage)
     spec = Spec.from_essence(with_secrets(project, read_json(project.spec_file(stage))))
+    spec = spec.without_models() if share else spec
     folders = {need.stage: project.folder(need.stage) for need in spec.needs.values()}
     for need, folder in folders.items():
         if not (folder / MANIFEST).exists():
             raise LehrError(f"{need} is not built. Run `snakemake --cores all` or `dvc repro`, or `dvc pull`.")
-    return Context(project, spec, _artefacts(folders), launch)
+    return Context(project, spec, _artefacts(folders), launch, share=share)
 
 
 def _read_launch(project: Project, stage: str) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
@@ -62,7 +62,7 @@ class Spec:
     runtime: "Runtime | None" = None
     """Given for a stage that runs under torchrun."""
     estimate: dict[str, float] = field(default_factory=dict)
-    """The size of a stage of data: a source's `bytes` and `text_bytes`, and the `jobs` that tokenise it."""
+    """The size of a stage of data: a source's `bytes`, the `text_bytes` that it works on, and the `jobs` for those."""
     workload: "Workload | None" = None
     """What decides its memory and its time, for a stage that holds a model of known size."""
     follow_up: str | None = None
@@ -79,6 +79,11 @@ class Spec:
     def name(self) -> str:
         """The name of its entry in params.yaml."""
         return self.id.rpartition("/")[2]
+
+    def without_models(self) -> "Spec":
+        """Return it as its jobs see it. Those of an evaluation search the text while the model still trains."""
+        needs = {role: need for role, need in self.needs.items() if role != "model" and not role.startswith("tuned:")}
+        return replace(self, needs=needs)
 
     def essence(self) -> dict[str, Any]:
         """What decides the result, apart from the content of its needs. It gets stored, so its URLs are masked."""

@@ -110,7 +110,8 @@ class Workflow:
             self._require_rules()
             status = self.standings[wildcards.get("stage", REPORT)]
             launch = self.project.launch_file(status.spec.id).relative_to(self.project.root)
-            paths = [str(launch), *self._manifests(need.stage for need in status.spec.needs.values())]
+            spec = status.spec.without_models() if wildcards.get("job") else status.spec
+            paths = [str(launch), *self._manifests(need.stage for need in spec.needs.values())]
             return list(map(ancient, paths)) if status.published else paths
 
         return inputs_of

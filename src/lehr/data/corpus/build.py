@@ -16,10 +16,11 @@ from lehr.data.corpus.documents import Document, FileOutcome, resolved, text_fil
 from lehr.data.corpus.ingest import ingest
 from lehr.data.corpus.parts import TRAIN, VALIDATION, CachedPart, cached_parts
 from lehr.data.corpus.recurring_lines import write_without_recurring
-from lehr.data.corpus.split import Run, adjust, hold_out_one, split_by_hash
+from lehr.data.corpus.split import Run, adjust, hold_out_one, mark_ends, split_by_hash
 from lehr.data.hashing import content_hash
 from lehr.data.io.files import File
 from lehr.data.pieces import Piece, Pieces
+from lehr.data.records import UNREAD_PAGE
 from lehr.disk import write_text
 from lehr.errors import LehrError
 from lehr.params.data import Source
@@ -38,6 +39,9 @@ _REMOVALS = {
 _HINTS = {
     "binary file": "old Word files, spreadsheets, and documents among source code count as such",
     "scan with no text": "OCR, as by ocrmypdf, would add their text",
+    UNREAD_PAGE: "they are images, or their fonts hide the letters. OCR would add their text",
+    "not language": "it is mostly base64 or illegible characters. `format: text` takes a text file as it is",
+    "too large": "split it, or save it as text",
     "archive in an archive": "unpack the outer one",
 }
 
@@ -62,6 +66,7 @@ def write_corpus(
     source = resolved(source, files)
     path_pieces = ingest(source, files, ids, pieces, label)
     validation_pieces = ingest(source.model_copy(update={"max_bytes": None}), own_validation, ids, pieces, label)
+    pieces.end("read")
     all_pieces = [*path_pieces, *validation_pieces]
     for piece in all_pieces:
         dropped.update(piece.facts["dropped"])
@@ -69,12 +74,13 @@ def write_corpus(
     if own_validation:
         _require_text("validation", own_validation, validation_pieces, dropped)
 
-    all_parts = cached_parts(all_pieces)
+    all_parts = [part for of_file in _by_file(all_pieces) for part in mark_ends(source, of_file)]
     if source.recurring_lines:
         all_parts = _without_recurring_lines(source, all_parts, pieces, dropped)
     path_part_count = sum(piece.facts["parts"] for piece in path_pieces)
-    split_by_hash(source, all_parts[:path_part_count], all_parts[path_part_count:])
-    divided = adjust(source, all_parts) if source.adjust_split and source.validation else {}
+    split_by_hash(source, all_parts[:path_part_count], all_parts[path_part_count:], pieces)
+    divided = adjust(source, all_parts, pieces) if source.adjust_split and source.validation else {}
+    pieces.end()
     if source.validation and not divided and not _count(all_parts, VALIDATION):
         hold_out_one(source, all_parts)
     document_count = _count(all_parts, TRAIN) + _count(all_parts, VALIDATION)  # Before any is divided.
@@ -108,6 +114,16 @@ def write_corpus(
     return facts
 
 
+def _by_file(pieces: Sequence[Piece]) -> list[list[Piece]]:
+    """Put the slices of each file together. Any other piece stands alone."""
+    groups: list[list[Piece]] = []
+    for piece in pieces:
+        if not piece.facts["slice"]:
+            groups.append([])
+        groups[-1].append(piece)
+    return groups
+
+
 def _count(all_parts: Sequence[CachedPart], status: int) -> int:
     return sum(int((part.status == status).sum()) for part in all_parts)
 
@@ -117,8 +133,7 @@ def _without_recurring_lines(
 ) -> list[CachedPart]:
     """Return the parts that take the place of these. Each depends on all, so they are one piece."""
     settings: tuple[Any, Any] = (source.recurring_lines, source.near_duplicates)
-    # A part's folder is named by the hash of all that went into it.
-    key = ["without recurring lines", settings, [part.stem.parts[-2:] for part in all_parts]]
+    key = ["without recurring lines", settings, [part.identity() for part in all_parts]]
     cleaned = pieces.get(key, partial(write_without_recurring, all_parts, *settings))
     dropped["recurring line"] += cleaned.facts["lines"]
     return cached_parts([cleaned])
@@ -148,17 +163,19 @@ def _require_text(setting: str, files: Sequence[File], pieces: Sequence[Piece], 
     raise LehrError(
         f"the files of `{setting}` hold no text{within}. Left out: {reasons}. "
         f"The first files: {printable(', '.join(names))}. lehr reads plain text, JSON, CSV, TSV, "
-        "Parquet, Arrow, PDF, DOCX, ODT, RTF, EPUB and HTML, also inside zip and tar archives."
+        "Parquet, Arrow, PDF, DOCX, ODT, RTF, EPUB, HTML, slides, mail, notebooks and subtitles, also inside archives."
     )
 
 
 def _outcomes(files: Sequence[File], pieces: Sequence[Piece]) -> Iterator[tuple[str, FileOutcome]]:
     """Yield the outcome of each file that was read, with its name. Pieces go by content, so they hold no names."""
     remaining = iter(files)
-    for piece in pieces:
-        for of_file, file in zip(piece.facts["files"], remaining, strict=False):
+    for first, *later_slices in _by_file(pieces):
+        for of_file, file in zip(first.facts["files"], remaining, strict=False):
             for values in of_file:
                 outcome = FileOutcome(*values)
+                for piece in later_slices:
+                    outcome = outcome.joined(FileOutcome(*piece.facts["files"][0][0]))
                 yield "/".join(filter(None, [file.stored_name, outcome.member])), outcome
     for file in remaining:
         yield file.stored_name, FileOutcome("", "", 0, {"beyond max_bytes": 1})
@@ -176,7 +193,7 @@ class _FileReport:
         self.read: Counter[str] = Counter()
         """The files that gave a document, by format."""
         self.omissions: list[dict[str, Any]] = []
-        """Each has a `reason` and a `file`, and `rows` if only so many of its rows were left out."""
+        """Each has a `reason` and a `file`, and `rows` or `pages` if only so many of those were left out."""
         self.held_out: list[dict[str, Any]] = []
         """For each file that has held-out text: its whole `documents`, and the starts of its other `passages`."""
         all_status = np.concatenate([part.status for part in all_parts])  # In the order of the files.
@@ -194,8 +211,10 @@ class _FileReport:
                 self.held_out.append({"file": name, "whole": is_whole, "documents": documents, "passages": quotes})
             if (status <= VALIDATION).any():
                 self.read[outcome.format] += 1
-                bad_rows = [(reason, rows) for reason, rows in outcome.dropped.items() if reason != "empty"]
-                self.omissions += [{"reason": reason, "file": name, "rows": rows} for reason, rows in bad_rows]
+                for reason, count in outcome.dropped.items():
+                    amount = {"pages": count, "of": outcome.pages} if reason == UNREAD_PAGE else {"rows": count}
+                    if reason != "empty":
+                        self.omissions.append({"reason": reason, "file": name, **amount})
             elif outcome.documents:
                 self.omissions.append({"reason": _REMOVALS[int(status[0])], "file": name})
             else:
@@ -220,8 +239,7 @@ class _FileReport:
             lines.append(f"  held out, and never trained on: {names}. See results/{label}/{HELD_OUT_LISTING}.")
         by_reason: dict[str, list[str]] = {}
         for omission in self.omissions:
-            rows = f"{_counted(omission['rows'], 'row')} of " if "rows" in omission else ""
-            by_reason.setdefault(omission["reason"], []).append(rows + omission["file"])
+            by_reason.setdefault(omission["reason"], []).append(_omitted_name(omission))
         for reason, omitted in by_reason.items():
             hint = f" ({_HINTS[reason]})" if reason in _HINTS else ""
             lines.append(f"  left out, {reason}: {_first(omitted)}{hint}")
@@ -245,6 +263,12 @@ def _held_out_passages(all_parts: list[CachedPart], divided: dict[CachedPart, li
             if status == VALIDATION and part.status[row] == TRAIN:
                 yield start + row, text[:_QUOTED_CHARACTERS]
         start += len(part.status)
+
+
+def _omitted_name(entry: Mapping[str, Any]) -> str:
+    if "pages" in entry:
+        return f"{entry['pages']:,} of the {entry['of']:,} pages of {entry['file']}"
+    return f"{_counted(entry['rows'], 'row')} of {entry['file']}" if "rows" in entry else entry["file"]
 
 
 def _held_out_name(entry: Mapping[str, Any]) -> str:

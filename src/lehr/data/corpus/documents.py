@@ -11,7 +11,7 @@ from typing import NamedTuple
 from lehr.data.hashing import content_hash
 from lehr.data.io.archives import members
 from lehr.data.io.files import File, without
-from lehr.data.io.formats import data_files, format_of, is_archive, refuse_json_lines, without_page_assets
+from lehr.data.io.formats import CODE, data_files, format_of, is_archive, require_plain_text, without_page_assets
 from lehr.data.io.text_stream import COMPRESSED, BadRow, NotText
 from lehr.data.records import HOW_TO_SKIP, Reader, Record, as_text
 from lehr.errors import LehrError
@@ -54,6 +54,12 @@ class FileOutcome(NamedTuple):
     documents: int
     dropped: dict[str, int]
     """Its rows that were left out, by reason. A file that is left out whole counts as one."""
+    pages: int = 0
+
+    def joined(self, other: "FileOutcome") -> "FileOutcome":
+        """Return the outcome of two slices of one file."""
+        dropped = Counter(self.dropped) + Counter(other.dropped)
+        return FileOutcome("", self.format or other.format, self.documents + other.documents, dict(dropped))
 
 
 class _Text(NamedTuple):
@@ -76,7 +82,7 @@ def resolved(source: Source, files: Sequence[File]) -> Source:
     """Return a source's settings, with each `auto` that depends on its files decided."""
     changes: dict[str, str] = {}
     if source.format == "auto" and _is_source_code(source, files):
-        changes["format"] = "text"
+        changes["format"] = CODE
     if source.split == "auto":
         is_one_text = len(files) == 1 and format_of(files[0], source) == "text" and not is_archive(files[0], source)
         has_validation_files = isinstance(source.validation, str)
@@ -105,8 +111,7 @@ class DocumentReader:
     def __init__(self, source: Source, max_bytes: float = math.inf) -> None:
         self.source = source
         self.max_bytes = max_bytes
-        wanted = [source.field, source.group_by] if source.group_by else [source.field]
-        self.reader = Reader(source, wanted=wanted, documents=not source.group_by)
+        self.reader = Reader(source, wanted=source.fields(), documents=not source.group_by)
         self.dropped = self.reader.dropped
         plugins = [find("text filter", use) for use in source.filters]
         self.filters = [
@@ -129,7 +134,7 @@ class DocumentReader:
         dropped_before = self.dropped.copy()
         outcomes_before = len(self.outcomes)
         bytes_before = self.bytes
-        count = 0
+        count = self.reader.pages = 0
         try:
             for document in self._of_archive(file) if self.reader.opens(file) else self._of_file(file):
                 count += 1
@@ -137,10 +142,12 @@ class DocumentReader:
         except ConnectionError:  # An outage would hit every later file.
             raise
         except LehrError as error:
-            self._leave_out(error, is_partly_read=self.bytes > bytes_before)
+            self._leave_out(error, is_partly_read=self.bytes > bytes_before or file.slice is not None)
         if len(self.outcomes) == outcomes_before:  # Else it is an archive, whose files have their own.
             kind = (self.reader.document_kind(file) or format_of(file, self.source)) if count else ""
-            self.outcomes.append(FileOutcome(member, kind, count, dict(self.dropped - dropped_before)))
+            self.outcomes.append(
+                FileOutcome(member, kind, count, dict(self.dropped - dropped_before), self.reader.pages)
+            )
 
     def _leave_out(self, error: LehrError, is_partly_read: bool) -> None:
         """Count a file that holds no text, and treat one that cannot be read as `bad_rows` says."""
@@ -166,7 +173,7 @@ class DocumentReader:
 
     def _of_file(self, file: File) -> Iterator[Document]:
         texts = self._texts_within_limit(file)
-        if self.source.split == "end" and self.source.validation:
+        if self.source.split == "end" and self.source.validation and not file.slice:  # See `split.mark_ends`.
             texts = self._with_end_marked(file, texts)
         document_so_far = hashlib.sha256()
         for text, starts_document, group, at_end in texts:
@@ -251,9 +258,14 @@ class DocumentReader:
         with self.reader.opened(file) as stream:
             if self.source.group_by:
                 raise LehrError(f"{file} is plain text, which has no field '{self.source.group_by}' to group by.")
+            chunks = iter(lambda: stream.read(PASSAGE), "")
+            if file.slice:
+                self.long += file.slice.start == 0
+                yield from _as_passages(chunks, None)
+                return
             head = stream.read(PASSAGE)
-            refuse_json_lines(file, head, self.source)
-            yield from self._passages(chain([head], iter(lambda: stream.read(PASSAGE), "")), None)
+            require_plain_text(file, head, self.source)
+            yield from self._passages(chain([head], chunks), None)
 
     def _texts_of_record(self, record: Record) -> Iterable[_Text]:
         group = None
@@ -282,13 +294,16 @@ class DocumentReader:
             head += chunk
             if len(head) > LONG:
                 self.long += 1
-                for index, passage in enumerate(cut(chain([head], chunks), PASSAGE)):
-                    yield _Text(passage, index == 0, group)
+                yield from _as_passages(chain([head], chunks), group)
                 return
         if head.strip():
             yield _Text(head, True, group)
         else:
             self.dropped["empty"] += 1
+
+
+def _as_passages(chunks: Iterable[str], group: str | None) -> Iterator[_Text]:
+    return (_Text(passage, index == 0, group) for index, passage in enumerate(cut(chunks, PASSAGE)))
 
 
 def cut(chunks: Iterable[str], most: int) -> Iterator[str]:

@@ -1,26 +1,29 @@
 """Reading a source's files into parts, in parallel.
 
-Files are read in bundles. Each bundle gives one piece in the cache, so it is read once, whatever else changes.
+Small files are read in bundles, and large ones in slices. Each gives one piece in the cache, so it is read once,
+whatever else changes.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, Future
+from contextlib import closing, nullcontext
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from lehr.console import Progress
 from lehr.data.corpus.documents import MOST_BAD_FILES, Document, DocumentReader
 from lehr.data.corpus.parts import write_part
 from lehr.data.hashing import content_hash
+from lehr.data.io import slices
 from lehr.data.io.files import File
 from lehr.data.io.formats import document_kind, format_of, is_archive
-from lehr.data.pieces import Piece, Pieces, granted_cores, in_parallel
+from lehr.data.pieces import Piece, Pieces, granted_cores, worker_pool
 from lehr.errors import LehrError
-from lehr.params.data import Source
+from lehr.params.data import Reading, Source
 from lehr.registry.lookup import named_files, naming
 
 BUNDLE_BYTES = 4 << 20
@@ -29,11 +32,11 @@ POOL_BYTES = 16 << 20
 """Below this, starting processes costs more than they save."""
 _FILE_COST = 1024
 """A smaller file counts as this many bytes, since opening it takes time too."""
-_MOST_EXPANSION = 8
-"""How many times its stored size a file is assumed to unpack to, at most."""
+_EXPANSION = 4
+"""How many times its stored size a whole file is taken to unpack to, until some have been read."""
 
 Bundle = list[tuple[File, str]]
-"""Some files, each with what identifies its content."""
+"""Some files or one slice, each with what identifies its content."""
 OnProgress = Callable[[float, int], None]
 """Takes the share of a bundle that has been read, and the bytes of text that it gave so far."""
 
@@ -67,52 +70,118 @@ def bundles(files: Sequence[File], ids: Mapping[str, str]) -> list[Bundle]:
 
 
 def _cost(file: File) -> int:
-    return max(file.size, _FILE_COST)
+    return max(file.bytes_to_read, _FILE_COST)
+
+
+def _sliced(source: Source, all_bundles: Sequence[Bundle], stored_bytes: int) -> Generator[Bundle, None, None]:
+    """Yield the bundles, with each large file's slices in its place."""
+    for bundle in all_bundles:
+        file, content_id = bundle[0]
+        if len(bundle) > 1 or (source.max_bytes or math.inf) <= slices.LARGE_BYTES:
+            yield bundle
+            continue
+        # One process would unpack for all the others. Among several such files, each process had better take its own.
+        may_unpack = file.size > stored_bytes / 2
+        yield from ([(each, content_id)] for each in slices.slices(file, source, source.fields(), may_unpack))
 
 
 def ingest(source: Source, files: Sequence[File], ids: Mapping[str, str], pieces: Pieces, label: str) -> list[Piece]:
-    """Return a piece for each bundle of files, up to `max_bytes`. `ids` identifies each file's content, by location."""
-    all_bundles = bundles(files, ids)
-    sizes = [sum(_cost(file) for file, _ in bundle) for bundle in all_bundles]
-    limit = source.max_bytes or math.inf
-    progress = Progress(label, 1)
-    stored_total = sum(sizes)
-    stored_done = text_done = 0
-    done: list[Piece] = []
-    problems: list[str] = []
+    """Return a piece for each bundle or slice, up to `max_bytes`. `ids` identifies each file's content, by location."""
+    stored_bytes = sum(map(_cost, files))
+    whole = bundles(files, ids)
+    has_documents = len(whole) > 1 and any(document_kind(file, source) for file in files)
+    is_much = min(stored_bytes, source.max_bytes or math.inf) > POOL_BYTES
+    with worker_pool(processes=True) if granted_cores() > 1 and (is_much or has_documents) else nullcontext() as pool:
+        reading = _Reading(source, pieces, pool, Progress(label, 1), stored_bytes)
+        with closing(_sliced(source, whole, stored_bytes)) as all_bundles:
+            for bundle in pieces.mine("read", all_bundles):
+                if not reading.add(bundle):
+                    break
+        return reading.finish()
 
-    def show_progress(share: float, text_bytes: int) -> None:
-        progress.update(max((stored_done + share * sizes[number]) / stored_total, (text_done + text_bytes) / limit))
 
-    def read_ahead(start: int) -> Iterator[Piece | BadFiles]:
-        """Read whole bundles from one on, as far as they should fit, so that no file beyond the limit is fetched."""
-        stop = start + int(np.searchsorted(_MOST_EXPANSION * np.cumsum(sizes[start:]), limit - text_done))
-        if min(stop - start, granted_cores()) > 1 and sum(sizes[start:stop]) > POOL_BYTES:
-            read = partial(_piece_in_worker, named_files(), source, pieces)
-            return in_parallel(read, all_bundles[start:stop], processes=True)
-        return (_piece(source, pieces, bundle, math.inf, show_progress) for bundle in all_bundles[start:stop])
+class _Reading:
+    """Takes bundles in order, while a pool reads ahead as far as the text should fit within `max_bytes`."""
 
-    ahead: Iterator[Piece | BadFiles] = iter(())
-    for number, bundle in enumerate(all_bundles):
-        piece = next(ahead, None)
-        if piece is None:
-            ahead = read_ahead(number)
-            piece = next(ahead, None)
-        if piece is None or (isinstance(piece, Piece) and piece.facts["bytes"] > limit - text_done):
-            piece = _piece(source, pieces, bundle, limit - text_done, show_progress)
-        stored_done += sizes[number]
-        if isinstance(piece, BadFiles):
-            problems += piece.args
-            text_done += sizes[number]  # Its text is not known, and the files beyond the limit are not wanted.
+    def __init__(self, source: Source, pieces: Pieces, pool: Executor | None, progress: Progress, stored: int) -> None:
+        self.source, self.pieces, self.pool, self.progress = source, pieces, pool, progress
+        jobs = pieces.share.jobs if pieces.share and pieces.is_sharing("read") else 1
+        self.limit = (source.max_bytes or math.inf) / jobs
+        self.stored_total = stored / jobs
+        self.stored_bytes = self.text_bytes = 0
+        self.ahead: deque[tuple[Bundle, Future[Piece | BadFiles]]] = deque()
+        self.done: list[Piece] = []
+        self.problems: list[str] = []
+        self.is_over = False
+
+    def add(self, bundle: Bundle) -> bool:
+        """Read a bundle, or start to. Return whether more are wanted."""
+        # The content of a slice that was unpacked waits in memory.
+        holds_content = any(file.slice and file.slice.content for file, _ in bundle)
+        most_ahead = granted_cores() + 1 if holds_content else 16 * granted_cores()
+        while self.ahead and not self.is_over and (len(self.ahead) >= most_ahead or not self._should_fit(bundle)):
+            self._take_next()
+        if self.is_over:
+            return False
+        if not self._should_fit(bundle):
+            self._take(bundle, None)
+        elif self.pool is None:
+            self._take(bundle, _piece(self.source, self.pieces, bundle, math.inf, partial(self._show_progress, bundle)))
         else:
-            done.append(piece)
-            text_done += piece.facts["bytes"]
-        show_progress(0, 0)
-        if text_done >= limit or (done and done[-1].facts["stopped"]) or len(problems) >= MOST_BAD_FILES:
-            break
-    if problems:
-        raise BadFiles(*problems)
-    return done
+            future = self.pool.submit(_piece_in_worker, named_files(), self.source, self.pieces, bundle)
+            self.ahead.append((bundle, future))
+        return not self.is_over
+
+    def finish(self) -> list[Piece]:
+        while self.ahead and not self.is_over:
+            self._take_next()
+        if self.problems:
+            raise BadFiles(*self.problems)
+        return self.done
+
+    def _should_fit(self, bundle: Bundle) -> bool:
+        if self.limit == math.inf:
+            return True
+        stored = sum(_cost(file) for each in (bundle, *(each for each, _ in self.ahead)) for file, _ in each)
+        guess = 1 if bundle[0][0].slice else _EXPANSION
+        expansion = self.text_bytes / self.stored_bytes if self.stored_bytes else guess
+        return self.text_bytes + expansion * stored <= self.limit
+
+    def _take_next(self) -> None:
+        bundle, future = self.ahead.popleft()
+        self._take(bundle, future.result())
+
+    def _take(self, bundle: Bundle, piece: Piece | BadFiles | None) -> None:
+        """Add the next piece. A bundle that was not read yet, or that proved too long, is read up to the limit."""
+        bytes_left = self.limit - self.text_bytes
+        on_progress = partial(self._show_progress, bundle)
+        if piece is None or (isinstance(piece, Piece) and piece.facts["bytes"] > bytes_left):
+            if self.pieces.is_sharing("read"):  # Only the stage itself knows where exactly the limit falls.
+                self.is_over = True
+                return
+            piece = _piece(self.source, self.pieces, bundle, bytes_left, on_progress)
+        file, content_id = bundle[0]
+        if isinstance(piece, BadFiles) and file.slice:
+            piece = _piece(
+                self.source, self.pieces, [(slices.with_lines_counted(file), content_id)], bytes_left, on_progress
+            )
+        stored = sum(_cost(file) for file, _ in bundle)
+        self.stored_bytes += stored
+        if isinstance(piece, BadFiles):
+            self.problems += piece.args
+            self.text_bytes += stored  # Its text is not known, and the files beyond the limit are not wanted.
+            self.is_over = file.slice is not None or len(self.problems) >= MOST_BAD_FILES
+        else:
+            self.done.append(piece)
+            self.text_bytes += piece.facts["bytes"]
+            self.is_over = piece.facts["stopped"]
+        self.is_over |= self.text_bytes >= self.limit
+        self._show_progress(bundle, 0, 0)
+
+    def _show_progress(self, bundle: Bundle, share: float, text_bytes: int) -> None:
+        stored = self.stored_bytes + share * _cost(bundle[0][0])
+        # The slices of a compressed file come to more than its size.
+        self.progress.update(min(0.99, max(stored / self.stored_total, (self.text_bytes + text_bytes) / self.limit)))
 
 
 def _piece_in_worker(plugin_files: Sequence[Path], source: Source, pieces: Pieces, bundle: Bundle) -> Piece | BadFiles:
@@ -127,7 +196,8 @@ def _piece(source: Source, pieces: Pieces, bundle: Bundle, limit: float, on_prog
     """
     # A split by hash is made later, so a new share reuses the piece. `split: end` cuts documents as they are read.
     end_share = source.validation if source.split == "end" else None
-    settings = [source.reading().chosen(), source.field, source.group_by, source.near_duplicates, end_share, limit]
+    reading = [getattr(source, name) for name in Reading.model_fields]
+    settings = [reading, source.field, source.group_by, source.near_duplicates, end_share, limit]
     settings += source.chosen().get("filters", [])
     contents = [(_way_of_reading(file, source), content_id) for file, content_id in bundle]
     try:
@@ -138,6 +208,8 @@ def _piece(source: Source, pieces: Pieces, bundle: Bundle, limit: float, on_prog
 
 def _way_of_reading(file: File, source: Source) -> object:
     """Return all that a file's name decides of its documents."""
+    if file.slice:
+        return [file.slice.format, file.slice.start, file.slice.stop]
     if is_archive(file, source):
         return ["archive", file.name, source.exclude]
     try:
@@ -170,6 +242,7 @@ def _write_piece(source: Source, bundle: Bundle, limit: float, on_progress: OnPr
         raise BadFiles(*reading.problems)
     return {
         "parts": part_count,
+        "slice": bundle[0][0].slice and bundle[0][0].slice.start,
         "stopped": reading.stopped,
         "bytes": reading.bytes,
         "long": reading.long,

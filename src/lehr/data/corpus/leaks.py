@@ -155,9 +155,9 @@ def distinct(arrays: Iterable[Hashes]) -> Hashes:
     return values[is_first]
 
 
-def digest_of(hashes: Hashes) -> str:
+def digest_of(hashes: NDArray[np.integer]) -> str:
     """Return one hash of them all, as the key of a search for them."""
-    return hashlib.sha256(hashes.tobytes()).hexdigest()
+    return hashlib.sha256(np.ascontiguousarray(hashes).data).hexdigest()
 
 
 class HashSet:

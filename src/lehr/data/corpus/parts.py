@@ -13,6 +13,7 @@ In the cache, before the split, a part has these beside its Parquet file:
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ from lehr.data.corpus.documents import Document
 from lehr.data.corpus.leaks import Mask, band_hashes
 from lehr.data.hashing import content_hash
 from lehr.data.io.text_stream import take
-from lehr.data.pieces import Piece
+from lehr.data.pieces import Piece, in_parallel
 from lehr.disk import digest, file_digest, link, read_json, write_json
 
 FORMAT = 1
@@ -86,11 +87,20 @@ class CachedPart:
     def __init__(self, piece: Piece, number: int) -> None:
         self.stem = piece.folder / f"{number:05d}"
         self.digest = piece.files[f"{number:05d}.parquet"]
+        self.end: int | None = None
+        """In a slice of a file, the row from which `split: end` holds documents out."""
         self.status: NDArray[np.uint8] = np.where(self.index()["bytes"] == 0, EMPTIED, TRAIN).astype(np.uint8)
 
     def index(self) -> NDArray[np.void]:
         """Return the hashes and sizes of its documents."""
-        return np.load(self.stem.with_suffix(".index.npy"))
+        index = np.load(self.stem.with_suffix(".index.npy"))
+        if self.end is not None:
+            index["at_end"][self.end :] = True
+        return index
+
+    def identity(self) -> object:
+        """Return what tells it from other parts. Its folder is named by the hash of all that went into it."""
+        return [*self.stem.parts[-2:], self.end]
 
     def bands(self) -> NDArray[np.uint64]:
         """Return the MinHash bands of its documents, as [bands, documents]."""
@@ -164,13 +174,17 @@ def write_training(all_parts: Sequence[CachedPart], folder: Path) -> dict[str, i
     return {"documents": document_count, "bytes": sum(entry["bytes"] for entry in entries)}
 
 
+def held_out_tables(all_parts: Sequence[CachedPart]) -> Iterator[pa.Table]:
+    """Yield the held-out documents, in order. They are few, but nearly every row group must be unpacked for them."""
+    return chain.from_iterable(in_parallel(lambda part: list(part.tables(part.status == VALIDATION)), all_parts))
+
+
 def write_validation(all_parts: Sequence[CachedPart], folder: Path) -> dict[str, int]:
     """Copy the held-out documents of all parts into one file, and return their counts."""
     (folder / HELD_OUT).mkdir()
     with _parquet_writer(folder / HELD_OUT / "text.parquet") as writer:
-        for part in all_parts:
-            for table in part.tables(part.status == VALIDATION):
-                writer.write_table(table)
+        for table in held_out_tables(all_parts):
+            writer.write_table(table)
     index = np.concatenate([part.index()[part.status == VALIDATION] for part in all_parts])
     np.save(folder / HELD_OUT / "hashes.npy", np.sort(index["hash"]))
     return {"documents": len(index), "bytes": int(index["bytes"].sum())}
@@ -223,4 +237,5 @@ def _rows_of(table: pa.Table, rows: NDArray[np.integer]) -> pa.Table:
     # `take` would import pyarrow.compute and pandas into every stage that reads text, so runs of rows are sliced.
     run_starts = np.flatnonzero(np.diff(rows) != 1) + 1
     slices = [table.slice(int(run[0]), len(run)) for run in np.split(rows, run_starts)]
-    return pa.concat_tables(slices).combine_chunks()
+    # One slice alone would not be copied, and so would keep its whole row group in memory.
+    return pa.Table.from_arrays([pa.concat_arrays([each["text"].chunk(0) for each in slices])], schema=SCHEMA)

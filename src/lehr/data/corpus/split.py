@@ -8,17 +8,28 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lehr.data.corpus.documents import cut, tolerated_bytes
-from lehr.data.corpus.leaks import COPY_WORDS, Indices, Mask, Originals, Passages
-from lehr.data.corpus.parts import COPY_OF_HELD_OUT, DUPLICATE, INDEX, NEAR_DUPLICATE, TRAIN, VALIDATION, CachedPart
+from lehr.data.corpus.leaks import COPY_WORDS, Indices, Mask, Originals, Passages, among, batched, digest_of
+from lehr.data.corpus.parts import (
+    COPY_OF_HELD_OUT,
+    DUPLICATE,
+    INDEX,
+    NEAR_DUPLICATE,
+    TRAIN,
+    VALIDATION,
+    CachedPart,
+    cached_parts,
+    held_out_tables,
+)
 from lehr.data.hashing import content_hash
-from lehr.data.pieces import in_parallel
+from lehr.data.pieces import Piece, Pieces, in_parallel
+from lehr.disk import digest
 from lehr.errors import LehrError
 from lehr.params.data import Source
 
@@ -42,7 +53,21 @@ class Run(NamedTuple):
     text: str
 
 
-def split_by_hash(source: Source, parts: Sequence[CachedPart], own_validation: Sequence[CachedPart]) -> None:
+def mark_ends(source: Source, pieces: Sequence[Piece]) -> list[CachedPart]:
+    """Return the parts of a bundle, or of a file's slices. No slice knew where the end that is held out would start."""
+    parts = cached_parts(pieces)
+    if source.split == "end" and source.validation and pieces[0].facts["slice"] is not None:
+        training_left = (1 - float(source.validation)) * _size(parts, TRAIN)
+        for part in parts:
+            sizes = part.index()["bytes"]
+            part.end = int(np.searchsorted(np.cumsum(sizes), training_left, side="right"))
+            training_left -= int(sizes.sum())
+    return parts
+
+
+def split_by_hash(
+    source: Source, parts: Sequence[CachedPart], own_validation: Sequence[CachedPart], pieces: Pieces
+) -> None:
     """Set each document's status. `own_validation` are the parts of the files that the `validation` setting names."""
     for part in own_validation:
         part.status[part.status == TRAIN] = VALIDATION
@@ -52,18 +77,14 @@ def split_by_hash(source: Source, parts: Sequence[CachedPart], own_validation: S
             is_held_out = part.index()["at_end"] if source.split == "end" else part.index()["key"] < threshold
             part.status[is_held_out & (part.status == TRAIN)] = VALIDATION
 
-    parts = [*parts, *own_validation]
-    _remove_repeats(parts, None, DUPLICATE)
-    if source.near_duplicates:
-        # Locality-sensitive hashing: two documents are near duplicates if any band of their MinHashes is equal.
-        for band in range(len(parts[0].bands())):
-            _remove_repeats(parts, band, NEAR_DUPLICATE)
+    _remove_repeats(source, [*parts, *own_validation], pieces)
 
 
-def _remove_repeats(parts: Sequence[CachedPart], band: int | None, removal: int) -> None:
+def _remove_repeats(source: Source, parts: Sequence[CachedPart], pieces: Pieces) -> None:
     """Of documents with equal hashes, keep the first that is held out, or else the first.
 
-    The hashes are those of one MinHash band, or with no band, those of the whole texts.
+    The hashes are those of the whole texts, and then those of each MinHash band. That is locality-sensitive hashing:
+    two documents are near duplicates if any band is equal.
     """
     part_starts = np.cumsum([0, *(len(part.status) for part in parts)])
     status = np.concatenate([part.status for part in parts])
@@ -72,22 +93,33 @@ def _remove_repeats(parts: Sequence[CachedPart], band: int | None, removal: int)
 
     # To bound the memory, a pass takes only the hashes with one remainder. Equal hashes meet in the same pass.
     passes = min(_MAX_PASSES, math.ceil(len(status) / AT_ONCE))
-    for remainder in range(passes):
-        hashes_by_part = []
-        documents_by_part = []
-        for part, start in zip(parts, part_starts, strict=False):
-            part_hashes = part.index()["hash"] if band is None else part.bands()[band]
-            rows = np.flatnonzero((part.status <= VALIDATION) & (part_hashes % np.uint64(passes) == remainder))
-            hashes_by_part.append(part_hashes[rows])
-            documents_by_part.append(start + rows)
-        hashes = np.concatenate(hashes_by_part)
-        documents = np.concatenate(documents_by_part)
+    bands = [None, *range(len(parts[0].bands()) if source.near_duplicates else 0)]
+    all_passes = list(product(bands, range(passes)))
+    corpus = digest([part.identity() for part in parts])
 
+    def repeated(one_pass: tuple[int | None, int]) -> NDArray[np.uint64]:
+        return pieces.array(["repeated", corpus, passes, one_pass], partial(_repeated, parts, passes, *one_pass))
+
+    for (band, _), found in zip(all_passes, pieces.spread("deduplicate", repeated, all_passes), strict=True):
+        hashes, documents = found[:, status[found[1]] <= VALIDATION]
         # The sort is by hash, then with held-out documents first, and otherwise stable.
         order = np.lexsort((status[documents] == TRAIN, hashes))
-        hashes = hashes[order]
-        repeats = order[1:][hashes[1:] == hashes[:-1]]
-        status[documents[repeats]] = removal
+        repeats = order[1:][np.diff(hashes[order]) == 0]
+        status[documents[repeats]] = DUPLICATE if band is None else NEAR_DUPLICATE
+
+
+def _repeated(parts: Sequence[CachedPart], passes: int, band: int | None, remainder: int) -> NDArray[np.uint64]:
+    """Return the hashes of a pass that occur more than once, above the numbers of their documents, in order."""
+    by_part = []
+    start = 0
+    for part in parts:
+        hashes = part.index()["hash"] if band is None else part.bands()[band]
+        rows = np.flatnonzero(hashes % np.uint64(passes) == remainder)
+        by_part.append(np.stack([hashes[rows], (start + rows).astype(np.uint64)]))
+        start += len(hashes)
+    found = np.concatenate(by_part, axis=1)
+    in_order = np.sort(found[0])
+    return found[:, among(found[0], in_order[1:][np.diff(in_order) == 0])]
 
 
 def hold_out_one(source: Source, parts: Sequence[CachedPart]) -> None:
@@ -159,17 +191,17 @@ def _passages(text: str, size: int) -> Iterator[str]:
             start = end
 
 
-def adjust(source: Source, parts: Sequence[CachedPart]) -> dict[CachedPart, list[Run]]:
+def adjust(source: Source, parts: Sequence[CachedPart], pieces: Pieces) -> dict[CachedPart, list[Run]]:
     """Correct the split. Returns the runs of each part in which a document now lies on more than one side."""
     share = 0 if isinstance(source.validation, str) else source.validation  # Validation files stay as they are.
     total = _size(parts, TRAIN) + _size(parts, VALIDATION)
     if total > IN_MEMORY_BYTES:
-        _adjust_units(source, parts, share, total)
+        _adjust_units(source, parts, share, total, pieces)
         return {}
     wanted = max(share * total, tolerated_bytes(share, total)[0]) if share else _size(parts, VALIDATION)
     keys: set[int] = set()
     cut_parts = [_CutPart(part, source, wanted, keys) for part in parts]
-    _adjust_units(source, cut_parts, share, total)
+    _adjust_units(source, cut_parts, share, total, pieces)
 
     divided = {}
     for part, units in zip(parts, cut_parts, strict=True):
@@ -181,7 +213,7 @@ def adjust(source: Source, parts: Sequence[CachedPart]) -> dict[CachedPart, list
     return divided
 
 
-def _adjust_units(source: Source, parts: Sequence[_Units], share: float, total: int) -> None:
+def _adjust_units(source: Source, parts: Sequence[_Units], share: float, total: int, pieces: Pieces) -> None:
     """Hold out a share, and remove from training what repeats it, provided that half of the training text is left.
 
     Where each text has very many copies, less is held out. If that does not help either, the copies stay, and the
@@ -190,8 +222,7 @@ def _adjust_units(source: Source, parts: Sequence[_Units], share: float, total: 
     for reduction in (1, 2, 4) if share else (1,):
         if share:
             _hold_out(source, parts, share / reduction, total)
-        originals = Originals(batch for part in parts for batch in _batches(part, VALIDATION))
-        copies = list(zip(parts, in_parallel(partial(_copies, originals), parts), strict=True))
+        copies = list(zip(parts, _all_copies(parts, pieces), strict=True))
         if sum(int(part.index()["bytes"][mask].sum()) for part, mask in copies) <= _size(parts, TRAIN) / 2:
             for part, mask in copies:
                 part.status[mask] = COPY_OF_HELD_OUT
@@ -241,6 +272,28 @@ def _batches(part: _Units, status: int) -> Iterator[Passages]:
         return
     for table in part.tables(part.status == status):
         yield Passages(table["text"].to_pylist(), np.arange(len(table)), COPY_WORDS)
+
+
+def _held_out_batches(parts: Sequence[_Units]) -> Iterator[Passages]:
+    cached = [part for part in parts if isinstance(part, CachedPart)]
+    if not cached:
+        return (batch for part in parts for batch in _batches(part, VALIDATION))
+    texts = (text for table in held_out_tables(cached) for text in table["text"].to_pylist())
+    return in_parallel(lambda batch: Passages(batch, np.arange(len(batch)), COPY_WORDS), batched(texts))
+
+
+def _all_copies(parts: Sequence[_Units], pieces: Pieces) -> Iterator[Mask]:
+    """Yield the copies in each part. Those of a large source are cached."""
+    originals = Originals(_held_out_batches(parts))
+    identity = [digest_of(each) for each in (originals.hashes, originals.starts, originals.document_words)]
+
+    def copies(part: _Units) -> Mask:
+        if isinstance(part, _CutPart):
+            return _copies(originals, part)
+        key = ["copies", identity, part.digest, digest_of(part.status)]
+        return pieces.array(key, partial(_copies, originals, part))
+
+    return pieces.spread("search", copies, parts)
 
 
 def _copies(originals: Originals, part: _Units) -> Mask:

@@ -1,9 +1,5 @@
-"""The text of a PDF. PDFium, Chromium's engine, gives each line with its place, and the lines are joined into
-paragraphs here, since a PDF records only where they stand.
-"""
+"""The text of a PDF. It records only where its lines stand, so they are joined into paragraphs here."""
 
-import ctypes
-import math
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -11,121 +7,87 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import pairwise
 from statistics import median
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pypdfium2
-import pypdfium2.raw
 
-from lehr.data.extraction.zipped_xml import MAX_PAGES, TooLarge
+from lehr.data.extraction.pdf_lines import BROKEN_WORD, Line, lines_of
 
-# PDFium writes a hyphen that ends a line as one of two marks, and no line break after it.
-_LINE = re.compile("[^\r\n\x02\ufffe]+[\x02\ufffe]?")
-_LIGATURE = re.compile("[\ufb00-\ufb06]")
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\uffff]")
 _LEAST_TEXT = 20  # Characters a page. A scanner may stamp a page number or a word on each image.
-
-BROKEN_WORD = "\ufffe"
-"""Stands for a hyphen at the end of a line, until it is known whether the word has one of its own."""
-
+_MOST_RULES = 100  # A page without text that draws more has its letters as outlines.
 _PAGE_NUMBER = re.compile(r"[-–—(\[ ]*(page )?(\d{1,5}|[ivx]{1,6})( ?(/|of) ?\d{1,5})?[-–—)\] ]*", re.IGNORECASE)
 _NUMBER = re.compile(r"\d{1,9}")
-_NOTE_MARK = re.compile(r"[\d*†‡]")
-_SENTENCE_END = re.compile(r"[.!?:…。！？][\"'’”»)\]]*$")
+_KANA = re.compile("[\u3041-\u30ff ]+")
+_NOTE_MARK = re.compile(r"[\d*†‡¹²³⁴-⁹]")
+_SENTENCE_END = re.compile(r"[.!?:…。！？؟][\"'’”»)\]⁰¹²³⁴-⁹]*$")
 _WORD = re.compile(r"\w+(?:-\w+)*")
+_INNER_HYPHEN = re.compile(r"[^\W\d]-[^\W\d]")
 _BROKEN = re.compile(rf"\b(\w*){BROKEN_WORD}(\w*)")
 _OUTER_MARGIN = 0.035  # Of a page's height. Browsers print the date and the address there, and no body text.
 _NEAR_PAGES = 2  # In a book, left and right pages have heads of their own.
 _WIDE_GAP = 1.2  # Times the usual step from one line to the next.
 
 
-class Line(NamedTuple):
-    """A line of a page. Lengths are in points."""
-
-    text: str
-    left: float
-    right: float
-    y: float
-    """From the top of the page down to the line's baseline."""
-    height: float
-    """The size of its font."""
-    edge: float
-    """Its distance from the top or the bottom of the page, as a share of the page's height."""
-
-
 Page = Sequence[Line]
 
 
-def pdf_text(content: bytes) -> str | None:
-    """Return a PDF's paragraphs, or None if its pages are images with no text to speak of."""
+class PdfText(NamedTuple):
+    """A PDF's paragraphs, and the counts of `extract.Extracted`."""
+
+    text: str
+    pages: int
+    unread_pages: int
+
+
+def pdf_text(content: bytes) -> PdfText:
+    """Read a PDF. A page is unread if it is an image with next to no text, or if a quarter of it is illegible."""
     try:
         document = pypdfium2.PdfDocument(content)
     except pypdfium2.PdfiumError as error:
         raise ValueError("it has a password" if "password" in str(error) else "it is damaged or cut short") from None
+    pages: list[Page] = []
+    illegible, pictures = set(), set()
     with closing(document):
-        if len(document) > MAX_PAGES:
-            raise TooLarge(f"it has more than the limit of {MAX_PAGES:,} pages. Split it")
-        pages = []
-        has_images = False
-        for page in document:
+        is_by_tex = "TeX" in document.get_metadata_value("Producer") + document.get_metadata_value("Creator")
+        for number, page in enumerate(document):
             with closing(page):
-                pages.append(list(_lines(page)))
-                images = page.get_objects(filter=[pypdfium2.raw.FPDF_PAGEOBJ_IMAGE])
-                has_images = has_images or next(images, None) is not None
-    text = "\n\n".join(_paragraphs(_without_running_heads(pages)))
-    is_scan = has_images and len(text) < _LEAST_TEXT * len(pages)
-    return None if is_scan else text
+                lines = list(lines_of(page))
+                if 4 * _length([line for line in lines if not line.is_legible]) > _length(lines):
+                    illegible.add(number)
+                if len(lines) < 6 and _has_pictures(page):
+                    pictures.add(number)
+                pages.append([] if number in illegible else [line for line in lines if line.is_legible])
+    pages = _without_running_heads([_without_line_numbers(page) for page in pages])
+    scans = {number for number in pictures if _length(pages[number]) < _LEAST_TEXT}
+    return PdfText("\n\n".join(_paragraphs(pages, is_by_tex)), len(pages), len(illegible | scans))
 
 
-def _lines(page: Any) -> Iterator[Line]:
-    """Yield a page's lines in the order in which the file draws them, which is nearly always that of reading."""
-    _, page_bottom, _, page_top = page.get_bbox()
-    with closing(page.get_textpage()) as text_page:
-        characters = _characters(text_page)
-        for match in _LINE.finditer(characters):
-            text = match[0].strip()
-            if not _plain(text):
-                continue
-            first = match.start() + match[0].index(text[0])
-            last = first + len(text) - 1
-            left_of_first, _, right_of_first, _ = text_page.get_charbox(first, loose=True)
-            left_of_last, _, right_of_last, _ = text_page.get_charbox(last, loose=True)
-            # A line may start or end with a note's mark, which is small and raised.
-            middle = first + len(text[: len(text) // 2 + 1].rstrip()) - 1
-            size, baseline = sorted(_size_and_baseline(text_page, place) for place in (first, middle, last))[1]
-            yield Line(
-                text=_plain(text),
-                left=min(left_of_first, left_of_last),
-                right=max(right_of_first, right_of_last),
-                y=page_top - baseline,
-                height=max(1.0, size),
-                edge=min(page_top - baseline, baseline - page_bottom) / max(1.0, page_top - page_bottom),
-            )
+def _length(lines: Page) -> int:
+    return sum(len(line.text) for line in lines)
 
 
-def _size_and_baseline(text_page: Any, index: int) -> tuple[float, float]:
-    """Return the size of a character's font as it is printed, and the height at which the character stands."""
-    matrix = pypdfium2.raw.FS_MATRIX()
-    x, y = ctypes.c_double(), ctypes.c_double()
-    pypdfium2.raw.FPDFText_GetMatrix(text_page.raw, index, matrix)
-    pypdfium2.raw.FPDFText_GetCharOrigin(text_page.raw, index, x, y)
-    return pypdfium2.raw.FPDFText_GetFontSize(text_page.raw, index) * math.hypot(matrix.c, matrix.d), y.value
+def _has_pictures(page: pypdfium2.PdfPage) -> bool:
+    objects = enumerate(page.get_objects())
+    return any(count > _MOST_RULES or isinstance(each, pypdfium2.PdfImage) for count, each in objects)
 
 
-def _characters(text_page: Any) -> str:
-    """Return a page's text with one character for each that PDFium counts, so that an index finds its place."""
-    count = text_page.count_chars()
-    text = text_page.get_text_range()
-    if len(text) == count:
-        return text
-    return "".join(chr(pypdfium2.raw.FPDFText_GetUnicode(text_page.raw, index)) for index in range(count))
-
-
-def _plain(text: str) -> str:
-    text = text.encode("utf-16", "surrogatepass").decode("utf-16", "ignore")  # PDFium counts an emoji's halves apart.
-    text = _LIGATURE.sub(lambda ligature: unicodedata.normalize("NFKC", ligature[0]), text)
-    is_broken = text.endswith(("\x02", "\ufffe"))
-    text = " ".join(_UNPRINTABLE.sub("", text.rstrip("\ufffe")).split())
-    return text + BROKEN_WORD if is_broken else text
+def _without_line_numbers(page: Page) -> Page:
+    """Return a page without the numbers of its lines. They rise evenly in a margin, and sentences run past them."""
+    numbers = [line for line in page if _NUMBER.fullmatch(line.text)]
+    prose = [line for line in page if not _NUMBER.fullmatch(line.text)]
+    long_lines = [line for line in prose if len(line.text) > 30]
+    running_on = [line for line in long_lines if line.text[0].isalpha() and not line.text[0].isupper()]
+    if 4 * len(running_on) < len(long_lines) or not long_lines:
+        return page
+    left, right = min(line.left for line in long_lines), max(line.right for line in long_lines)
+    counters: set[Line] = set()
+    for margin in ([each for each in numbers if each.right < left], [each for each in numbers if each.left > right]):
+        steps = [int(below.text) - int(above.text) for above, below in pairwise(sorted(margin, key=lambda at: at.y))]
+        step = median(steps or [0])
+        counts_most_lines = step * len(margin) >= len(long_lines) / 2
+        if step in (1, 5, 10) and len(steps) > 1 and counts_most_lines:
+            counters.update(margin)
+    return [line for line in page if line not in counters]
 
 
 def _without_running_heads(pages: Sequence[Page]) -> list[Page]:
@@ -150,7 +112,8 @@ def _without_running_heads(pages: Sequence[Page]) -> list[Page]:
 
 
 def _body_height(pages: Sequence[Page]) -> float:
-    return median([line.height for page in pages for line in page] or [1.0])
+    """Return the size of font that the middle character has."""
+    return median([line.height for page in pages for line in page for _ in line.text[::8]] or [1.0])
 
 
 def _outer_lines(page: Page, step: float) -> list[Line]:
@@ -217,7 +180,7 @@ class _Columns:
         return self.ends[band]
 
 
-def _paragraphs(pages: Sequence[Page]) -> Iterator[str]:
+def _paragraphs(pages: Sequence[Page], is_by_tex: bool) -> Iterator[str]:
     """Yield whole paragraphs, also where one runs on into the next column or page."""
     lines = _with_notes_last(pages)
     step = _usual_step(pages)
@@ -228,7 +191,7 @@ def _paragraphs(pages: Sequence[Page]) -> Iterator[str]:
             groups[-1].append(line)
         else:
             groups.append([line])
-    yield from _with_words_mended([_joined(group) for group in groups])
+    yield from _with_words_mended([_joined(group) for group in groups], is_by_tex)
 
 
 def _with_notes_last(pages: Sequence[Page]) -> list[Line]:
@@ -236,7 +199,7 @@ def _with_notes_last(pages: Sequence[Page]) -> list[Line]:
     body_height = _body_height(pages)
     body: list[Line] = []
     notes: list[Line] = []
-    for page in pages:
+    for page in map(_without_ruby, pages):
         first_small = len(page)
         while first_small > 0 and page[first_small - 1].height < 0.92 * body_height:
             first_small -= 1
@@ -245,6 +208,15 @@ def _with_notes_last(pages: Sequence[Page]) -> list[Line]:
         body += page[:end_of_body]
         notes += page[end_of_body:]
     return body + notes
+
+
+def _without_ruby(page: Page) -> Page:
+    """Return a page without the small kana that stand just above a line, and tell how its words are read."""
+
+    def is_reading(line: Line) -> bool:
+        return any(line.height < 0.65 * base.height and 0 < base.y - line.y < 1.4 * base.height for base in page)
+
+    return [line for line in page if not (_KANA.fullmatch(line.text) and is_reading(line))]
 
 
 def _starts_paragraph(paragraph: Sequence[Line], line: Line, step: float, columns: _Columns) -> bool:
@@ -281,17 +253,22 @@ def _joined(lines: Sequence[Line]) -> str:
     pieces = [lines[0].text]
     for last, line in pairwise(lines):
         ends_in_dash = last.text[-1] in f"{BROKEN_WORD}-—" and not last.text[-2:].startswith(" ")
-        needs_no_space = ends_in_dash or line.text[0] == "—" or _is_wide(last.text[-1]) or _is_wide(line.text[0])
+        touches = abs(line.y - last.y) < line.height / 2 and abs(line.left - last.right) < line.height / 8
+        is_unspaced = _is_wide(last.text[-1]) or _is_wide(line.text[0])
+        needs_no_space = ends_in_dash or line.text[0] == "—" or touches or is_unspaced
         pieces.append(line.text if needs_no_space else f" {line.text}")
     return "".join(pieces)
 
 
-def _with_words_mended(texts: Sequence[str]) -> Iterator[str]:
+def _with_words_mended(texts: Sequence[str], is_by_tex: bool) -> Iterator[str]:
     """Decide for each hyphen at the end of a line whether it belongs to the word, by the rest of the document."""
     words = {word for text in texts for word in _WORD.findall(_BROKEN.sub(" ", text).lower())}
     breaks = [(start + end).lower() for text in texts for start, end in _BROKEN.findall(text)]
-    # Many programs never hyphenate, and break a line only at a hyphen that the author wrote.
-    hyphenates = 4 * sum(word in words for word in breaks) > len(breaks)
+    # Many programs never hyphenate, and break a line only at a hyphen that the author wrote. Few of those
+    # fall at the end of a line by chance, and their words do not recur without them.
+    within_lines = sum(len(_INNER_HYPHEN.findall(text)) for text in texts)
+    recur_whole = 4 * sum(word in words for word in breaks) > len(breaks)
+    hyphenates = is_by_tex or recur_whole or len(breaks) > 2 + within_lines / 2
 
     def mended(match: re.Match[str]) -> str:
         start, end = match.groups()
@@ -299,7 +276,10 @@ def _with_words_mended(texts: Sequence[str]) -> Iterator[str]:
         if whole.lower() in words:
             return whole
         are_words = start.lower() in words and end.lower() in words
-        return whole if hyphenates and hyphenated.lower() not in words and not are_words else hyphenated
+        is_compound = (
+            are_words or hyphenated.lower() in words or not whole.isalpha() or (end.istitle() and start.istitle())
+        )
+        return whole if hyphenates and not is_compound else hyphenated
 
     for text in texts:
         yield _BROKEN.sub(mended, text).replace(BROKEN_WORD, "-")

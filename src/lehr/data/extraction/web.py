@@ -1,70 +1,256 @@
 """The text of web pages, and of EPUB books, whose chapters are pages.
 
-Resiliparse finds a page's main text by its structure. trafilatura, which goes by statistics, drops headings and keeps
-the navigation of short pages. EPUB's own library, EbookLib, is under the AGPL, so lehr reads a book's index itself.
+A page loses only what is plainly not its body. Resiliparse and trafilatura remove more clutter, but also lists,
+sections and single characters of the body. EPUB's own library, EbookLib, is under the AGPL.
 """
 
+import codecs
 import email
 import email.policy
-import posixpath
 import re
+from collections.abc import Callable, Iterable
 from email.message import EmailMessage
-from typing import Any, cast
-from urllib.parse import unquote
-from zipfile import ZipFile
+from typing import Any, NamedTuple, cast
 
-from resiliparse.extract.html2text import extract_plain_text
-from resiliparse.parse.encoding import map_encoding_to_html5
-from resiliparse.parse.html import HTMLTree
+import webencodings
+from lxml import etree
 
-from lehr.data.extraction.zipped_xml import parse, read_parts
+from lehr.data.extraction import markup
+from lehr.data.extraction.markup import Markup, Role, attribute, block, cell, paragraph, row, tag, written
+from lehr.data.extraction.packages import Package, beside
 
 _DECLARATION = re.compile(rb"""<(?:meta[^>]*?charset|\?xml[^>]*?encoding)\s*=\s*["']?\s*([\w-]+)""", re.IGNORECASE)
 _HEAD_BYTES = 1 << 14
-# The marks of notes and the links back from them, and the names that EPUB 3 has for these and for page numbers.
-_NOTE_MARKS = ['[role="doc-noteref"]', '[role="doc-backlink"]', '[role="doc-pagebreak"]', "sup.reference", "sup > a"]
-_MOST_LINKS = 0.2  # The share of a list's text that may be links, before Resiliparse takes it for navigation.
+# XHTML may write these as `<title/>`, and an HTML parser would take all that follows for their content.
+# A browser also reads on after the end of the body, and passes over control characters. Old pages never close a font.
+_MISLEADING = re.compile(
+    r"<(?:title|script|style|iframe)\b[^<>]{0,999}/>|</(?:body|html)\s*>|[\0-\x08]|</?font\b[^<>]{0,999}>",
+    re.IGNORECASE,
+)
+
+_CONTAINERS = "article aside center div dialog figure footer form header main menu nav section"
+_PARAGRAPHS = "address blockquote caption details fieldset figcaption h1 h2 h3 h4 h5 h6 hr legend p pre summary"
+_NOT_TEXT = {"button", "canvas", "iframe", "object", "script", "select", "style", "svg", "template", "title", "video"}
+_GROUPS = ("div", "ul", "ol", "header", "section", "table")
+_SENTENCE = 80  # Characters.
+_MARKS_OF_NOTES = re.compile(r"noteref|backlink|pagebreak|footnote-?ref|footnote-?back|\b(headerlink|mw-editsection)\b")
+_STYLE_RULE = re.compile(r"\.([\w-]+)\s*\{([^{}]*)\}")
+_STYLES: dict[str, Role | None] = {
+    r"vertical-align:\s*super|\btop:\s*-0?\.\d+em": markup.raised,
+    r"vertical-align:\s*sub|(?<!-)\btop:\s*0?\.\d+em": markup.lowered,
+    r"line-through": None,
+}
+_HIDDEN = re.compile(r"display:\s*none|visibility:\s*hidden", re.IGNORECASE)
+_AROUND_TAGS = ("nav", "aside", "footer", "menu", "dialog")
+_AROUND_ROLES = ("navigation", "complementary", "contentinfo", "banner", "search", "dialog", "menu", "doc-toc")
+_CLUTTER_NAMES = re.compile(
+    r"nav(?!y)|menu|side-?bar|footer|masthead|breadcrumb|cookie|consent|comment(?!ary)|respond|shar(e|ing)|social"
+    r"|related|recommend|newsletter|subscri|signup|login|advert|promo|(?<!elementor-)widget(?!-)|popup|modal|pagination|search"
+    r"|(?<![a-z])(ads?|tags|meta|toc|author)(?![a-z])"
+)
 
 
-def declared_encoding(page: bytes) -> str | None:
-    """Return the encoding that a page names for itself, as a browser understands that name."""
+class _Html(Markup):
+    roles = {
+        **dict.fromkeys([*_CONTAINERS.split(), *_PARAGRAPHS.split()], paragraph),
+        **dict.fromkeys(("table", "ul", "ol", "dl"), block),
+        "tr": row,
+        "li": row,
+        "dt": row,
+        "dd": row,
+        "td": cell,
+        "th": cell,
+        "sup": markup.raised,
+        "sub": markup.lowered,
+        "br": written(markup.LINE_BREAK),
+        **dict.fromkeys([*_NOT_TEXT, "textarea", "del", "s", "strike", "rt", "rp", "rtc"]),
+    }
+
+    def __init__(self, style_sheets: Iterable[str]) -> None:
+        rules = [rule for sheet in style_sheets for rule in _STYLE_RULE.findall(sheet)]
+        self._style_of_class = {name: style for name, style in rules if re.search("|".join(_STYLES), style)}
+        self._in_pre = False
+        self.left_out: set[Any] = set()
+
+    def role(self, element: Any) -> Role | None:
+        name, classes = tag(element), element.get("class", "")
+        if element in self.left_out:
+            return None
+        if name == "script" and element.get("type", "").startswith("math/tex"):
+            return lambda tex: f"${tex}$"
+        if name in ("a", "sup", "span") and _is_mark_of_note(element):
+            return None
+        if name == "span":  # Word processors and books write these three as styles.
+            style = " ".join([element.get("style", ""), *filter(None, map(self._style_of_class.get, classes.split()))])
+            for pattern, role in _STYLES.items():
+                if style and re.search(pattern, style):
+                    return role
+        if name in ("ul", "ol") and tag(element.getparent()) == "li":
+            return row
+        return super().role(element)
+
+    def characters(self, text: str, parent: Any) -> str:
+        return text if self._in_pre else super().characters(text, parent)
+
+    def marked(self, element: Any) -> str:
+        if element.tag != "pre" or self._in_pre:
+            return super().marked(element)
+        self._in_pre = True
+        text = super().marked(element)
+        self._in_pre = False
+        return text
+
+
+def _is_mark_of_note(element: Any) -> bool:
+    """Whether an element is a raised link within the page, or is named as a note's mark or as a page's number."""
+    if element.tag == "sup":
+        return any("#" in link.get("href", "") for link in (element.getparent(), *element.iter("a")))
+    return bool(_MARKS_OF_NOTES.search(" ".join(element.get(key, "") for key in ("role", "epub:type", "class"))))
+
+
+def _is_hidden(element: Any) -> bool:
+    """MathML is hidden where an image shows the formula, and is its only text."""
+    is_marked = element.get("hidden") not in (None, "until-found") or element.get("aria-hidden") == "true"
+    is_hidden = is_marked or element.tag == "noscript" or _HIDDEN.search(element.get("style", ""))
+    return bool(is_hidden) and element.find(".//math") is None
+
+
+class _Size(NamedTuple):
+    """What an element holds."""
+
+    prose: int
+    """The characters outside links."""
+    linked: int
+    controls: int
+    """Links, buttons and the fields of forms."""
+    has_sentence: bool
+
+
+def _sizes(root: Any) -> dict[Any, _Size]:
+    sizes: dict[Any, _Size] = {}
+    for element in reversed(list(root.iter())):  # Children come before their parents.
+        name, inner = element.tag, [sizes[child] for child in element]
+        own = len((element.text or "").strip()) + sum(len((child.tail or "").strip()) for child in element)
+        prose, linked, controls, sentences = map(sum, zip((own, 0, 0, own > _SENTENCE), *inner, strict=True))
+        is_control = name in ("button", "input", "select", "textarea")
+        if is_control or name in _NOT_TEXT:
+            sizes[element] = _Size(0, 0, is_control, False)
+        elif name == "a" and element.get("href") is not None:
+            sizes[element] = _Size(0, prose + linked, controls + 1, False)
+        elif name == "h1":  # A title may link to its own page.
+            sizes[element] = _Size(prose + linked, 0, controls, True)
+        else:
+            sizes[element] = _Size(prose, linked, controls, sentences > 0)
+    return sizes
+
+
+def _is_list_of_links(element: Any, size: _Size) -> bool:
+    return element.tag in _GROUPS and size.linked > 2 * size.prose and not size.has_sentence
+
+
+def _is_around_the_body(element: Any) -> bool:
+    """Whether an element says so itself. Sphinx and pandoc write notes as `aside` too."""
+    says_so = element.tag in _AROUND_TAGS or element.get("role") in _AROUND_ROLES
+    return says_so and not re.search("note|admonition", element.get("class", "") + element.get("role", ""))
+
+
+def _is_named_as_clutter(element: Any, size: _Size) -> bool:
+    """A name alone is no evidence: a restaurant has a `menu`, and a manual has a section on `search`."""
+    if not size.controls or element.tag not in (*_GROUPS, "form", "p"):
+        return False
+    name = element.get("id", "").lower()
+    heading = next(element.iterchildren("h1", "h2", "h3", "h4"), None)
+    if heading is not None and re.findall(r"\w+", name) == re.findall(r"\w+", "".join(heading.itertext()).lower()):
+        name = ""
+    return element.tag == "form" or bool(_CLUTTER_NAMES.search(f"{name} {element.get('class', '').lower()}"))
+
+
+def _outermost(root: Any, is_wanted: Callable[[Any], bool]) -> list[Any]:
+    found = []
+    walk = etree.iterwalk(root, events=("start",))
+    for _, element in walk:
+        if is_wanted(element):
+            found.append(element)
+            walk.skip_subtree()
+    return found
+
+
+def _body(root: Any) -> tuple[Any, list[Any]]:
+    """Return the element that holds a page's body, and the parts of it to leave out.
+
+    What is kept is set against the page's prose. While that is under a quarter, the least certain rule is given up.
+    """
+    sizes = _sizes(root)
+    marked = root.xpath("//main[not(ancestor::main)] | //*[@role='main'][not(ancestor::main or .//main)]")
+    main = marked[0] if len(marked) == 1 else root
+
+    def is_no_prose(element: Any) -> bool:
+        size = sizes[element]
+        is_shown_by_script = size.prose > 0.9 * sizes[root].prose
+        return _is_list_of_links(element, size) or (_is_hidden(element) and not is_shown_by_script)
+
+    def is_around(element: Any) -> bool:
+        is_the_body = sizes[element].prose > 0.75 * sizes[root].prose
+        return is_no_prose(element) or (_is_around_the_body(element) and not is_the_body)
+
+    def is_clutter(element: Any) -> bool:
+        is_minor = sizes[element].prose < sizes[main].prose / 2
+        return is_around(element) or (is_minor and _is_named_as_clutter(element, sizes[element]))
+
+    def prose_without(body: Any, left_out: list[Any]) -> int:
+        return sizes[body].prose - sum(sizes[element].prose for element in left_out)
+
+    no_prose = _outermost(root, is_no_prose)
+    for body, is_left_out in ((main, is_clutter), (main, is_around), (root, is_around)):
+        left_out = _outermost(body, is_left_out)
+        if prose_without(body, left_out) > prose_without(root, no_prose) / 4:
+            return body, left_out
+    return root, no_prose
+
+
+def _tree(page: str) -> Any:
+    parser = etree.HTMLParser(encoding="utf-8", remove_comments=True, remove_pis=True, huge_tree=True)
+    root = etree.fromstring(_MISLEADING.sub("", page).encode(), parser)
+    if parser.error_log.filter_types(etree.ErrorTypes.ERR_RESOURCE_LIMIT):  # The parser has dropped the rest.
+        raise RecursionError
+    return etree.Element("html") if root is None else root
+
+
+def _style_sheets(root: Any) -> list[str]:
+    return [element.text or "" for element in root.iter("style")]
+
+
+def decoded_page(page: bytes, encoding: str = "utf-8", errors: str = "strict") -> str:
+    """Decode a page as a browser does: by its byte-order mark, else as it declares, else in `encoding`."""
     declaration = _DECLARATION.search(page, 0, _HEAD_BYTES)
-    if declaration is None:
-        return None
-    encoding = map_encoding_to_html5(declaration[1].decode(), fallback_utf8=False)
-    if encoding is not None and encoding.startswith("utf-16"):  # It cannot be, as the name was legible as ASCII.
-        return "utf-8"
-    return encoding
+    declared = declaration and webencodings.lookup(declaration[1].decode())
+    if declared:  # It cannot be UTF-16, as the name was legible as ASCII.
+        encoding = "utf-8" if declared.name.startswith("utf-16") else declared.codec_info.name
+    return webencodings.decode(page, webencodings.Encoding(encoding, codecs.lookup(encoding)), errors)[0]
 
 
-def main_text(page: str) -> str:
+def page_text(page: bytes, encoding: str = "utf-8") -> str:
     """Return a page's text without its navigation, sidebars, footers, forms and scripts."""
-    tree: Any = HTMLTree.parse(page)
-    marked = tree.document.query_selector_all("main, [role=main]")
-    if len(marked) == 1 and marked[0].text.strip():
-        tree = HTMLTree.parse(marked[0].html)
-    _protect_lists(tree)
-    site_banner = "body > header:has(a):not(:has(h1))"
-    return _text(tree, main_content=True, skipped=[*_NOTE_MARKS, site_banner])
+    text = _main_text(decoded_page(page, encoding, "replace"))
+    if "\ufffd" in text:  # A wrong byte does no harm in a script or a menu. For one in the text, this raises.
+        decoded_page(page, encoding)
+    return text
 
 
-def _protect_lists(tree: Any) -> None:
-    """Turn lists of plain text into ordered ones. Resiliparse takes any `<ul>` near the top of the tree for a menu."""
-    if tree.body is None:
-        return
-    for bullets in tree.body.query_selector_all("ul"):
-        linked = sum(len(link.text) for link in bullets.query_selector_all("a"))
-        if linked <= _MOST_LINKS * len(bullets.text) and not bullets.attrs:
-            ordered = tree.create_element("ol")
-            for item in list(bullets.child_nodes):
-                ordered.append_child(item)
-            bullets.parent.replace_child(ordered, bullets)
+def _main_text(page: str) -> str:
+    root = _tree(page)
+    html = _Html(_style_sheets(root))
+    body, left_out = _body(root)
+    html.left_out.update(left_out)
+    return markup.plain_text(html.marked(body))
 
 
-def _text(tree: HTMLTree, main_content: bool, skipped: list[str]) -> str:
-    return extract_plain_text(
-        tree, main_content=main_content, list_bullets=False, alt_texts=False, skip_elements=skipped
-    )
+def whole_text(page: str, style_sheets: Iterable[str] = ()) -> str:
+    """Return all that shows of a page that has nothing around its body, as a chapter or a letter."""
+    root = _tree(page)
+    html = _Html([*style_sheets, *_style_sheets(root)])
+    html.left_out.update(_outermost(root, lambda element: element.tag == "nav" or _is_hidden(element)))
+    return markup.plain_text(html.marked(root))
 
 
 def saved_page_text(content: bytes) -> str:
@@ -73,37 +259,29 @@ def saved_page_text(content: bytes) -> str:
     part = message.get_body(("html",))
     if part is None:
         raise ValueError("it holds no page")
-    page = cast(bytes, part.get_payload(decode=True))
-    return main_text(page.decode(part.get_content_charset() or declared_encoding(page) or "utf-8"))
+    return page_text(cast(bytes, part.get_payload(decode=True)), part.get_content_charset("utf-8"))
 
 
-def epub_text(package: ZipFile) -> str:
+def epub_text(content: bytes) -> str:
     """Return a book's chapters in reading order, without its table of contents."""
-    (container,) = read_parts(package, ["META-INF/container.xml"])
-    index_names = [entry.get("full-path") for entry in parse(container).iter("{*}rootfile")]
-    index = parse(read_parts(package, index_names[:1])[0])
+    package = Package(content)
+    index_name = attribute(package.xml("META-INF/container.xml").find(".//{*}rootfile"), "full-path")
+    index = package.xml(index_name)
     items = {item.get("id"): item for item in index.iter("{*}item")}
     names = []
     for entry in index.iter("{*}itemref"):
         item = items[entry.get("idref")]
         if "html" in item.get("media-type", "") and "nav" not in item.get("properties", "").split():
-            relative = unquote(item.get("href", ""))
-            names.append(posixpath.normpath(posixpath.join(posixpath.dirname(index_names[0]), relative)))
-    if _encrypted(package).intersection(names):
-        raise ValueError("it is locked with DRM")
-    return "\n\n".join(_chapter_text(chapter) for chapter in read_parts(package, names))
-
-
-def _encrypted(package: ZipFile) -> set[str]:
-    """Return the names of a book's encrypted parts. A book without DRM may still have its fonts among them."""
-    if "META-INF/encryption.xml" not in package.namelist():
-        return set()
-    (listing,) = read_parts(package, ["META-INF/encryption.xml"])
-    return {unquote(entry.get("URI", "")) for entry in parse(listing).iter("{*}CipherReference")}
-
-
-def _chapter_text(chapter: bytes) -> str:
-    page = chapter.decode(declared_encoding(chapter) or "utf-8")
-    # Chapters are XHTML. An HTML parser would take all that follows an empty `<title/>` or `<script/>` for its content.
-    page = re.sub(r"<(title|script|style|a|span)\b[^<>]*/>", "", page)
-    return _text(HTMLTree.parse(page), main_content=False, skipped=[*_NOTE_MARKS, "nav"])
+            names.append(beside(index_name, item.get("href", "")))
+    if "META-INF/encryption.xml" in package:  # A book without DRM may still have its fonts in there.
+        encrypted = package.xml("META-INF/encryption.xml").iter("{*}CipherReference")
+        if {beside("", entry.get("URI", "")) for entry in encrypted}.intersection(names):
+            raise ValueError("it is locked with DRM")
+    sheets = [package.read(name).decode(errors="replace") for name in package.namelist() if name.endswith(".css")]
+    text = "\n\n".join(whole_text(decoded_page(package.read(name)), sheets) for name in names)
+    chapters = [item for item in items.values() if re.search("html|dtbook", item.get("media-type", ""))]
+    unlisted = {
+        beside(index_name, item.get("href", "")) for item in chapters if "nav" not in item.get("properties", "")
+    }
+    package.require_most(text, unread=unlisted.difference(names))
+    return text

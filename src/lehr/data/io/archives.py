@@ -1,5 +1,6 @@
-"""The files inside zip and tar archives."""
+"""The files inside zip and tar archives, and the messages inside a mailbox."""
 
+import re
 import shutil
 import stat
 import tarfile
@@ -13,7 +14,7 @@ from contextlib import contextmanager
 from functools import partial
 from lzma import LZMAError
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from lehr.data.io.files import File, is_hidden
 from lehr.data.io.text_stream import BadRow, unpacked
@@ -21,6 +22,9 @@ from lehr.data.io.text_stream import BadRow, unpacked
 MAX_BYTES = 4_000_000_000
 """The most that one archive may unpack to."""
 MAX_FILES = 200_000
+STARTS_MESSAGE = re.compile(rb"From \S+ .*\d:\d\d.*\n")
+"""The line before each message of a mailbox, with its sender and its time."""
+_MOST_MESSAGE_BYTES = 64 << 20  # What follows is an attachment.
 _MALFORMED = (zipfile.BadZipFile, tarfile.TarError, zlib.error, LZMAError, EOFError, NotImplementedError, ValueError)
 
 
@@ -92,3 +96,17 @@ def _require_within_limits(archive: File, files: int, size: int) -> None:
     if files > MAX_FILES or size > MAX_BYTES:
         limit = f"an archive's limit of {MAX_BYTES:,} bytes or {MAX_FILES:,} files"
         raise BadRow(f"{archive} holds more than {limit}. Unpack it yourself, and name the folder.", "too large")
+
+
+def mail_messages(stream: BinaryIO) -> Iterator[tuple[int, bytes]]:
+    """Yield each message with the line on which it starts. The mailbox module takes only a local, unpacked file."""
+    first_line, message = 1, bytearray()
+    is_mailbox = False
+    for number, line in enumerate(iter(partial(stream.readline, 1 << 20), b""), 1):
+        if (is_mailbox or number == 1) and STARTS_MESSAGE.match(line):
+            if message:
+                yield first_line, bytes(message)
+            first_line, message, is_mailbox = number, bytearray(), True
+        elif len(message) < _MOST_MESSAGE_BYTES:
+            message += line[1:] if is_mailbox and line.startswith(b">From ") else line
+    yield first_line, bytes(message)

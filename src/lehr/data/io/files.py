@@ -25,6 +25,20 @@ from lehr.url_secrets import masked_url
 _HIDDEN = re.compile(r"\.|~\$|(__MACOSX|__pycache__|Thumbs\.db|desktop\.ini)$")
 
 
+class Slice(NamedTuple):
+    """Some rows of a large file, which can be read without the others. `slices` cuts them."""
+
+    format: str
+    start: int
+    stop: int
+    """With `start`, the range of unpacked bytes, or of a Parquet file's row groups."""
+    size: int
+    rows_before: int = 0
+    """For messages. It is 0 in a range of lines, where counting them would take a pass through the file."""
+    content: bytes | None = None
+    """Its bytes, where the file cannot be entered in the middle."""
+
+
 class File(NamedTuple):
     """One of the files that a path names. Readers open it in the same way whether it is local or remote."""
 
@@ -37,6 +51,8 @@ class File(NamedTuple):
     """Something that changes whenever its content does, and is known without reading it."""
     in_archive: str = ""
     """For a file that was unpacked: the archive's location, followed by the file's name there."""
+    slice: Slice | None = None
+    """With this, only so much of the file is read."""
 
     def __str__(self) -> str:
         if self.in_archive:
@@ -49,6 +65,11 @@ class File(NamedTuple):
     def remote(self) -> bool:
         """Whether it lies behind a URL."""
         return is_remote(self.location)
+
+    @property
+    def bytes_to_read(self) -> int:
+        """Its size, or that of its slice."""
+        return self.slice.size if self.slice else self.size
 
     @property
     def base_name(self) -> str:

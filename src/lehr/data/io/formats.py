@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from lehr.data.io.files import File
-from lehr.data.io.text_stream import COMPRESSED, unpacked
+from lehr.data.io.text_stream import COMPRESSED, NotText, unpacked
 from lehr.errors import LehrError
 from lehr.params.data import Reading
 
@@ -28,12 +28,16 @@ _FORMAT_BY_EXTENSION = {
     "arrow": "arrow",
     "feather": "arrow",
     "ipc": "arrow",
+    "eml": "mail",
+    "mbox": "mail",
 }
 DOCUMENT_KINDS = {
     "pdf": "pdf",
     "docx": "docx",
     "docm": "docx",
+    "pptx": "pptx",
     "odt": "odt",
+    "odp": "odp",
     "rtf": "rtf",
     "epub": "epub",
     "html": "html",
@@ -41,15 +45,29 @@ DOCUMENT_KINDS = {
     "xhtml": "html",
     "mhtml": "mhtml",
     "mht": "mhtml",
+    "ipynb": "notebook",
+    "srt": "subtitles",
+    "vtt": "subtitles",
 }
 """By extension, the files whose text must be extracted. Their format is `text`: each is one document."""
+CODE = "code"
+"""The `format` that `auto` comes to for a tree of programs. It is `text`, but notebooks are still read as documents."""
 _ARCHIVE_EXTENSIONS = ("zip", "tar", "tgz", "tbz2", "txz")
 # What follows the last dot is not always an extension: train.00, wiki.en_000, part-3.1b2c-77d0.
 _EXTENSION = re.compile(r"[a-z][a-z0-9]{0,9}")
 _STARTS_AS_RECORD = re.compile(r'\{\s*"')
 _STARTS_AS_ARRAY = re.compile(r'\[\s*\{\s*"')
+_MAIL_HEADERS = re.compile(r"(From .*\n)?([\w-]+:.*\n([ \t].*\n)*){3,}")
+# Control characters, a font's private ones, and the mark for a byte that could not be decoded.
+_ILLEGIBLE = re.compile("[\0-\x08\x0e-\x1a\x1c-\x1f\x80-\x9f\ue000-\uf8ff\ufffd]+")
+_LONG_RUN = re.compile(r"(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{60,}")
 _HEAD_BYTES = 1 << 16
 _DATA_SET_DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+# What other programs keep beside a file: DVC's pointer, the marks of a download that Windows and Dropbox leave on other
+# file systems, checksums, a photo's settings, and a download that is not finished.
+_SIDECAR = re.compile(
+    r"(\.(dvc|md5|sha1|sha256|sha512|xmp|crdownload)|Zone\.Identifier(:\$DATA)?|com\.dropbox\.attr\w*|\b(MD5|SHA\d+)SUMS)$"
+)
 _PAGE = re.compile(r"(.*)\.x?html?", re.IGNORECASE)
 # Firefox names the folder of a page's scripts and images in the user's language.
 _IN_ASSETS = re.compile(r"(.*?)[_-](?:files|Dateien|fichiers|archivos|arquivos|bestanden|file|pliki|filer)/")
@@ -57,8 +75,10 @@ _IN_ASSETS = re.compile(r"(.*?)[_-](?:files|Dateien|fichiers|archivos|arquivos|b
 
 def format_of(file: File, options: Reading) -> str:
     """Return the format in which a file is read. One with no extension is opened to find out."""
+    if file.slice:
+        return file.slice.format
     if options.format != "auto":
-        return options.format
+        return "text" if options.format == CODE else options.format
     suffixes = _suffixes(file)
     # Windows hides extensions, so Notepad saves data.jsonl as data.jsonl.txt.
     extension = suffixes[-2] if suffixes[-1] == "txt" else suffixes[-1]
@@ -72,12 +92,13 @@ def format_of(file: File, options: Reading) -> str:
 
 def document_kind(file: File, options: Reading) -> str | None:
     """Return the kind of document that a file is read as, or None. `format: text` takes markup as it is."""
-    return DOCUMENT_KINDS.get(_suffixes(file)[-1]) if options.format == "auto" else None
+    kind = DOCUMENT_KINDS.get(_suffixes(file)[-1])
+    return kind if options.format == "auto" or (options.format, kind) == (CODE, "notebook") else None
 
 
 def is_archive(file: File, options: Reading) -> bool:
     """Tell whether a file is read as the files inside it. Under `format: text`, as for source code, none is."""
-    return options.format != "text" and _suffixes(file)[-1] in _ARCHIVE_EXTENSIONS
+    return options.format not in ("text", CODE) and _suffixes(file)[-1] in _ARCHIVE_EXTENSIONS
 
 
 def _suffixes(file: File) -> list[str]:
@@ -96,6 +117,9 @@ def _format_by_content(file: File) -> str:
     start = head.decode(json.detect_encoding(head), "ignore").lstrip()
     if _STARTS_AS_ARRAY.match(start):
         return "json"
+    headers = _MAIL_HEADERS.match(start)  # Thunderbird's mailboxes and Maildir's messages have no extension.
+    if headers and re.search(r"^(message-id|mime-version|received):", headers[0], re.IGNORECASE | re.MULTILINE):
+        return "mail"
     first_line, line_end, _ = start.partition("\n")
     is_long_record = len(head) == _HEAD_BYTES and not line_end and _STARTS_AS_RECORD.match(start)
     return "jsonl" if is_long_record or _is_record(first_line) else "text"
@@ -108,8 +132,10 @@ def _is_record(line: str) -> bool:
         return False
 
 
-def refuse_json_lines(file: File, text: str, options: Reading) -> None:
-    """Stop at a file that is plain text by its name, if at least half of its first lines are each a JSON object."""
+def require_plain_text(file: File, text: str, options: Reading) -> None:
+    """Refuse a file that is plain text only by its name, if its start is no language or is mostly lines of JSON."""
+    if options.format != "text":
+        require_language(text[: 1 << 16], str(file))
     lines = [line for line in text[: 1 << 16].split("\n", 10)[:10] if line.strip()]
     record_count = sum(_is_record(line) for line in lines)
     if options.format == "auto" and record_count > 0 and record_count >= len(lines) / 2:
@@ -119,11 +145,29 @@ def refuse_json_lines(file: File, text: str, options: Reading) -> None:
         )
 
 
+def require_language(text: str, name: str) -> None:
+    """Refuse a text of which most is base64, or characters that mean nothing without their font."""
+    runs = _LONG_RUN.findall(text)
+    # Unlike base64, a sequence of genes or a long number is in one case, and a long word has no digit.
+    encoded = [run for run in runs if run != run.lower() and run != run.upper() and not run.isalpha()]
+    if sum(map(len, [*encoded, *_ILLEGIBLE.findall(text)])) > len(text) / 2:
+        raise NotText(f"{name} is mostly base64 or illegible characters.", "not language")
+
+
+def is_sidecar(file: File) -> bool:
+    """Tell whether a file only describes another."""
+    return _SIDECAR.search(file.name) is not None
+
+
 def data_files(files: Sequence[File], dropped: Counter[str] | None = None) -> list[File]:
-    """Return the files without the descriptions and caches that the `datasets` library saves beside its rows.
+    """Return the files without sidecars, and without the descriptions and caches that the `datasets` library saves.
 
     This is no part of `list_files`, since sources.lock pins all files of a path, and the pins must stay as they are.
     """
+    if len(files) > 1:
+        listed, files = files, [file for file in files if not is_sidecar(file)]
+        if dropped is not None:
+            dropped += Counter({"hidden file": len(listed) - len(files)})
     by_name = {file.name: file for file in files}
     tables = [name for name in by_name if name.endswith((".arrow", ".parquet"))]
     if not tables:
@@ -133,9 +177,9 @@ def data_files(files: Sequence[File], dropped: Counter[str] | None = None) -> li
     for folder in table_folders:
         state = posixpath.join(folder, "state.json")
         if state in by_name and posixpath.join(folder, "dataset_info.json") in by_name:
-            listed = {posixpath.join(folder, name) for name in _listed_files(by_name[state])}
+            in_use = {posixpath.join(folder, name) for name in _listed_files(by_name[state])}
             left_out.add(state)
-            left_out.update(name for name in tables if posixpath.dirname(name) == folder and name not in listed)
+            left_out.update(name for name in tables if posixpath.dirname(name) == folder and name not in in_use)
     for file in files:
         if posixpath.basename(file.name) == "dataset_dict.json":
             _require_one_split(file, table_folders)

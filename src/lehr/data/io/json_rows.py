@@ -18,6 +18,8 @@ MAX_DEPTH = 100
 _DECODER = json.JSONDecoder(strict=False)  # A raw tab in a string can mean only one thing.
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _NOT_BLANK = re.compile(r"[^\s\ufeff]")
+# After an optional byte-order mark: an array of records, or a record that goes on in the next line.
+_NOT_JSON_LINES = re.compile(rb"(\xef\xbb\xbf)?\s*(\[\s*\{|\{\s*\n)")
 _CHUNK_CHARACTERS = 1 << 16
 _MARGIN = 16
 """Within this many characters of the buffer's end, a number or a word such as `-Infinity` may be cut in two."""
@@ -32,6 +34,12 @@ def json_lines(text: TextIO, file: File) -> Rows:
         except (ValueError, RecursionError) as error:
             value = _bad_row(error)
         yield number, value
+
+
+def is_misnamed_json(text: TextIO) -> bool:
+    """Tell whether a file that is named as JSON Lines holds ordinary JSON. Nothing is consumed."""
+    head = text.buffer.peek(64)  # type: ignore[attr-defined]
+    return _NOT_JSON_LINES.match(head) is not None
 
 
 def json_values(text: TextIO, file: File, wanted: Sequence[str]) -> Rows:

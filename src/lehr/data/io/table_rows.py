@@ -6,6 +6,7 @@ silently skips every row above one that has a cell too many.
 """
 
 import csv
+import io
 import re
 import shutil
 import tempfile
@@ -16,7 +17,7 @@ from itertools import chain, islice
 from statistics import multimode
 from typing import Any, BinaryIO, TextIO
 
-from lehr.data.io.files import File
+from lehr.data.io.files import File, Slice
 from lehr.data.io.text_stream import MAX_RECORD, BadRow, Rows, bounded_lines, take, unpacked
 from lehr.errors import LehrError
 
@@ -165,14 +166,14 @@ def arrow_batches(file: File, wanted: Sequence[str] = ()) -> Iterator[tuple[Any,
         stream.seek(0)
         try:
             if head.startswith(b"PAR1"):
-                yield from _parquet_batches(stream, wanted)
+                yield from _parquet_batches(stream, wanted, file.slice)
             elif head.startswith(b"ARROW1"):
                 reader = pa.ipc.open_file(stream)
                 for index in range(reader.num_record_batches):
                     yield reader.get_batch(index), (index + 1) / reader.num_record_batches
             else:
                 for batch in pa.ipc.open_stream(stream):
-                    yield batch, stream.tell() / max(file.size, 1)
+                    yield batch, stream.tell() / max(file.bytes_to_read, 1)
         except LehrError:  # An Outage is an OSError too.
             raise
         except (pa.ArrowException, OSError) as error:
@@ -182,6 +183,9 @@ def arrow_batches(file: File, wanted: Sequence[str] = ()) -> Iterator[tuple[Any,
 @contextmanager
 def _seekable_bytes(file: File) -> Iterator[BinaryIO]:
     """Open a file's bytes. These formats need to seek, so a compressed file is unpacked into a temporary one."""
+    if file.slice and file.slice.content:
+        yield io.BytesIO(file.slice.content)
+        return
     with file.open() as stream:
         if stream.read(4) in _ARROW_SIGNATURES:
             stream.seek(0)
@@ -193,18 +197,20 @@ def _seekable_bytes(file: File) -> Iterator[BinaryIO]:
         yield copy
 
 
-def _parquet_batches(stream: BinaryIO, wanted: Sequence[str]) -> Iterator[tuple[Any, float]]:
+def _parquet_batches(stream: BinaryIO, wanted: Sequence[str], part: Slice | None) -> Iterator[tuple[Any, float]]:
     import pyarrow.parquet as pq
 
     parquet = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
     columns = _columns_to_read(parquet.schema_arrow.names, wanted)
-    metadata = parquet.metadata
-    total_bytes = sum(metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups))
-    rows_that_fit = _BATCH_BYTES * metadata.num_rows // max(total_bytes, 1)
+    numbers = range(part.start, part.stop) if part else range(parquet.num_row_groups)
+    groups = [parquet.metadata.row_group(number) for number in numbers]
+    rows = sum(group.num_rows for group in groups)
+    rows_that_fit = _BATCH_BYTES * rows // max(sum(group.total_byte_size for group in groups), 1)
+    batch_rows = max(1, min(_MAX_BATCH_ROWS, rows_that_fit))
     rows_read = 0
-    for batch in parquet.iter_batches(max(1, min(_MAX_BATCH_ROWS, rows_that_fit)), columns=columns, use_threads=False):
+    for batch in parquet.iter_batches(batch_rows, list(numbers), columns, use_threads=False):
         rows_read += len(batch)
-        yield batch, rows_read / metadata.num_rows
+        yield batch, rows_read / rows
 
 
 def _columns_to_read(names: list[str], wanted: Sequence[str]) -> list[str] | None:

@@ -43,7 +43,7 @@ class BadRow(LehrError):
 
 
 class NotText(LehrError):
-    """A binary file, where text was expected. Among other files, it is counted under its reason and left out."""
+    """A file that gives no text, such as a binary one. Among others, it is counted under its reason and left out."""
 
     def __init__(self, message: str, reason: str = "binary file") -> None:
         super().__init__(message)
@@ -65,9 +65,20 @@ _DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], Any]] = {
 }
 
 
+def is_compressed(file: File) -> bool:
+    """Tell whether a file starts as a compressed one does."""
+    with file.open(seekable=False) as stream:
+        head = stream.read(16)
+    return any(re.match(signature, head) for signature in _DECOMPRESSORS)
+
+
 @contextmanager
 def unpacked(file: File) -> Iterator[tuple[Any, BinaryIO]]:
     """Open a file's bytes, decompressed. Also gives the stored bytes under them, whose position shows the progress."""
+    if file.slice:
+        content = io.BytesIO(file.slice.content or _range_of(file, file.slice.start, file.slice.size))
+        yield io.BufferedReader(content), content
+        return
     with file.open(seekable=False) as stored:
         try:
             stream: Any = io.BufferedReader(stored, _BUFFER_BYTES)  # type: ignore[type-var]
@@ -86,6 +97,12 @@ def unpacked(file: File) -> Iterator[tuple[Any, BinaryIO]]:
             raise LehrError(f"{file} is cut short or damaged: {error}. Fetch or copy it again.") from None
 
 
+def _range_of(file: File, start: int, size: int) -> bytes:
+    with file.open() as stream:
+        stream.seek(start)
+        return stream.read(size)
+
+
 @contextmanager
 def decoded(file: File, encoding: str) -> Iterator[tuple[TextIO, BinaryIO]]:
     """Do what `unpacked` does for text, with every kind of line end as \\n. A byte-order mark overrides `encoding`."""
@@ -94,14 +111,14 @@ def decoded(file: File, encoding: str) -> Iterator[tuple[TextIO, BinaryIO]]:
         detected = json.detect_encoding(head)
         if detected in ("utf-8-sig", "utf-16", "utf-32"):  # It gives these three only for a byte-order mark.
             encoding = detected
-        if not encoding.startswith(("utf-16", "utf-32")):  # Text in these is full of NUL bytes.
+        if not (file.slice or encoding.startswith(("utf-16", "utf-32"))):  # Text in these is full of NUL bytes.
             _refuse_binary(file, head, detected)
         try:
             yield io.TextIOWrapper(stream, encoding, newline=None), stored
         except UnicodeError:
             encoding = encoding.removesuffix("-sig")
             remedy = "Save it as UTF-8, or set `encoding`, as in `encoding: cp1252`."
-            message = f"{_first_bad_byte(file, encoding)}: this is not {encoding}. {remedy}"
+            message = f"{_first_bad_byte(file._replace(slice=None), encoding)}: this is not {encoding}. {remedy}"
             raise BadRow(message, "undecodable file") from None
 
 
@@ -143,7 +160,7 @@ def bounded_lines(text: TextIO, file: File) -> Iterator[str]:
     while line := text.readline(MAX_RECORD + 1):
         number += 1
         if len(line) > MAX_RECORD:
-            raise too_large(f"{file}, line {number}")
+            raise too_large(f"{file}, line {number + (file.slice.rows_before if file.slice else 0)}")
         yield line
 
 

@@ -3,17 +3,21 @@
 import json
 import unicodedata
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from lehr.console import Progress
+from lehr.data.corpus.leaks import batched
 from lehr.data.corpus.parts import Part
-from lehr.data.pieces import Piece, Pieces, granted_cores, in_parallel, one_ahead
+from lehr.data.io.text_stream import take
+from lehr.data.pieces import Piece, Pieces
 from lehr.data.tokens.shards import dtype_for, write_listing, write_tokens
 from lehr.data.tokens.tokenizer import SPLIT_PATTERN, Tokenizer, byte_letters, byte_level
 from lehr.disk import file_digest, link
@@ -22,6 +26,13 @@ from lehr.disk import file_digest, link
 _UNSEEN, _OTHER, _SPACE, _TOO_NEW = range(4)
 _CODE_POINTS = 0x110000
 _LONGEST_RUN = 10_000  # Characters of one kind in a row. Much longer runs are left to the tokenizers library.
+_CHARACTERS_AT_ONCE = 8 << 20
+_WORDS_AT_ONCE = 4096
+_SEPARATOR = "\uffff"  # Unicode reserves it for such uses.
+# By a character's last byte in UTF-8. No white space lies beyond U+3000.
+_MAY_END_WHITE_SPACE = np.isin(
+    np.arange(256), [chr(code).encode()[-1] for code in range(0x3001) if chr(code).isspace()]
+)
 _GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
@@ -38,45 +49,50 @@ def write_shards(
     return facts | {"bytes": sum(part.bytes for part in parts)}
 
 
-def tokenise(parts: Sequence[Part], tokenizer: Tokenizer, pieces: Pieces, label: str) -> list[Piece]:
-    """Return a cached piece for each part, with its tokens and the offsets at which its documents start."""
+def tokenise(parts: Sequence[Part], tokenizer: Tokenizer, pieces: Pieces, label: str) -> Iterator[Piece]:
+    """Yield a cached piece for each part, with its tokens and the offsets at which its documents start."""
     encoder = BulkEncoder(tokenizer)
     tokenizer_identity = [file_digest(tokenizer.folder / "tokenizer.json"), tokenizer.boundary]
-    progress = Progress(label, sum(part.bytes for part in parts))
+    progress = Progress(label, sum(part.bytes for part in pieces.mine("tokenise", parts)))
+    sizes_done = []
 
     def piece_for(part: Part) -> Piece:
-        key = ["shard", tokenizer_identity, part.digest]
-        return pieces.get(key, lambda folder: _tokenise_part(part, encoder, encoding_pool, folder))
+        piece = pieces.get(["shard", tokenizer_identity, part.digest], partial(_tokenise_part, part, encoder))
+        sizes_done.append(part.bytes)
+        progress.update(sum(sizes_done))
+        return piece
 
-    tokenised = []
-    bytes_done = 0
-    # The parts' own threads only read and write. They share this pool, so encoding keeps to the granted cores.
-    with ThreadPoolExecutor(granted_cores()) as encoding_pool:
-        for part, piece in zip(parts, in_parallel(piece_for, parts), strict=True):
-            tokenised.append(piece)
-            bytes_done += part.bytes
-            progress.update(bytes_done)
-    return tokenised
+    return pieces.spread("tokenise", piece_for, parts)
 
 
-def _tokenise_part(part: Part, encoder: "BulkEncoder", pool: Executor, folder: Path) -> dict[str, Any]:
+def _tokenise_part(part: Part, encoder: "BulkEncoder", folder: Path) -> dict[str, Any]:
     """Write a part's tokens.npy and starts.npy, and return its count of tokens."""
     dtype = dtype_for(encoder.tokenizer.size)
     document_lengths = [np.zeros(1, np.int64)]  # After a 0, their running sum gives the documents' starts.
 
     def chunks() -> Iterator[NDArray[np.integer]]:
-        for documents in one_ahead(pool, encoder.encode, part.batches()):
-            lengths = np.array([len(ids) + 1 for ids in documents], np.int64)
-            document_lengths.append(lengths)
-            tokens = np.full(lengths.sum(), encoder.tokenizer.boundary, dtype)
-            for ids, end in zip(documents, np.cumsum(lengths).tolist(), strict=True):
-                tokens[end - len(ids) : end] = ids  # One boundary token stays before each document.
-            yield tokens
+        batches = part.batches()
+        while group := take(batches, _CHARACTERS_AT_ONCE, lambda texts: sum(map(len, texts))):
+            ids, lengths = encoder.encode([text for texts in group for text in texts])
+            document_lengths.append(lengths + 1)
+            yield np.insert(ids, np.cumsum(lengths) - lengths, encoder.tokenizer.boundary).astype(dtype)
 
     count = write_tokens(chunks(), dtype, folder / "tokens.npy")
     starts = np.cumsum(np.concatenate(document_lengths))[:-1]
     np.save(folder / "starts.npy", starts.astype("<u4"))
     return {"tokens": count}
+
+
+class Encoded(NamedTuple):
+    """The ids of some texts, one text after another."""
+
+    ids: NDArray[np.uint32]
+    lengths: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, by_text: Sequence[Sequence[int]]) -> "Encoded":
+        """Join a list of ids for each text."""
+        return cls(np.fromiter(chain.from_iterable(by_text), np.uint32), np.fromiter(map(len, by_text), np.int64))
 
 
 class BulkEncoder:
@@ -88,12 +104,33 @@ class BulkEncoder:
         """The same vocabulary in tiktoken, or None if tiktoken might give other ids."""
         self._kind_by_code_point = np.zeros(_CODE_POINTS, np.uint8)
 
-    def encode(self, texts: Sequence[str]) -> Sequence[NDArray[np.uint32] | list[int]]:
-        """Return the ids of each text."""
-        if self.fast is not None and self._suits_tiktoken(texts):
+    def encode(self, texts: Sequence[str]) -> Encoded:
+        """Return the ids of the texts. Most words recur, so each distinct one is encoded once."""
+        if self.fast is None:  # Its tokens may span words. The library takes much memory for each character.
+            encoded = [Encoded.of(self.tokenizer.encode_all(batch)) for batch in batched(texts)]
+            return Encoded(*map(np.concatenate, zip(*encoded, strict=True)))
+        words, first_words = _words(texts)
+        table = words.dictionary_encode()
+        starts = range(0, len(table.dictionary), _WORDS_AT_ONCE)
+        encoded = [self._encode_words(table.dictionary.slice(start, _WORDS_AT_ONCE).to_pylist()) for start in starts]
+        ids, lengths = map(np.concatenate, zip(*encoded, Encoded.of([]), strict=True))
+
+        entries = np.frombuffer(table.indices.buffers()[1], np.int32, len(words))
+        counts = lengths.astype(np.int32)[entries]
+        ends = np.cumsum(counts, dtype=np.int32)
+        # Each id of the result lies as far from its word's end as it does among the ids of the distinct words.
+        places = np.repeat(np.cumsum(lengths, dtype=np.int32)[entries] - ends, counts)
+        places += np.arange(len(places), dtype=np.int32)
+        return Encoded(ids[places], np.diff(np.append(0, ends)[first_words]))
+
+    def _encode_words(self, words: list[str]) -> Encoded:
+        joined = _SEPARATOR.join([*words, ""])
+        if joined.count(_SEPARATOR) == len(words) and self._suits_tiktoken(words):
             with suppress(ValueError):  # tiktoken's regular expressions have limits of their own.
-                return [self.fast.encode_to_numpy(text, disallowed_special=()) for text in texts]
-        return self.tokenizer.encode_all(texts)
+                ids = self.fast.encode_to_numpy(joined, allowed_special="all")
+                is_separator = ids == self.tokenizer.size
+                return Encoded(ids[~is_separator], np.diff(np.flatnonzero(is_separator), prepend=-1) - 1)
+        return Encoded.of(self.tokenizer.encode_all(words))
 
     def _suits_tiktoken(self, texts: Sequence[str]) -> bool:
         """Whether there is no endless word or gap, and no character that the two libraries might class differently."""
@@ -115,6 +152,23 @@ class BulkEncoder:
         for code_point in np.unique(code_points[kinds == _UNSEEN]).tolist():
             self._kind_by_code_point[code_point] = _kind(chr(code_point))
         return self._kind_by_code_point.take(code_points)
+
+
+def _words(texts: Sequence[str]) -> tuple[pa.Array, NDArray[np.int64]]:
+    """Cut texts before each space that follows no white space. Both split patterns start a token there.
+
+    Also return the number of each text's first word, and after those the number of words.
+    """
+    encoded = [text.encode() for text in texts]
+    text_starts = np.cumsum([0, *map(len, encoded)])
+    data = np.frombuffer(b"".join(encoded), np.uint8)
+    starts_word = np.append(data == ord(" "), True)
+    spaces = np.flatnonzero(starts_word[1:-1])
+    starts_word[spaces[_MAY_END_WHITE_SPACE[data[spaces]]] + 1] = False
+    starts_word[text_starts] = True
+    offsets = np.flatnonzero(starts_word).astype(np.int32)
+    words = pa.StringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(data))
+    return words, np.searchsorted(offsets, text_starts)
 
 
 def _kind(character: str) -> int:
@@ -163,7 +217,9 @@ def _as_tiktoken(tokenizer: Tokenizer) -> Any:
     for token in (*letters, *merged_tokens):
         token_bytes = bytes(byte_of_letter[letter] for letter in token)
         ranks[token_bytes] = vocabulary[token]
-    return tiktoken.Encoding("lehr", pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
+    return tiktoken.Encoding(
+        "lehr", pat_str=pattern, mergeable_ranks=ranks, special_tokens={_SEPARATOR: tokenizer.size}
+    )
 
 
 def _split_pattern(pre_tokenizer: dict[str, Any]) -> str | None:

@@ -1,6 +1,7 @@
 """The stages that prepare data."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from lehr.data.io.files import is_remote, list_files, local_path, without
@@ -15,7 +16,7 @@ from lehr.pipeline.store.sources_lock import Pin, pin_files
 
 _HELD_OUT = "validation"  # The folder of an artefact that holds the validation set.
 _GUESSED_VOCAB_SIZE = 4096  # For estimates, while a remote tokenizer is not pinned.
-_MOST_SHARD_JOBS = 1000
+_MOST_JOBS = 1000
 
 
 def add_sources(plan: Plan) -> None:
@@ -43,6 +44,7 @@ def _add_source(plan: Plan, name: str, source: Source) -> None:
     estimate = {"bytes": min(pin["bytes"], source.max_bytes or math.inf)}
     if source.kind == "text":
         estimate["text_bytes"] = min(_text_bytes(plan, f"{key}.path", source, pin), source.max_bytes or math.inf)
+        estimate["jobs"] = min(_MOST_JOBS, math.ceil(estimate["bytes"] / source.job_bytes))
     plan.add(Spec.new(f"sources/{name}", "source", settings, files=files, estimate=estimate))
 
 
@@ -111,7 +113,8 @@ def add_tokenizers(plan: Plan) -> None:
             plan.vocab_sizes[name] = pin.get("vocab_size")
         else:
             plan.vocab_sizes[name] = tokenizer.asked_size()
-        plan.add(Spec.new(stage, "tokenizer", own_settings(tokenizer.full()), {"gate": gate}, files))
+        sample = {"text_bytes": min(work_on(plan, tokenizer.train_on)["text_bytes"], tokenizer.sample_bytes)}
+        plan.add(Spec.new(stage, "tokenizer", own_settings(tokenizer.full()), {"gate": gate}, files, estimate=sample))
         _add_audit(plan, name, tokenizer, text_sources)
 
 
@@ -203,7 +206,12 @@ def add_mixture(plan: Plan, model: str, tokenizer: str, sources: list[str]) -> N
     divided = [name for name in overlap_modes if entries[name].adjust_split and entries[name].validation]
     if divided and len(overlap_modes) > 1:
         settings["divided"] = divided  # These may hold out passages, which no hash of a document finds.
-    return plan.add(Spec.new(f"gates/models/{model}", "gate", settings, needs, files, rule="mixture_gate"))
+    has_small = any(work_on(plan, [name])["jobs"] == 0 for name in settings.get("divided", ()))
+    searched = [name for name, mode in overlap_modes.items() if mode == "drop" or (has_small and mode != "ignore")]
+    work = work_on(plan, searched)
+    return plan.add(
+        Spec.new(f"gates/models/{model}", "gate", settings, needs, files, rule="mixture_gate", estimate=work)
+    )
 
 
 def _evaluation_files(plan: Plan) -> dict[str, dict[str, Any]]:
@@ -234,9 +242,14 @@ def _add_shards(plan: Plan, tokenizer: str, name: str) -> Need:
     needs = {"tokenizer": _tokenizer_need(tokenizer), "source": Need(f"sources/{name}")}
     if source.kind == "tokens":
         return plan.add(Spec.new(stage, "shards", {"ready": True}, needs))
-    source_bytes = plan.specs[f"sources/{name}"].estimate["bytes"]
-    jobs = min(_MOST_SHARD_JOBS, math.ceil(source_bytes / source.job_bytes))
-    return plan.add(Spec.new(stage, "shards", needs=needs, estimate={"jobs": jobs}))
+    return plan.add(Spec.new(stage, "shards", needs=needs, estimate=work_on(plan, [name])))
+
+
+def work_on(plan: Plan, sources: Iterable[str]) -> dict[str, float]:
+    """Return the estimate of a stage that goes through the text of some sources. Small ones add no job."""
+    estimates = [plan.specs[f"sources/{name}"].estimate for name in sources]
+    jobs = sum(each["jobs"] for each in estimates if each.get("jobs", 0) > 1)
+    return {"text_bytes": sum(each.get("text_bytes", 0) for each in estimates), "jobs": min(_MOST_JOBS, jobs)}
 
 
 def add_unused_shards(plan: Plan) -> None:

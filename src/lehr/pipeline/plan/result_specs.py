@@ -111,7 +111,13 @@ def _add_evaluation(plan: Plan, model: str, runtime: Runtime, pins_by_eval: dict
         files |= pins_by_eval[name]
 
     workload = workloads.of(info, "score", length=context)
-    spec = Spec.new(f"evals/{model}", "evaluate", settings, needs, files, runtime=runtime, workload=workload)
+    lineage = settings["trained_on"]
+    search = data_specs.work_on(
+        plan, (name for name in lineage["sources"] if f"sources/{name}" not in lineage["unchecked"])
+    )
+    spec = Spec.new(
+        f"evals/{model}", "evaluate", settings, needs, files, runtime=runtime, estimate=search, workload=workload
+    )
     workloads.add_evaluation(plan, spec, len(media_sources))
 
 

@@ -59,6 +59,9 @@ class _Job:
 
 def run(context: Context) -> dict[str, Any]:
     """Write scores.json and items.safetensors. A score that an earlier result of this stage has is taken from it."""
+    if context.share:
+        TrainingData(context).seen(list(_item_sets(context)))
+        return {}
     # Scores are compared to a thousandth of a bit, and bf16's rounding would show in them. TF32's is 8 times finer.
     allow_tf32(context.ranks.device, context.runtime.precision)
     evaluation = _Evaluation(context)
@@ -88,6 +91,25 @@ def run(context: Context) -> dict[str, Any]:
     return {}
 
 
+def _item_sets(context: Context) -> Iterator[list[Any]]:
+    """Yield the texts or the questions of each score, for the jobs that search the training text ahead of the stage."""
+    yield from (data.items for source in context.settings["sources"] if (data := _validation_data(context, source)))
+    for name, values in context.settings["evals"].items():
+        entry = Eval.model_validate(values)
+        languages = [*entry.languages, *([] if entry.task in ("lm_eval", "parallel") else [None])]
+        yield from (_read_items(context, name, entry, language)[0] for language in languages)
+
+
+def _validation_data(context: Context, source: str) -> _Data | None:
+    texts, sampled = sample_of(validation_texts(context, source), context.settings["validation_bytes"])
+    return _Data(texts, {"task": "validation", "sampled": sampled}, Eval(path=source)) if texts else None
+
+
+def _read_items(context: Context, name: str, entry: Eval, language: str | None) -> tuple[list[Any], EvalSet]:
+    eval_set = EvalSet(name, entry, lambda key: files(context, f"evals.{name}.{key}", entry.paths()[key]))
+    return eval_set.questions() if entry.task in QUESTION_TASKS else eval_set.texts(language), eval_set
+
+
 class _Evaluation:
     """The scores and samples of one model."""
 
@@ -111,7 +133,7 @@ class _Evaluation:
         context = self.context
         for source in self.settings["sources"]:
             decided_by = [context.digest(f"source:{source}"), self.settings["validation_bytes"]]
-            yield source, _Job(decided_by, read=partial(self._validation_data, source))
+            yield source, _Job(decided_by, read=partial(_validation_data, context, source))
         for source, media in self.media.items():
             yield source, _Job(context.digest(f"clips:{source}"), compute=partial(media.score, context.ranks))
         for name, values in self.settings["evals"].items():
@@ -146,16 +168,11 @@ class _Evaluation:
         for task in entry.tasks:
             yield f"{name}.{task}", _Job([settings, pins, task], compute=partial(score, task))
 
-    def _validation_data(self, source: str) -> _Data | None:
-        texts, sampled = sample_of(validation_texts(self.context, source), self.settings["validation_bytes"])
-        return _Data(texts, {"task": "validation", "sampled": sampled}, Eval(path=source)) if texts else None
-
     def _eval_data(self, name: str, entry: Eval, language: str | None = None) -> _Data:
         entry, tags = self._as_asked(name, entry)
         if language:
             tags["language"] = language
-        eval_set = EvalSet(name, entry, lambda key: files(self.context, f"evals.{name}.{key}", entry.paths()[key]))
-        items: list[Any] = eval_set.questions() if entry.task in QUESTION_TASKS else eval_set.texts(language)
+        items, eval_set = _read_items(self.context, name, entry, language)
         if empty := eval_set.empty_prompts:
             warn(f"evals.{name}: {len(empty):,} of the prompts are empty, and are scored so. The first is {empty[0]}.")
             tags["empty_prompts"] = len(empty)

@@ -11,15 +11,15 @@ from lehr.pipeline.context import Context
 
 def run(context: Context) -> dict[str, Any]:
     """Write each need's stage and content hash, and the documents to skip, if there are any."""
+    facts: dict[str, Any] = {}
+    if context.settings.get("checks"):
+        from lehr.pipeline.stages.shared.contamination import screen
+
+        skipped, facts = screen(context)
+        if skipped:
+            write_json(context.out / "skipped.json", {"format": 1, "sources": skipped}, indent=None)
     # The `text:` needs are there only to find held-out text. Training reads the shards.
     needs = {role: need for role, need in context.spec.needs.items() if not role.startswith("text:")}
     record = {role: {"stage": need.stage, "digest": context.digest(role)} for role, need in needs.items()}
     write_json(context.out / "inputs.json", record)
-    if not context.settings.get("checks"):
-        return {}
-    from lehr.pipeline.stages.shared.contamination import screen
-
-    skipped, facts = screen(context)
-    if skipped:
-        write_json(context.out / "skipped.json", {"format": 1, "sources": skipped}, indent=None)
     return facts

@@ -6,16 +6,13 @@ from lehr.errors import about
 from lehr.pipeline.context import Context
 
 
-def run(context: Context, job: int | None = None, jobs: int = 1) -> dict[str, Any]:
-    """Write the shards, unless no mixture reads them.
-
-    With `job`, which counts from 0, only tokenise that job's share into the cache. See `lehr.pipeline.shard_jobs`.
-    """
+def run(context: Context) -> dict[str, Any]:
+    """Write the shards, unless no mixture reads them."""
     if context.settings.get("unused"):
         return {}
     from lehr.data.corpus.parts import parts
     from lehr.data.tokens.ready_made import adopt_tokens
-    from lehr.data.tokens.tokenise import tokenise, write_shards
+    from lehr.data.tokens.tokenise import write_shards
     from lehr.data.tokens.tokenizer import Tokenizer
     from lehr.pipeline.stages.shared.inputs import pieces
 
@@ -24,7 +21,4 @@ def run(context: Context, job: int | None = None, jobs: int = 1) -> dict[str, An
     if context.settings.get("ready"):  # The source is ready-made tokens.
         with about(f"sources.{context.spec.name}"):
             return adopt_tokens(source, tokenizer, context.out)
-    if job is not None:
-        tokenise(parts(source)[job::jobs], tokenizer, pieces(context), f"{context.spec.id}, job {job + 1} of {jobs}")
-        return {}
     return write_shards(parts(source), tokenizer, pieces(context), context.out, context.spec.id)

@@ -1,7 +1,8 @@
 """Train or fetch a tokenizer."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,13 @@ from lehr.data.io.files import local_path
 from lehr.data.model_files import hub_tokenizer, install_tokenizer, local_tokenizer, tokenizer_on_hub
 from lehr.data.tokens.tokenizer import Tokenizer, save_bytes_tokenizer, train_bpe
 from lehr.errors import about
-from lehr.params.data import TokenizerSettings
+from lehr.params.data import DISTINCT_WORD_BYTES, TokenizerSettings
 from lehr.pipeline.context import Context
 
 _CHUNK_CHARACTERS = 4096  # Text is sampled in chunks, so that one long document cannot fill the sample.
 # BPE's trainer is quadratic in the length of a word, so longer words than this are cut.
 _LONGEST_WORD = 256
+_LETTERS_ALONE = bytes(byte if byte > 127 or chr(byte).isalpha() else ord(" ") for byte in range(256))
 _ENDLESS_WORD = re.compile(rf"(?<!\S)\S{{{_LONGEST_WORD},}}")
 
 
@@ -38,13 +40,38 @@ def run(context: Context) -> dict[str, Any]:
         else:
             folders = {name: context.gated[name].folder for name in settings.train_on}
             weights = settings.train_on if isinstance(settings.train_on, dict) else None
-            texts = sample(folders, weights, settings.sample_bytes)
-            train_bpe(texts, settings.asked_size(), context.out, settings.specials())
+            sampled = partial(sample, folders, weights)
+            train_bpe(
+                sampled(affordable_bytes(sampled, settings.sample_bytes)),
+                settings.asked_size(),
+                context.out,
+                settings.specials(),
+            )
     size = Tokenizer(context.out).size
     if settings.train_on and size < settings.asked_size():
         notice = f"{key}: the text has enough pairs for {size:,} entries, not {settings.asked_size():,}."
         return {"vocab_size": size, "message": f"{notice} Models get the smaller vocabulary."}
     return {"vocab_size": size}
+
+
+def affordable_bytes(sampled: Callable[[int], Iterable[str]], most: int) -> int:
+    """Return how large a sample may be, so that its distinct words fit the trainer's memory."""
+    while most > DISTINCT_WORD_BYTES:
+        words: set[bytes] = set()
+        text_bytes = distinct_bytes = 0
+        for text in sampled(most):
+            data = text.encode()
+            new_words = set(data.translate(_LETTERS_ALONE).split()) - words
+            words |= new_words
+            text_bytes += len(data)
+            distinct_bytes += sum(map(len, new_words))
+            if distinct_bytes > DISTINCT_WORD_BYTES:
+                break
+        else:
+            break
+        # The rest of the sample may be of another kind, so it shrinks by at most half at a time.
+        most = max(DISTINCT_WORD_BYTES, most // 2, int(0.9 * text_bytes))
+    return most
 
 
 def sample(folders: Mapping[str, Path], weights: Mapping[str, float] | None, most: int) -> Iterator[str]:

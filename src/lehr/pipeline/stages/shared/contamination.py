@@ -45,17 +45,22 @@ def screen(context: Context) -> tuple[dict[str, dict[str, list[int]]], dict[str,
         hashes, text_of_ngram = ngrams(texts, length)
         return np.bincount(text_of_ngram[unwanted.has(hashes)], minlength=len(texts)) > 0
 
+    pieces = inputs.pieces(context)
+    found = {}
+    for name, mode in modes.items():
+        source_parts = list(pieces.mine("search", parts(context.need(f"text:{name}").folder)))
+        key = ["overlapping", digest_of(unwanted.hashes), length]
+        overlapping = list(_search(context, key, source_parts, overlaps)) if mode == "drop" else []
+        found[name] = _held_out_by_others(context, name, source_parts), overlapping
+    pieces.end()
+
     skipped: dict[str, dict[str, list[int]]] = {}
     dropped: dict[str, dict[str, int]] = {}
-    for name, mode in modes.items():
-        source_parts = parts(context.need(f"text:{name}").folder)
-        skips = _held_out_by_others(context, name, source_parts)
+    for name, (skips, overlapping) in found.items():
         counts = Counter({"held out by another source": sum(int(skip.sum()) for skip in skips)})
-        if mode == "drop":
-            found = _search(context, ["overlapping", digest_of(unwanted.hashes), length], source_parts, overlaps)
-            for skip, overlapping in zip(skips, found, strict=True):
-                counts["overlaps held-out text"] += int((overlapping & ~skip).sum())
-                skip |= overlapping
+        for skip, overlaps_in_part in zip(skips, overlapping, strict=False):
+            counts["overlaps held-out text"] += int((overlaps_in_part & ~skip).sum())
+            skip |= overlaps_in_part
         if all(skip.all() for skip in skips):
             causes = ", ".join(f"{reason}: {count:,}" for reason, count in (+counts).items())
             raise LehrError(f"{context.spec.name}: no document of sources.{name} is left to train on ({causes}).")
@@ -77,7 +82,7 @@ def _held_out_by_others(context: Context, name: str, source_parts: Sequence[Part
     for other in context.settings.get("divided", ()):
         if other != name and sum(part.bytes for part in parts(context.need(f"text:{other}").folder)) <= IN_MEMORY_BYTES:
             texts += inputs.validation_texts(context, other)
-    if not texts or context.settings["checks"][name] == "ignore":
+    if not texts or not source_parts or context.settings["checks"][name] == "ignore":
         return whole
     originals = Originals(Passages.in_batches(texts, np.arange(len(texts)), COPY_WORDS))
 

@@ -73,7 +73,7 @@ def source_files(context: Context, source: Source, dropped: Counter[str]) -> tup
 
 def pieces(context: Context) -> Pieces:
     """Return the cache in which a stage keeps its work on each file, so that a rerun does only the new files."""
-    return Pieces(context.project.work / "pieces", [context.spec.revision, context.code.hash])
+    return Pieces(context.project.work / "pieces", [context.spec.revision, context.code.hash], context.share)
 
 
 def skipped_documents(gate: Artefact) -> dict[str, dict[str, list[int]]]:

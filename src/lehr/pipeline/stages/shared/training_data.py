@@ -48,7 +48,7 @@ class TrainingData:
         for source, gates in self.lineage["sources"].items():
             self._add_source(source, gates)
         self._fine_tunes: list[tuple[SampleReader, list[File]]] = []
-        for model in self.lineage["fine_tunes"]:
+        for model in () if context.share else self.lineage["fine_tunes"]:
             self._add_fine_tune(context.need(f"tuned:{model}"))
 
     def _add_source(self, source: str, gates: Sequence[str]) -> None:
@@ -60,7 +60,7 @@ class TrainingData:
             for number, part in enumerate(parts(context.need(f"text:{source}").folder)):
                 skipped = sorted(set.intersection(*(set(each.get(str(number), ())) for each in skip_lists)))
                 self._chunks.append(_Chunk([part.digest, skipped], partial(part.batches, skipped)))
-        elif shards := self._local_shards(source):
+        elif not context.share and (shards := self._local_shards(source)):  # Decoding them takes the model's tokenizer.
             tokenizer = Tokenizer(context.need("model").folder)
             for number, shard in enumerate(shards):
                 identity = [context.digest(f"shards:{source}"), number]
@@ -91,12 +91,14 @@ class TrainingData:
         probes = [probe_of(items, self.length) for items in item_sets]
         wanted = HashSet(probe.hashes for probe in probes)
         by_digest = {digest_of(probe.hashes): probe.hashes for probe in probes}
-        chunks = self.context.ranks.share(self._chunks)
+        pieces = inputs.pieces(self.context)
+        chunks = list(pieces.mine("search", self._chunks)) if pieces.share else self.context.ranks.share(self._chunks)
         progress = Progress(f"{self.context.spec.name}: searching its training text", len(chunks))
         is_found = np.zeros(len(wanted.hashes), bool)
         for done, hashes in enumerate(in_parallel(partial(self._search_chunk, wanted, by_digest), chunks), 1):
             is_found[np.searchsorted(wanted.hashes, hashes)] = True
             progress.update(done)
+        pieces.end()
         found_by_rank = self.context.ranks.gather(np.flatnonzero(is_found).tolist())
         in_text = HashSet(wanted.hashes[found] for found in found_by_rank)
 
