@@ -90,8 +90,8 @@ def test_an_error_in_a_slice_names_the_line_of_the_file(tmp_path, pack, row):
 
 
 def test_the_bad_rows_of_all_slices_are_counted_as_the_files(tmp_path):
-    write(tmp_path / "in/a.jsonl", "{\n" + LINES + "{\n")
-    write(tmp_path / "in/b.txt", b"\0" * 5000)
+    write(tmp_path / "in/a.jsonl", LINES + "{\n" + LINES + "{\n")
+    write(tmp_path / "in/b.txt", bytes(range(256)) * 20)
     listing = (Corpus(tmp_path, bad_rows="skip").folder / "dropped.jsonl").read_text().splitlines()
     expected = [{"reason": "invalid JSON", "file": "a.jsonl", "rows": 2}, {"reason": "binary file", "file": "b.txt"}]
     assert list(map(json.loads, listing)) == expected
@@ -119,11 +119,16 @@ def test_jobs_do_a_stages_work_and_it_comes_out_the_same(sandbox, tmp_path, monk
     texts = [*TEXTS, *TEXTS[:30], *(edited(text, 25, 0) for text in TEXTS[30:150])]
     write_jsonl(sandbox.root / "data/notes.jsonl", [{"text": text} for text in texts])
     source = {"job_bytes": 50_000, "near_duplicates": 0.8, "overlap": "drop", "validation": 0.1}
-    alone = sandbox.set(sources={"notes": source}).copy(tmp_path / "alone").build("evals/small")
+    alone = sandbox.set(sources={"notes": source}).copy(tmp_path / "alone")
+    alone.build("evals/small")
 
     built, get = [], Pieces.get
     monkeypatch.setattr(
-        Pieces, "get", lambda self, key, build: get(self, key, lambda folder: built.append(key[0]) or build(folder))
+        Pieces,
+        "get",
+        lambda self, key, build: get(
+            self, key, lambda folder: built.append(key[0] if isinstance(key[0], str) else "") or build(folder)
+        ),
     )
     for stage in ("sources/notes", "shards/bpe/notes", "gates/models/small", "evals/small"):
         with contextlib.chdir(sandbox.root):

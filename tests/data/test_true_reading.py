@@ -204,9 +204,10 @@ def test_the_ranks_of_a_table_stay(tmp_path):
 @pytest.mark.slow
 def test_arabic_ligatures_keep_their_order(tmp_path, tmp_path_factory):
     sentence = "لا يذهب الأولاد إلى الملاعب"
-    write(tmp_path / "a.html", f"<html><head><meta charset=utf-8></head><body><p dir=rtl>{sentence}</p></body></html>")
+    write(tmp_path / "a.md", sentence)
+    run("pandoc", "a.md", "--metadata", "dir=rtl", "--output", "a.docx", folder=tmp_path)
     profile = f"-env:UserInstallation={(tmp_path_factory.getbasetemp() / 'libreoffice').as_uri()}"
-    run("soffice", profile, "--headless", "--convert-to", "pdf", "a.html", folder=tmp_path)
+    run("soffice", profile, "--headless", "--convert-to", "pdf", "a.docx", folder=tmp_path)
     assert text_of(tmp_path / "a.pdf") == sentence
 
 
