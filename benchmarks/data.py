@@ -43,8 +43,8 @@ from datatrove.pipeline.readers import JsonlReader
 from datatrove.pipeline.tokens import DocumentTokenizer
 
 data, tokenizer, output, workers, batch = sys.argv[1:]
-tokenise = DocumentTokenizer(output, tokenizer, eos_token="<|endoftext|>", shuffle_documents=False, batch_size=int(batch))
-steps = [JsonlReader(data), tokenise]
+options = {"eos_token": "<|endoftext|>", "shuffle_documents": False, "batch_size": int(batch)}
+steps = [JsonlReader(data), DocumentTokenizer(output, tokenizer, **options)]
 LocalPipelineExecutor(steps, tasks=int(workers), logging_dir=output + "/logs", start_method="fork").run()
 """
 

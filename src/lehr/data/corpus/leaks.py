@@ -34,7 +34,6 @@ _LONGEST_INSERTION = 8
 _FEWEST_WORDS = 3
 _MOST_WORDS = 10_000_000
 """How much of the originals is kept: about the 64 MB from which a validation set is sampled for scoring."""
-_ORIGINAL = np.dtype([("hash", "<u8"), ("start", "<i4"), ("document", "<i4"), ("document_words", "<i4")])
 _SHINGLE_WORDS = 5
 _SHINGLES_AT_ONCE = 8192  # datasketch makes an array of shingles by permutations.
 
@@ -69,11 +68,14 @@ def _code_points(text: str) -> NDArray[np.uint32]:
     return np.frombuffer(text.encode("utf-32-le", "replace"), "<u4")
 
 
-def _run_hashes(values: NDArray[np.unsignedinteger], starts: Indices) -> tuple[Hashes, Indices]:
-    """Cut some values into runs at `starts`, and return each run's hash and its length."""
-    lengths = np.diff(starts, append=len(values))
-    places_in_run = np.arange(len(values)) - np.repeat(starts, lengths)
-    return np.add.reduceat(values * _FACTORS[places_in_run & 127], starts), lengths
+def _run_hashes(values: NDArray[np.unsignedinteger], starts: Indices) -> Hashes:
+    """Cut some values into runs at `starts`, and return each run's hash."""
+    # Only the last bits of a place in a run count, and bytes are quicker to work on than indices.
+    places = np.resize(np.arange(256, dtype=np.uint8), len(values))
+    places -= np.repeat(np.r_[0, starts].astype(np.uint8), np.diff(starts, prepend=0, append=len(values)))
+    terms = _FACTORS.take(places & 127)
+    terms *= values
+    return np.add.reduceat(terms, starts)
 
 
 class Words:
@@ -87,14 +89,13 @@ class Words:
         lowered = [text.lower() for text in texts]
         self._code_points = _code_points("\n".join(["", *lowered]))
         kinds = _kind_by_code_point(fine).take(self._code_points, mode="clip")
-        in_words = np.flatnonzero(kinds != _GAP)  # Indices into the code points.
-        starts_word = (kinds[in_words] == _WORD) | (kinds[in_words - 1] != _LETTER)
-        word_starts = np.flatnonzero(starts_word)  # Indices into `in_words`.
-        self._offsets = in_words[word_starts]
+        starts_word = (kinds[1:] == _WORD) | ((kinds[1:] == _LETTER) & (kinds[:-1] != _LETTER))
+        self._offsets = 1 + np.flatnonzero(starts_word)
 
-        self.hashes = scrambled(_run_hashes(self._code_points[in_words], word_starts)[0])
-        text_ends = np.cumsum([len(text) + 1 for text in lowered])
-        self.texts: Indices = np.searchsorted(text_ends, self._offsets, side="right")
+        # The gap after a word is zeroed, and so adds nothing to its hash.
+        self.hashes = scrambled(_run_hashes(self._code_points * (kinds != _GAP), self._offsets))
+        words_so_far = np.searchsorted(self._offsets, np.cumsum([len(text) + 1 for text in lowered]))
+        self.texts: Indices = np.repeat(np.arange(len(texts)), np.diff(words_so_far, prepend=0))
         """For each word, the index of its text."""
 
     def ngrams(self, length: int, owners: Indices) -> tuple[Hashes, Indices]:
@@ -109,9 +110,10 @@ class Words:
     def short_runs(self, length: int, owners: Indices) -> tuple[Hashes, Indices, Indices]:
         """Return the hash, the first word and the count of words of each owner that is too short for an n-gram."""
         starts = np.flatnonzero(np.diff(owners, prepend=-1))
-        hashes, lengths = _run_hashes(self.hashes, starts)
+        lengths = np.diff(starts, append=len(owners))
         is_short = lengths < length
-        return hashes[is_short], starts[is_short], lengths[is_short]
+        starts, lengths, words = starts[is_short], lengths[is_short], self.hashes[np.repeat(is_short, lengths)]
+        return _run_hashes(words, np.cumsum(lengths) - lengths), starts, lengths
 
     def fingerprints(self, length: int) -> Hashes:
         """Return the hashes of all n-grams, and of the texts, lines and questions that are too short for one.
@@ -165,17 +167,19 @@ class HashSet:
 
     def __init__(self, arrays: Iterable[Hashes]) -> None:
         self.hashes = distinct(arrays)
-        # A Bloom filter with one hash. It turns away nearly every value with a look-up in place of a search.
-        self._bits = min(_FILTER_BITS, len(self.hashes).bit_length() + 5)
-        self._filter = np.zeros(1 << self._bits, bool)
-        self._filter[self._slots(self.hashes)] = True
+        # A blocked Bloom filter: a hash sets two bits of one byte. It spares nearly every other value a search.
+        self._bits = min(_FILTER_BITS, len(self.hashes).bit_length() + 3)
+        self._filter = np.zeros(1 << self._bits, np.uint8)
+        np.bitwise_or.at(self._filter, *self._marks(self.hashes))
 
-    def _slots(self, values: Hashes) -> Indices:
-        return (values >> np.uint64(64 - self._bits)).view(np.int64)
+    def _marks(self, values: Hashes) -> tuple[Indices, NDArray[np.uint8]]:
+        low_bytes, one = values.astype(np.uint8), np.uint8(1)
+        return (values >> np.uint64(64 - self._bits)).view(np.int64), one << (low_bytes & 7) | one << (low_bytes >> 5)
 
     def has(self, values: Hashes) -> Mask:
         """Return which of the values are in the set."""
-        found = self._filter[self._slots(values)]
+        slots, marks = self._marks(values)
+        found = self._filter.take(slots) & marks == marks
         found[found] = among(values[found], self.hashes)
         return found
 
@@ -272,27 +276,43 @@ class Originals(HashSet):
     """
 
     def __init__(self, batches: Iterable[Passages]) -> None:
-        tables = [np.empty(0, _ORIGINAL)]
-        words = documents = 0
-        for batch in batches:
-            table = np.empty(len(batch.hashes), _ORIGINAL)
-            document_numbers = np.unique(batch.documents, return_inverse=True)[1]
-            table["hash"], table["document_words"] = batch.hashes, batch.document_words
-            table["start"], table["document"] = words + batch.starts, documents + document_numbers
-            tables.append(table[batch.document_words >= _FEWEST_WORDS])
-            words += int(batch.stops.max(initial=0))
-            documents += int(document_numbers.max(initial=-1)) + 1
-            if words > _MOST_WORDS:
-                break
-        table = np.concatenate(tables)
-        del tables
-        table = table[np.argsort(table["hash"], kind="stable")]
-        is_first = np.diff(table["hash"], prepend=~table["hash"][:1]) != 0
-        is_new_document = is_first | (np.diff(table["document"], prepend=-1) != 0)
-        documents_with_it = np.bincount(np.cumsum(is_first) - 1, is_new_document)
-        table = table[is_first][documents_with_it <= max(4, documents / 4)]
-        super().__init__([table["hash"]])
-        self.starts, self.document_words = table["start"], table["document_words"]
+        hashes, (starts, documents, document_words), document_count = _joined(batches)
+        order = np.argsort(hashes)
+        hashes.sort()
+        is_first = np.ones(len(hashes), bool)
+        is_first[1:] = hashes[1:] != hashes[:-1]
+        is_kept = is_first.copy()
+
+        # Few n-grams recur, so only those are put in the order of the text, and have their documents counted.
+        recurring = np.flatnonzero(~(is_first & np.roll(is_first, -1)))
+        order[recurring] = order[recurring][np.lexsort((order[recurring], hashes[recurring]))]
+        firsts = is_first[recurring]
+        is_new_document = firsts | (np.diff(documents[order[recurring]], prepend=-1) != 0)
+        documents_with_it = np.bincount(np.cumsum(firsts) - 1, is_new_document)
+        is_kept[recurring[firsts]] = documents_with_it <= max(4, document_count / 4)
+        order, hashes = order[is_kept], hashes[is_kept]
+        self.starts, self.document_words = starts[order], document_words[order]
+        del order, starts, documents, document_words
+        super().__init__([hashes])
+
+
+def _joined(batches: Iterable[Passages]) -> tuple[Hashes, NDArray[np.int32], int]:
+    """Return the first hashes, rows with their starts, documents and documents' words, and the count of documents."""
+    # Room that is never written to takes no memory, while a list of arrays takes twice its size when it is joined.
+    hashes, table = np.empty(_MOST_WORDS, np.uint64), np.empty((3, _MOST_WORDS), np.int32)
+    size = words = documents = 0
+    for batch in batches:
+        numbers = np.unique(batch.documents, return_inverse=True)[1]
+        kept = np.flatnonzero(batch.document_words >= _FEWEST_WORDS)[: _MOST_WORDS - size]
+        places = slice(size, size + len(kept))
+        hashes[places] = batch.hashes[kept]
+        table[:, places] = words + batch.starts[kept], documents + numbers[kept], batch.document_words[kept]
+        size += len(kept)
+        words += int(batch.stops.max(initial=0))
+        documents += int(numbers.max(initial=-1)) + 1
+        if size == _MOST_WORDS:
+            break
+    return hashes[:size], table[:, :size], documents
 
 
 def band_hashes(texts: Sequence[str], text_hashes: Hashes, similarity: float) -> Hashes:
