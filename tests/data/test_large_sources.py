@@ -91,9 +91,9 @@ def test_an_error_in_a_slice_names_the_line_of_the_file(tmp_path, pack, row):
 
 def test_the_bad_rows_of_all_slices_are_counted_as_the_files(tmp_path):
     write(tmp_path / "in/a.jsonl", LINES + "{\n" + LINES + "{\n")
-    write(tmp_path / "in/b.txt", bytes(range(256)) * 20)
+    write(tmp_path / "in/b.bin", bytes(range(256)) * 20)
     listing = (Corpus(tmp_path, bad_rows="skip").folder / "dropped.jsonl").read_text().splitlines()
-    expected = [{"reason": "invalid JSON", "file": "a.jsonl", "rows": 2}, {"reason": "binary file", "file": "b.txt"}]
+    expected = [{"reason": "invalid JSON", "file": "a.jsonl", "rows": 2}, {"reason": "binary file", "file": "b.bin"}]
     assert list(map(json.loads, listing)) == expected
 
 

@@ -102,7 +102,8 @@ def test_every_rank_makes_as_many_passes_even_with_nothing_to_score(scorer):
     assert counts == [counts[0]] * 3
 
 
-def test_multiple_choice_matches_a_naive_count(scorer):
+def test_multiple_choice_matches_a_naive_count(scorer, monkeypatch):
+    monkeypatch.setattr("lehr.evaluate.tasks._ENCODED_AT_ONCE", 7)
     words = np.random.default_rng(0).choice(["fox", "heron by", "otter in the barn", "xq"], (30, 3))
     questions = [Question(f"The {a}", "", (str(b), f"{c} too"), int(len(a) % 2)) for a, b, c in words]
     plain, normalised = [], []

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from lehr.commands import cleanup
-from lehr.commands.cleanup import collect_garbage, discard
+from lehr.commands.cleanup import collect_garbage, discard, free_checkpoints
 from lehr.disk import files_under, write_text
 from lehr.errors import LehrError
 from lehr.pipeline.engines import plan_for_dvc
@@ -57,6 +57,42 @@ def test_without_a_terminal_gc_frees_all_but_trained_models_and_says_how(with_re
     assert not (sandbox.results / "evals/gone").exists()
     sandbox.lehr("gc", "--yes")
     assert stored_models(sandbox) == ["models/small"]
+
+
+def steps_with(sandbox, model, file):
+    return sorted(int(path.parent.name.split("-")[1]) for path in sandbox.results.glob(f"models/{model}/*/*/{file}"))
+
+
+def test_gc_frees_the_checkpoints_that_nothing_reads_and_trains_nothing_again(sandbox):
+    sandbox.set(
+        runs={"small": {"branch_points": [1280]}, "other": {"seed": 1, "snapshot_every": 2560}},
+        cooldowns={"cool": {"from": "small", "at": 1280, "tokens": 512}},
+        phases={"more": {"from": "other", "tokens": 512}},
+        exports={"out": {"from": "cool"}, "half": {"from": "other", "at": "step-20"}},
+    ).build("report")
+    weights = sandbox.weights()
+    assert "lehr gc --checkpoints" in sandbox.lehr("gc")
+
+    def stored_bytes():
+        files = [file for folder in (".work", "results") for file in (sandbox.root / folder).rglob("*.safetensors")]
+        return sum({file.stat().st_ino: file.stat().st_size for file in files}.values())
+
+    before, foreseen = stored_bytes(), free_checkpoints(sandbox.project, dry_run=True)
+    assert stored_bytes() == before
+    assert free_checkpoints(sandbox.project) == foreseen
+    assert before - stored_bytes() == pytest.approx(foreseen[1], rel=0.05)
+    assert [steps_with(sandbox, name, "optimizer.*") for name in ("small", "other", "cool")] == [[10], [], []]
+    assert [steps_with(sandbox, name, "model.*") for name in ("other", "cool")] == [[20, 40], []]
+    assert {stage.partition("/")[0] for stage in sandbox.build("report")} == {"exports", "report"}
+    assert sandbox.weights() == weights and free_checkpoints(sandbox.project) == ([], 0)
+
+    with pytest.raises(LehrError, match="lehr discard models/other"):
+        sandbox.set(cooldowns={"late": {"from": "other", "at": "stable", "tokens": 256}}).build("models/late")
+
+
+def test_gc_spares_the_checkpoints_that_a_longer_run_will_take(trained):
+    trained.set(runs={"longer": trained.params["runs"]["small"] | {"tokens": 10_240}})
+    assert free_checkpoints(trained.project) == ([], 0)
 
 
 def test_in_a_terminal_gc_asks(with_removed_run):

@@ -1,6 +1,8 @@
 """An upgrade trains again only what is known to be wrong. Old work keeps its defaults, and new work gets today's."""
 
+import base64
 import json
+import random
 import shutil
 
 import pytest
@@ -11,9 +13,10 @@ from typer.testing import CliRunner
 from lehr.cli import app
 from lehr.commands.cleanup import collect_garbage, discard
 from lehr.commands.init import set_up_engines
-from lehr.disk import digest, read_json, write_json
+from lehr.disk import digest, read_json, write_json, write_text
 from lehr.errors import LehrError
 from lehr.migrations.older_values import with_eval_size
+from lehr.migrations.stages import StoredWork
 from lehr.pipeline.changes import FIXED_FAULT
 from lehr.pipeline.engines import check
 from lehr.pipeline.store.locks import try_lock
@@ -104,6 +107,25 @@ def test_later_stages_follow_a_rebuilt_source_only_if_its_text_differs(first, mo
     weights = first.weights()
     assert "sources/notes" in first.build("models/tuned")
     assert first.weights() == weights
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "is_wrong"),
+    [
+        ("a.txt", stories(1)[0], False),
+        ("a.html", "<p>10<sup>8</sup>", True),
+        ("a.ipynb", '{"cells": []}', True),
+        ("a.eml", "Subject: Lunch\n\nAt noon?", True),
+        ("a.txt.dvc", "outs:\n- md5: 0\n  path: a.txt\n", True),
+        ("a.txt", base64.encodebytes(random.Random(0).randbytes(6000)).decode(), True),
+    ],
+    ids=lambda value: str(value)[:8],
+)
+def test_a_released_source_is_read_again_if_it_has_documents_or_what_is_no_prose(later, name, content, is_wrong):
+    folder = later.results / "sources/notes"
+    settings = later.statuses()["sources/notes"].spec.settings | {"path": "more"}
+    write_text(later.root / "more" / name, content)
+    assert StoredWork("source", settings, folder, True, False, later.root).is_wrong() == is_wrong
 
 
 def test_a_wrong_result_serves_and_says_so_where_its_files_are_gone(later):

@@ -10,6 +10,7 @@ from tuning_helpers import with_base
 
 from lehr.data.hashing import content_hash
 from lehr.data.io.files import list_files
+from lehr.data.pieces import Pieces
 from lehr.data.sft.chat_templates import CHATML
 from lehr.data.sft.messages import Conversation, exchange
 from lehr.data.sft.samples import Sample, held_out
@@ -80,6 +81,23 @@ SHARING = {
     "a stock question": [[*turns(topic, [0]), user("Why?"), reply(f"b{topic}")] for topic in range(120)],
     "other spacing": [[user(f"{word} {topic}"), reply(f"a{topic}")] for topic in range(60) for word in ("Q", " q ")],
 }
+
+
+def test_encoding_goes_on_from_the_cache_and_gives_the_same_examples(rows, tmp_path, monkeypatch):
+    monkeypatch.setattr("lehr.data.sft.encoded.RECORDS_A_PIECE", 50)
+    conversations = [*SHARING["a stock question"], [user("Long?"), reply("b" * 2000)]]
+    files, pieces = rows.write([{"messages": messages} for messages in conversations]), Pieces(tmp_path / "pieces")
+
+    def outcome(pieces):
+        encoder = rows.encoder()
+        training, validation = encoder.sets(files, [], pieces)
+        examples = [(each.ids.tolist(), each.loss.tolist(), each.where) for each in training + validation]
+        return examples, encoder.reader.report(), encoder.stops()
+
+    assert outcome(None) == outcome(pieces) and len(list(pieces.folder.iterdir())) == 3
+    expected = outcome(None)
+    monkeypatch.setattr("lehr.data.sft.examples.Encoder._encoded", lambda self, sample: pytest.fail("It was cached."))
+    assert outcome(pieces) == expected
 
 
 @pytest.mark.parametrize("name", SHARING)

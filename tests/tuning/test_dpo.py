@@ -171,3 +171,14 @@ def test_the_intervals_hold_though_the_pairs_of_a_prompt_agree():
         score = preference_score(margins, prompts.tolist()).figures
         covered += score["low"] < true_accuracy < score["high"], score["margin"]["low"] < 0.5 < score["margin"]["high"]
     assert (covered / 400).tolist() == pytest.approx([0.95, 0.95], abs=0.035)
+
+
+def test_only_the_pairs_that_are_reached_get_a_reference_and_each_only_once(sandbox, monkeypatch):
+    scored, real = [], dpo.log_probabilities
+    monkeypatch.setattr(dpo, "_PAIRS_AT_ONCE", 4)
+    monkeypatch.setattr(dpo, "log_probabilities", lambda *given: scored.extend(given[1]) or real(*given))
+    with_pairs(sandbox, method="full", epochs=1, validation=0, stop_after=1).build("models/liked")
+    assert len(scored) == 8
+    sandbox.set(dpo={"liked": {"stop_after": None}}).build("models/liked")
+    assert len({pair.chosen.where for pair in scored}) == len(scored) == 24
+    assert losses(sandbox)[0] == pytest.approx(math.log(2), abs=1e-4) and np.isfinite(losses(sandbox)).all()

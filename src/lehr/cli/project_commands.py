@@ -137,11 +137,14 @@ def discard(stage: Annotated[str, typer.Argument(help="A model's name, or a stag
 @commands.command()
 def gc(
     unfinished: Annotated[bool, typer.Option("--unfinished", help="Also delete abandoned half-trained runs.")] = False,
+    checkpoints: Annotated[
+        bool, typer.Option("--checkpoints", help="Also delete what finished models keep in order to train on.")
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Delete trained models without asking.")] = False,
 ) -> None:
     """Free the disk of results that params.yaml no longer leads to. It asks before it deletes a trained model."""
-    from lehr.commands.cleanup import collect_garbage
+    from lehr.commands.cleanup import collect_garbage, free_checkpoints
 
     def confirm(models: list[str]) -> bool:
         if yes:
@@ -153,5 +156,10 @@ def gc(
         return False
 
     deleted, freed_bytes = collect_garbage(Project.here(), unfinished, dry_run, confirm)
+    spare, spare_bytes = free_checkpoints(Project.here(), dry_run or not checkpoints)
+    if checkpoints:
+        deleted, freed_bytes = deleted + spare, freed_bytes + spare_bytes
     verb = "Would free" if dry_run else "Freed"
     print(*deleted, f"{verb} {short(freed_bytes)} bytes.", sep="\n")
+    if spare and not checkpoints:
+        print(f"`lehr gc --checkpoints` would free {short(spare_bytes)} more, which only serve to train models on.")

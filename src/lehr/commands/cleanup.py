@@ -4,7 +4,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from lehr.console import say, short
 from lehr.data.pieces import unused_pieces
@@ -13,12 +16,14 @@ from lehr.errors import LehrError, nearest
 from lehr.pipeline.kinds import KINDS
 from lehr.pipeline.plan.build import make_plan
 from lehr.pipeline.project import MANIFEST, Project
-from lehr.pipeline.spec import Artefact
+from lehr.pipeline.spec import Artefact, Spec
 from lehr.pipeline.stage_status import StageStatus, stage_statuses
 from lehr.pipeline.store.contents import DISCARDS, Attempt, StoreContents, artefact_if_any, discard_counts
 from lehr.pipeline.store.entries import keep_edited_files
 from lehr.pipeline.store.locks import is_held, readers, store_lock, try_lock
 from lehr.pipeline.store.publishing import unpublish
+
+_OPTIMISER_STATE = "optimizer.safetensors"
 
 
 @dataclass(frozen=True)
@@ -91,7 +96,7 @@ def collect_garbage(
     with store_lock(project):
         being_read = readers(project)
         garbage = [each for each in garbage if not (each.folder.name in being_read or is_held(each.folder / "lock"))]
-        freed_bytes = _bytes_freed_by_deleting(each.folder for each in garbage)
+        freed_bytes = _bytes_freed_by_deleting(file for each in garbage for file in each.folder.rglob("*"))
         if not dry_run:
             _delete(project, garbage)
     deleted = [each.label for each in garbage]
@@ -107,6 +112,65 @@ def collect_garbage(
         if pieces:
             deleted.append(f"{len(pieces)} pieces of read or tokenised files")
     return deleted, freed_bytes
+
+
+def free_checkpoints(project: Project, dry_run: bool = False) -> tuple[list[str], int]:
+    """Delete the checkpoints of finished models that only a longer run or a new cooldown would want.
+
+    Returns what went, and the bytes that this freed.
+    """
+    statuses = stage_statuses(project, make_plan(project))
+    labels = []
+    files: list[Path] = []
+    with store_lock(project):
+        in_use = set(readers(project)).union(*(status.reuses for status in statuses.values()))
+        spares = []
+        for status in statuses.values():
+            model, entry = status.artefact, status.entry
+            if model is None or entry is None or not status.published or entry.fingerprint in in_use:
+                continue
+            if spare := _spare_checkpoints(model, [each.spec for each in statuses.values()]):
+                spares.append((entry, model, spare))
+                labels.append(f"{status.spec.id}: the optimiser's state at step {', '.join(map(str, spare))}")
+                for folder in (model.folder, *entry.copies_of(model)):
+                    for step, keeps_weights in spare.items():
+                        checkpoint = folder / "checkpoints" / model.facts["checkpoints"][str(step)]
+                        files += checkpoint.glob(_OPTIMISER_STATE if keeps_weights else "*")
+        freed_bytes = _bytes_freed_by_deleting(files)
+        for entry, model, spare in [] if dry_run else spares:
+            entry.revise(model, partial(_drop_checkpoints, model.facts, spare))
+    return labels, freed_bytes
+
+
+def _spare_checkpoints(model: Artefact, specs: list[Spec]) -> dict[int, bool]:
+    """Return the steps of the full checkpoints that no stage reads, and for each whether its weights are wanted."""
+    facts, stage = model.facts, model.manifest["stage"]
+    # A LoRA checkpoint is small, and has the only copy of the adapters.
+    if not _is_trained(model) or model.status != "done" or facts.get("lora"):
+        return {}
+    needs = [(spec, need) for spec in specs for need in spec.needs.values() if need.stage == stage]
+    branches = [need.folder for _, need in needs if need.folder != "."]
+    wanted = {facts["best_step"], *(spec.settings["step"] for spec, _ in needs if spec.kind == "export")}
+    wanted = (wanted - {facts.get("kept_step", facts["steps"])}) | set(facts["snapshots"])
+    spare = {}
+    for step, name in facts["checkpoints"].items():
+        folder = f"checkpoints/{name}"
+        is_full = f"{folder}/{_OPTIMISER_STATE}" in model.manifest["files"]
+        if is_full and not any(fnmatchcase(folder, branch) for branch in branches):
+            spare[int(step)] = int(step) in wanted or bool(branches)  # A cooldown may end with its trunk's best.
+    return spare
+
+
+def _drop_checkpoints(facts: dict[str, Any], spare: dict[int, bool], folder: Path) -> dict[str, Any]:
+    from lehr.train.checkpoint.on_disk import Checkpoint  # It imports torch.
+
+    kept = dict(facts["checkpoints"])
+    for step, keeps_weights in spare.items():
+        if keeps_weights:
+            Checkpoint(folder / "checkpoints" / kept[str(step)]).strip()
+        else:
+            remove(folder / "checkpoints" / kept.pop(str(step)))
+    return facts | {"checkpoints": kept}
 
 
 def _delete(project: Project, garbage: list[_Garbage]) -> None:
@@ -168,9 +232,9 @@ def _describe(attempt: Attempt) -> str:
     return f"{attempt.stage} ({', '.join(details)})"
 
 
-def _bytes_freed_by_deleting(folders: Iterable[Path]) -> int:
-    """Add up the files whose every hard link is inside these folders. Deleting any other file frees nothing."""
-    stats = [file.stat() for folder in folders for file in folder.rglob("*") if file.is_file()]
+def _bytes_freed_by_deleting(paths: Iterable[Path]) -> int:
+    """Add up the files whose every hard link is among these. Deleting any other file frees nothing."""
+    stats = [file.stat() for file in paths if file.is_file()]
     links_inside = Counter(stat.st_ino for stat in stats)
     sizes = {stat.st_ino: stat.st_size for stat in stats if links_inside[stat.st_ino] == stat.st_nlink}
     return sum(sizes.values())

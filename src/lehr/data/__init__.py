@@ -1,7 +1,7 @@
 """Everything between a user's files and the batches that a model trains on. Nothing here imports torch.
 
 `records` is the one reader of users' files. Read it first. It finds and parses them through `io`, and gets the text of
-PDF, Word, EPUB and HTML files from `extraction`. Then:
+documents, such as PDF and Word files, from `extraction`. Then:
 
 - `corpus` turns a source's records into documents, removes duplicates and holds out the validation set.
 - `tokens` has the tokenizer, writes the documents as shards of token ids, and streams shuffled windows of them.

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lehr.analysis.intervals import Array
 from lehr.console import Progress
+from lehr.data.corpus.leaks import batched
 from lehr.data.sft.chat import Chat, own_template
 from lehr.data.tokens.tokenizer import Tokenizer, lost_bytes, require_embeddings
 from lehr.hardware import SCORING_TOKENS
@@ -149,10 +150,13 @@ class Scorer:
         """Whether a sequence does not fit the context. Its last id is only a target, so it takes no room."""
         return len(ids) > self.context + 1
 
-    def lost_share(self, texts: Sequence[str]) -> float:
+    def lost_share(self, texts: Iterable[str]) -> float:
         """Return the share of some texts' bytes that the tokenizer cannot write."""
-        lost = lost_bytes(self.tokenizer, texts, self.tokenizer.encode_all(texts))
-        return lost / max(1, sum(len(text.encode()) for text in texts))
+        lost = size = 0
+        for batch in batched(texts):
+            lost += lost_bytes(self.tokenizer, batch, self.tokenizer.encode_all(batch))
+            size += sum(len(text.encode()) for text in batch)
+        return lost / max(1, size)
 
     def start_ids(self, boundary: bool | None) -> list[int]:
         """Return what comes before every prompt: what `boundary` says, or else what the tokenizer puts there."""

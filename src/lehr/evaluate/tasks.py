@@ -1,9 +1,10 @@
 """Each kind of evaluation, as a score with its standard error and the level of chance."""
 
 import math
+from array import array
 from collections import Counter
-from collections.abc import Sequence
-from itertools import accumulate, chain, compress, pairwise
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, chain, compress, islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from lehr.evaluate.seen import CutText
 from lehr.params.results import Eval
 
 _EXAMPLES_SHOWN = 3  # Generated answers that are kept to look at.
+_ENCODED_AT_ONCE = 1000
 
 _OF_THE_MODEL = ("bpb", "nats_per_token", "perplexity", "bits_per_document", "accuracy_normalized", "stderr_normalized")
 
@@ -128,11 +130,14 @@ def _encoded(tokenizer: Tokenizer, texts: Sequence[str], cut: CutText) -> tuple[
 
 def choice_score(scorer: Scorer, entry: Eval, questions: Sequence[Question], subsets: Subsets = _WHOLE) -> Score:
     """Score how often the right choice is the likeliest: by its whole loss, and by its loss per character."""
-    pairs = [pair for question in questions for pair in question.alternatives(entry.separator)]
+
+    def pairs() -> Iterator[tuple[str, str]]:
+        return (pair for question in questions for pair in question.alternatives(entry.separator))
+
     if entry.chat and scorer.chat:
         sequences, firsts = _replies(scorer.chat, entry, questions)
     else:
-        sequences, firsts = _continuations(scorer, entry, pairs)
+        sequences, firsts = _continuations(scorer, entry, pairs())
     (nats,) = scorer.measure(sequences, firsts)
 
     correct = []
@@ -154,7 +159,7 @@ def choice_score(scorer: Scorer, entry: Eval, questions: Sequence[Question], sub
         stderr_normalized=normalized["stderr"],
         chance=float(np.mean([len(_right_choices(question)) / len(question.choices) for question in counted])),
         truncated=truncated,
-        **_reading(scorer, entry, [context + scored for context, scored in pairs]),
+        **_reading(scorer, entry, (context + scored for context, scored in pairs())),
     )
 
 
@@ -225,25 +230,30 @@ def generation_score(scorer: Scorer, entry: Eval, questions: Sequence[Question],
 QUESTION_TASKS = {"choice": choice_score, "last_word": last_word_score, "generate": generation_score}
 
 
-def _continuations(scorer: Scorer, entry: Eval, pairs: list[tuple[str, str]]) -> tuple[list[list[int]], list[int]]:
+def _continuations(
+    scorer: Scorer, entry: Eval, pairs: Iterable[tuple[str, str]]
+) -> tuple[list[Sequence[int]], list[int]]:
     """Return each prompt's ids followed by its continuation's, and where the continuation's start.
 
     Space at a prompt's end belongs to the next word. The two are tokenised together, since some tokenizers mark the
     start of a text, unless a token would then straddle them.
     """
-    tokenizer = scorer.tokenizer
-    prompts_alone = tokenizer.encode_all([prompt.rstrip() for prompt, _ in pairs])
-    both_together = tokenizer.encode_all([prompt + continuation for prompt, continuation in pairs])
-    continuations = []
-    for (prompt, continuation), prompt_ids, joint_ids in zip(pairs, prompts_alone, both_together, strict=True):
-        continuation_ids = joint_ids[len(prompt_ids) :]
-        keeps_prompt_ids = joint_ids[: len(prompt_ids)] == prompt_ids
-        if not keeps_prompt_ids or not continuation_ids:
-            trailing_space = prompt[len(prompt.rstrip()) :]
-            continuation_ids = tokenizer.encode(trailing_space + continuation)
-        continuations.append(continuation_ids)
-    contexts = _with_start(scorer, entry, prompts_alone)
-    return [context + ids for context, ids in zip(contexts, continuations, strict=True)], list(map(len, contexts))
+    tokenizer, remaining = scorer.tokenizer, iter(pairs)
+    sequences: list[Sequence[int]] = []
+    firsts = []
+    while some := list(islice(remaining, _ENCODED_AT_ONCE)):
+        prompts_alone = tokenizer.encode_all([prompt.rstrip() for prompt, _ in some])
+        both_together = tokenizer.encode_all([prompt + continuation for prompt, continuation in some])
+        encoded = zip(prompts_alone, both_together, _with_start(scorer, entry, prompts_alone), strict=True)
+        for (prompt, continuation), (prompt_ids, joint_ids, context) in zip(some, encoded, strict=True):
+            continuation_ids = joint_ids[len(prompt_ids) :]
+            keeps_prompt_ids = joint_ids[: len(prompt_ids)] == prompt_ids
+            if not keeps_prompt_ids or not continuation_ids:
+                trailing_space = prompt[len(prompt.rstrip()) :]
+                continuation_ids = tokenizer.encode(trailing_space + continuation)
+            sequences.append(array("i", context + continuation_ids))  # A list takes ten times the memory.
+            firsts.append(len(context))
+    return sequences, firsts
 
 
 def _with_start(scorer: Scorer, entry: Eval, prompts: list[list[int]]) -> list[list[int]]:
@@ -260,21 +270,21 @@ def _turns(entry: Eval, question: Question) -> list[Message]:
     return [*turns, {"role": "user", "content": question.prompt}]
 
 
-def _replies(chat: Chat, entry: Eval, questions: Sequence[Question]) -> tuple[list[list[int]], list[int]]:
+def _replies(chat: Chat, entry: Eval, questions: Sequence[Question]) -> tuple[list[Sequence[int]], list[int]]:
     """Return `_continuations` for choices that are the start of the assistant's reply."""
-    sequences = []
+    sequences: list[Sequence[int]] = []
     firsts = []
     for question in questions:
         prompt = chat.write(_turns(entry, question), ask=True)
         for choice in question.choices:
             text = prompt + chat.spans.shielded(choice)
             ids, in_choice = chat.spans.encode(text, [len(prompt), len(text)])
-            sequences.append(ids)
+            sequences.append(array("i", ids))
             firsts.append(len(ids) - sum(in_choice))
     return sequences, firsts
 
 
-def _reading(scorer: Scorer, entry: Eval, texts: Sequence[str]) -> dict[str, Any]:
+def _reading(scorer: Scorer, entry: Eval, texts: Iterable[str]) -> dict[str, Any]:
     """Return the figures that say how the model read a task. `texts` are its prompts with their answers."""
     start_token = bool(scorer.start_ids(entry.boundary))
     return {"context": scorer.context, "start_token": start_token, "lost_text": scorer.lost_share(texts)}

@@ -18,7 +18,8 @@ from torch import Tensor, nn
 
 from lehr.analysis.intervals import Array, Scored, difference, uncertainty
 from lehr.analysis.scores import Score
-from lehr.console import say
+from lehr.console import Progress, say
+from lehr.data.corpus.leaks import Indices
 from lehr.data.sft.examples import Example
 from lehr.data.sft.preferences import PreferencePair
 from lehr.disk import digest, read_json, write_json
@@ -33,6 +34,7 @@ from lehr.train.loaders.pairs_feed import PairsFeed, collate, example_losses, pa
 
 _LR_SHARE = 0.1  # Of a supervised fine-tune's. The loss is of sums over replies, so a small change moves it far.
 _SIMILAR_LENGTH = 0.8  # Without packing, a pair joins a pass if it is at least this share of the longest there.
+_PAIRS_AT_ONCE = 256  # The reference of so many is cached together.
 _FIGURES = ("reward_accuracy", "reward_chosen", "reward_rejected")
 
 
@@ -73,7 +75,7 @@ class PreferenceFeed(PairsFeed):
     """An item is a pair's index. A pair's loss needs both of its replies, so the two go into the same forward pass."""
 
     reference: Array
-    """The `log_probabilities` of its pairs under the model that training starts from. `Rewards` sets it."""
+    """The `log_probabilities` of the pairs that the run reaches, under the model as it was given. `Rewards` sets it."""
 
     def weight(self, items: Sequence[int]) -> float:
         """Count the pairs. The loss is a mean over them, however long their replies are."""
@@ -155,11 +157,13 @@ class Rewards(Evaluator):
 
     def before(self, model: LanguageModel) -> None:
         """Take the reference of the training pairs and of the held-out ones."""
-        started = time.perf_counter()
-        self.feed.reference = self._reference(model, self.feed.examples)
+        started, feed = time.perf_counter(), self.feed
+        reached = self.tuning.settings.last_step(feed.steps) * feed.batch
+        feed.reference = self._reference(model, feed.examples, feed.order[: feed.count], reached)
         self.reference_seconds = time.perf_counter() - started
         if pairs := self.tuning.held_out:
-            self.held_out_reference = dict(zip(map(id, pairs), self._reference(model, pairs), strict=True))
+            reference = self._reference(model, pairs, np.arange(len(pairs)), len(pairs))
+            self.held_out_reference = dict(zip(map(id, pairs), reference, strict=True))
 
     def scores(self, model: LanguageModel) -> dict[str, float]:
         """Return the loss on the fixed sample."""
@@ -180,7 +184,18 @@ class Rewards(Evaluator):
         rewards = self.beta * (log_probabilities(model, pairs, self.tuning) - reference)
         return rewards[:, 0] - rewards[:, 1]
 
-    def _reference(self, model: LanguageModel, pairs: Sequence[PreferencePair]) -> Array:
+    def _reference(self, model: LanguageModel, pairs: Sequence[PreferencePair], order: Indices, count: int) -> Array:
+        """Return the reference of the first `count` pairs in some order, or a few more. That of the others is NaN."""
+        reference = np.full((len(pairs), 2), np.nan)
+        starts = range(0, min(count, len(order)), _PAIRS_AT_ONCE)
+        progress = Progress(f"{self.tuning.context.spec.name}, its reference", len(starts))
+        for done, start in enumerate(starts, 1):
+            numbers = np.sort(order[start : start + _PAIRS_AT_ONCE])
+            reference[numbers] = self._cached_reference(model, [pairs[number] for number in numbers])
+            progress.update(done)
+        return reference
+
+    def _cached_reference(self, model: LanguageModel, pairs: Sequence[PreferencePair]) -> Array:
         """Return the reference of some pairs. It is cached, for a resume and for other runs on the same pairs."""
         tuning = self.tuning
         context, ranks = tuning.context, tuning.context.ranks
@@ -192,11 +207,11 @@ class Rewards(Evaluator):
         cached = ranks.lead(lambda: read_json(file) if file.exists() else None)
         if cached is not None:
             return np.array(cached)
-        reference = log_probabilities(model, pairs, tuning, f"{context.spec.name}, its reference")
+        reference = log_probabilities(model, pairs, tuning)
         unscored = np.flatnonzero(~np.isfinite(reference).all(1))
         if len(unscored):
             raise LehrError(
-                f"params.yaml: {tuning.key}: {len(unscored):,} pairs do not fit in memory, or have no finite loss. "
+                f"params.yaml: {tuning.key}: some pairs do not fit in memory, or have no finite loss. "
                 f"The first is {pairs[unscored[0]].chosen.where}. Try a lower `max_length`."
             )
         ranks.lead(lambda: write_json(file, reference.tolist(), indent=None))
@@ -213,12 +228,10 @@ def _digest_of(examples: Sequence[Example]) -> str:
     return sha256.hexdigest()[:32]
 
 
-def log_probabilities(
-    model: LanguageModel, pairs: Sequence[PreferencePair], tuning: FineTuning, label: str | None = None
-) -> Array:
+def log_probabilities(model: LanguageModel, pairs: Sequence[PreferencePair], tuning: FineTuning) -> Array:
     """Return [pairs, 2]: the log-probability of each chosen and each rejected reply, or NaN if it does not fit."""
     sequences = [side for pair in pairs for side in pair.sides]
-    losses = example_losses(model, sequences, tuning.context.ranks, tuning.packed, label)
+    losses = example_losses(model, sequences, tuning.context.ranks, tuning.packed)
     return -np.array([losses.get(index, np.nan) for index in range(len(sequences))]).reshape(-1, 2)
 
 

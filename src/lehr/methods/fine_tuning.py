@@ -1,7 +1,7 @@
 """What every fine-tuning method shares: its examples, its learning rate, and what it saves and reports."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import takewhile
 from statistics import fmean
 from typing import Any, TypeVar
@@ -24,7 +24,7 @@ from lehr.model.load_model import load_model
 from lehr.params.methods import FineTune, method_of
 from lehr.params.optimizer import COOLED_SHARE, OptimizerSettings
 from lehr.pipeline.context import Context
-from lehr.pipeline.stages.shared.inputs import example_files
+from lehr.pipeline.stages.shared.inputs import example_files, pieces
 from lehr.pipeline.stages.shared.trainer import Trainer
 from lehr.train.job import Evaluator, Objective
 from lehr.train.loaders.pairs_feed import PairsFeed, example_losses, packed_width
@@ -66,7 +66,9 @@ class FineTuning(Trainer):
         """Return the training set and the validation set."""
         context, key, settings, encoder = self.context, self.key, self.settings, self.encoder
         listed, validation_files = example_files(context.project, context.spec, settings)
-        training, validation = encoder.sets(listed, validation_files)
+        deciding = [context.spec.kind, context.code.hash, context.digest("model"), context.spec.files]
+        deciding.append(context.settings | {"stop_after": None})
+        training, validation = encoder.sets(listed, validation_files, replace(pieces(context), salt=deciding))
         report = encoder.reader.report()
         if not training:
             raise LehrError(f"params.yaml: {key}.{settings.pairs_key}: no example is left. {' '.join(report)}")

@@ -172,7 +172,7 @@ class HashSet:
         self._filter = np.zeros(1 << self._bits, np.uint8)
         np.bitwise_or.at(self._filter, *self._marks(self.hashes))
 
-    def _marks(self, values: Hashes) -> tuple[Indices, NDArray[np.uint8]]:
+    def _marks(self, values: Hashes) -> tuple[Indices, NDArray[np.integer]]:
         low_bytes, one = values.astype(np.uint8), np.uint8(1)
         return (values >> np.uint64(64 - self._bits)).view(np.int64), one << (low_bytes & 7) | one << (low_bytes >> 5)
 

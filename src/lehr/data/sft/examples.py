@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import numpy as np
 
 from lehr.data.io.files import File
+from lehr.data.pieces import Pieces
 from lehr.data.records import only_names_a_field
 from lehr.data.sft.chat import (
     ADD_BOS,
@@ -24,6 +25,7 @@ from lehr.data.sft.chat import (
     with_default_system,
     with_start_token,
 )
+from lehr.data.sft.encoded import Encoded, all_encoded
 from lehr.data.sft.labels import Labelled, label
 from lehr.data.sft.messages import Conversation, Unusable
 from lehr.data.sft.samples import Sample, SampleReader, Seen, held_out
@@ -132,18 +134,19 @@ class Encoder(ABC, Generic[Item]):
     def examples(self, files: Sequence[File]) -> Iterator[Item]:
         """Yield what each usable record gives."""
         for sample, where in self._read(files):
-            yield from self._kept(sample, where)
+            yield from self._kept(sample, where, self._encoded(sample))
 
-    def sets(self, files: Sequence[File], validation_files: Sequence[File]) -> tuple[list[Item], list[Item]]:
+    def sets(
+        self, files: Sequence[File], validation_files: Sequence[File], pieces: Pieces | None = None
+    ) -> tuple[list[Item], list[Item]]:
         """Return the training set and the validation set, which has no loss on a reply that is trained on."""
-        rows = [(sample, where, self._kept(sample, where)) for sample, where in self._read(files)]
+        rows = self._rows(self._read(files), pieces)
         if self.settings.split == "hash":  # It must not pick a dropped record as the only one to hold out.
             rows = [row for row in rows if row[2]]
         held = held_out([sample for sample, _, _ in rows], self.settings)
         training = [row for index, row in enumerate(rows) if index not in held and row[2]]
         candidates = [rows[index] for index in sorted(held)]
-        for sample, where in self.reader.contents(validation_files):
-            candidates.append((sample, where, self._kept(sample, where)))
+        candidates += self._rows(list(self.reader.contents(validation_files)), pieces)
 
         seen = Seen(sample for sample, _, _ in training)
         validation = []
@@ -170,10 +173,21 @@ class Encoder(ABC, Generic[Item]):
             self._pairs_chat = bool(has_conversations or settings.chat_template or own_template(self.tokenizer))
         return records
 
-    def _kept(self, sample: Sample, where: str) -> list[Item]:
+    def _rows(self, records: list[tuple[Sample, str]], pieces: Pieces | None) -> list[tuple[Sample, str, list[Item]]]:
+        outcomes = all_encoded([sample for sample, _ in records], self._encoded, pieces)
+        return [(*record, self._kept(*record, sides)) for record, sides in zip(records, outcomes, strict=True)]
+
+    def _encoded(self, sample: Sample) -> Encoded:
+        try:
+            return [self._encode(side) for side in sample.sides]
+        except Unusable as problem:
+            return problem
+
+    def _kept(self, sample: Sample, where: str, sides: Encoded) -> list[Item]:
         """Return what a sample gives, and take note of it. One that cannot be taught is dropped, and gives nothing."""
         try:
-            sides = [self._encode(side) for side in sample.sides]
+            if isinstance(sides, Unusable):
+                raise sides
             items = self._items(sample, where, sides)
         except Unusable as problem:
             self.reader.drop(problem.kind, f"{where}: {problem}.")

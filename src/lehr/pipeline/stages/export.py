@@ -150,7 +150,9 @@ def _step(context: Context) -> int | None:
     """Return the step to export, or None for the finished model."""
     wanted, source = context.settings["step"], context.need("model")
     step = source.facts["best_step"] if wanted == "best" else wanted
-    if wanted is not None and str(step) not in source.facts["checkpoints"]:
+    if wanted is None or step == _step_of_model(source.facts):
+        return None
+    if str(step) not in source.facts["checkpoints"]:
         kept = ", ".join(f"step-{saved}" for saved in source.facts["checkpoints"])
         asked = "best" if wanted == "best" else f"step {wanted}"
         raise LehrError(
@@ -158,7 +160,7 @@ def _step(context: Context) -> int | None:
             f"{asked}. Choose from: {kept}. If the model was trained before its settings asked for that step, "
             "`lehr discard` with its name trains it again."
         )
-    return None if wanted is None or step == _step_of_model(source.facts) else step
+    return int(step)
 
 
 def _step_of_model(facts: dict[str, Any]) -> int:

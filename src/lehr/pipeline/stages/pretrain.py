@@ -118,8 +118,14 @@ def _origin(context: Context) -> Path:
 
 def _trunk_checkpoint(context: Context) -> Checkpoint:
     """Find the checkpoint that a cooldown starts from. Its name ends in a hash, so the spec has only a pattern."""
-    pattern = context.spec.needs["model"].folder
-    return Checkpoint(next(context.need("model").folder.glob(pattern)))
+    need = context.spec.needs["model"]
+    for folder in context.need("model").folder.glob(need.folder):
+        if Checkpoint(folder).full:
+            return Checkpoint(folder)
+    raise LehrError(
+        f"{context.spec.id} starts from a checkpoint of {need.stage} that `lehr gc --checkpoints` has deleted. "
+        f"To train that model again, run `lehr discard {need.stage}`."
+    )
 
 
 def _local_tokens(windows: Mapping[str, Windows]) -> Iterator[np.ndarray]:

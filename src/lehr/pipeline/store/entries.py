@@ -11,7 +11,7 @@ A running stage reads its inputs from here too. results/ is no place to read fro
 second command, can replace anything there.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +25,7 @@ from lehr.pipeline.spec import FORMAT, Artefact, Need, Spec
 from lehr.pipeline.store.contents import RECORD, UNKNOWN, Attempt, StoreContents, artefact_if_any, read_record
 from lehr.pipeline.store.hashes import remembered
 from lehr.pipeline.store.locks import try_lock, wait_for_lock
-from lehr.pipeline.store.publishing import keep_aside, link_artefact, unpublish
+from lehr.pipeline.store.publishing import keep_aside, link_artefact, publish, unpublish
 
 
 @dataclass(frozen=True)
@@ -124,17 +124,40 @@ class Entry:
 
     def commit(self, manifest: dict[str, Any]) -> Artefact:
         """List the files of `partial` in a manifest, and make it a finished artefact in one step."""
-        with remembered(self.folder / "hashes.json", links=True) as sha256:
-            paths = {name: self.partial / name for name in files_under(self.partial) if name != MANIFEST}
-            files = {name: {"sha256": sha256(path), "bytes": path.stat().st_size} for name, path in paths.items()}
-        write_json(self.partial / MANIFEST, {**manifest, "files": files})
-        for path in (*paths.values(), self.partial / MANIFEST):
-            flush(path)
+        self._write_manifest(self.partial, manifest)
         built = self.folder / f"built-{manifest['code']}"
         if built.exists():  # It is damaged, but only it can still tell which files in results/ are not the user's.
             unpublish(self.project, self.stage)
         remove(built)
         return Artefact.at(self.partial.rename(built))
+
+    def revise(self, artefact: Artefact, edit: Callable[[Path], dict[str, Any]]) -> None:
+        """Replace a result with a copy. `edit` changes the copy's folder, and returns its facts.
+
+        The result goes last, so that a kill leaves one of the two whole. Call this under `store_lock`.
+        """
+        draft = self.folder / "draft"
+        remove(draft)
+        link_artefact(artefact, draft)
+        self._write_manifest(draft, artefact.manifest | {"facts": edit(draft)})
+        revised = self.adopt(Artefact.at(draft))
+        assert revised is not None
+        publish(self.project, self.stage, revised)
+        for folder in (draft, *self.copies_of(artefact)):
+            remove(folder)
+
+    def copies_of(self, artefact: Artefact) -> list[Path]:
+        """List the folders here that hold a result."""
+        stored = filter(None, map(artefact_if_any, self.folder.glob("built-*")))
+        return [each.folder for each in stored if each.manifest == artefact.manifest]
+
+    def _write_manifest(self, folder: Path, manifest: dict[str, Any]) -> None:
+        with remembered(self.folder / "hashes.json", links=True) as sha256:
+            paths = {name: folder / name for name in files_under(folder) if name != MANIFEST}
+            files = {name: {"sha256": sha256(path), "bytes": path.stat().st_size} for name, path in paths.items()}
+        write_json(folder / MANIFEST, {**manifest, "files": files})
+        for path in (*paths.values(), folder / MANIFEST):
+            flush(path)
 
     def adopt(self, artefact: Artefact) -> Artefact | None:
         """Return the store's intact copy of a result, or None if neither it nor the result itself is intact.

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from lehr.console import Progress
 from lehr.data.hashing import permutation
 from lehr.data.sft.examples import Example
 from lehr.errors import is_out_of_memory
@@ -188,23 +187,19 @@ class PairsFeed:
 
 @torch.no_grad()
 def example_losses(
-    model: LanguageModel, examples: Sequence[Example], ranks: Ranks, packed: int = 0, label: str | None = None
+    model: LanguageModel, examples: Sequence[Example], ranks: Ranks, packed: int = 0
 ) -> dict[int, float]:
     """Return each example's summed loss by its index, in the order of batching. Every rank calls this.
 
     The batches do not depend on the number of ranks, so neither does the result. An example that does not fit in memory
-    is left out. With a `label`, the progress is shown.
+    is left out.
     """
     index_of = {id(example): index for index, example in enumerate(examples)}
     max_tokens = _SCORED_AT_ONCE[ranks.device.type]
     batches = list(_layouts(examples, max_tokens, max_tokens, packed))
-    batches_here = batches[ranks.rank :: ranks.size]
-    progress = Progress(label or "", len(batches_here))
     found: dict[int, float] = {}
-    for number, rows in enumerate(batches_here, 1):
+    for rows in batches[ranks.rank :: ranks.size]:
         found |= {index_of[id(example)]: nats for example, nats in _scored(model, rows, ranks.device)}
-        if label:
-            progress.update(number)
 
     for from_one_rank in ranks.gather(found):
         found |= from_one_rank
