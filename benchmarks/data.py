@@ -154,19 +154,23 @@ def cores(work):
         "one gzipped file": {"path": work / "one.jsonl.gz"},
         "one Parquet file": {"path": work / "one.parquet"},
     }
-    header("source", "one core, s", "two, s", "speed-up")
+    header("source", "reading on one core, s", "on two", "speed-up", "with the search for copies", "on two", "speed-up")
     for name, source in sources.items():
-        seconds = []
-        for allowed in ("0", "0,1"):
-            root = project(work / "project", **source)
-            seconds.append(stages(root, ["plan", READ], ["taskset", "-c", allowed])[READ][0])
-            shutil.rmtree(root)
-        row(name, *(f"{each:.1f}" for each in seconds), f"{seconds[0] / seconds[1]:.2f}")
+        cells = []
+        for searches in (False, True):
+            seconds = []
+            for allowed in ("0", "0,1"):
+                root = project(work / "project", adjust_split=searches, **source)
+                seconds.append(stages(root, ["plan", READ], ["taskset", "-c", allowed])[READ][0])
+                shutil.rmtree(root)
+            cells += [*(f"{each:.1f}" for each in seconds), f"{seconds[0] / seconds[1]:.2f}"]
+        row(name, *cells)
 
 
 def datatrove(work):
     """datatrove neither holds text out, nor removes copies, nor checks what it wrote. Its best setting counts."""
-    python = peer_python("datatrove", "datatrove[io]==0.10.1", "orjson", "regex", "tokenizers")
+    packages = "datatrove[io]==0.10.1", "orjson", "regex", f"tokenizers=={tokenizers.__version__}"
+    python = peer_python("datatrove", *packages)
     fill(work / "data", ARGS.megabytes * 1e6)
     stages(root := project(work / "first", path=work / "data"), UP_TO_TOKENS[:4])
     own, other = root / "results" / TRAIN_TOKENIZER, work / "other"

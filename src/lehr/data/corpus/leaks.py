@@ -8,7 +8,7 @@
 import hashlib
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -45,8 +45,8 @@ _OPERATORS = "+*/×÷^"
 _QUESTION_MARKS = "?？؟"
 _SENTENCE_ENDS = "\n\t.:!。：！" + _QUESTION_MARKS
 _BASIC_PLANE = 0x10000
-# An odd factor for each place in a word or an n-gram, so that a hash depends on the order. Sums wrap at 2**64.
-_FACTORS = scrambled(np.arange(1, 129, dtype=np.uint64)) | np.uint64(1)
+# A word or an n-gram is hashed as a polynomial in this, with sums that wrap at 2**64. It is odd, so it has an inverse.
+_BASE = 0x9E3779B97F4A7C15
 
 
 @cache
@@ -68,14 +68,31 @@ def _code_points(text: str) -> NDArray[np.uint32]:
     return np.frombuffer(text.encode("utf-32-le", "replace"), "<u4")
 
 
+@cache
+def _letter_by_code_point(fine: bool) -> NDArray[np.uint32]:
+    """Return the lower case of every character of the basic plane, and 0 for those that set words apart."""
+    lowered = np.array([ord(chr(code_point).lower()[0]) for code_point in range(_BASIC_PLANE)], np.uint32)
+    lowered[ord("ς")] = ord("σ")  # They have one capital.
+    return lowered * (_kind_by_code_point(fine) != _GAP)
+
+
+@lru_cache(maxsize=2)
+def _powers(bits: int) -> tuple[Hashes, Hashes]:
+    """Return the first 2**bits powers of the base, and their inverses."""
+    powers, inverses = (np.full(1 << bits, base, np.uint64).cumprod() for base in (_BASE, pow(_BASE, -1, 2**64)))
+    return powers, inverses * np.uint64(_BASE)
+
+
 def _run_hashes(values: NDArray[np.unsignedinteger], starts: Indices) -> Hashes:
-    """Cut some values into runs at `starts`, and return each run's hash."""
-    # Only the last bits of a place in a run count, and bytes are quicker to work on than indices.
-    places = np.resize(np.arange(256, dtype=np.uint8), len(values))
-    places -= np.repeat(np.r_[0, starts].astype(np.uint8), np.diff(starts, prepend=0, append=len(values)))
-    terms = _FACTORS.take(places & 127)
-    terms *= values
-    return np.add.reduceat(terms, starts)
+    """Cut some values into runs at `starts`, and return each run's hash, as Rabin and Karp do.
+
+    That is a difference of two running sums, moved back to the start of the values.
+    """
+    powers, inverses = _powers(max(len(values), _BATCH_CHARACTERS).bit_length())
+    sums = np.zeros(len(values) + 1, np.uint64)
+    np.multiply(values, powers[: len(values)], out=sums[1:])
+    np.cumsum(sums, out=sums)
+    return np.diff(sums[starts], append=sums[-1:]) * inverses[starts]
 
 
 class Words:
@@ -86,15 +103,16 @@ class Words:
 
     def __init__(self, texts: Sequence[str], fine: bool = True) -> None:
         # All texts are hashed as one string, with a line break before each.
-        lowered = [text.lower() for text in texts]
-        self._code_points = _code_points("\n".join(["", *lowered]))
+        self._code_points = _code_points("\n".join(["", *texts]))
         kinds = _kind_by_code_point(fine).take(self._code_points, mode="clip")
         starts_word = (kinds[1:] == _WORD) | ((kinds[1:] == _LETTER) & (kinds[:-1] != _LETTER))
         self._offsets = 1 + np.flatnonzero(starts_word)
 
-        # The gap after a word is zeroed, and so adds nothing to its hash.
-        self.hashes = scrambled(_run_hashes(self._code_points * (kinds != _GAP), self._offsets))
-        words_so_far = np.searchsorted(self._offsets, np.cumsum([len(text) + 1 for text in lowered]))
+        # `str.lower` would hold the GIL. The gap after a word is zeros, and so adds nothing to its hash.
+        letters = _letter_by_code_point(fine).take(self._code_points, mode="clip")
+        np.copyto(letters, self._code_points, where=self._code_points >= _BASIC_PLANE)
+        self.hashes = scrambled(_run_hashes(letters, self._offsets))
+        words_so_far = np.searchsorted(self._offsets, np.cumsum([len(text) + 1 for text in texts]))
         self.texts: Indices = np.repeat(np.arange(len(texts)), np.diff(words_so_far, prepend=0))
         """For each word, the index of its text."""
 
@@ -103,7 +121,7 @@ class Words:
         count = max(0, len(self.hashes) - length + 1)
         hashes = np.zeros(count, np.uint64)
         for place in range(length):
-            hashes += self.hashes[place : place + count] * _FACTORS[place]
+            hashes += self.hashes[place : place + count] * np.uint64(pow(_BASE, place + 1, 2**64))
         starts = np.flatnonzero(owners[:count] == owners[length - 1 :])
         return hashes[starts], starts
 
