@@ -36,8 +36,8 @@ def pdftotext(file):
 def files(folder):
     """LibreOffice prints each file as a PDF, since its plain text lacks notes, text boxes and slides."""
     shares = defaultdict(list)
-    with tempfile.TemporaryDirectory() as scratch:
-        for extension in ("pdf", "docx", "odt", "rtf", "pptx", "odp"):
+    for extension in ("pdf", "docx", "odt", "rtf", "pptx", "odp"):
+        with tempfile.TemporaryDirectory() as scratch:
             found = sorted(folder.glob(f"*.{extension}"))
             if found and extension != "pdf":
                 command = ["soffice", "--headless", "--convert-to", "pdf", "--outdir", scratch, *found]

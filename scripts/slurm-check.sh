@@ -99,11 +99,12 @@ cd "$home/project"
 mkdir slow
 cat > slow/sitecustomize.py <<'PYTHON'
 import os, pathlib, time
-if "LOCAL_RANK" in os.environ:
-    from lehr.train.step import Stepper
+from lehr.train.step import Stepper
+def slow_step(*arguments, step=Stepper.step):
     pathlib.Path("slow", "job-" + os.environ["SLURM_JOB_ID"]).touch()
-    step, pause = Stepper.step, 2 * (len(list(pathlib.Path("slow").glob("job-*"))) == 1)
-    Stepper.step = lambda *arguments: time.sleep(pause) or step(*arguments)
+    time.sleep(2 * (len(list(pathlib.Path("slow").glob("job-*"))) == 1))
+    return step(*arguments)
+Stepper.step = slow_step
 PYTHON
 python - <<'PYTHON'
 import json, pathlib, random
@@ -130,6 +131,7 @@ snakemake --profile profiles/slurm --cores 2 --slurm-init-seconds-before-status-
 
 squeue --states=all --format="%i %T %D %l %m %k"
 squeue --states=TIMEOUT --noheader | grep -q . || { echo "No job met its time limit." >&2; exit 1; }
+! squeue --states=all --format=%l | grep -q UNLIMITED || { echo "A job asked for no time limit." >&2; exit 1; }
 grep -rh "resuming from step" logs .snakemake/slurm_logs || { echo "No retry resumed." >&2; exit 1; }
 python - "$nodes" <<'PYTHON'
 import json, sys
@@ -137,5 +139,5 @@ assert [json.loads(row)["step"] for row in open("results/models/tiny/train.jsonl
 assert json.load(open("results/models/tiny/manifest.json"))["facts"]["runtime"]["ranks"] == int(sys.argv[1])
 PYTHON
 test -s results/manifest.json
-[ "$(ls .plan/jobs/sources/large/read-* | wc -l)" -gt 1 ] || { echo "One job read all of the source." >&2; exit 1; }
+[ "$(ls logs/sources/large.read-* | wc -l)" -gt 1 ] || { echo "One job read all of the source." >&2; exit 1; }
 echo "The pipeline ran through Slurm, several jobs read its source, and the run went on after its time limit."

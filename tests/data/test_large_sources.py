@@ -170,6 +170,8 @@ def test_a_job_asks_slurm_for_what_its_text_needs(sandbox):
 
     small, large = asked("shards/bpe/notes", 1e6), asked("shards/bpe/notes", 400e9, jobs="200")
     assert small[0] == 1 and all(less < more for less, more in zip(small, large, strict=True))
+    assert launches.planned_resources("shards").keys() == {"mem_mb", "runtime"}
+    assert launches.planned_resources("tokenizer_gate") == {}
     assert asked("tokenizers/bpe", 400e6)[1] * 2**20 > 100 * DISTINCT_WORD_BYTES
 
 

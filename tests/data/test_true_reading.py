@@ -226,6 +226,11 @@ def glyph_numbers():
     return pdf([[]], font=font, drawing=f"BT /F 10 Tf 72 600 Td <{codes}> Tj ET")
 
 
+def test_an_open_document_keeps_the_indent_of_a_program(tmp_path):
+    body = '<text:p>if x:<text:line-break/><text:s text:c="4"/>y<text:s/>= 1</text:p>'
+    assert text_of(tmp_path / "a.odt", odt(body)) == "if x:\n    y = 1"
+
+
 def letter(subject, body, **options):
     message = EmailMessage()
     message["From"], message["Subject"] = "someone@example.org", subject
@@ -234,11 +239,12 @@ def letter(subject, body, **options):
     return message.as_bytes()
 
 
-@pytest.mark.parametrize("name", ["all.mbox", "Inbox"])
-def test_each_message_of_a_mailbox_is_a_document(tmp_path, name):
+@pytest.mark.parametrize(("name", "ending"), [("all.mbox", b"\n"), ("all.mbox", b"\r"), ("Inbox", b"\r\n")])
+def test_each_message_of_a_mailbox_is_a_document(tmp_path, name, ending):
     first = letter("Café", "It’s open.\n", cte="base64")
     second = letter("Поезд", "Он пришёл.\n>From here on.\n", charset="koi8-r", cte="8bit")
-    write(tmp_path / "in" / name, b"".join(b"From - Mon May  4 09:00:00 2020\n" + each for each in (first, second)))
+    mailbox = b"".join(b"From - Mon May  4 09:00:00 2020\n" + each for each in (first, second))
+    write(tmp_path / "in" / name, mailbox.replace(b"\n", ending))
     write(tmp_path / "in/one.eml", letter("Tea", "At four.\n", cte="quoted-printable").replace(b"\n", b"\r\n"))
     expected = ["Café\n\nIt’s open.", "Поезд\n\nОн пришёл.\nFrom here on.", "Tea\n\nAt four."]
     assert Corpus(tmp_path, validation=0).train == expected

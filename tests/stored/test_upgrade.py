@@ -170,6 +170,7 @@ def test_edited_rules_and_stages_stay_until_the_update_is_forced_and_are_then_sa
     assert all(name in report for name in edited) and "--force" in report
     assert {name for name in copies if workflow_files(root).get(name) != copies[name]} <= {
         ".gitignore",
+        "profiles/slurm/config.yaml",
         "workflow/params.schema.json",
         "workflow/stamp.json",
     }

@@ -73,8 +73,7 @@ for row in RULES.values():
             threads: launches.data_threads(all_cores) if row.takes == "all cores" else 1
             priority: row.priority
             resources:
-                mem_mb=launches.megabytes,
-                runtime=launches.minutes,
+                **launches.planned_resources(row.name),
             shell:
                 "LEHR_CORES={threads} RAYON_NUM_THREADS={threads} "
                 "python -m lehr.stage {wildcards.stage} 2>&1 | tee -ia {log}"

@@ -71,6 +71,13 @@ class Launches:
         processes = granted if isinstance(granted, int) else None
         return torchrun_arguments(self._runtime(wildcards), processes)
 
+    def planned_resources(self, rule: str) -> dict[str, Callable[[Any], int]]:
+        """Return what the plan knows of a rule without torchrun. The profile's defaults hold for all else."""
+        specs = [spec for spec in self.plan.specs.values() if (spec.rule or spec.kind) == rule]
+        if any(map(data_request, specs)):
+            return {"mem_mb": self.megabytes, "runtime": self.minutes}
+        return {"mem_mb": self.megabytes} if any(spec.workload for spec in specs) else {}
+
     def megabytes(self, wildcards: Any) -> int:
         """Return the memory to ask for in a rule without torchrun, which works on text or holds a model."""
         if not self.on_cluster():
@@ -79,10 +86,10 @@ class Launches:
             return math.ceil(_HEADROOM * request.memory / 2**20)
         return max(_LEAST_MEGABYTES, math.ceil(_HEADROOM * self._cluster_memory(wildcards) / 2**20))
 
-    def minutes(self, wildcards: Any) -> int | None:
-        """Return the time limit of such a rule. With None, the profile's default holds."""
+    def minutes(self, wildcards: Any) -> int:
+        """Return the time limit of such a rule."""
         request = self._data_request(wildcards)
-        return request.minutes if request else None
+        return request.minutes if request else _DEFAULT_MINUTES
 
     def data_threads(self, most: int) -> Callable[[Any], int]:
         """Return the function for the cores of a rule that works on text. Off a cluster, it takes the `most`."""

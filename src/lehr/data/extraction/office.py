@@ -168,7 +168,6 @@ class _OpenDocument(_OfficeMarkup):
         "table-cell": cell,
         "tab": written("\t"),
         "line-break": written(markup.LINE_BREAK),
-        "s": written(" "),
         **dict.fromkeys(("tracked-changes", "annotation", "hidden-text", "ruby-text", "note-citation", "page-number")),
         **dict.fromkeys(("title", "desc", "binary-data", "index-title-template")),
     }
@@ -189,6 +188,8 @@ class _OpenDocument(_OfficeMarkup):
             part = beside("", f"{attribute(element, 'href')}/content.xml")
             if part in self._package and tag(root := self._package.xml(part)) == "math":
                 return written(markup.formula(root))
+        if name == "s":
+            return written(" " * int(attribute(element, "c") or 1))
         if name == "section" and attribute(element, "display") == "none":
             return None
         if name not in ("span", "p", "h"):

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from io import TextIOWrapper
 from lzma import LZMAError
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -102,11 +103,14 @@ def mail_messages(stream: BinaryIO) -> Iterator[tuple[int, bytes]]:
     """Yield each message with the line on which it starts. The mailbox module takes only a local, unpacked file."""
     first_line, message = 1, bytearray()
     is_mailbox = False
-    for number, line in enumerate(iter(partial(stream.readline, 1 << 20), b""), 1):
+    text = TextIOWrapper(stream, "latin-1")  # It knows every kind of line ending, and keeps all other bytes.
+    for number, characters in enumerate(iter(partial(text.readline, 1 << 20), ""), 1):
+        line = characters.encode("latin-1")
         if (is_mailbox or number == 1) and STARTS_MESSAGE.match(line):
             if message:
                 yield first_line, bytes(message)
             first_line, message, is_mailbox = number, bytearray(), True
         elif len(message) < _MOST_MESSAGE_BYTES:
             message += line[1:] if is_mailbox and line.startswith(b">From ") else line
+    text.detach()
     yield first_line, bytes(message)
