@@ -18,6 +18,7 @@ from lehr.errors import LehrError
 
 BASE64 = base64.encodebytes(random.Random(0).randbytes(6000)).decode()
 NOTE = "\n\n".join(stories(12))
+LINKED = f'<p>Two leeks. {stories(1)[0]} <a href="/">More</a></p>'
 MATHML = (
     "<math><mfrac><mn>1</mn><mn>2</mn></mfrac><mo>+</mo><msqrt><mn>16</mn></msqrt><mo>=</mo>"
     "<msup><mn>2</mn><mn>2</mn></msup><mfenced><mi>x</mi></mfenced></math>"
@@ -56,6 +57,8 @@ MARKUP = [
     (f"<p>So {MATHML}.</p>", f"So {TEX}."),
     (f"<p>So <span style='display:none'>{MATHML}</span><span aria-hidden=true>12</span>.</p>", f"So {TEX}."),
     ("<table><tr><td><p>1</p><td>2<tr><td><td>4</table><pre>a\n  b</pre>", "1\t2\n\t4\n\na\n  b"),
+    ("<table><tr><th colspan=2>A<th>B<tr><td rowspan=2>1<td>2<td>3<tr><td>4<td>5</table>", "A\t\tB\n1\t2\t3\n\t4\t5"),
+    ("<p>5 <font face=Symbol>m</font>g, <span style='font-family:Symbol'>p</span></p>", "5 μg, π"),
 ]
 
 
@@ -78,6 +81,10 @@ def test_markup_keeps_its_meaning_in_a_page_a_book_and_a_letter(tmp_path, page, 
         f'<form><p>Two leeks. {NOTE}</p><input name="state"></form>',
         f"<aside><p>Two leeks. {NOTE}</p></aside>",
         "</body></html><p>Two leeks</p>",
+        f'<section><h2>1 A</h2>{NOTE}</section><section id="related"><h2>2 B</h2>{LINKED}</section>',
+        f'<p>{NOTE}</p><div class="unavoidable research shareholder-letter">{LINKED}</div>',
+        f'<article><p>{NOTE}</p><ol><li><a href="/">Two leeks</a></li></ol></article>',
+        f"<blockquote>{NOTE}<footer>Two leeks</footer></blockquote>",
         "<p><font>Some text. " * 3000 + "Two leeks",
     ],
     ids=lambda body: body[:24],
@@ -229,6 +236,72 @@ def glyph_numbers():
 def test_an_open_document_keeps_the_indent_of_a_program(tmp_path):
     body = '<text:p>if x:<text:line-break/><text:s text:c="4"/>y<text:s/>= 1</text:p>'
     assert text_of(tmp_path / "a.odt", odt(body)) == "if x:\n    y = 1"
+
+
+def test_office_files_keep_symbols_and_columns_and_lose_hidden_slides(tmp_path):
+    dose = (
+        word_run("5 ")
+        + word_run("m", '<w:rFonts w:ascii="Symbol"/>')
+        + '<w:r><w:sym w:font="Symbol" w:char="F0CE"/></w:r>'
+    )
+    cells = f'<w:tc><w:tcPr><w:gridSpan w:val="2"/></w:tcPr><w:p>{dose}</w:p></w:tc><w:tc>{word_paragraph("B")}</w:tc>'
+    assert text_of(tmp_path / "a.docx", docx(f"<w:tbl><w:tr>{cells}</w:tr></w:tbl>")) == "5 μ∈\t\tB"
+    styles = (
+        '<style:style style:name="s"><style:text-properties style:font-name="Symbol1"/></style:style>'
+        '<style:style style:name="h"><style:drawing-page-properties visibility="hidden"/></style:style>'
+    )
+    cells = '<table-cell><p style-name="s">m</p></table-cell><covered-table-cell/><table-cell>B</table-cell>'
+    slides = f'<footer-decl>No</footer-decl><page><table-row>{cells}</table-row></page><page style-name="h">No</page>'
+    assert text_of(tmp_path / "a.odp", odt(slides, styles)) == "μ\t\tB"
+
+
+def test_a_declaration_in_a_comment_does_not_count(tmp_path):
+    assert text_of(tmp_path / "a.html", "<!-- <meta charset=latin1> --><meta charset=utf-8>Café") == "Café"
+
+
+def test_a_pdf_keeps_a_tables_outer_numbers_and_text_at_its_edge(tmp_path):
+    rows = [(x, 70 + 30 * row, text) for row in range(3) for x, text in ((72, 1900 + row), (200, "Rain"), (400, 62))]
+    assert text_of(tmp_path / "a.pdf", pdf([rows])).split() == [str(text) for _, _, text in rows]
+    lines = [(20, 12, "It starts at the very top"), (20, 24, "and goes on below"), (20, 36, "to the end.")]
+    assert text_of(tmp_path / "b.pdf", pdf([lines])) == " ".join(text for _, _, text in lines)
+
+
+def test_mail_gives_all_that_shows_of_its_parts(tmp_path):
+    around_a_photo, only_markup = EmailMessage(), EmailMessage()
+    around_a_photo.set_content("Before.")
+    around_a_photo.add_attachment(b"x", maintype="image", subtype="png", disposition="inline")
+    around_a_photo.add_attachment("After.", disposition="inline")
+    around_a_photo.add_attachment("No.", filename="a.txt")
+    only_markup.set_content(" ")
+    only_markup.add_alternative("<p>Rich.</p>", subtype="html")
+    assert text_of(tmp_path / "a.eml", around_a_photo.as_bytes()) == "Before.\n\nAfter."
+    assert text_of(tmp_path / "b.eml", b"\xef\xbb\xbf" + only_markup.as_bytes()) == "Rich."
+
+
+@pytest.mark.parametrize(
+    ("declared", "true", "text"),
+    [
+        ("us-ascii", "utf-8", "Très"),
+        ("cp932", "cp932", "会議"),
+        ("iso-2022-kr", "iso-2022-kr", "안녕"),
+        ("latin1", "cp1252", "€"),
+    ],
+)
+def test_mail_is_decoded_as_programs_write_it(tmp_path, declared, true, text):
+    assert text_of(tmp_path / "a.eml", f"Content-Type: text/plain; charset={declared}\n\n{text}".encode(true)) == text
+
+
+def test_mail_in_an_undeclared_encoding_asks_for_it(tmp_path):
+    with pytest.raises(LehrError, match=r"a\.eml.*`encoding`"):
+        text_of(tmp_path / "a.eml", b"To: a@example.org\n\nCaf\xe9")
+    assert text_of(tmp_path / "a.eml", encoding="cp1252") == "Café"
+
+
+@pytest.mark.parametrize(("ending", "gap"), [("\n", " "), ("\r\r\n", ""), ("\r", "")])
+def test_subtitles_keep_what_is_said_twice(tmp_path, ending, gap):
+    said = ["No!", "No!", "I <3 you > tea"]
+    cues = [f"{n}\n00:00:0{2 * n},000 --> 00:00:0{2 * n},900\n{line}\n{gap}\n" for n, line in enumerate(said, 1)]
+    assert text_of(tmp_path / "a.srt", "".join(cues).replace("\n", ending)) == "\n".join(said)
 
 
 def letter(subject, body, **options):

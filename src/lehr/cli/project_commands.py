@@ -162,4 +162,8 @@ def gc(
     verb = "Would free" if dry_run else "Freed"
     print(*deleted, f"{verb} {short(freed_bytes)} bytes.", sep="\n")
     if spare and not checkpoints:
-        print(f"`lehr gc --checkpoints` would free {short(spare_bytes)} more, which only serve to train models on.")
+        print(
+            f"`lehr gc --checkpoints` would free {short(spare_bytes)} more. Any edit of a model then trains it again."
+        )
+    if spare and checkpoints and (Project.here().root / "dvc.lock").exists():
+        print("DVC's cache has these files too. To free them, run `dvc repro --no-run-cache` and `dvc gc --workspace`.")

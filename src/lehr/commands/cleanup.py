@@ -6,8 +6,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lehr.console import say, short
 from lehr.data.pieces import unused_pieces
@@ -114,62 +115,72 @@ def collect_garbage(
     return deleted, freed_bytes
 
 
-def free_checkpoints(project: Project, dry_run: bool = False) -> tuple[list[str], int]:
-    """Delete the checkpoints of finished models that only a longer run or a new cooldown would want.
+class _Spare(NamedTuple):
+    """A full checkpoint of a finished model that no stage reads."""
 
-    Returns what went, and the bytes that this freed.
-    """
+    step: int
+    folder: str
+    """Its path in the model's folder."""
+    keeps_weights: bool
+
+
+def free_checkpoints(project: Project, dry_run: bool = False) -> tuple[list[str], int]:
+    """Delete what finished models keep only in order to train on. Returns what went, and the bytes that this freed."""
     statuses = stage_statuses(project, make_plan(project))
-    labels = []
+    specs = [status.spec for status in statuses.values()]
+    labels, revisions = [], []
     files: list[Path] = []
     with store_lock(project):
         in_use = set(readers(project)).union(*(status.reuses for status in statuses.values()))
-        spares = []
         for status in statuses.values():
             model, entry = status.artefact, status.entry
             if model is None or entry is None or not status.published or entry.fingerprint in in_use:
                 continue
-            if spare := _spare_checkpoints(model, [each.spec for each in statuses.values()]):
-                spares.append((entry, model, spare))
-                labels.append(f"{status.spec.id}: the optimiser's state at step {', '.join(map(str, spare))}")
-                for folder in (model.folder, *entry.copies_of(model)):
-                    for step, keeps_weights in spare.items():
-                        checkpoint = folder / "checkpoints" / model.facts["checkpoints"][str(step)]
-                        files += checkpoint.glob(_OPTIMISER_STATE if keeps_weights else "*")
+            if spares := _spare_checkpoints(model, specs):
+                revisions.append(partial(entry.revise, model, partial(_without, spares, model.facts)))
+                steps = ", ".join(str(spare.step) for spare in spares)
+                labels.append(f"{status.spec.id}: the optimiser's state at step {steps}")
+                for copy, spare in product([model.folder, *entry.copies_of(model)], spares):
+                    files += (copy / spare.folder).glob(_OPTIMISER_STATE if spare.keeps_weights else "*")
         freed_bytes = _bytes_freed_by_deleting(files)
-        for entry, model, spare in [] if dry_run else spares:
-            entry.revise(model, partial(_drop_checkpoints, model.facts, spare))
+        if not dry_run:
+            for revise in revisions:
+                revise()
     return labels, freed_bytes
 
 
-def _spare_checkpoints(model: Artefact, specs: list[Spec]) -> dict[int, bool]:
-    """Return the steps of the full checkpoints that no stage reads, and for each whether its weights are wanted."""
+def _spare_checkpoints(model: Artefact, specs: list[Spec]) -> list[_Spare]:
     facts, stage = model.facts, model.manifest["stage"]
     # A LoRA checkpoint is small, and has the only copy of the adapters.
     if not _is_trained(model) or model.status != "done" or facts.get("lora"):
-        return {}
+        return []
     needs = [(spec, need) for spec in specs for need in spec.needs.values() if need.stage == stage]
     branches = [need.folder for _, need in needs if need.folder != "."]
-    wanted = {facts["best_step"], *(spec.settings["step"] for spec, _ in needs if spec.kind == "export")}
-    wanted = (wanted - {facts.get("kept_step", facts["steps"])}) | set(facts["snapshots"])
-    spare = {}
+    exported = {spec.settings["step"] for spec, _ in needs if spec.kind == "export"}
+    own_step = facts.get("kept_step", facts["steps"])  # The model itself has these weights.
+    wanted = ({facts["best_step"], *exported} - {own_step}) | set(facts["snapshots"])
+    spares = []
     for step, name in facts["checkpoints"].items():
         folder = f"checkpoints/{name}"
         is_full = f"{folder}/{_OPTIMISER_STATE}" in model.manifest["files"]
         if is_full and not any(fnmatchcase(folder, branch) for branch in branches):
-            spare[int(step)] = int(step) in wanted or bool(branches)  # A cooldown may end with its trunk's best.
-    return spare
+            # A cooldown may end with the best weights of its trunk before it.
+            precedes_a_branch = any(folder < branch for branch in branches)
+            spares.append(_Spare(int(step), folder, int(step) in wanted or precedes_a_branch))
+    return spares
 
 
-def _drop_checkpoints(facts: dict[str, Any], spare: dict[int, bool], folder: Path) -> dict[str, Any]:
+def _without(spares: list[_Spare], facts: dict[str, Any], model_folder: Path) -> dict[str, Any]:
+    """Delete some checkpoints of a model, and return its facts as they then are."""
     from lehr.train.checkpoint.on_disk import Checkpoint  # It imports torch.
 
     kept = dict(facts["checkpoints"])
-    for step, keeps_weights in spare.items():
-        if keeps_weights:
-            Checkpoint(folder / "checkpoints" / kept[str(step)]).strip()
+    for spare in spares:
+        if spare.keeps_weights:
+            Checkpoint(model_folder / spare.folder).strip()
         else:
-            remove(folder / "checkpoints" / kept.pop(str(step)))
+            remove(model_folder / spare.folder)
+            del kept[str(spare.step)]
     return facts | {"checkpoints": kept}
 
 

@@ -271,7 +271,8 @@ class Reader:
             self._follow(file, stored)
             for line, message in mail_messages(stream):
                 try:
-                    yield line, {(self.wanted or ["text"])[0]: extract(message, "mail", "this message").text}
+                    text = extract(message, "mail", "this message", self.options.encoding).text
+                    yield line, {(self.wanted or ["text"])[0]: text}
                 except NotText as error:
                     self.dropped[error.reason] += 1
                 except BadRow as error:

@@ -34,16 +34,16 @@ def steps(spec: Spec) -> dict[str, int]:
     return {step: count for step, count in found.items() if count > 1}
 
 
-def marks(standings: Mapping[str, "StageStatus"]) -> Callable[[Any], list[str]]:
+def marks(statuses: Mapping[str, "StageStatus"]) -> Callable[[Any], list[str]]:
     """Return the Snakemake input function that asks for the jobs that a stage, or another job, waits for."""
     # Models that trained on the same text and take the same evaluations need the same search, so one has it done.
     first_with_work: dict[str, str] = {}
-    for stage, status in standings.items():
+    for stage, status in statuses.items():
         if status.state != "cached" and steps(status.spec):
             first_with_work.setdefault(_work(status.spec), stage)
 
     def marks_before(wildcards: Any) -> list[str]:
-        status = standings[wildcards.stage]
+        status = statuses[wildcards.stage]
         earlier = list(steps(status.spec).items())
         if job := wildcards.get("job"):
             earlier = earlier[: [step for step, _ in earlier].index(job.partition("-")[0])]

@@ -17,6 +17,18 @@ _SUPERSCRIPTS = dict(zip("0123456789+-−–=()ni", "⁰¹²³⁴⁵⁶⁷⁸⁹
 _SUBSCRIPTS = dict(zip("0123456789+-−–=()", "₀₁₂₃₄₅₆₇₈₉₊₋₋₋₌₍₎", strict=True))
 # These mean the same on the line: the ends of ordinals and of abbreviations, and marks such as †.
 _NO_EXPONENT = re.compile(r"st|nd|rd|th|er|[eè]?re|[eè]?me|nde|lle|TM|\W*")
+# What the Symbol font draws for each code. Word also writes those codes from U+F000 on.
+_SYMBOLS = {
+    0x20: " !∀#∃%&∋()∗+,−./0123456789:;<=>?≅ΑΒΧΔΕΦΓΗΙϑΚΛΜΝΟΠΘΡΣΤΥςΩΞΨΖ[∴]⊥_‾αβχδεφγηιϕκλμνοπθρστυϖωξψζ{|}∼",
+    0xA1: "ϒ′≤⁄∞ƒ♣♦♥♠↔←↑→↓°±″≥×∝∂•÷≠≡≈…⏐⎯↵ℵℑℜ℘⊗⊕∅∩∪⊃⊇⊄⊂⊆∈∉∠∇®©™∏√⋅¬∧∨⇔⇐⇑⇒⇓◊⟨®©™∑",
+    0xF1: "⟩∫",
+}
+_SYMBOL_OF = {
+    plane + code: symbol
+    for start, run in _SYMBOLS.items()
+    for code, symbol in enumerate(run, start)
+    for plane in (0, 0xF000)
+}
 # TeX for the elements of MathML and of Office's equations, from that of their children in order.
 _FORMULAS = {
     ("mfrac", "f"): r"\frac{{{0}}}{{{1}}}",
@@ -65,14 +77,19 @@ def row(text: str) -> str:
     return f"{_ROW}{text}{_ROW}"
 
 
-def cell(text: str) -> str:
-    """End a cell with a tab."""
-    return f"{text}{_CELL}"
+def cell(text: str, columns: int = 1) -> str:
+    """End a cell with a tab for each column that it takes."""
+    return text + _CELL * columns
 
 
 def written(characters: str) -> Role:
     """Return the role of an element that stands for some characters."""
     return lambda text: characters + text
+
+
+def symbols(text: str) -> str:
+    """Write what the Symbol font shows. There, 5 mg reads 5 μg."""
+    return text.translate(_SYMBOL_OF)
 
 
 def raised(text: str) -> str:

@@ -4,7 +4,9 @@ pandoc and anydoc read these too, but both lose the words under ruby in Word's f
 pandoc takes a gigabyte and ten seconds for five megabytes of text.
 """
 
+import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from lehr.data.extraction import markup, web
@@ -12,14 +14,6 @@ from lehr.data.extraction.markup import Markup, Role, attribute, block, cell, pa
 from lehr.data.extraction.packages import Package, beside
 
 _OFF = ("0", "false", "off", "none", "noStrike")
-# What the Symbol font draws for the codes of these characters.
-_SYMBOL = dict(
-    zip(
-        "ABCDEFGHIKLMNOPQRSTUWXYZabcdefghijklmnopqrstuwxyz\xa3\xa5\xae\xb3\xb4\xb8\xb9\xbb",
-        "ΑΒΧΔΕΦΓΗΙΚΛΜΝΟΠΘΡΣΤΥΩΞΨΖαβχδεφγηιϕκλμνοπθρστυωξψζ≤∞→≥×÷≠≈",
-        strict=True,
-    )
-)
 Properties = dict[str, str]
 
 
@@ -71,7 +65,13 @@ class _OfficeOpenXml(_OfficeMarkup):
     }
 
     def characters(self, text: str, parent: Any) -> str:
-        return text if tag(parent) == "t" else ""
+        if tag(parent) != "t":
+            return ""
+        fonts = (each for look in parent.itersiblings("{*}rPr", preceding=True) for each in look)
+        is_symbol = any(
+            "Symbol" in (attribute(each, "ascii"), each.get("typeface")) for each in fonts if tag(each) != "sym"
+        )
+        return markup.symbols(text) if is_symbol else text
 
     def role(self, element: Any) -> Role | None:
         name = tag(element)
@@ -80,8 +80,9 @@ class _OfficeOpenXml(_OfficeMarkup):
         if name == "p" and self._runs_on(element):
             return markup.start_of_next
         if name == "sym" and attribute(element, "font") == "Symbol":
-            character = chr(int(attribute(element, "char"), 16) & 0xFF)
-            return written(_SYMBOL.get(character, character))
+            return written(markup.symbols(chr(int(attribute(element, "char"), 16))))
+        if name == "tc":
+            return partial(cell, columns=int(attribute(element.find("{*}tcPr/{*}gridSpan"), "val", "1")))
         if name == "sp" and attribute(element.find(".//{*}ph"), "type") in ("sldNum", "dt", "ftr", "hdr"):
             return None
         return super().role(element)
@@ -166,10 +167,12 @@ class _OpenDocument(_OfficeMarkup):
         "table": block,
         "table-row": row,
         "table-cell": cell,
+        "covered-table-cell": cell,
         "tab": written("\t"),
         "line-break": written(markup.LINE_BREAK),
         **dict.fromkeys(("tracked-changes", "annotation", "hidden-text", "ruby-text", "note-citation", "page-number")),
         **dict.fromkeys(("title", "desc", "binary-data", "index-title-template")),
+        **dict.fromkeys(("header-decl", "footer-decl", "date-time-decl")),
     }
 
     def __init__(self, package: Package, content: Any) -> None:
@@ -177,13 +180,23 @@ class _OpenDocument(_OfficeMarkup):
         styles = {}
         for root in (*([package.xml("styles.xml")] if "styles.xml" in package else []), content):
             for style in root.iter("{*}style"):
-                settings = [each for part in style.iterfind("{*}text-properties") for each in part.items()]
+                parts = style.iterchildren("{*}text-properties", "{*}drawing-page-properties")
+                settings = [each for part in parts for each in part.items()]
                 properties = {key.rpartition("}")[2]: value for key, value in settings}
                 styles[attribute(style, "name")] = attribute(style, "parent-style-name"), properties
         super().__init__(styles)
 
+    def characters(self, text: str, parent: Any) -> str:
+        is_symbol = re.fullmatch(r"Symbol\d*", self.style(attribute(parent, "style-name")).get("font-name", ""))
+        text = super().characters(text, parent)
+        return markup.symbols(text) if is_symbol else text
+
     def role(self, element: Any) -> Role | None:
         name = tag(element)
+        if name == "page" and self.style(attribute(element, "style-name")).get("visibility") == "hidden":
+            return None
+        if name == "frame" and attribute(element, "class") in ("header", "footer", "date-time", "page-number"):
+            return None
         if name == "object":  # An equation is a document of its own, in a folder.
             part = beside("", f"{attribute(element, 'href')}/content.xml")
             if part in self._package and tag(root := self._package.xml(part)) == "math":

@@ -23,7 +23,8 @@ _SENTENCE_END = re.compile(r"[.!?:…。！？؟][\"'’”»)\]⁰¹²³⁴-⁹
 _WORD = re.compile(r"\w+(?:-\w+)*")
 _INNER_HYPHEN = re.compile(r"[^\W\d]-[^\W\d]")
 _BROKEN = re.compile(rf"\b(\w*){BROKEN_WORD}(\w*)")
-_OUTER_MARGIN = 0.035  # Of a page's height. Browsers print the date and the address there, and no body text.
+_OUTER_MARGIN = 0.035  # Of a page's height. Browsers print the date and the address there, in small type.
+_WIDEST_MARGIN = 0.25
 _NEAR_PAGES = 2  # In a book, left and right pages have heads of their own.
 _WIDE_GAP = 1.2  # Times the usual step from one line to the next.
 
@@ -99,8 +100,13 @@ def _without_running_heads(pages: Sequence[Page]) -> list[Page]:
     def is_running_head(line: Line, number: int) -> bool:
         if line.height > 1.15 * body_height:  # A chapter's heading.
             return False
-        if line.edge < _OUTER_MARGIN or _PAGE_NUMBER.fullmatch(line.text):
+        if line.edge < _OUTER_MARGIN and line.height < 0.9 * body_height:
             return True
+        is_in_a_row = sum(abs(other.y - line.y) < line.height / 2 for other in outer[number]) > 1
+        if _PAGE_NUMBER.fullmatch(line.text) and not (is_in_a_row and line.text.isalnum()):  # Or it is a table's.
+            return True
+        if line.edge > _WIDEST_MARGIN:
+            return False
         nearby = range(max(0, number - _NEAR_PAGES), min(len(pages), number + _NEAR_PAGES + 1))
         return any(_recurs(line, other, near - number) for near in nearby if near != number for other in outer[near])
 

@@ -10,6 +10,7 @@ import email.policy
 import re
 from collections.abc import Callable, Iterable
 from email.message import EmailMessage
+from itertools import islice
 from typing import Any, NamedTuple, cast
 
 import webencodings
@@ -28,6 +29,9 @@ _MISLEADING = re.compile(
     re.IGNORECASE,
 )
 
+_SYMBOL_FONT = re.compile(r"""<font\b[^<>]{0,99}face=["']?symbol\b[^<>]{0,99}>([^<>]*)""", re.IGNORECASE)
+_COMMENT = re.compile(rb"<!--.*?-->", re.DOTALL)
+
 _CONTAINERS = "article aside center div dialog figure footer form header main menu nav section"
 _PARAGRAPHS = "address blockquote caption details fieldset figcaption h1 h2 h3 h4 h5 h6 hr legend p pre summary"
 _NOT_TEXT = {"button", "canvas", "iframe", "object", "script", "select", "style", "svg", "template", "title", "video"}
@@ -39,14 +43,16 @@ _STYLES: dict[str, Role | None] = {
     r"vertical-align:\s*super|\btop:\s*-0?\.\d+em": markup.raised,
     r"vertical-align:\s*sub|(?<!-)\btop:\s*0?\.\d+em": markup.lowered,
     r"line-through": None,
+    r"""font-family:\s*["']?Symbol\b""": markup.symbols,
 }
 _HIDDEN = re.compile(r"display:\s*none|visibility:\s*hidden", re.IGNORECASE)
 _AROUND_TAGS = ("nav", "aside", "footer", "menu", "dialog")
 _AROUND_ROLES = ("navigation", "complementary", "contentinfo", "banner", "search", "dialog", "menu", "doc-toc")
 _CLUTTER_NAMES = re.compile(
-    r"nav(?!y)|menu|side-?bar|footer|masthead|breadcrumb|cookie|consent|comment(?!ary)|respond|shar(e|ing)|social"
-    r"|related|recommend|newsletter|subscri|signup|login|advert|promo|(?<!elementor-)widget(?!-)|popup|modal|pagination|search"
-    r"|(?<![a-z])(ads?|tags|meta|toc|author)(?![a-z])"
+    r"menu|side-?bar|footer|masthead|breadcrumb|cookie|consent|comment(?!ary)|recommend|newsletter|subscri|signup|login"
+    r"|advert|promo|(?<!elementor-)widget(?!-)|popup|modal|pagination|navig|navbar|sharedaddy"
+    # These are also parts of ordinary words.
+    r"|(navi?|share|sharing)(?![a-z])|(?<![a-z])(respond|social|related|search|(ads?|tags|meta|toc|author)(?![a-z]))"
 )
 
 
@@ -80,7 +86,7 @@ class _Html(Markup):
             return lambda tex: f"${tex}$"
         if name in ("a", "sup", "span") and _is_mark_of_note(element):
             return None
-        if name == "span":  # Word processors and books write these three as styles.
+        if name == "span":  # Word processors and books write these as styles.
             style = " ".join([element.get("style", ""), *filter(None, map(self._style_of_class.get, classes.split()))])
             for pattern, role in _STYLES.items():
                 if style and re.search(pattern, style):
@@ -151,7 +157,23 @@ def _is_list_of_links(element: Any, size: _Size) -> bool:
 def _is_around_the_body(element: Any) -> bool:
     """Whether an element says so itself. Sphinx and pandoc write notes as `aside` too."""
     says_so = element.tag in _AROUND_TAGS or element.get("role") in _AROUND_ROLES
-    return says_so and not re.search("note|admonition", element.get("class", "") + element.get("role", ""))
+    is_credit = element.tag == "footer" and tag(element.getparent()) in ("blockquote", "figure")
+    return (
+        says_so
+        and not is_credit
+        and not re.search("note|admonition", element.get("class", "") + element.get("role", ""))
+    )
+
+
+def _heading(element: Any) -> str:
+    return "".join(text for each in islice(element.iterchildren("h1", "h2", "h3", "h4"), 1) for text in each.itertext())
+
+
+def _is_one_of_sections(element: Any) -> bool:
+    """Whether a neighbour or the parent is a section of the same kind, as in a paper or a manual."""
+    near = (*islice(element.itersiblings(), 2), *islice(element.itersiblings(preceding=True), 2), element.getparent())
+    kind = element.tag, element.get("class")
+    return any(each is not None and (each.tag, each.get("class")) == kind and _heading(each) for each in near)
 
 
 def _is_named_as_clutter(element: Any, size: _Size) -> bool:
@@ -159,8 +181,9 @@ def _is_named_as_clutter(element: Any, size: _Size) -> bool:
     if not size.controls or element.tag not in (*_GROUPS, "form", "p"):
         return False
     name = element.get("id", "").lower()
-    heading = next(element.iterchildren("h1", "h2", "h3", "h4"), None)
-    if heading is not None and re.findall(r"\w+", name) == re.findall(r"\w+", "".join(heading.itertext()).lower()):
+    heading = _heading(element)
+    is_named_by_heading = re.findall(r"\w+", name) == re.findall(r"\w+", heading.lower())
+    if heading and (is_named_by_heading or (size.has_sentence and _is_one_of_sections(element))):
         name = ""
     return element.tag == "form" or bool(_CLUTTER_NAMES.search(f"{name} {element.get('class', '').lower()}"))
 
@@ -183,11 +206,15 @@ def _body(root: Any) -> tuple[Any, list[Any]]:
     sizes = _sizes(root)
     marked = root.xpath("//main[not(ancestor::main)] | //*[@role='main'][not(ancestor::main or .//main)]")
     main = marked[0] if len(marked) == 1 else root
+    with_paragraphs = {each.getparent() for each in main.iter("p") if sizes[each].has_sentence} - {root.find("body")}
 
     def is_no_prose(element: Any) -> bool:
         size = sizes[element]
         is_shown_by_script = size.prose > 0.9 * sizes[root].prose
-        return _is_list_of_links(element, size) or (_is_hidden(element) and not is_shown_by_script)
+        is_in_the_text = element.tag in ("ul", "ol", "table") and element.getparent() in with_paragraphs
+        return (_is_list_of_links(element, size) and not is_in_the_text) or (
+            _is_hidden(element) and not is_shown_by_script
+        )
 
     def is_around(element: Any) -> bool:
         is_the_body = sizes[element].prose > 0.75 * sizes[root].prose
@@ -210,10 +237,32 @@ def _body(root: Any) -> tuple[Any, list[Any]]:
 
 def _tree(page: str) -> Any:
     parser = etree.HTMLParser(encoding="utf-8", remove_comments=True, remove_pis=True, huge_tree=True)
+    page = _SYMBOL_FONT.sub(r"<span style='font-family: Symbol'>\1</span>", page)
     root = etree.fromstring(_MISLEADING.sub("", page).encode(), parser)
     if parser.error_log.filter_types(etree.ErrorTypes.ERR_RESOURCE_LIMIT):  # The parser has dropped the rest.
         raise RecursionError
-    return etree.Element("html") if root is None else root
+    if root is None:
+        return etree.Element("html")
+    for rows in root.xpath("//*[tr/*[@colspan or @rowspan]]"):
+        _fill_merged_cells(rows)
+    return root
+
+
+def _fill_merged_cells(rows: Any) -> None:
+    """Add an empty cell for each place that a merged one covers, so that the others stay in their columns."""
+    covered_until: dict[int, int] = {}  # By column, the first row that is free again.
+    for number, line in enumerate(rows.iterchildren("tr")):
+        column = 0
+        for each in list(line.iterchildren("td", "th")):
+            while covered_until.get(column, 0) > number:
+                each.addprevious(etree.Element("td"))
+                column += 1
+            width, height = (
+                int(match[0]) if (match := re.match(r"[1-9]\d?", each.get(key, ""))) else 1
+                for key in ("colspan", "rowspan")
+            )
+            covered_until |= dict.fromkeys(range(column, column + width), number + height)
+            column += 1
 
 
 def _style_sheets(root: Any) -> list[str]:
@@ -222,7 +271,7 @@ def _style_sheets(root: Any) -> list[str]:
 
 def decoded_page(page: bytes, encoding: str = "utf-8", errors: str = "strict") -> str:
     """Decode a page as a browser does: by its byte-order mark, else as it declares, else in `encoding`."""
-    declaration = _DECLARATION.search(page, 0, _HEAD_BYTES)
+    declaration = _DECLARATION.search(_COMMENT.sub(b"", page[:_HEAD_BYTES]))
     declared = declaration and webencodings.lookup(declaration[1].decode())
     if declared:  # It cannot be UTF-16, as the name was legible as ASCII.
         encoding = "utf-8" if declared.name.startswith("utf-16") else declared.codec_info.name

@@ -29,7 +29,7 @@ def _answer(kind: str, content: bytes, encoding: str) -> dict[str, Any]:
         "html": lambda page: web.page_text(page, encoding),
         "mhtml": web.saved_page_text,
         "epub": web.epub_text,
-        "mail": messages.mail_text,
+        "mail": lambda message: messages.mail_text(message, encoding),
         "notebook": messages.notebook_text,
         "subtitles": lambda lines: messages.subtitles_text(lines, encoding),
     }

@@ -8,6 +8,7 @@ import tempfile
 import unicodedata
 import zipfile
 import zlib
+from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -105,7 +106,7 @@ def mail_messages(stream: BinaryIO) -> Iterator[tuple[int, bytes]]:
     is_mailbox = False
     text = TextIOWrapper(stream, "latin-1")  # It knows every kind of line ending, and keeps all other bytes.
     for number, characters in enumerate(iter(partial(text.readline, 1 << 20), ""), 1):
-        line = characters.encode("latin-1")
+        line = characters.encode("latin-1").removeprefix(BOM_UTF8)
         if (is_mailbox or number == 1) and STARTS_MESSAGE.match(line):
             if message:
                 yield first_line, bytes(message)

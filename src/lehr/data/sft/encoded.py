@@ -41,12 +41,17 @@ def _write(outcomes: Iterator[Encoded], folder: Path) -> dict[str, Any]:
         if isinstance(outcome, Unusable):
             rows.append({"kind": outcome.kind, "cause": str(outcome)})
             continue
-        rows.append([[[len(ids) for ids, _ in x.sequences], sorted(x.call_ends), x.notes, x.chats] for x in outcome])
+        rows.append([_described(side) for side in outcome])
         sequences += [sequence for side in outcome for sequence in side.sequences]
     write_json(folder / "records.json", rows, indent=None)
     np.save(folder / "ids.npy", np.fromiter(chain.from_iterable(ids for ids, _ in sequences), np.int32))
     np.save(folder / "loss.npy", np.fromiter(chain.from_iterable(loss for _, loss in sequences), bool))
     return {}
+
+
+def _described(side: Labelled) -> dict[str, Any]:
+    lengths = [len(ids) for ids, _ in side.sequences]
+    return {"lengths": lengths, "call_ends": sorted(side.call_ends), "notes": side.notes, "chats": side.chats}
 
 
 def _read(folder: Path) -> Iterator[Encoded]:
@@ -58,8 +63,8 @@ def _read(folder: Path) -> Iterator[Encoded]:
         taken += length
         return ids[taken - length : taken].tolist(), loss[taken - length : taken].tolist()
 
+    def side_of(lengths: list[int], call_ends: list[int], notes: list[str], chats: bool) -> Labelled:
+        return Labelled(list(map(take, lengths)), set(call_ends), notes, chats)
+
     for row in read_json(folder / "records.json"):
-        if isinstance(row, dict):
-            yield Unusable(**row)
-        else:
-            yield [Labelled(list(map(take, lengths)), set(ends), notes, chats) for lengths, ends, notes, chats in row]
+        yield Unusable(**row) if isinstance(row, dict) else [side_of(**side) for side in row]
