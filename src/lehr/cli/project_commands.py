@@ -166,4 +166,4 @@ def gc(
             f"`lehr gc --checkpoints` would free {short(spare_bytes)} more. Any edit of a model then trains it again."
         )
     if spare and checkpoints and (Project.here().root / "dvc.lock").exists():
-        print("DVC's cache has these files too. To free them, run `dvc repro --no-run-cache` and `dvc gc --workspace`.")
+        print("DVC's cache has these files too. To free them, run `dvc repro --force` and `dvc gc --workspace`.")
