@@ -19,6 +19,8 @@ from lehr.errors import LehrError, missing_extra
 
 # Soft hyphens and zero-width spaces only mark where a line may break. A lone surrogate is half of a character.
 _NO_CHARACTERS = re.compile("[\u00ad\u200b\ufeff\ud800-\udfff]")
+# glibc exits with 127 if it has no memory left to throw an exception with.
+_CRASHES = (-signal.SIGABRT, -signal.SIGSEGV, -signal.SIGTRAP, -signal.SIGILL, 127)
 
 
 class Extracted(NamedTuple):
@@ -111,9 +113,9 @@ def _ask(request: dict[str, Any], content: bytes) -> dict[str, Any]:
             answer = json.loads(line)
         elif process.wait() == -signal.SIGPROF:
             answer = {"failure": "time"}
-        elif process.returncode not in (-signal.SIGABRT, -signal.SIGSEGV, -signal.SIGTRAP, -signal.SIGILL):
+        elif process.returncode not in _CRASHES:
             # That was not the document's doing, and leaving it out would make the result depend on chance.
-            raise ChildProcessError(f"the process that reads documents ended with status {process.returncode}")
+            raise LehrError(f"the process that reads documents ended with status {process.returncode}. Try again.")
     finally:
         if answer.get("failure") in ("memory", "time"):
             _stop(process)
