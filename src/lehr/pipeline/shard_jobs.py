@@ -25,6 +25,8 @@ _JOBS_FOR_ONE_ON_HASHES = 8  # A document's hash takes far less work than its te
 def steps(spec: Spec) -> dict[str, int]:
     """Return the steps that jobs do ahead of a stage, in order, with the number of jobs for each."""
     jobs, settings = int(spec.estimate.get("jobs", 0)), spec.settings
+    if jobs <= 1:  # So it is for ready-made tokens and media too, which lack the settings below.
+        return {}
     found = {"tokenise" if spec.kind == "shards" else "search": jobs}
     if spec.kind == "source":
         found = {"read": jobs}
