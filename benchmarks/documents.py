@@ -15,13 +15,13 @@ from pathlib import Path
 
 from common import parser, table
 
-from lehr.data.records import read_records
+from lehr.data.io.files import list_files
+from lehr.data.records import Reader
 from lehr.errors import LehrError
-from lehr.params.data import Reading
 
 
-def lehr_text(file, **options):
-    records = read_records(file.name, file.parent, Reading(**options), documents=True)
+def lehr_text(file):
+    records = Reader(None, documents=True).all(list_files(file.name, file.parent))
     return "\n\n".join(record.text("text") for record in records)
 
 

@@ -7,9 +7,8 @@ import tarfile
 import zipfile
 
 import pytest
-from helpers import HANG_SECONDS
+from helpers import HANG_SECONDS, read_records
 
-from lehr.data.records import read_records
 from lehr.params.data import Reading
 
 WORD = 'xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main"'

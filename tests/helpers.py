@@ -20,6 +20,8 @@ import pytest
 from ruamel.yaml import YAML
 
 from lehr.commands.init import init_project
+from lehr.data.io.files import list_files
+from lehr.data.records import Reader
 from lehr.disk import write_text
 from lehr.params.base import merged
 from lehr.pipeline.engines import check, plan_for_dvc
@@ -205,3 +207,8 @@ class Sandbox:
         """The hash of each model's weights."""
         files = self.results.glob("models/*/model.safetensors")
         return {file.parent.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
+
+
+def read_records(path, root, options=None, dropped=None, wanted=(), documents=False):
+    """The records of every file that a `path` setting names."""
+    return Reader(options, dropped, wanted, documents).all(list_files(path, root, dropped=dropped))

@@ -12,14 +12,13 @@ import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import HANG_SECONDS
+from helpers import HANG_SECONDS, read_records
 
 from lehr.cli.data_commands import repin
 from lehr.data.corpus.parts import documents
 from lehr.data.io import network, remote
 from lehr.data.io.files import list_files
 from lehr.data.io.network import Outage
-from lehr.data.records import read_records
 from lehr.errors import LehrError
 
 CONTENT = random.Random(0).randbytes(50_000)

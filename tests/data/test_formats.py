@@ -12,11 +12,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from data_helpers import Corpus, write
+from helpers import read_records
 from typer.testing import CliRunner
 
 from lehr.cli import app
 from lehr.data.io.files import File, list_files, without
-from lehr.data.records import read_records
 from lehr.data.sft.shapes import ExampleReader
 from lehr.errors import LehrError
 from lehr.evaluate.items import EvalSet

@@ -3,9 +3,9 @@
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import stories, write_jsonl
+from helpers import read_records, stories, write_jsonl
 
-from lehr.data.records import Record, read_records
+from lehr.data.records import Record
 from lehr.errors import LehrError
 
 

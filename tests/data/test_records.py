@@ -15,13 +15,14 @@ import pyarrow.parquet as pq
 import pytest
 import zstandard
 from data_helpers import write
+from helpers import read_records
 from hypothesis import given
 from hypothesis import strategies as st
 
 from lehr.data.io import text_stream
 from lehr.data.io.files import File, list_files, without
 from lehr.data.io.json_rows import json_values
-from lehr.data.records import Record, read_lines, read_records
+from lehr.data.records import Record, read_lines
 from lehr.errors import LehrError
 from lehr.params.data import Reading
 

@@ -7,12 +7,11 @@ import shutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import stories
+from helpers import read_records, stories
 
 from lehr.cli.data_commands import repin
 from lehr.data.corpus import ingest
 from lehr.data.corpus.parts import documents
-from lehr.data.records import read_records
 from lehr.data.tokens.tokenizer import save_bytes_tokenizer
 from lehr.errors import LehrError
 from lehr.pipeline.engines import check

@@ -14,9 +14,9 @@ import struct
 import pytest
 import zstandard
 from data_helpers import write
+from helpers import read_records
 
 from lehr.data.io.files import list_files
-from lehr.data.records import read_records
 
 WORDS = ["Café", "one, two", "this; that", 'she said "no"', "a|b", "tab\there", "two\nlines", "हिन्दी", "😀", "42"]
 MARKED_ENCODINGS = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]

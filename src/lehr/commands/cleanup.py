@@ -19,12 +19,17 @@ from lehr.pipeline.plan.build import make_plan
 from lehr.pipeline.project import MANIFEST, Project
 from lehr.pipeline.spec import Artefact, Spec
 from lehr.pipeline.stage_status import StageStatus, stage_statuses
-from lehr.pipeline.store.contents import DISCARDS, Attempt, StoreContents, artefact_if_any, discard_counts
+from lehr.pipeline.store.contents import (
+    DISCARDS,
+    OPTIMISER_STATE,
+    Attempt,
+    StoreContents,
+    artefact_if_any,
+    discard_counts,
+)
 from lehr.pipeline.store.entries import keep_edited_files
 from lehr.pipeline.store.locks import is_held, readers, store_lock, try_lock
 from lehr.pipeline.store.publishing import unpublish
-
-_OPTIMISER_STATE = "optimizer.safetensors"
 
 
 @dataclass(frozen=True)
@@ -141,7 +146,7 @@ def free_checkpoints(project: Project, dry_run: bool = False) -> tuple[list[str]
                 steps = ", ".join(str(spare.step) for spare in spares)
                 labels.append(f"{status.spec.id}: the optimiser's state at step {steps}")
                 for copy, spare in product([model.folder, *entry.copies_of(model)], spares):
-                    files += (copy / spare.folder).glob(_OPTIMISER_STATE if spare.keeps_weights else "*")
+                    files += (copy / spare.folder).glob(OPTIMISER_STATE if spare.keeps_weights else "*")
         freed_bytes = _bytes_freed_by_deleting(files)
         if not dry_run:
             for revise in revisions:
@@ -162,7 +167,7 @@ def _spare_checkpoints(model: Artefact, specs: list[Spec]) -> list[_Spare]:
     spares = []
     for step, name in facts["checkpoints"].items():
         folder = f"checkpoints/{name}"
-        is_full = f"{folder}/{_OPTIMISER_STATE}" in model.manifest["files"]
+        is_full = f"{folder}/{OPTIMISER_STATE}" in model.manifest["files"]
         if is_full and not any(fnmatchcase(folder, branch) for branch in branches):
             # A cooldown may end with the best weights of its trunk before it.
             precedes_a_branch = any(folder < branch for branch in branches)

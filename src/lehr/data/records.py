@@ -9,13 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache, reduce
-from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
 from lehr.data.extraction.extract import document_text, extract
 from lehr.data.io import text_stream
 from lehr.data.io.archives import mail_messages, members
-from lehr.data.io.files import File, list_files
+from lehr.data.io.files import File
 from lehr.data.io.formats import data_files, document_kind, format_of, is_archive, require_plain_text
 from lehr.data.io.json_rows import is_misnamed_json, json_lines, json_values
 from lehr.data.io.table_rows import arrow_batches, csv_rows, spelling
@@ -293,19 +292,6 @@ def _named_items(items: list[Any], columns: Sequence[str]) -> dict[str, Any] | B
     if len(items) > len(columns):
         return BadRow(f"this row has {len(items)} items, and `columns` has {len(columns)}.", "too many cells")
     return {name: item for name, item in zip(columns, items, strict=False) if name}
-
-
-def read_records(
-    path: str,
-    root: Path,
-    options: Reading | None = None,
-    dropped: Counter[str] | None = None,
-    wanted: Sequence[str] = (),
-    documents: bool = False,
-) -> Iterator[Record]:
-    """Return the records of every file that a `path` setting names, which are read as they are asked for."""
-    files = list_files(path, root, dropped=dropped)
-    return Reader(options, dropped, wanted, documents).all(files)
 
 
 def read_lines(files: Sequence[File], options: Reading | None = None) -> Iterator[str]:

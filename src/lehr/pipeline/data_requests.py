@@ -8,7 +8,7 @@ from lehr.pipeline.spec import Spec
 
 MOST_CORES = 16
 _BYTES_FOR_A_CORE = 64e6
-_BYTES_A_MINUTE = 100e6  # On one core. That is a fifth of the usual speed, since file systems and networks vary.
+_BYTES_A_MINUTE = 100e6  # On one core. That is far below the usual speed, since file systems and networks vary.
 _LEAST_MINUTES, _MOST_MINUTES = 20, 240
 _BASE_MEMORY = 1e9
 _MEMORY_A_CORE = 0.4e9

@@ -12,7 +12,7 @@ from pathlib import Path
 from lehr.params.methods import METHODS
 from lehr.pipeline.changes import change_since
 from lehr.pipeline.spec import Artefact, Spec
-from lehr.pipeline.store.contents import Attempt, StoreContents, artefact_if_any, step_of
+from lehr.pipeline.store.contents import OPTIMISER_STATE, Attempt, StoreContents, artefact_if_any, step_of
 from lehr.pipeline.store.entries import Code, Entry
 from lehr.pipeline.training_path import TrainingPath
 from lehr.train.checkpoint.timeline import Timeline
@@ -197,7 +197,7 @@ def _walk(timeline: Timeline, checkpoints: list[Path], own_reach: int) -> tuple[
 
 
 def _is_full(checkpoint: Path) -> bool:
-    return (checkpoint / "optimizer.safetensors").exists()
+    return (checkpoint / OPTIMISER_STATE).exists()
 
 
 def _ending_at(step: int, checkpoints: Mapping[Path, Attempt]) -> Artefact | None:

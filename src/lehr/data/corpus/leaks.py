@@ -170,9 +170,14 @@ def among(values: Hashes, known: Hashes) -> Mask:
 def distinct(arrays: Iterable[Hashes]) -> Hashes:
     """Return the values of some arrays, sorted. np.unique is many times slower where nearly all are distinct."""
     values = np.sort(np.concatenate([np.empty(0, np.uint64), *arrays]))
-    is_first = np.ones(len(values), bool)
-    is_first[1:] = values[1:] != values[:-1]
-    return values[is_first]
+    return values[_is_first(values)]
+
+
+def _is_first(in_order: Hashes) -> Mask:
+    """Return which of some sorted values differ from the one before."""
+    is_first = np.ones(len(in_order), bool)
+    is_first[1:] = in_order[1:] != in_order[:-1]
+    return is_first
 
 
 def digest_of(hashes: NDArray[np.integer]) -> str:
@@ -297,8 +302,7 @@ class Originals(HashSet):
         hashes, (starts, documents, document_words), document_count = _joined(batches)
         order = np.argsort(hashes)
         hashes.sort()
-        is_first = np.ones(len(hashes), bool)
-        is_first[1:] = hashes[1:] != hashes[:-1]
+        is_first = _is_first(hashes)
         is_kept = is_first.copy()
 
         # Few n-grams recur, so only those are put in the order of the text, and have their documents counted.

@@ -18,6 +18,8 @@ from lehr.pipeline.store.locks import is_held
 
 RECORD = "stage.json"
 DISCARDS = "discards.json"
+OPTIMISER_STATE = "optimizer.safetensors"
+"""The file that makes a checkpoint full. The module that writes it imports torch."""
 UNKNOWN = "unknown"
 """Stands for the stage, or the code, of a folder whose record was lost."""
 _FINGERPRINT = re.compile(r"[0-9a-f]{32}")
