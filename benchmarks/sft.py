@@ -3,6 +3,7 @@
     python benchmarks/sft.py speed [--trl PYTHON]   SmolLM2-135M with LoRA on GSM8K, against TRL's SFTTrainer
     python benchmarks/sft.py loop                   the same job, against a bare transformers + peft loop
     python benchmarks/sft.py agreement              the same job, against transformers + peft on the same batches
+    python benchmarks/sft.py qlora                  SmolLM2-1.7B in 4 bits, against peft's QLoRA, and its memory
     python benchmarks/sft.py memory                 a 32,000-token prompt under a vocabulary of 100,000
 
 Each prints a Markdown table, and fails if its target is missed. All run on the CPU.
@@ -91,16 +92,24 @@ def trl_worker(folder, model, threads, settings):
     return {"seconds": clock.seconds, "version": trl.__version__}
 
 
-def plain_worker(folder, model, threads):
+def plain_worker(folder, model, threads, batch=BATCH, four_bit=False):
     """One example a pass, transformers' own loss, and torch's AdamW. Only the order of examples is lehr's."""
     import torch
     from peft import LoraConfig, get_peft_model
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
     from lehr.data.hashing import permutation
+    from lehr.model.four_bit import import_bitsandbytes
 
     torch.set_num_threads(threads)
-    tokenizer, network = AutoTokenizer.from_pretrained(model), AutoModelForCausalLM.from_pretrained(model).float()
+    loading = {"dtype": torch.float32}
+    if four_bit:
+        import_bitsandbytes()  # Or transformers' import of it would fetch a kernel.
+        nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16)
+        loading["quantization_config"] = nf4
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    # Outside training mode, bitsandbytes repacks its weights on some CPUs, and they then pass no gradient on.
+    network = AutoModelForCausalLM.from_pretrained(model, **loading).train(four_bit)
     torch.manual_seed(0)
     network = get_peft_model(network, LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear"))
 
@@ -120,7 +129,7 @@ def plain_worker(folder, model, threads):
         return total
 
     training, held_out, losses = read("train.jsonl"), read("held_out.jsonl"), []
-    order, steps = permutation(len(training), 0, 0).tolist(), math.ceil(len(training) / BATCH)
+    order, steps = permutation(len(training), 0, 0).tolist(), math.ceil(len(training) / batch)
     warmup = max(1, round(0.03 * steps))
     trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, betas=(0.9, 0.95), weight_decay=0)
@@ -128,7 +137,7 @@ def plain_worker(folder, model, threads):
     for step in range(steps):
         cosine = 0.5 * (1 + math.cos(math.pi * max(0, step - warmup) / max(1, steps - warmup)))
         optimizer.param_groups[0]["lr"] = LR * min(1, (step + 1) / warmup) * (0.1 + 0.9 * cosine)
-        losses.append(mean_loss([training[index] for index in order[step * BATCH : (step + 1) * BATCH]]))
+        losses.append(mean_loss([training[index] for index in order[step * batch : (step + 1) * batch]]))
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -276,6 +285,10 @@ def agreement(options, folder):
     runtime, settings = {"threads": options.threads, "precision": "fp32"}, {"validation": "held_out.jsonl"}
     ours, _ = child(sys.executable, __file__, "lehr", str(folder), options.model, runtime, settings)
     theirs, _ = child(sys.executable, __file__, "plain", str(folder), options.model, options.threads)
+    return losses_agree(ours, theirs)
+
+
+def losses_agree(ours, theirs):
     pairs = {f"step {step}": pair for step, pair in enumerate(zip(ours["losses"], theirs["losses"], strict=True), 1)}
     for when in ("before", "after"):
         pairs[f"held out, {when}"] = ours["completion_loss"][when], theirs["completion_loss"][when]
@@ -285,6 +298,42 @@ def agreement(options, folder):
         print(f"| {name} | {mine:.5f} | {plain:.5f} | {gaps[name]:.4%} |")
     print(f"\nThe largest gap is {max(gaps.values()):.4%} (target: 1%).")
     return max(gaps.values()) <= 0.01 and ours["completion_loss"]["after"] < ours["completion_loss"]["before"]
+
+
+def stage_worker(folder, stage):
+    from lehr.pipeline.project import Project
+    from lehr.pipeline.runner import run_stage
+
+    os.chdir(folder)
+    run_stage(Project.here(), stage)
+
+
+def qlora(options, folder):
+    from common import project, table
+
+    count, batch = options.examples or 12, 2
+    rows = gsm8k(options.data, count + count // 2)
+    write_rows(folder / "train.jsonl", rows[:count])
+    write_rows(folder / "held_out.jsonl", rows[count:])
+    tuned = {"from": "base", "quantize": "nf4", "pairs": "train.jsonl", "validation": "held_out.jsonl", "replies": 0}
+    tuned |= {"rank": RANK, "batch_examples": batch, "lr": LR, "epochs": 1, "chat": False, "bos": False}
+    params = {
+        "runtime": {"threads": options.threads},
+        "pretrained": {"base": {"from": options.model}},
+        "sft": {"tuned": tuned},
+        "exports": {"tuned": {"from": "tuned", "formats": ["hf", "gguf"], "dtype": "bf16"}},
+        "report": {"sample_tokens": 2},
+    }
+    results = project(folder, params).results
+    stages = ("models/base", "models/tuned", "evals/tuned", "exports/tuned")
+    peaks = {stage: child(sys.executable, __file__, "stage", str(folder), stage)[1] for stage in stages}
+    table(("stage", "peak resident memory"), [(stage, f"{peak / 1e9:.2f} GB") for stage, peak in peaks.items()])
+    ours = json.loads((results / "models/tuned/manifest.json").read_text())["facts"]
+    log = (results / "models/tuned/train.jsonl").read_text()
+    ours["losses"] = [json.loads(row)["loss"] for row in log.splitlines()]
+    theirs, peak = child(sys.executable, __file__, "plain", str(folder), options.model, options.threads, batch, True)
+    print(f"transformers + peft peaks at {peak / 1e9:.2f} GB. The target for each stage is 3 GB.\n")
+    return losses_agree(ours, theirs) and max(peaks.values()) < 3e9
 
 
 def memory(options, folder):
@@ -305,17 +354,18 @@ def memory(options, folder):
 
 def main():
     workers = {"lehr": lehr_worker, "trl": trl_worker, "plain": plain_worker, "loop": loop_worker}
-    serve(workers | {"long_model": long_model_worker})
+    serve(workers | {"long_model": long_model_worker, "stage": stage_worker})
     from common import parser  # Only here: it imports lehr, which TRL's environment lacks.
 
     flags = parser(__doc__)
-    flags.add_argument("check", choices=["speed", "loop", "agreement", "memory"])
-    flags.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    flags.add_argument("check", choices=["speed", "loop", "agreement", "qlora", "memory"])
+    flags.add_argument("--model", help="SmolLM2-135M, or for qlora SmolLM2-1.7B-Instruct")
     flags.add_argument("--examples", type=int, help="training examples: 32 for speed, 200 for agreement")
     flags.add_argument("--tokens", type=int, default=32_000, help="the long prompt's tokens")
     flags.add_argument("--threads", type=int, default=os.cpu_count())
     flags.add_argument("--trl", help="the python of an environment with TRL; by default one is made in .peers/")
     options = flags.parse_args()
+    options.model = options.model or f"HuggingFaceTB/SmolLM2-{'1.7B-Instruct' if options.check == 'qlora' else '135M'}"
     with tempfile.TemporaryDirectory() as folder:
         return sys.exit(0 if globals()[options.check](options, Path(folder)) else "The target is missed.")
 

@@ -23,7 +23,7 @@ check_lowest() {
     python source/scripts/lowest_versions.py > lowest.txt
     local wheel=(wheels/lehr-*.whl)
     local test_tools=(hypothesis pytest scikit-learn)
-    pip_install --constraint lowest.txt "${wheel[0]}[8bit,dedup,documents,hf,media,slurm,trackers]" "${test_tools[@]}"
+    pip_install --constraint lowest.txt "${wheel[0]}[4bit,8bit,dedup,documents,hf,media,slurm,trackers]" "${test_tools[@]}"
     run_tiny_project "snakemake --cores all" "dvc repro"
 
     # What the tiny project does not reach: the other extras, transformers' hybrids, and the command line's errors.

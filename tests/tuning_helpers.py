@@ -81,6 +81,14 @@ def with_base(sandbox, kind="lehr", **sft):
     return sandbox.set(**nothing, pretrained={"base": {"from": "base"}}, sft={"tuned": tuned})
 
 
+def with_four_bits(sandbox, kind="llama", **sft):
+    """As `with_base`, under `quantize: nf4`, with a model whose rows are whole blocks of 64 weights."""
+    with_base(sandbox, kind, **{"quantize": "nf4"} | sft)
+    sizes = {"hidden_size": 64} | ({} if kind == "gpt2" else {"intermediate_size": 128})
+    tiny_pretrained(kind, **sizes, initializer_range=0.1).save_pretrained(sandbox.root / "base")
+    return sandbox
+
+
 def shake_adapters(model):
     """Give adapters the kind of weights that training would."""
     for _, up in adapters(model).values():

@@ -13,6 +13,8 @@ class Card:
     capability: tuple[int, int]
     memory: int
     """Bytes. Holding more raises the error that the real device would, so a test can shrink this with `replace`."""
+    bitsandbytes: bool = False
+    """Whether that package is installed. Its operators then run their kernels for a CPU."""
 
 
 T4 = Card("Tesla T4", "cuda", (7, 5), 15 * GIB)

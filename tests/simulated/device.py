@@ -21,10 +21,14 @@ import torch._dynamo  # It inspects torch as it is imported, so that must happen
 import torch.nn.functional as F
 from simulated.tensors import DATA, OnDevice, Watch
 
+from lehr.model.four_bit import import_bitsandbytes
+
 
 @contextmanager
 def simulate(card):
     """Yields the `Watch`, whose `device` is the card."""
+    if card.bitsandbytes:  # Before the patches, or it would look for CUDA's libraries.
+        import_bitsandbytes()
     for package in ("bitsandbytes", "triton"):  # Their kernels need a real card, so they count as not installed.
         sys.modules.setdefault(package, None)
     watch = Watch(card)

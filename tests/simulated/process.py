@@ -36,7 +36,7 @@ ONE_WORKER = pytest.mark.xdist_group("simulated")
 def on_device(card, function, *arguments, **options):
     """What `function(watch, *arguments, **options)` returns while `card` is simulated. It must return no tensor."""
     place = (inspect.getfile(function), function.__module__, function.__name__)
-    return _worker(card.type).submit(_call, card, place, arguments, options).result()
+    return _worker(card.type, card.bitsandbytes).submit(_call, card, place, arguments, options).result()
 
 
 def environment(card, folder):
@@ -66,8 +66,11 @@ def reports(folder):
 
 
 @cache
-def _worker(device_type):
-    """A process that lasts for all tests, since importing torch takes longer than most of them."""
+def _worker(device_type, bitsandbytes):
+    """A process that lasts for all tests, since importing torch takes longer than most of them.
+
+    transformers and peft remember whether bitsandbytes is installed, so a card with it has a process of its own.
+    """
     context = multiprocessing.get_context("spawn")
     return ProcessPoolExecutor(1, context, initializer=_load_guard, initargs=(str(_guard()), device_type))
 

@@ -1,5 +1,6 @@
 """Every kind of stage on each simulated card, against the same project on the CPU."""
 
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -10,7 +11,7 @@ from media.test_phases import EVERYTHING, with_media
 from ruamel.yaml import YAML
 from simulated.cards import CARDS
 from simulated.process import ONE_WORKER, on_device
-from tuning_helpers import with_base
+from tuning_helpers import with_base, with_four_bits
 
 import lehr
 
@@ -48,13 +49,14 @@ STUDIES = {
     "ternary media": lambda sandbox: media_study(sandbox, weights="ternary", experts=3, expert_passes=2, codebook=16),
     "llama lora": lambda sandbox: with_base(sandbox, "llama", method="lora", **TUNE),
     "llama in full": lambda sandbox: with_base(sandbox, "llama", method="full", moments="fp32", packing=False, **TUNE),
+    "llama nf4": lambda sandbox: with_four_bits(sandbox, **TUNE),
     "gpt2 lora": lambda sandbox: with_base(sandbox, "gpt2", method="lora", **TUNE),
     "granite lora": lambda sandbox: with_base(sandbox, "granitemoehybrid", require_kernels=False, **TUNE),
 }
 QUICK = [("llama lora", "T4")]
 # The RTX differs from the H100 only in two kernels, which test_steps and test_ternary_and_experts cover.
 SLOW = [(study, card) for study in ("text", "media") for card in ("T4", "H100", "Mac")]
-SLOW += [("llama lora", "H100"), ("llama lora", "Mac")]
+SLOW += [("llama lora", "H100"), ("llama lora", "Mac"), ("llama nf4", "T4")]
 SLOW += [("ternary media", "T4"), ("ternary media", "Mac"), ("llama in full", "RTX")]
 SLOW += [("gpt2 lora", "H100"), ("granite lora", "H100")]
 CASES = [pytest.param(*case, marks=ONE_WORKER) for case in QUICK]
@@ -110,7 +112,8 @@ def build(watch, sandbox):
 @pytest.mark.parametrize(("study", "card"), CASES)
 def test_a_study_follows_the_cpu(tmp_path, on_cpu, study, card):
     sandbox = project(tmp_path / "project", study, "mps" if card == "Mac" else "auto")
-    kernels, operations = on_device(CARDS[card], build, sandbox)
+    kernels, operations = on_device(replace(CARDS[card], bitsandbytes="nf4" in study), build, sandbox)
+    assert ("gemm_4bit" in operations) == ("nf4" in study)
     assert sandbox.facts("models/tuned")["runtime"]["device"] == CARDS[card].name
     assert figures(sandbox) == pytest.approx(on_cpu(study), rel=0.1 if "ternary" in study else 0.02)
     assert "math" not in kernels

@@ -7,9 +7,10 @@ import torch
 from tuning_helpers import shake_adapters, tiny_model, tiny_native
 
 from lehr.errors import LehrError
+from lehr.model.four_bit import import_bitsandbytes
 from lehr.model.language_model import Batch
 from lehr.model.load_model import load_model
-from lehr.model.lora import Lora, adapters, add_adapters, import_bitsandbytes, merge_adapters
+from lehr.model.lora import Lora, adapters, add_adapters, merge_adapters
 from lehr.model.ternary import trits
 from lehr.model.ternary.layers import Ternary
 from lehr.params.optimizer import OptimizerSettings

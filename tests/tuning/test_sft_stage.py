@@ -13,9 +13,9 @@ import lehr
 from lehr.commands.cleanup import discard
 from lehr.commands.examples import describe_examples
 from lehr.errors import LehrError
+from lehr.model.four_bit import import_bitsandbytes
 from lehr.model.language_model import LanguageModel
 from lehr.model.load_model import load_model
-from lehr.model.lora import import_bitsandbytes
 
 
 def losses(sandbox):

@@ -10,7 +10,7 @@ import lehr
 from lehr.commands.cleanup import discard
 from lehr.commands.examples import describe_examples
 from lehr.errors import LehrError
-from lehr.model.lora import import_bitsandbytes
+from lehr.model.four_bit import import_bitsandbytes
 from lehr.pipeline.plan.build import make_plan
 from lehr.train.step import Stepper
 

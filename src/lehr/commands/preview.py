@@ -65,7 +65,7 @@ def _from_checkpoint(project: Project, attempt: Attempt, device: torch.device) -
     if settings.get("model"):
         model = Transformer(Shape.model_validate(settings["model"]), tokenizer.size)
     else:
-        model = load_model(origin)
+        model = load_model(origin, quantize=settings.get("quantize"))
         model.extend_context(settings.get("context") or model.context)  # A phase may train on longer sequences.
     if training.get("lora"):
         add_adapters(model, Lora(**training["lora"]))

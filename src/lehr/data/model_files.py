@@ -28,7 +28,9 @@ NAMES = ("processor_config.json", "preprocessor_config.json", "video_preprocesso
 _HOW_TO_CONVERT = "`AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)` writes one from older formats."
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "context_length")
 _UNSTATED_CONTEXT = 8192  # For models without positions, such as Mamba.
-_INDEX = "model.safetensors.index.json"
+INDEX = "model.safetensors.index.json"
+OWN_4_BITS = "lehr"
+"""The `quant_method` of a model that lehr has tuned in 4 bits. Its layers also hold their adapters."""
 
 
 def context_of(config: dict[str, Any]) -> int:
@@ -57,6 +59,12 @@ def needs_own_code(config: dict[str, Any]) -> bool:
     return "auto_map" in config
 
 
+def is_four_bit(config: dict[str, Any]) -> bool:
+    """Tell whether a model is stored in 4 bits, by bitsandbytes or by lehr."""
+    quantisation = config.get("quantization_config") or {}
+    return quantisation.get("quant_method") == OWN_4_BITS or bool(quantisation.get("load_in_4bit"))
+
+
 def describe(name: str, config: Any, present: Collection[str]) -> dict[str, Any]:
     """Return what planning needs to know of a model, and under `names` which of the `present` files make it up."""
     _check_supported(name, config)
@@ -73,6 +81,8 @@ def describe(name: str, config: Any, present: Collection[str]) -> dict[str, Any]
     }
     if config["model_type"] == "lehr":
         return facts | {"shape": config["model"], "senses": config.get("senses")}
+    if is_four_bit(config):
+        facts["four_bit"] = True
     return facts | {"context": context_of(config)}
 
 
@@ -83,16 +93,20 @@ def _check_supported(name: str, config: Any) -> None:
     is_masked = any(architecture.endswith("ForMaskedLM") for architecture in architectures)
     if config.get("is_encoder_decoder") or is_masked:
         raise LehrError(f"{name} is a {config['model_type']} model, and lehr takes only causal language models.")
-    if "quantization_config" in config:
-        raise LehrError(f"{name} is quantised. Name the model that it was made from.")
+    if config.get("quantization_config") and not is_four_bit(config):
+        method = config["quantization_config"].get("quant_method", "an unnamed method")
+        raise LehrError(
+            f"{name} is quantised by {method}, and of such models lehr reads only bitsandbytes' in 4 bits (bnb-4bit). "
+            "Name the model that it was made from. To tune that in 4 bits, set `quantize: nf4`."
+        )
 
 
 def _weight_files(name: str, present: Collection[str]) -> list[str]:
     if "model.safetensors" in present:
         return ["model.safetensors"]
-    if _INDEX in present:
+    if INDEX in present:
         shards = [file for file in present if re.fullmatch(r"model[^/]*-of-\d+\.safetensors", file)]
-        return [_INDEX, *shards]
+        return [INDEX, *shards]
     raise LehrError(f"{name} has no model.safetensors. lehr reads no other weights, as a pickle can run code.")
 
 

@@ -16,11 +16,13 @@ from lehr.console import Progress
 from lehr.data.corpus.leaks import batched
 from lehr.data.sft.chat import Chat, own_template
 from lehr.data.tokens.tokenizer import Tokenizer, lost_bytes, require_embeddings
+from lehr.errors import LehrError, is_out_of_memory
 from lehr.hardware import SCORING_TOKENS
 from lehr.inference.generate import Completion, complete
+from lehr.model.devices import release_memory
 from lehr.model.kernels.matmul import product
 from lehr.model.language_model import Batch, LanguageModel
-from lehr.model.loss import IGNORE
+from lehr.model.loss import IGNORE, rows_at_once
 from lehr.train.ranks import Ranks
 
 _PROMPTS_AT_ONCE = 128  # The share of the answers that a rank takes at a time.
@@ -46,13 +48,16 @@ def _nats_and_misses(model: LanguageModel, batch: Batch) -> Tensor:
     assert batch.labelled is not None
     # Only the positions with a target get logits. `labelled` holds their indices in the flattened batch.
     hidden = model.hidden(batch).flatten(0, 1)[batch.labelled]  # [targets, width]
-    logits = product(hidden.float(), model.head_weight().float())  # [targets, vocabulary]
-    if model.cap is not None:
-        logits = model.cap * torch.tanh(logits / model.cap)
     targets = batch.targets.flatten()[batch.labelled]
-    nats = F.cross_entropy(logits, targets, reduction="none")
-    misses = (logits.argmax(1) != targets).float()
-    per_target = torch.stack([nats, misses], 1)  # [targets, 2]
+    head = model.head_weight().float()
+    chunks = []
+    for states, wanted in zip(hidden.split(rows_at_once(head)), targets.split(rows_at_once(head)), strict=True):
+        logits = product(states.float(), head)  # [some targets, vocabulary]
+        if model.cap is not None:
+            logits = model.cap * torch.tanh(logits / model.cap)
+        nats = F.cross_entropy(logits, wanted, reduction="none")
+        chunks.append(torch.stack([nats, (logits.argmax(1) != wanted).float()], 1))
+    per_target = torch.cat(chunks)  # [targets, 2]
 
     rows, length = batch.targets.shape
     row_of_target = batch.labelled.cpu() // length
@@ -186,7 +191,18 @@ class Scorer:
     def _run(self, measure: Measure, rows: Sequence[Window], sequences: Sequences) -> list[list[float]]:
         def measure_batch(numbers: list[int]) -> list[list[float]]:
             batch = _batch_of([rows[number] for number in numbers], sequences)
-            return [of_row.tolist() for of_row in measure(self.model, batch.to(self.ranks.device))]
+            try:
+                return [of_row.tolist() for of_row in measure(self.model, batch.to(self.ranks.device))]
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+            # This is outside of `except`, whose traceback holds the pass's tensors.
+            release_memory(self.ranks.device)
+            half = len(numbers) // 2
+            if not half:
+                length = batch.inputs.shape[1]
+                raise LehrError(f"out of memory in scoring {length:,} tokens at once. Set a lower report.context.")
+            return measure_batch(numbers[:half]) + measure_batch(numbers[half:])
 
         batches = _similar_length_batches([row.stop - 1 - row.begin for row in rows], self._batch_tokens)
         return self._on_all_ranks(measure_batch, batches)

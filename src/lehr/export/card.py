@@ -79,6 +79,10 @@ class Card:
         sentences = [f"{opening} causal language model of {size} parameters, exported by lehr."]
         if self.snapshot:
             sentences.append(f"It is the snapshot at step {self.snapshot['step']:,} of {self._facts['steps']:,}.")
+        if self._facts.get("four_bit"):
+            base = "the base's weights rounded to 4 bits by bitsandbytes"
+            use = "Load the base so for it" if library == "peft" else "These are those weights, with its update added"
+            sentences.append(f"Its adapter was trained on {base}. {use}.")
         if self.chats:
             sentences.append("It chats under its template.")
         else:

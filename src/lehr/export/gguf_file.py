@@ -8,17 +8,21 @@ import json
 import math
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gguf
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lehr.data.sft.chat import Chat, adds_bos
 from lehr.data.sft.chat_templates import PLAIN
 from lehr.export.gguf_support import ARCHITECTURES, SENTENCEPIECE, check_support, rope_of, splitting_of, steps_of
 from lehr.export.hf import check_range, hf_config, hf_weights
+from lehr.model.four_bit import FourBitLinear, Weight, values_of
 from lehr.model.language_model import LanguageModel
 
 _Type = gguf.GGMLQuantizationType
@@ -26,6 +30,8 @@ _TENSOR_TYPES = {torch.float32: _Type.F32, torch.float16: _Type.F16, torch.bfloa
 _PAIRS_NEIGHBOURS = ("llama", "smollm3")  # The architectures whose RoPE does so in llama.cpp.
 _UNUSED_MERGE = "\u2400 \u2401"  # llama.cpp insists on a merge. These two are not in the byte alphabet.
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+
+Order = Tensor | slice
 
 
 def write_gguf(
@@ -47,21 +53,44 @@ def write_gguf(
     _add_hyperparameters(writer, model, config)
     _add_tokenizer(writer, chat, model.vocab_size)
     _add_rope_scaling(writer, config)
-    unquantised = _add_weights(writer, model, dtype, quantize)
+
+    # The header lists every tensor's size. Each is then converted as it is written, so that no second model exists.
+    tensors = [*_rope_factors(config), *_tensors(model)]
+    kinds, unquantised = _kinds({name: weight.shape for name, weight, _ in tensors}, dtype, quantize)
+    for name, weight, _ in tensors:
+        in_bytes = gguf.quant_shape_to_byte_shape(weight.shape, kinds[name])
+        writer.add_tensor_info(name, in_bytes, np.dtype(np.uint8), math.prod(in_bytes), kinds[name])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
+    writer.write_ti_data_to_file()
+    for name, weight, order in tensors:
+        writer.write_tensor_data(_as_bytes(values_of(weight)[order], kinds[name]))
     writer.close()
     return unquantised
 
 
 @torch.no_grad()
 def read_weights(model: LanguageModel, file: Path) -> None:
-    """Give a model the weights of the file that was written from it, with all of the file's rounding."""
+    """Give a model the weights of the file that was written from it, with all of the file's rounding.
+
+    A layer in 4 bits has no room for them, so from now on it reads them from the file in each pass.
+    """
     stored = {tensor.name: tensor for tensor in gguf.GGUFReader(file).tensors}
-    for name, view, _ in _tensors(model):
-        values = torch.tensor(gguf.dequantize(stored[name].data, stored[name].tensor_type))
-        view.copy_(values.view(view.shape))
+    for name, weight, order in _tensors(model):
+        if isinstance(weight, FourBitLinear):
+            weight.forward = partial(_project, weight, stored[name], order)  # type: ignore[method-assign]
+        else:
+            weight[order] = _floats(stored[name]).view(weight.shape)
+
+
+def _floats(stored: gguf.ReaderTensor) -> Tensor:
+    return torch.tensor(gguf.dequantize(stored.data, stored.tensor_type))
+
+
+def _project(layer: FourBitLinear, stored: gguf.ReaderTensor, order: Order, inputs: Tensor) -> Tensor:
+    matrix = torch.empty(layer.shape)
+    matrix[order] = _floats(stored).view(layer.shape)
+    return F.linear(inputs, matrix.to(inputs), layer.bias)
 
 
 def usable_context(model: LanguageModel) -> int:
@@ -98,47 +127,57 @@ def _add_rope_scaling(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
         writer.add_rope_scaling_factor(rope["factor"])
     if rope["rope_type"] == "yarn":
         writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
-    if rope["rope_type"] == "llama3":
-        # Llama 3.1 slows its slow frequencies by `factor`, keeps the fast ones, and blends those between.
-        size = _head_size(config)
-        frequencies = rope["rope_theta"] ** -(torch.arange(0, size, 2) / size)
-        turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-        kept = ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clamp(0, 1)
-        writer.add_tensor("rope_freqs.weight", (1 / (kept + (1 - kept) / rope["factor"])).numpy())
 
 
-def _tensors(model: LanguageModel) -> Iterator[tuple[str, Tensor, torch.Size]]:
-    """Yield each weight's name in the file, a view of it whose elements are in the file's order, and its shape."""
+def _rope_factors(config: dict[str, Any]) -> Iterator[tuple[str, Weight, Order]]:
+    """Llama 3.1 slows its slow frequencies by `factor`, keeps the fast ones, and blends those between."""
+    rope, size = rope_of(config), _head_size(config)
+    if rope["rope_type"] != "llama3":
+        return
+    frequencies = rope["rope_theta"] ** -(torch.arange(0, size, 2) / size)
+    turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+    kept = ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clamp(0, 1)
+    yield "rope_freqs.weight", 1 / (kept + (1 - kept) / rope["factor"]), slice(None)
+
+
+def _tensors(model: LanguageModel) -> Iterator[tuple[str, Weight, Order]]:
+    """Yield each weight's name in the file, the weight, and the order that its rows have there."""
     config = hf_config(model)
     architecture = ARCHITECTURES[config["model_type"]]
     name_map = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config["num_hidden_layers"])
     for hf_name, weight in hf_weights(model).items():
-        view = weight
+        order: Order = slice(None)
         if architecture in _PAIRS_NEIGHBOURS and hf_name.split(".")[-2] in ("q_proj", "k_proj"):
             # transformers pairs the channels that are half a head apart.
-            view = weight.unflatten(0, (-1, 2, _head_size(config) // 2)).transpose(1, 2)
-        yield str(name_map.get_name(hf_name, [".weight", ".bias"])), view, weight.shape
+            order = torch.arange(weight.shape[0]).view(-1, 2, _head_size(config) // 2).transpose(1, 2).flatten()
+        yield str(name_map.get_name(hf_name, [".weight", ".bias"])), weight, order
 
 
-def _add_weights(writer: gguf.GGUFWriter, model: LanguageModel, dtype: torch.dtype, quantize: str | None) -> list[str]:
-    tensors = list(_tensors(model))
-    head_name = "output.weight" if any(name == "output.weight" for name, _, _ in tensors) else "token_embd.weight"
+def _kinds(
+    shapes: dict[str, torch.Size], dtype: torch.dtype, quantize: str | None
+) -> tuple[dict[str, _Type], list[str]]:
+    """Return each tensor's type in the file, and the names of the matrices that `quantize` does not suit."""
+    head_name = "output.weight" if "output.weight" in shapes else "token_embd.weight"
+    kinds = {}
     unquantised = []
-    for name, view, shape in tensors:
-        weight = view.reshape(shape)
-        if quantize and weight.ndim > 1:
+    for name, shape in shapes.items():
+        kinds[name] = _TENSOR_TYPES[dtype] if len(shape) > 1 else _Type.F32  # llama.cpp's vectors take only fp32.
+        if quantize and len(shape) > 1:
             # The head suffers most from rounding, so it keeps eight bits. llama-quantize spares it too.
-            kind = _Type.Q8_0 if name == head_name else gguf.GGMLQuantizationType[quantize.upper()]
+            kind = _Type.Q8_0 if name == head_name else _Type[quantize.upper()]
             block_size, _ = gguf.GGML_QUANT_SIZES[kind]
             if shape[-1] % block_size == 0:
-                writer.add_tensor(name, gguf.quantize(weight.float().numpy(), kind), raw_dtype=kind)
-                continue
-            unquantised.append(name)
-        stored_dtype = dtype if weight.ndim > 1 else torch.float32  # llama.cpp's norms and biases take only fp32.
-        # NumPy has no bf16, so the tensor goes as bytes.
-        raw = weight.to(stored_dtype).contiguous().view(torch.uint8).numpy()
-        writer.add_tensor(name, raw, raw_dtype=_TENSOR_TYPES[stored_dtype])
-    return unquantised
+                kinds[name] = kind
+            else:
+                unquantised.append(name)
+    return kinds, unquantised
+
+
+def _as_bytes(values: Tensor, kind: _Type) -> np.ndarray:
+    for dtype, float_kind in _TENSOR_TYPES.items():
+        if kind == float_kind:  # NumPy has no bf16, so the tensor goes as bytes.
+            return values.to(dtype).contiguous().view(torch.uint8).numpy()
+    return gguf.quantize(values.float().numpy(), kind)
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, chat: Chat, vocab_size: int) -> None:

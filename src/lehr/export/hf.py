@@ -6,6 +6,7 @@ lehr's transformer becomes a Qwen3, or without QK-norm a Llama. Writing it needs
 import json
 import re
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from lehr.data.sft.chat import TEMPLATE_FILE, Chat, generation_config
 from lehr.data.tokens.tokenizer import TOKENIZER_FILES
 from lehr.disk import read_json, remove, write_json, write_text
 from lehr.errors import LehrError
+from lehr.model.four_bit import Weight, float_weights, values_of
 from lehr.model.language_model import LanguageModel
 from lehr.model.layers import EPSILON
 from lehr.model.lora import Lora, adapters, expert_adapters, stores_transposed
@@ -63,10 +65,10 @@ def hf_config(model: Any) -> dict[str, Any]:
     return values
 
 
-def hf_weights(model: Any) -> dict[str, Tensor]:
+def hf_weights(model: Any) -> Mapping[str, Weight]:
     """Return a model's weights, or views of them, under the names of transformers. A tied head comes once."""
     if not isinstance(model, Transformer):
-        return {name: weight.detach() for name, weight in model.inner.named_parameters()}
+        return float_weights(model.inner)
     return {
         f"{module}.weight": piece
         for name, tensor in model.state_dict().items()
@@ -102,7 +104,7 @@ def _renamed(model: Any, module: str, rows: Tensor) -> dict[str, Tensor]:
 def write_model(model: LanguageModel, chat: Chat, folder: Path, dtype: torch.dtype) -> None:
     """Write the weights, config, tokenizer, chat template and generation config.
 
-    A transformers model is cast to `dtype` in place.
+    A transformers model of floats is cast to `dtype` in place.
     """
     folder.mkdir(parents=True)
     check_range(model, dtype)
@@ -115,7 +117,7 @@ def write_model(model: LanguageModel, chat: Chat, folder: Path, dtype: torch.dty
         write_json(folder / "config.json", hf_config(model) | dtypes | token_ids | {"pad_token_id": None})
         _save(hf_weights(model), folder / "model.safetensors", dtype)
     else:
-        model.to(dtype).save(folder)
+        model.save_as_floats(folder, dtype)  # type: ignore[operator]
         _unpack_processor(chat, folder)
     _write_tokenizer(model, chat, folder)
     # A pretrained model keeps its generation settings, but must stop where its chat template ends a turn.
@@ -175,9 +177,10 @@ def write_adapter(
 def check_range(model: LanguageModel, dtype: torch.dtype) -> None:
     """Refuse a type in which some weight would become infinite."""
     for name, parameter in model.named_parameters():
-        if not parameter.numel():
+        if not (parameter.numel() and parameter.is_floating_point()):
             continue
-        fits = parameter.detach().abs().max() <= torch.finfo(dtype).max  # A NaN does not fit either.
+        extremes = torch.stack(parameter.detach().aminmax())
+        fits = extremes.abs().max() <= torch.finfo(dtype).max  # A NaN does not fit either.
         if not fits:
             raise LehrError(f"{name} has values that {_dtype_name(dtype)} cannot hold. Export it as bf16 or fp32.")
 
@@ -232,9 +235,9 @@ def _drop_other_templates(folder: Path) -> None:
             write_text(file, json.dumps(config, indent=2) + "\n")  # `write_json` refuses the Infinity that some hold.
 
 
-def _save(tensors: dict[str, Tensor], file: Path, dtype: torch.dtype) -> None:
+def _save(tensors: Mapping[str, Weight], file: Path, dtype: torch.dtype) -> None:
     # safetensors refuses tensors that share memory, as the parts of a fused projection do.
-    copies = {name: tensor.detach().to(dtype, copy=True).contiguous() for name, tensor in tensors.items()}
+    copies = {name: values_of(each).detach().to(dtype, copy=True).contiguous() for name, each in tensors.items()}
     save_file(copies, file, metadata={"format": "pt"})
 
 

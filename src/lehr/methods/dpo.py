@@ -202,7 +202,7 @@ class Rewards(Evaluator):
         examples = _digest_of([side for pair in pairs for side in pair.sides])
         # These decide how the sums round, and a cached result must be the one that this run would compute.
         rounding = [ranks.device.type, tuning.precision, tuning.settings.method, tuning.packed, torch.get_num_threads()]
-        key = digest([context.digest("model"), examples, rounding])
+        key = digest([context.digest("model"), tuning.settings.quantize, examples, rounding])
         file = context.project.work / "cache" / f"reference-{key}.json"
         cached = ranks.lead(lambda: read_json(file) if file.exists() else None)
         if cached is not None:

@@ -86,8 +86,9 @@ class FineTuning(Trainer):
             self.encoder.reader.require_most()
 
     def other_model(self, setting: str) -> LanguageModel:
-        """Load one of the method's `other_models`, frozen, on this rank's device."""
-        return load_model(self.context.need(setting).folder).requires_grad_(False).to(self.context.ranks.device)
+        """Load one of the method's `other_models`, frozen, on this rank's device. `quantize` holds for it too."""
+        model = load_model(self.context.need(setting).folder, quantize=self.settings.quantize)
+        return model.requires_grad_(False).to(self.context.ranks.device)
 
     def feed(self, feed_class: type[FeedOfExamples], **more: Any) -> FeedOfExamples:
         """Make a feed of the training examples, with `more` for a subclass that takes more arguments."""

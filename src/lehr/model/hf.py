@@ -4,27 +4,32 @@ Nothing here lists architectures. The model runs its own forward pass, which is 
 What it does to the logits after that, and whether packed examples stay apart, are found by trying.
 """
 
+import copy
 import inspect
 import math
-import os
 import shutil
+import tempfile
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from safetensors import SafetensorError
+from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from lehr.data.model_files import SUBFOLDER, TRUST, context_of, copy_processor, needs_own_code
+from lehr.data.model_files import INDEX, OWN_4_BITS, SUBFOLDER, context_of, copy_processor
+from lehr.disk import write_json
 from lehr.errors import LehrError, missing_extra
 from lehr.model.cache import Cache, State
+from lehr.model.four_bit import float_weights, four_bit_layers, import_bitsandbytes, stored_tensors, values_of
 from lehr.model.kernels.matmul import linear
 from lehr.model.language_model import Batch, LanguageModel
-from lehr.model.lora import Lora, import_bitsandbytes, stack_names, stores_transposed
+from lehr.model.lora import Lora, stack_names, stores_transposed
 from lehr.model.measure import measure
 from lehr.params.model import USUAL_LENGTH, Profile
 
@@ -38,6 +43,8 @@ except ImportError:
 
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # By the model, and by transformers' version.
 _GENERATION_CONFIG = "generation_config.json"
+_WEIGHTS = "model.safetensors"
+_SHARD_BYTES = 500_000_000  # A shard is in memory while it is written.
 _BIAS_COLUMNS = 8  # A head's bias is padded with zeros to this width, as fast matrix products want multiples of 8.
 
 
@@ -52,7 +59,8 @@ def _stop_at_head(module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
 class Pretrained(LanguageModel):
     """A transformers model. `folder` is where it came from."""
 
-    def __init__(self, inner: Any, folder: Path | None = None) -> None:
+    def __init__(self, inner: Any, folder: Path | None = None, profile: Profile | None = None) -> None:
+        """A model in 4 bits brings its `profile`, which only floats can show."""
         super().__init__()
         self.inner = inner.eval()
         self.folder = folder
@@ -63,7 +71,7 @@ class Pretrained(LanguageModel):
         self.accepted = set(inspect.signature(inner.forward).parameters)
         """The names of the arguments that its forward pass takes."""
         self.scale, self.cap = self._after_head()
-        self.profile = measure_pretrained(inner)
+        self.profile = profile or measure_pretrained(inner)
         self.training_length = min(self.context, USUAL_LENGTH)
         use_fast_kernels(inner)
 
@@ -202,7 +210,7 @@ class Pretrained(LanguageModel):
 
     def layers(self) -> Sequence[nn.Module]:
         """Return the blocks."""
-        return list(_blocks(self.inner))
+        return list(blocks_of(self.inner))
 
     def token_tables(self) -> list[Any]:
         """Return the embeddings and the head."""
@@ -249,15 +257,56 @@ class Pretrained(LanguageModel):
         return "head" if parameter is self.head.weight else super().role(name, parameter)
 
     def save(self, folder: Path) -> None:
-        """Write what transformers reads, with the weights in one file."""
+        """Write the weights in one file. transformers reads floats, and only lehr its 4-bit layers."""
         self.inner.config.dtype = self.head.weight.dtype
+        if layers := list(four_bit_layers(self).values()):
+            config = copy.copy(self.inner.config)
+            config.quantization_config = {"quant_method": OWN_4_BITS, "kind": layers[0].kind}
+            config.save_pretrained(folder)
+            # transformers stops at a `weight` of the wrong shape. In place of a missing one, it would draw random ones.
+            tensors = {name.replace(".packed", ".weight"): each for name, each in stored_tensors(self.inner).items()}
+            save_file(tensors, folder / _WEIGHTS)
+        else:
+            self._save_pretrained(folder)
+        self._copy_settings(folder)
+
+    def save_as_floats(self, folder: Path, dtype: torch.dtype) -> None:
+        """Write what transformers reads. A model in 4 bits goes a shard at a time, and any other is cast in place."""
+        if not four_bit_layers(self):
+            self.to(dtype).save(folder)
+            return
+        weights = float_weights(self.inner)
+        sizes = {name: weight.shape.numel() * dtype.itemsize for name, weight in weights.items()}
+        shards: dict[int, list[str]] = {}
+        for name, end in zip(sizes, accumulate(sizes.values()), strict=True):
+            shards.setdefault(end // _SHARD_BYTES, []).append(name)
+        files = {}
+        for number, names in enumerate(shards.values(), 1):
+            file = _WEIGHTS if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+            # transformers knows the names that the published model has for these. It clears the folder of shards.
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                self._save_pretrained(Path(scratch), {name: values_of(weights[name]).to(dtype) for name in names})
+                for written in Path(scratch).iterdir():
+                    written.replace(folder / (file if written.name == _WEIGHTS else written.name))
+            with safe_open(folder / file, "numpy") as shard:
+                files |= dict.fromkeys(shard.keys(), file)
+        if len(shards) > 1:
+            write_json(folder / INDEX, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files})
+        self.inner.config.dtype = dtype
+        self.inner.config.save_pretrained(folder)
+        self._copy_settings(folder)
+
+    def _save_pretrained(self, folder: Path, tensors: dict[str, Tensor] | None = None) -> None:
         # Many published generation configs hold settings that transformers reads but refuses to write. So it is given
         # an empty one, and the original file takes the place of what it wrote.
         generation = self.inner.generation_config
         self.inner.generation_config = transformers.GenerationConfig()
-        self.inner.save_pretrained(folder, max_shard_size="1000GB")
+        self.inner.save_pretrained(folder, state_dict=tensors, max_shard_size="1000GB")
         self.inner.generation_config = generation
         (folder / _GENERATION_CONFIG).unlink(missing_ok=True)
+
+    def _copy_settings(self, folder: Path) -> None:
+        """Copy the generation config and the processor's files from where the model came from."""
         if self.folder is None:
             return
         if (self.folder / _GENERATION_CONFIG).exists():
@@ -290,7 +339,7 @@ class Pretrained(LanguageModel):
     def _logits_without_blocks(self) -> Tensor:
         """Run a pass that skips the blocks. The model is still on the CPU, where a CUDA kernel would fail."""
         ids = torch.ones(1, 2, dtype=torch.long)
-        blocks = _blocks(self.inner)
+        blocks = blocks_of(self.inner)
         kept = list(blocks)
         del blocks[:]
         try:
@@ -302,7 +351,7 @@ class Pretrained(LanguageModel):
         return self.inner(input_ids=ids, use_cache=False).logits
 
 
-def _blocks(inner: Any) -> nn.ModuleList:
+def blocks_of(inner: Any) -> nn.ModuleList:
     """Find the blocks: the list of modules with the most parameters.
 
     A vision tower's may have more, so the search starts in the module that holds the token embeddings.
@@ -320,7 +369,7 @@ def _attention_layers(inner: Any) -> int:
     """Count the blocks with softmax attention. A config that lists no kinds of layer has no others."""
     kinds = getattr(inner.config.get_text_config(), "layer_types", None)
     if not kinds:
-        return len(_blocks(inner))
+        return len(blocks_of(inner))
     return sum("attention" in kind and "linear" not in kind for kind in kinds)
 
 
@@ -330,46 +379,12 @@ def measure_pretrained(inner: Any) -> Profile:
     embeddings = {module.weight for module in inner.modules() if isinstance(module, nn.Embedding)}
     top_ks = [config.to_dict().get("num_experts_per_tok"), *(getattr(each, "top_k", None) for each in inner.modules())]
     top_k = next((each for each in top_ks if isinstance(each, int)), 0)
-    profile = measure(inner, list(_blocks(inner)), embeddings, head, top_k)
+    profile = measure(inner, list(blocks_of(inner)), embeddings, head, top_k)
 
     flops_per_position = 0
     if hasattr(config, "num_attention_heads"):  # As in PaLM's appendix B.
         # All heads together are as wide as the model, or else as the input of the projection that follows them.
-        projections = [each for name, each in _blocks(inner).named_modules() if name.endswith("self_attn.o_proj")]
+        projections = [each for name, each in blocks_of(inner).named_modules() if name.endswith("self_attn.o_proj")]
         channels = fmean([each.in_features for each in projections if isinstance(each, nn.Linear)] or [profile.width])
         flops_per_position = round(12 * channels * _attention_layers(inner))
     return profile.model_copy(update={"attention": ((flops_per_position, None),), "transformers": True})
-
-
-def from_config(config: Path) -> Any:
-    """Build the model that a config.json describes, with new weights. None of its own code is run."""
-    transformers.logging.set_verbosity_error()
-    parsed = transformers.AutoConfig.from_pretrained(config, trust_remote_code=False, local_files_only=True)
-    return transformers.AutoModelForCausalLM.from_config(parsed, trust_remote_code=False)
-
-
-def load_pretrained(folder: Path, config: dict[str, Any], dtype: torch.dtype) -> Pretrained:
-    """Load the transformers model in a folder. Only safetensors are read, and its own code runs only if allowed."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    trusted = os.environ.get(TRUST) == "1"
-    if config.get("model_type") not in transformers.CONFIG_MAPPING and needs_own_code(config) and not trusted:
-        raise LehrError(f"{folder} needs its own Python code to run. Read that, and to allow it, set {TRUST}=1.")
-    try:
-        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=dtype,
-            use_safetensors=True,
-            trust_remote_code=trusted,
-            local_files_only=True,
-            use_kernels=False,  # On a GPU, transformers would else fetch kernels from the Hub, and run them.
-            output_loading_info=True,
-        )
-    except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise LehrError(f"{folder} does not load as a causal language model: {cause}") from None
-    inner, report = loaded
-    missing = sorted(report["missing_keys"])
-    if missing:
-        raise LehrError(f"the weights in {folder} lack {missing[0]} ({len(missing)} tensors in all).")
-    return Pretrained(inner, folder).eval()

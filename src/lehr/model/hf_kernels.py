@@ -15,8 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lehr.model.cache import Cache
 from lehr.model.kernels.fused import is_eager_cpu, rms_norm
-from lehr.model.kernels.matmul import linear
-from lehr.model.lora import with_update
+from lehr.model.kernels.matmul import linear, with_update
 from lehr.model.mixers.attention import attend, attend_with_cache, can_share_keys
 
 Forward = Callable[..., Tensor]

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from lehr.contention import share_cores
 from lehr.disk import read_json
 from lehr.errors import LehrError, check_format
+from lehr.model.four_bit import four_bit_layers
 from lehr.model.language_model import LanguageModel
 from lehr.model.lora import Lora, add_adapters, merge_adapters
 from lehr.model.media import Multimodal
@@ -22,17 +23,19 @@ from lehr.params.model import Profile, Shape
 from lehr.registry.lookup import MissingPlugin
 
 
-def load_model(folder: Path, dtype: torch.dtype = torch.float32) -> LanguageModel:
+def load_model(folder: Path, dtype: torch.dtype | None = torch.float32, quantize: str | None = None) -> LanguageModel:
     """The model in a folder, lehr's own or transformers', on the CPU. A missing or misshapen weight is an error.
 
-    `dtype` is for a transformers model. lehr's own are always in fp32.
+    `dtype` and `quantize` are for a transformers model: lehr's own are always in fp32. A `dtype` of None is that of the
+    files. With `quantize="nf4"`, or if it is stored in 4 bits, the model is frozen, its blocks' projections are in
+    4 bits, and `dtype` is that of the rest.
     """
     share_cores(torch.get_num_threads())  # Whoever loads a model is about to compute with it.
     config = read_json(folder / "config.json")
     if config.get("model_type") != "lehr":
-        from lehr.model.hf import load_pretrained
+        from lehr.model.hf_files import load_pretrained
 
-        return load_pretrained(folder, config, dtype)
+        return load_pretrained(folder, config, dtype, bool(quantize))
     check_format(config.get("format"), FORMAT, folder / "config.json")
     shape, vocab_size = Shape.model_validate(config["model"]), config["vocab_size"]
     modalities = Modalities.model_validate(config["senses"]) if "senses" in config else None
@@ -56,9 +59,14 @@ def merged(model: LanguageModel, lora: Lora, origin: Path) -> LanguageModel:
     """Return a trained model on the CPU in fp32, with its adapters folded in. It takes the place of `model`.
 
     Half precision would round small updates away, and may have rounded the frozen weights. So those are read again
-    from `origin`, the folder that they came from.
+    from `origin`, the folder that they came from. A model in 4 bits stays as it was trained, since its layers keep
+    their adapters apart.
     """
-    if model.head_weight().dtype != torch.float32:
+    if four_bit_layers(model):
+        model.cpu()
+        if lora.embeddings:
+            model.float()
+    elif model.head_weight().dtype != torch.float32:
         trained = {name: weight.data for name, weight in model.named_parameters() if weight.requires_grad}
         model.to("meta")  # This frees the frozen weights, whoever still refers to the model.
         length = model.training_length
@@ -86,11 +94,12 @@ def own_profile(shape: Shape, vocab_size: int, modalities: Modalities | None) ->
 
 def pretrained_profile(config: Path) -> Profile | None:
     """Measure a transformers model on the meta device. Return None if transformers alone cannot build it there."""
-    from lehr.model.hf import from_config, measure_pretrained
+    from lehr.model.hf import measure_pretrained
+    from lehr.model.hf_files import from_config, read_config
 
     try:
         with torch.device("meta"):
-            return measure_pretrained(from_config(config))
+            return measure_pretrained(from_config(read_config(config)))
     except Exception:  # Each architecture fails in its own way. The stage that loads the model says what is wrong.
         return None
 

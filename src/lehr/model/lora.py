@@ -1,7 +1,5 @@
 """Low-rank adapters (Hu et al. 2021): peft's on a transformers model, and a wrapper on lehr's own projections."""
 
-import logging
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from lehr.errors import LehrError, nearest
-from lehr.model.kernels.matmul import Linear, Projection
+from lehr.model.kernels.matmul import Linear, Projection, with_update
 from lehr.model.language_model import LanguageModel
 from lehr.model.measure import expert_stacks
 
@@ -29,13 +27,6 @@ class Lora:
     """Also adapt the embedding table and the head."""
     experts: bool = True
     """Count a transformers model's stacks of experts among its projections."""
-
-
-def with_update(outputs: Tensor, narrow: Tensor, up: Tensor) -> Tensor:
-    """Compute `outputs + narrow @ up.T` in one product, and in the outputs' precision."""
-    dtype = outputs.dtype
-    rows = narrow.reshape(-1, narrow.shape[-1])
-    return torch.addmm(outputs.reshape(-1, len(up)), rows.to(dtype), up.to(dtype).T).view(outputs.shape)
 
 
 class Adapted(nn.Module):
@@ -139,13 +130,23 @@ def merge_adapters(model: LanguageModel) -> None:
         if isinstance(module, Adapted):
             model.set_submodule(name, module.merged())
         elif hasattr(module, "lora_A"):
-            module.merge()
-            model.set_submodule(name, module.get_base_layer())
+            base = module.get_base_layer()
+            if isinstance(base, Projection):
+                up = module.scaling["default"] * module.lora_B["default"].weight
+                base.absorb(up, module.lora_A["default"].weight)
+            else:
+                module.merge()
+            model.set_submodule(name, base)
 
 
 def is_mamba(module: nn.Module) -> bool:
     """Whether a module is a Mamba mixer."""
     return "Mamba" in type(module).__name__ and hasattr(module, "in_proj")
+
+
+def is_router(name: str) -> bool:
+    """Whether a projection chooses experts. It is best left alone, as a change moves many tokens between them."""
+    return bool({"router", "gate"} & set(name.split(".")))
 
 
 def _projections(model: LanguageModel) -> Iterator[str]:
@@ -170,8 +171,7 @@ def _targets(model: LanguageModel, lora: Lora) -> list[str]:
     if lora.experts:
         names += stack_names(model)
     if not lora.targets:
-        # Routers are left alone unless asked for, as a change there moves tokens between experts all at once.
-        return [name for name in names if not {"router", "gate"} & set(name.split("."))]
+        return [name for name in names if not is_router(name)]
 
     in_mamba = [name for name, _ in model.named_modules() if name.startswith(mamba_prefixes)]
     for target in lora.targets:
@@ -197,26 +197,3 @@ def stores_transposed(model: LanguageModel) -> bool:
 def _is_transposed_linear(module: nn.Module) -> bool:
     """Recognise GPT-2's Conv1D by its attribute for the number of outputs, as transformers may not be installed."""
     return hasattr(module, "nf")
-
-
-def import_bitsandbytes() -> Any:
-    """Return `bitsandbytes.functional`, or None if it is not installed. Nothing is fetched from the Hub.
-
-    On some CPUs, importing it fetches a kernel through the `kernels` package, and runs that. It does without when that
-    package fails to import. So the import is made to fail for a moment, and the warning about it is silenced.
-    """
-    modules: dict[str, Any] = sys.modules
-    kernels_package = modules.get("kernels")
-    logger = logging.getLogger("bitsandbytes.backends.cpu.ops")
-    modules["kernels"] = None
-    logger.disabled = True
-    try:
-        from bitsandbytes import functional
-    except ImportError:
-        return None
-    finally:
-        logger.disabled = False
-        del modules["kernels"]
-        if kernels_package is not None:
-            modules["kernels"] = kernels_package
-    return functional

@@ -238,6 +238,11 @@ class Profile(Settings):
         """The values that a token saves for the backward pass: the inputs and outputs of the blocks' matrices."""
         return sum(each.used * (each.rows + each.columns) for each in self.matrices)
 
+    @property
+    def takes_four_bits(self) -> bool:
+        """Whether `quantize: nf4` is open to it. bitsandbytes has no layer for transformers' stacks of experts."""
+        return self.transformers and self.active_parameters == self.parameters
+
     def attention_flops(self, length: int) -> int:
         """Count the training FLOPs per token of attention, in sequences of this length."""
         return sum(flops * min(length, reach or length) for flops, reach in self.attention)

@@ -92,7 +92,8 @@ class Runtime(Settings):
     compile: bool | Literal["auto"] = "auto"
     """Whether to use torch.compile. `auto` does when the run is long enough to repay it."""
     activation_checkpointing: bool = False
-    """Recompute each block in the backward pass: less memory, about a third more time."""
+    """Recompute each block in the backward pass: less memory, about a third more time. It is on for a model in
+    4 bits, unless you set it."""
     checkpoint_minutes: float = Field(10, ge=0)
     """Wall-clock time between the checkpoints that a resume uses."""
     mirror: Annotated[str, Field(min_length=1), AfterValidator(_mirror)] | None = None

@@ -85,6 +85,9 @@ class Tuning(Settings):
     """The projections that get adapters, such as `q_proj`. The default is all of the blocks' that can take one."""
     adapt_embeddings: bool | Literal["auto"] = "auto"
     """Adapt the embeddings and the head too. `auto` does when the model must learn a new token to end its replies."""
+    quantize: Literal["nf4"] | None = None
+    """Hold a transformers model's frozen weights in 4 bits under LoRA, so that a larger one fits. It needs the `4bit`
+    extra. A model that is in 4 bits already stays so."""
     dropout: Fraction
     moments: Moments
 
@@ -96,10 +99,16 @@ class Tuning(Settings):
         return values
 
     @model_validator(mode="after")
-    def _small_moments_for_full(self) -> Self:
+    def _savings_suit_the_method(self) -> Self:
+        if self.quantize and self.method == "full":
+            raise KeyProblem("quantize", "is for frozen weights. Set `method: lora` too.")
         if self.moments == "8bit" and self.method == "lora":
             raise KeyProblem("moments", "8bit is for `method: full`. Adapters' moments are small anyway.")
         return self
+
+    def full(self) -> dict[str, Any]:
+        """Return a spec's settings. `quantize` stands there only if used, as stored specs lack it."""
+        return {key: value for key, value in super().full().items() if key != "quantize" or value}
 
     @property
     def lora(self) -> LoraSettings | None:
@@ -314,13 +323,14 @@ class TrainingConfig(Settings):
     average_weights: float | None = None
     keep: Literal["last", "best"] = "last"
     lora: LoraSettings | None = None
+    quantize: Literal["nf4"] | None = None
     moments: Moments = "fp32"
     length: Epochs | None = None
     """With this, `curve` and `marks.branches` are the plan's estimates. The stage counts, and calls `with_steps`."""
 
     def full(self) -> dict[str, Any]:
         """Return a spec's settings. Those for phases alone stand there only if used, as stored specs lack them."""
-        unused = {"lora", "moments", "length"} - self.chosen().keys()
+        unused = {"lora", "quantize", "moments", "length"} - self.chosen().keys()
         return {key: value for key, value in super().full().items() if key not in unused}
 
     @property

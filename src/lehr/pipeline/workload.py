@@ -16,6 +16,7 @@ from lehr.params.model import Profile
 from lehr.params.runtime import Runtime
 
 FP32, HALF = 4, 2
+_FOUR_BITS = 1 / 2 + FP32 / 64  # With a scale for each 64 weights.
 _DEVICES = {"cpu": "cpu", "gpu": "cuda", "mps": "mps"}  # Each accelerator, as torch names it.
 _CPU_PROCESS = 400e6  # Python, torch and the allocator's slack.
 _LIBRARY = 200e6  # What importing transformers adds, or torch's compiler, which activation checkpointing does.
@@ -58,15 +59,17 @@ class Workload(Settings):
     """Whether `method: lora` is open to it, and not yet chosen."""
     frozen: bool = False
     """Whether some parts do not train."""
-    other_parameters: int = 0
-    """Those of the frozen models beside it, such as a teacher."""
+    four_bit: bool = False
+    """Whether the blocks' projections are held in 4 bits."""
+    other_bytes: float = 0
+    """The weights of the frozen models beside it, such as a teacher."""
     exported_bytes: int = FP32
     """Bytes a weight in an export."""
 
     @property
     def shardable(self) -> bool:
         """Whether FSDP can take it."""
-        return not (self.model.ternary_group or self.moments == "8bit" or self.model.media)
+        return not (self.model.ternary_group or self.four_bit or self.moments == "8bit" or self.model.media)
 
     @property
     def trained_parameters(self) -> int:
@@ -99,25 +102,28 @@ class Memory:
 
 def estimate(work: Workload, runtime: Runtime) -> Memory:
     """Estimate the memory of a stage. Its runtime says where it runs: the `accelerator` and `devices` are no `auto`."""
-    model, weights = work.model, _weights(work.model)
+    model, weights = work.model, held_bytes(work.model, FP32, work.four_bit)
     on_gpus, count = runtime.accelerator == "gpu", runtime.processes()
     # The weights' file is mapped while they are loaded. Most published ones are in bf16.
     file = HALF * model.parameters if model.transformers else weights
+    if work.four_bit:  # Each matrix's part of the file is let go as soon as it is read.
+        file = HALF * model.vocab_size * model.width
     process = _GPU_PROCESS if on_gpus else _CPU_PROCESS
     if model.transformers or runtime.activation_checkpointing:
         process += _LIBRARY
     # What each process surely builds on the host. transformers may leave the weights in their file.
     built = 0 if model.transformers else weights
 
-    if work.task == "load":
-        in_bf16 = model.transformers and model.parameters > 1e9
-        return Memory(Amount(process + file + (file if in_bf16 else weights), built))
-    if work.task == "export":
-        copy = work.exported_bytes * model.parameters
+    if work.task == "load":  # Of a transformers model, only the head is read.
+        read = FP32 * model.vocab_size * model.width if model.transformers else file + weights
+        return Memory(Amount(process + read, built))
+    if work.task == "export":  # In 4 bits, only a shard is copied at a time. The largest is a table of tokens.
+        copy = work.exported_bytes * (model.vocab_size * model.width if work.four_bit else model.parameters)
         return Memory(Amount(process + weights + max(file, copy), weights))
 
     if work.task == "score":
-        copy = HALF * model.parameters if not on_gpus and decodes_in_bf16(model.width, model.parameters) else 0
+        floats = model.parameters - work.four_bit * _in_four_bits(model)
+        copy = HALF * floats if not on_gpus and decodes_in_bf16(model.width, model.parameters) else 0
         device, state = Amount(weights + copy + _scoring_pass(work, runtime), weights), 0.0
     else:
         device, state = _training(work, runtime), _optimizer_state(work, runtime)
@@ -146,7 +152,7 @@ def _training(work: Workload, runtime: Runtime) -> Amount:
     weights_in_half = model.transformers and weight_precision(lora, precision, runtime) != "fp32"
 
     gradients, state = FP32 * work.trained_parameters, _optimizer_state(work, runtime)
-    weights = HALF * model.parameters if weights_in_half else _weights(model)
+    weights = held_bytes(model, HALF if weights_in_half else FP32, work.four_bit)
     if lora:
         weights += FP32 * work.trained_parameters
     shards = ranks if sharded else 1
@@ -159,9 +165,11 @@ def _training(work: Workload, runtime: Runtime) -> Amount:
     activations *= tokens
 
     table = model.vocab_size * model.width
-    passing = activations + _logits(model, runtime, tokens) + FP32 * work.other_parameters
+    passing = activations + _logits(model, runtime, tokens) + work.other_bytes
     if not lora:  # The head's gradient, and its scaled copy.
         passing += 2 * FP32 * table
+    if work.four_bit:  # The matrix that is unpacked, and the loss's copy of the head.
+        passing += FP32 * max((each.rows * each.columns for each in model.matrices), default=0) + HALF * table
     if sharded:  # The embeddings and two blocks are whole in half precision, and their gradients in both precisions.
         gathered = 2 * table + 2 * model.non_embedding_parameters / model.layers
         passing += (2 * HALF + FP32) * gathered
@@ -187,10 +195,18 @@ def _sharded(runtime: Runtime) -> bool:
     return runtime.parallelism == "fsdp" and runtime.processes() * runtime.nodes > 1
 
 
-def _weights(model: Profile) -> float:
+def held_bytes(model: Profile, float_bytes: int, four_bit: bool) -> float:
+    """Return the bytes of a model's weights, if each float takes so many. `four_bit` is for a transformers model."""
     if model.ternary_group:  # Five weights to a byte, and a byte for each group's scale.
         return model.parameters * (1 / 5 + 1 / model.ternary_group)
-    return FP32 * model.parameters
+    quantised = _in_four_bits(model) if four_bit else 0
+    return _FOUR_BITS * quantised + float_bytes * (model.parameters - quantised)
+
+
+def _in_four_bits(model: Profile) -> int:
+    """Count the weights of the blocks' projections. Experts, which not every token goes through, stay floats."""
+    in_blocks = sum(each.rows * each.columns * each.stored for each in model.matrices if each.used >= each.stored)
+    return min(in_blocks, model.parameters) if model.transformers else 0
 
 
 def _optimizer_state(work: Workload, runtime: Runtime) -> float:
@@ -239,6 +255,6 @@ def _logits(model: Profile, runtime: Runtime, tokens: int) -> float:
 
 
 def _scoring_pass(work: Workload, runtime: Runtime) -> float:
-    """Nothing is saved, so only one block's activations exist at a time."""
-    tokens = max(work.length, SCORING_TOKENS[_DEVICES[runtime.accelerator]])
+    """Nothing is saved, so only one block's activations exist at a time. A GPU can fall back to one sequence."""
+    tokens = max(work.length, SCORING_TOKENS["cpu"])
     return saved_bytes(work.model, half=False) / work.model.layers * tokens + _logits(work.model, runtime, tokens)

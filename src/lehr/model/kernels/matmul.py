@@ -169,8 +169,15 @@ def _float_linear(inputs: Tensor, weight: Tensor) -> Tensor:
     return _Linear.apply(rows, weight).view(*inputs.shape[:-1], -1)
 
 
+def with_update(outputs: Tensor, narrow: Tensor, up: Tensor) -> Tensor:
+    """Compute `outputs + narrow @ up.T` in one product, and in the outputs' precision."""
+    dtype = outputs.dtype
+    rows = narrow.reshape(-1, narrow.shape[-1])
+    return torch.addmm(outputs.reshape(-1, len(up)), rows.to(dtype), up.to(dtype).T).view(outputs.shape)
+
+
 class Projection(nn.Module):
-    """A linear map that a LoRA adapter can wrap. `Linear` stores it as floats, and `TernaryLinear` as trits."""
+    """A linear map that a LoRA adapter can wrap. `Linear` stores it as floats, and others as trits or in 4 bits."""
 
     in_features: int
     out_features: int

@@ -33,6 +33,8 @@ class ModelInfo:
     """How a run, a phase or a cooldown is trained. A cooldown's is derived from its trunk's."""
     parent_context: int = 0
     """For a phase, the `max_context` of the model that it starts from."""
+    four_bit: bool = False
+    """Whether its blocks' projections are held in 4 bits."""
 
     @property
     def is_ternary(self) -> bool:

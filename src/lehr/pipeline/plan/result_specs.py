@@ -1,5 +1,6 @@
 """The stages that measure models and report on them."""
 
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -98,6 +99,10 @@ def _add_evaluation(plan: Plan, model: str, runtime: Runtime, pins_by_eval: dict
     for key in sorted(_FOR_SCORING):
         settings[key] = getattr(params.report, key)
     settings["context"] = context
+    if _is_used_in_four_bits_alone(plan, model):
+        settings["quantize"] = "nf4"
+        info = replace(info, four_bit=True)
+        plan.notes.append(f"{model} is scored in 4 bits, as all that is tuned from it holds it so")
 
     needs = {"model": Need(f"models/{model}")}
     for source in text_sources:
@@ -119,6 +124,16 @@ def _add_evaluation(plan: Plan, model: str, runtime: Runtime, pins_by_eval: dict
         f"evals/{model}", "evaluate", settings, needs, files, runtime=runtime, estimate=search, workload=workload
     )
     workloads.add_evaluation(plan, spec, len(media_sources))
+
+
+def _is_used_in_four_bits_alone(plan: Plan, model: str) -> bool:
+    """Whether every stage that trains with a model of floats rounds it to 4 bits. It may then not fit in any other."""
+    info, stage = plan.models[model], f"models/{model}"
+    trainings = [plan.specs[f"models/{name}"] for name in plan.models]
+    users = [spec for spec in trainings if any(need.stage == stage for need in spec.needs.values())]
+    is_of_floats = info.shape is None and not info.four_bit
+    is_download = plan.specs[stage].kind == "pretrained"  # What was trained here in floats does fit in them.
+    return is_download and is_of_floats and bool(users) and all(spec.settings.get("quantize") for spec in users)
 
 
 def _lineage(plan: Plan, model: str) -> tuple[dict[str, Any], dict[str, Need]]:

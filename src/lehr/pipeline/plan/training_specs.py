@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 
-from lehr.errors import about
+from lehr.errors import about, missing_extra
 from lehr.model.profiles import profile_of
 from lehr.params.auto_recipe import DOWNLOADED_CONTEXTS, AutoRecipe
 from lehr.params.modalities import MODALITIES
@@ -64,6 +65,7 @@ def add_phase(plan: Plan, name: str, phase: Phase) -> ModelInfo:
     """Add the stages of a phase, which continues the training of any model with another mixture and schedule."""
     key, parent = f"phases.{name}", plan.models[phase.origin]
     _check_phase(key, phase, parent)
+    parent = as_tuned(key, phase, parent)
     phase = _with_mixture(plan, key, phase)
     phase = _with_optimizer(key, phase)
     lora = phase.lora
@@ -83,7 +85,7 @@ def add_phase(plan: Plan, name: str, phase: Phase) -> ModelInfo:
         phase = phase.model_copy(update={"tokens": recipe_specs.estimated_length(plan, phase, parent.tokenizer)})
     moments = phase.moments if _is_adamw(phase.optimizer) else "fp32"  # `auto` changes no optimiser.
     own = {"freeze": tuple(phase.freeze), "lora": lora, "moments": moments, "length": length}
-    config = _training_config(plan, key, phase, info, recipe=recipe, **own)
+    config = _training_config(plan, key, phase, info, recipe=recipe, quantize=phase.quantize, **own)
     gate = data_specs.add_mixture(plan, name, parent.tokenizer, list(config.mixture))
     # `base` has the weights to start from. A cooldown of this phase keeps it, and has a checkpoint as its `model`.
     parent_need = Need(f"models/{phase.origin}")
@@ -109,15 +111,32 @@ def _check_phase(key: str, phase: Phase, parent: ModelInfo) -> None:
         raise problem(f"{key}.epochs", "cannot go with `tokens`. Give one or the other.")
     if phase.epochs and phase.short_context:
         raise problem(f"{key}.short_context", "needs the length in `tokens`, and not in `epochs`.")
-    check_lora(key, phase, parent)
     if parent.shape:
         _check_frozen_parts(f"{key}.freeze", phase.freeze, parent.shape.layers)
 
 
-def check_lora(key: str, entry: Tuning, parent: ModelInfo) -> None:
-    """Refuse adapters that the parent of a phase or a fine-tune cannot take."""
+def as_tuned(key: str, entry: Tuning, parent: ModelInfo) -> ModelInfo:
+    """Return the parent of a phase or a fine-tune as that holds it. Refuse the adapters or bits that it cannot take."""
     if parent.is_ternary and entry.lora and entry.lora.embeddings:
         raise problem(f"{key}.adapt_embeddings", f"{entry.origin} has ternary embeddings. Use `method: full`.")
+    if parent.four_bit and not entry.lora:
+        raise problem(f"{key}.method", f"{entry.origin} is in 4 bits, which cannot train. Set `method: lora`.")
+    if not entry.quantize or parent.four_bit:
+        return parent
+    if parent.shape:
+        message = f"is for transformers' models. Export {entry.origin} as hf, and name that folder under `pretrained`."
+        raise problem(f"{key}.quantize", message)
+    if parent.profile and not parent.profile.takes_four_bits:
+        message = f"most of {entry.origin}'s weights are in its experts, which bitsandbytes does not hold in 4 bits."
+        raise problem(f"{key}.quantize", message)
+    require_four_bit_extra(f"{key}.quantize")
+    return replace(parent, four_bit=True)
+
+
+def require_four_bit_extra(key: str) -> None:
+    """Say before any download or training that a model in 4 bits would not load."""
+    if not (find_spec("bitsandbytes") and find_spec("accelerate")):
+        raise problem(key, str(missing_extra("4bit", "A model in 4 bits")))
 
 
 def _with_optimizer(key: str, phase: Phase) -> Phase:
@@ -212,14 +231,21 @@ def usable_runtime(
 ) -> Runtime:
     """Return a model's runtime, with DDP in place of an FSDP that it inherits and cannot use."""
     runtime = entry.runtime.for_model(info.parameters)
+    if info.four_bit and "activation_checkpointing" not in runtime.model_fields_set:
+        # Or the activations of one long example would take more than the 4 bits have saved.
+        runtime = runtime.model_copy(update={"activation_checkpointing": True})
     defaults = plan.params.defaults
     parent = defaults if isinstance(entry, Run) else plan.params.entry(entry.origin)
     inherits_fsdp = "fsdp" in (defaults.runtime.parallelism, parent.runtime.parallelism)
-    is_unshardable = info.is_ternary or info.modalities or moments == "8bit" or rule
+    is_unshardable = info.is_ternary or info.four_bit or info.modalities or moments == "8bit" or rule
     if runtime.parallelism == "fsdp" and inherits_fsdp and is_unshardable:
-        obstacles = "ternary weights, media, 8-bit moments or a plug-in's optimiser rule"
+        obstacles = "ternary or 4-bit weights, media, 8-bit moments or a plug-in's optimiser rule"
         plan.warnings.append(f"{name} uses ddp, since fsdp does not work with {obstacles}.")
         return runtime.model_copy(update={"parallelism": "ddp"})
+    if runtime.parallelism == "fsdp" and info.four_bit:
+        raise problem(f"{name}: runtime.parallelism", "fsdp does not work with 4-bit weights. Use ddp.")
+    if runtime.accelerator == "mps" and info.four_bit:
+        raise problem(f"{name}: runtime.accelerator", "lehr has 4-bit weights on NVIDIA's GPUs and on CPUs. Use cpu.")
     return runtime
 
 

@@ -16,7 +16,7 @@ from lehr.params.model import Shape
 from lehr.params.training import Pretrained
 from lehr.pipeline.plan import workloads
 from lehr.pipeline.plan.draft import ModelInfo, Plan, problem
-from lehr.pipeline.plan.training_specs import check_lora, usable_runtime
+from lehr.pipeline.plan.training_specs import as_tuned, require_four_bit_extra, usable_runtime
 from lehr.pipeline.spec import Need, Spec
 from lehr.pipeline.store.hashes import remembered
 
@@ -53,7 +53,10 @@ def add_pretrained(plan: Plan, name: str, entry: Pretrained) -> ModelInfo:
             pin.get("context", _UNPINNED_CONTEXT),
             profile=profile_of_download(config_file, counted, vocab_size),
             parameters=pin.get("parameters"),
+            four_bit=pin.get("four_bit", False),
         )
+    if info.four_bit:
+        require_four_bit_extra(key)
     plan.vocab_sizes[tokenizer] = vocab_size or None
     workload = workloads.of(info, "load")
     plan.add(Spec.new(f"models/{name}", "pretrained", {"from": origin}, files={key: pin}, workload=workload))
@@ -97,7 +100,7 @@ def add_fine_tune(plan: Plan, name: str, entry: FineTune) -> ModelInfo:
             raise problem(f"{section}.{method.score}", f"{key} is scored under this name. Choose another.")
     if (entry.max_length or 0) > parent.max_context:
         raise problem(f"{key}.max_length", f"is above the context of {entry.origin}, {parent.max_context:,} tokens.")
-    check_lora(key, entry, parent)
+    parent = as_tuned(key, entry, parent)
     if entry.keep == "best" and not (entry.validation and (entry.eval_every or entry.snapshot_every)):
         raise problem(f"{key}.keep", "`best` needs scores from during training. Set `eval_every` and `validation` too.")
     files = {}

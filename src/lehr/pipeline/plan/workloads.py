@@ -11,7 +11,7 @@ from lehr.params.training import TrainingConfig
 from lehr.pipeline.plan import data_specs
 from lehr.pipeline.plan.draft import ModelInfo, Plan
 from lehr.pipeline.spec import Spec
-from lehr.pipeline.workload import Workload
+from lehr.pipeline.workload import FP32, Workload, held_bytes
 
 # Scoring of fewer FLOPs takes less time than importing torch, which uses one core. So several such jobs run at once.
 _BRIEF_FLOPS = 2e11
@@ -36,8 +36,10 @@ def of_training(plan: Plan, info: ModelInfo, settings: TrainingConfig | FineTune
         return of(info, "train", length=settings.context, sequences=settings.sequences, **details)
     details["could_take_lora"] = not settings.lora
     method = method_of(settings)
-    others = [plan.models[getattr(settings, role)].profile for role in method.other_models]
-    details["other_parameters"] = sum(other.parameters for other in others if other)
+    others = [plan.models[getattr(settings, role)] for role in method.other_models]
+    details["other_bytes"] = sum(
+        held_bytes(other.profile, FP32, other.four_bit or bool(settings.quantize)) for other in others if other.profile
+    )
     # An example's sequences go through the model together.
     length = method.sequences * (settings.max_length or min(info.max_context, USUAL_LENGTH))
     return of(info, "train", length=length, sequences=settings.batch_examples, examples=True, **details)
@@ -45,7 +47,7 @@ def of_training(plan: Plan, info: ModelInfo, settings: TrainingConfig | FineTune
 
 def of(info: ModelInfo, task: Any, **details: Any) -> Workload | None:
     """Return the workload of a task on a model. `details` are its other fields."""
-    return Workload(task=task, model=info.profile, **details) if info.profile else None
+    return Workload(task=task, model=info.profile, four_bit=info.four_bit, **details) if info.profile else None
 
 
 def add_evaluation(plan: Plan, spec: Spec, media_sources: int) -> None:

@@ -69,6 +69,8 @@ def run(context: Context) -> dict[str, Any]:
     jobs = dict(evaluation.jobs())
     lineage = [context.digest(role) for role in context.spec.needs if not role.startswith(("source:", "clips:"))]
     model_key = [lineage, training.length, training.unchecked, context.settings["context"]]
+    if "quantize" in context.settings:
+        model_key.append(context.settings["quantize"])
     keys = {name: digest([model_key, job.decided_by]) for name, job in jobs.items()}
     known = _earlier_scores(context)
 
@@ -117,7 +119,8 @@ class _Evaluation:
         self.context = context
         self.settings = context.settings
         self.training = TrainingData(context)
-        model = load_model(context.need("model").folder).to(context.ranks.device)
+        model = load_model(context.need("model").folder, quantize=self.settings.get("quantize"))
+        model.to(context.ranks.device)
         if choose_precision(context.runtime.precision, context.ranks.device, model.profile.width) == "bf16":
             model.decode_in_bf16()
         tokenizer = Tokenizer(context.need("model").folder)

@@ -58,9 +58,9 @@ def run(context: Context) -> dict[str, Any]:
         chats=chat.source != PLAIN,
     )
     if "base" in context.spec.needs:  # The checkpoints hold adapters, which go on the model that was tuned.
-        model = load_model(context.need("base").folder)
+        model = load_model(context.need("base").folder, quantize=source.settings.get("quantize"))
         # A phase may have trained on longer sequences than that model did.
-        model.extend_context(source.manifest["spec"]["settings"].get("context", model.context))
+        model.extend_context(source.settings.get("context", model.context))
         lora = Lora(**source.facts["lora"])
         add_adapters(model, lora)
         _restore(context, model, step or _step_of_model(source.facts))

@@ -4,8 +4,6 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from lehr.data.model_files import SUBFOLDER, copy_processor, download, download_processor
 from lehr.data.tokens.tokenizer import Tokenizer, require_fit
 from lehr.errors import LehrError
@@ -27,9 +25,7 @@ def run(context: Context) -> dict[str, Any]:
             download_processor(origin, revision, context.out)
         else:
             copy_processor(local_folder, context.out / SUBFOLDER)
-        # The model is loaded only as a check, so a large one may as well take half the memory.
-        is_large = (pin.get("parameters") or 0) > 1e9
-        model = load_model(context.out, torch.bfloat16 if is_large else torch.float32)
+        model = load_model(context.out, dtype=None)  # In their own type, the weights stay in their file.
         if not (context.out / "tokenizer.json").exists():
             _convert_tokenizer(context.out)
         require_fit(Tokenizer(context.out), model.vocab_size)

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from lehr.errors import LehrError, missing_extra
+from lehr.model.four_bit import import_bitsandbytes
 from lehr.model.language_model import LanguageModel
-from lehr.model.lora import adapters, expert_adapters, import_bitsandbytes, is_mamba
+from lehr.model.lora import adapters, expert_adapters, is_mamba
 from lehr.params.optimizer import OptimizerSettings
 from lehr.train.optim.moments import BLOCK
 from lehr.train.optim.optimizers import AdamW, Optimizer, build_optimizer
@@ -62,9 +63,10 @@ class AdamW8bit(Rule):
     """AdamW with both moments in 8 bits (Dettmers et al. 2021), by bitsandbytes' kernels. Weights stay in fp32."""
 
     def __init__(self, parameters: dict[str, Tensor], lr: float, betas: tuple[float, float], decay: float) -> None:
-        self.kernels = import_bitsandbytes()
-        if self.kernels is None:
+        bitsandbytes = import_bitsandbytes()
+        if bitsandbytes is None:
             raise missing_extra("8bit", "`moments: 8bit`, the default for full tuning on a GPU,")
+        self.kernels = bitsandbytes.functional
         self.parameters = parameters
         self.lr = lr
         self.betas = betas

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lehr.console import say
 from lehr.errors import missing_extra
-from lehr.model.lora import import_bitsandbytes
+from lehr.model.four_bit import import_bitsandbytes
 
 BLOCK = 256
 """The moments that share a scale, as bitsandbytes' kernels expect."""
@@ -40,10 +40,10 @@ def convert_moments(saved: dict[str, Tensor], live: dict[str, Tensor]) -> Iterat
 
 def _values_of_codes(moment: str) -> Tensor:
     """Return the rising values that a byte's 256 codes stand for. The second moment is never negative."""
-    kernels = import_bitsandbytes()
-    if kernels is None:
+    bitsandbytes = import_bitsandbytes()
+    if bitsandbytes is None:
         raise missing_extra("8bit", "Resuming from a checkpoint with 8-bit moments")
-    return kernels.create_dynamic_map(signed=moment.endswith(".mean"))
+    return bitsandbytes.functional.create_dynamic_map(signed=moment.endswith(".mean"))
 
 
 def _to_fp32(codes: Tensor, scales: Tensor, values: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from lehr.data.tokens.tokenizer import Tokenizer, copy_tokenizer
 from lehr.disk import read_json, write_text
 from lehr.errors import about
 from lehr.model.devices import DTYPES
+from lehr.model.four_bit import four_bit_layers
 from lehr.model.language_model import LanguageModel
 from lehr.model.load_model import load_model, merged
 from lehr.model.lora import Lora, add_adapters
@@ -65,7 +66,11 @@ class Trainer:
         self.lora: Lora | None = None
         torch.manual_seed(settings.seed)
         dtype = DTYPES[weight_precision(settings.lora is not None, self.precision, context.runtime)]
-        self.model: LanguageModel = Transformer(shape, self.tokenizer.size) if shape else load_model(origin, dtype)
+        self.model: LanguageModel
+        if shape:
+            self.model = Transformer(shape, self.tokenizer.size)
+        else:
+            self.model = load_model(origin, dtype, settings.quantize)
 
     def _precision(self, shape: Shape | None) -> str:
         """Resolve `runtime.precision`."""
@@ -184,4 +189,5 @@ class Trainer:
         moments = self.moments()
         if moments == "8bit":
             moments += f", by bitsandbytes {metadata.version('bitsandbytes')}"
-        return {"lora": asdict(self.lora) if self.lora else None, "moments": moments}
+        facts = {"lora": asdict(self.lora) if self.lora else None, "moments": moments}
+        return facts | ({"four_bit": True} if four_bit_layers(self.model) else {})
