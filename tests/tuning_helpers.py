@@ -36,12 +36,13 @@ ARCHITECTURES = {
 }
 
 
-def tiny_pretrained(kind, **changes):
-    """A transformers model with seeded random weights."""
+def tiny_pretrained(kind, model_type=None, **changes):
+    """A transformers model with seeded random weights. A `model_type` takes the sizes of `kind`."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **_SMALL | ARCHITECTURES[kind] | changes))
+    config = AutoConfig.for_model(model_type or kind, **_SMALL | ARCHITECTURES[kind] | changes)
+    model = AutoModelForCausalLM.from_config(config)
     if (bias := model.get_output_embeddings().bias) is not None:
         torch.nn.init.normal_(bias)
     return model.eval()

@@ -117,6 +117,18 @@ def gpu_memory(name: str) -> int | None:
 
 
 @cache
+def has_gpu_without_bf16() -> bool:
+    """Whether some GPU here is older than Ampere, as a T4 is."""
+    capabilities = _output("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+    return any(int(major) < 8 for major in re.findall(r"(?m)^(\d+)\.\d+\s*$", capabilities))
+
+
+def cluster_hosts() -> list[str]:
+    """List the machines of the Slurm job that this process is a part of."""
+    return _output("scontrol", "show", "hostnames").split()
+
+
+@cache
 def cluster_has_gpus() -> bool:
     """Whether some node of the Slurm cluster offers GPUs. The machine that submits jobs seldom has any."""
     return "gpu" in _output("sinfo", "--noheader", "--format=%G")

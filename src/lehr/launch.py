@@ -20,10 +20,10 @@ import psutil
 from lehr.console import say, warn
 from lehr.disk import read_json
 from lehr.errors import LehrError, explaining_disk_errors
-from lehr.hardware import HUGE_PAGES
+from lehr.hardware import HUGE_PAGES, cluster_hosts
 from lehr.params.runtime import Runtime
 from lehr.pipeline.memory_limits import require_memory
-from lehr.pipeline.nodes import LOOPBACK, lease_gpus, loopback_interface, node_commands
+from lehr.pipeline.nodes import LOOPBACK, interface_towards, lease_gpus, loopback_interface, node_commands
 from lehr.pipeline.project import Project
 from lehr.pipeline.runner import publish_if_cached
 from lehr.stage import EXPLAINED, LIFELINE, die_with_parent
@@ -115,8 +115,11 @@ def _set_environment(runtime: Runtime) -> None:
     os.environ.setdefault("OMP_NUM_THREADS", str(runtime.threads_each()))
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SAVE_SECONDS))
     all_hosts_are_local = runtime.hosts and set(runtime.hosts) <= LOOPBACK
-    if (runtime.nodes == 1 or all_hosts_are_local) and (interface := loopback_interface()):
-        # Or gloo looks up the machine's own name, which may not resolve.
+    if runtime.nodes == 1 or all_hosts_are_local:
+        interface = loopback_interface()
+    else:
+        interface = interface_towards(runtime.hosts or cluster_hosts())
+    if interface:  # Or gloo looks up the machine's own name, which may give loopback, or nothing.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 

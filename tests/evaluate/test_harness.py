@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 from helpers import Sandbox, shared_data, stories, write_jsonl
 from safetensors.numpy import load_file
+from tuning_helpers import with_base
 
+from lehr.commands.cleanup import discard
 from lehr.commands.smoke import write_trial
 from lehr.errors import LehrError
 from lehr.pipeline.plan.build import make_plan
@@ -139,6 +141,59 @@ def test_it_scores_a_model_that_cannot_be_exported_and_again_only_when_it_must(s
     assert "evals/small" in make_plan(Project(trial, trial / ".work")).specs
     monkeypatch.setattr("lehr.pipeline.plan.result_specs.harness_version", lambda: "99")
     assert not sandbox.statuses()["evals/small"].published
+
+
+@pytest.mark.parametrize("engine", ["snakemake", "dvc"])
+def test_two_ranks_score_as_one_does(sandbox, engine):
+    with_tasks(sandbox).set(evals={"one": harness("few", "ends", limit=5)}).build("evals/small")
+    alone = items(sandbox, "small", "one.few"), items(sandbox, "small", "one.ends")
+    discard(sandbox.project, "evals/small")
+    sandbox.set(runtime={"devices": 2})
+    if engine == "dvc":
+        output = sandbox.dvc("repro")
+    else:
+        output = sandbox.snakemake("results/evals/small/manifest.json")
+    assert "evals/small: torchrun" in output
+    assert (items(sandbox, "small", "one.few"), items(sandbox, "small", "one.ends")) == alone
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        {"dataset_kwargs": {"data_dir": "quiz"}},
+        {"dataset_kwargs": {"data_dir": "quiz", "data_files": {"test": "test.jsonl"}}},
+        {"dataset_path": "quiz", "dataset_kwargs": {}},
+        {"dataset_path": "./quiz", "dataset_kwargs": {"data_files": {"test": "test.jsonl"}}},
+    ],
+    ids=str,
+)
+def test_questions_in_a_folder_are_pinned(sandbox, source):
+    write_task(sandbox.root, "quiz", _QUIZ | source)
+    sandbox.set(evals={"one": harness("quiz")})
+    for count in (3, 4):
+        rows = [{"query": f"Where is w{number}?", "choices": ["river", "oak"], "gold": 0} for number in range(count)]
+        write_jsonl(sandbox.root / "quiz/test.jsonl", rows)
+        sandbox.build("evals/small")
+        assert sandbox.read("evals/small/scores.json")["evals"]["one.quiz"]["items"] == count
+
+
+def test_shots_hold_for_a_task_that_declares_none(sandbox):
+    write_task(with_tasks(sandbox).root, "few", _QUIZ | {"num_fewshot": 0}, "data/few.jsonl")
+    sandbox.set(evals={"two": harness("few", shots=2), "own": harness("few")}).build("evals/small")
+    scores = sandbox.read("evals/small/scores.json")["evals"]
+    assert [scores[f"{name}.few"]["harness"]["shots"]["few"] for name in ("two", "own")] == [2, 0]
+    assert scores["two.few"]["truncated"] > scores["own.few"]["truncated"]  # The shots make the prompts too long.
+
+
+def test_a_download_reads_a_long_prompt_whole_or_says_that_it_does_not(sandbox, monkeypatch, capsys):
+    monkeypatch.setattr("lehr.pipeline.plan.result_specs._DOWNLOADED_CONTEXT", 4)
+    with_base(with_tasks(sandbox), "llama").set(evals={"one": harness("few", "prose", limit=3), "own": OWN_QUIZ})
+    sandbox.build("evals/base")
+    scores = sandbox.read("evals/base/scores.json")["evals"]
+    assert [(scores[name]["context"], scores[name]["truncated"]) for name in ("one.few", "own")] == [(128, 0)] * 2
+    assert scores["one.prose"]["context"] == 4
+    sandbox.set(report={"context": 4}).build("evals/base")
+    assert "base on own: 30 prompts" in capsys.readouterr().err
 
 
 def test_items_that_were_trained_on_are_left_out(sandbox):

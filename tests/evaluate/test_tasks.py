@@ -356,3 +356,27 @@ def test_a_limit_samples_every_file_evenly_and_each_group_gets_its_score(scorer,
     second = [question for question in questions if question.right == 1]
     assert groups["second.jsonl"]["accuracy"] == choice_score(scorer, items.entry, second).figures["accuracy"]
     assert set(questions) < set(eval_set(tmp_path, path="all", limit=80, **CHOICE).questions())
+
+
+def test_likelihoods_take_their_logits_in_chunks_and_halve_a_pass_that_does_not_fit(scorer, monkeypatch):
+    sequences = torch.randint(300, (12, 20)).tolist()
+    whole = scorer.measure(sequences, [1] * 12, misses=True)
+    hidden, rows_of_logits, most_rows = scorer.model.hidden, [], 3
+
+    def cramped(batch):
+        if len(batch.inputs) > most_rows:
+            raise torch.OutOfMemoryError
+        return hidden(batch)
+
+    def product(left, right):
+        rows_of_logits.append(len(left))
+        return left @ right.T
+
+    monkeypatch.setattr(scorer.model, "hidden", cramped)
+    monkeypatch.setattr("lehr.model.loss.logit_rows", lambda *_: 10)
+    monkeypatch.setattr("lehr.evaluate.scorer.product", product)
+    assert scorer.measure(sequences, [1] * 12, misses=True) == pytest.approx(whole, rel=1e-5)
+    assert (max(rows_of_logits), sum(rows_of_logits)) == (10, 12 * 19)
+    most_rows = 0
+    with pytest.raises(LehrError, match=r"report\.context"):
+        scorer.measure(sequences, [1] * 12)

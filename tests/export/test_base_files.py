@@ -4,13 +4,18 @@ import json
 import shutil
 
 import pytest
+import torch
 from gguf import SpecialVocab
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma3Config
 from tuning_helpers import with_base
 
 from lehr.data.model_files import download_processor
 from lehr.data.sft.chat_templates import CHATML
 from lehr.errors import LehrError
+from lehr.inference.generate import generate
+from lehr.model.four_bit import import_bitsandbytes
+from lehr.model.load_model import load_model
 from lehr.pipeline.spec import Artefact, Need
 
 BRIEF_CHAT = {"chat": True, "chat_template": CHATML, "limit": 8, "replies": 0}
@@ -81,3 +86,32 @@ def test_a_hub_models_processor_files_are_fetched_or_missed_aloud(tmp_path, monk
         download_processor("me/other", commit, model)
     download_processor("me/eyes", commit, model)
     assert [file.name for file in (model / "processor").iterdir()] == ["preprocessor_config.json"]
+
+
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+def test_qwen_3_5_keeps_its_vision_tower_and_its_adapter_fits_the_published_class(sandbox, quantize):
+    from peft import PeftModel
+    from transformers import Qwen3_5Config, Qwen3_5ForConditionalGeneration
+
+    if quantize and not import_bitsandbytes():
+        pytest.skip("needs the 4bit extra")
+    text = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 320, "head_dim": 32}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 1, "layer_types": ["linear_attention", "full_attention"]}
+    text |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 8}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+    base = with_base(sandbox, **BRIEF_CHAT, quantize=quantize, lr=0.01).root / "base"
+    published = Qwen3_5ForConditionalGeneration(Qwen3_5Config(text_config=text, vision_config=vision)).eval()
+    published.save_pretrained(base)
+    sandbox.set(exports={"out": {"from": "tuned", "formats": ["hf", "adapter"]}}, report={"sample_tokens": 2})
+    sandbox.build("exports/out")
+
+    folder, ids = sandbox.results / "exports/out", torch.arange(1, 13)[None]
+    assert load_file(folder / "hf/model.safetensors").keys() == load_file(base / "model.safetensors").keys()
+    tuned = load_model(sandbox.results / "models/tuned")
+    exported = Qwen3_5ForConditionalGeneration.from_pretrained(folder / "hf")
+    torch.testing.assert_close(exported(ids).logits, tuned.logits(ids), atol=1e-4, rtol=0)
+    written = list(generate(tuned, ids[0].tolist(), 4))
+    assert exported(torch.tensor([ids[0].tolist() + written])).logits[0, 11:-1].argmax(1).tolist() == written
+    if not quantize:
+        adapted = PeftModel.from_pretrained(published, folder / "adapter")
+        torch.testing.assert_close(adapted(ids).logits, tuned.logits(ids), atol=1e-4, rtol=0)

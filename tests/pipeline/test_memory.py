@@ -234,7 +234,7 @@ def test_under_slurm_each_job_of_long_sft_asks_for_what_it_needs(sandbox, monkey
     monkeypatch.setattr(hardware, "cluster_has_gpus", lambda: True)
     launches = Launches(plan(load_params(presets()["long-sft"]), Lock(sandbox.project)), on_cluster=lambda: True)
     in_bf16 = 2 * pin["parameters"] / 2**20
-    assert launches.megabytes(SimpleNamespace(stage="models/granite")) > 2 * in_bf16
+    assert launches.megabytes(SimpleNamespace(stage="models/granite")) < 2 * in_bf16  # It loads no block.
     # The weights in fp32, beside the file that they are read from.
     assert launches.megabytes(SimpleNamespace(stage="exports/tuned")) > 3 * in_bf16
     assert launches.resources()["mem_mb"](SimpleNamespace(stage="evals/tuned")) > 3 * in_bf16
@@ -282,3 +282,13 @@ def test_a_stage_outside_torchrun_is_refused_too(sandbox, monkeypatch):
     monkeypatch.setattr(hardware, "swap", lambda: 0)
     with pytest.raises(LehrError, match="exports/small: will not fit"):
         sandbox.build("exports/small")
+
+
+def test_the_estimate_knows_that_gemma_trains_in_fp32_on_a_t4(monkeypatch):
+    work = Workload(task="train", model=Pretrained(tiny_pretrained("gemma2")).profile, length=8, lora_rank=1)
+    least = {}
+    for capability in ("7.5", "8.6"):
+        monkeypatch.setattr(hardware, "_output", lambda *_, printed=capability: f"{printed}\n")
+        monkeypatch.setattr("lehr.pipeline.workload.has_gpu_without_bf16", hardware.has_gpu_without_bf16.__wrapped__)
+        least[capability] = estimate(work, Runtime(accelerator="gpu", devices=1)).gpu.least
+    assert least["7.5"] - least["8.6"] == 2 * work.model.parameters

@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 import torch
+from chat_helpers import bytes_tokenizer, read_examples
 from helpers import REPOSITORY, Sandbox, stories, write_jsonl
 from media.material import write_media
 from tuning_helpers import save_tokenizer, tiny_pretrained
@@ -193,3 +194,12 @@ def test_the_shipped_schema_and_reference_are_current_and_take_every_preset():
         validator.validate(read_yaml(file))
     with pytest.raises(jsonschema.ValidationError, match="widht"):
         validator.validate({"runs": {"small": {"model": {"widht": 64}}}})
+
+
+def test_long_sft_teaches_an_instruction_with_its_input(tmp_path):
+    tuned = read_yaml(presets()["long-sft"])["sft"]["tuned"]
+    reading = {key: tuned[key] for key in ("prompt", "completion", "chat", "bos")}
+    rows = [{"instruction": "Add.", "input": given, "output": "5", "file": None} for given in ("2 and 3", None)]
+    tokenizer = bytes_tokenizer(tmp_path / "tokenizer")
+    examples, _ = read_examples(tokenizer, tmp_path / "long.jsonl", rows, **reading)
+    assert [tokenizer.decode(each.ids[~each.loss].tolist()) for each in examples] == ["Add.\n\n2 and 3", "Add."]

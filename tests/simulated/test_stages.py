@@ -11,7 +11,7 @@ from media.test_phases import EVERYTHING, with_media
 from ruamel.yaml import YAML
 from simulated.cards import CARDS
 from simulated.process import ONE_WORKER, on_device
-from tuning_helpers import with_base, with_four_bits
+from tuning_helpers import tiny_pretrained, with_base, with_four_bits
 
 import lehr
 
@@ -148,3 +148,19 @@ def test_passes_of_varying_shape_avoid_cudnn_and_those_of_one_shape_do_not(tmp_p
     sandbox = project(tmp_path / "project", "text", "auto").set(runs={"small": {"eval_every": None}})
     assert "cudnn" in on_device(CARDS["H100"], kernels_of_fine_tuning, sandbox.set(sft={"tuned": {"epochs": 2}}))
     assert "cudnn" not in on_device(CARDS["H100"], kernels_of_fine_tuning, sandbox.set(sft={"tuned": {"epochs": 1}}))
+
+
+def precision_of_fine_tuning(watch, sandbox):
+    sandbox.build("models/tuned")
+    return sandbox.facts("models/tuned")["runtime"]["precision"]
+
+
+@ONE_WORKER
+@pytest.mark.parametrize(("card", "precision"), [("T4", "fp32"), ("H100", "bf16")])
+def test_gemma_trains_in_a_precision_that_holds_its_activations(sandbox, card, precision):
+    with_base(sandbox, "gemma2", **TUNE, stop_after=2, replies=0).set(runtime={"peak_flops": 1e12})
+    gemma = tiny_pretrained("gemma2")
+    gemma.model.layers[0].post_feedforward_layernorm.weight.data.fill_(1e5)  # Gemma 3's stream reaches such values.
+    gemma.save_pretrained(sandbox.root / "base")
+    assert on_device(CARDS[card], precision_of_fine_tuning, sandbox) == precision
+    assert all(row["loss"] for row in sandbox.rows("tuned"))

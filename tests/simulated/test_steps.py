@@ -13,6 +13,7 @@ from train.tiny import make_job, run, terminate
 
 from lehr.commands.init import presets
 from lehr.errors import LehrError
+from lehr.inference.speaker import usable_device
 from lehr.model import devices
 from lehr.params.load import check_params, read_yaml
 from lehr.params.runtime import Runtime
@@ -149,3 +150,31 @@ def test_a_job_leaves_a_tenth_of_the_card_free_unless_the_user_has_set_the_alloc
     assert on_device(T4, claimed, {}) == (pytest.approx(0.9), {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
     own = {"PYTORCH_ALLOC_CONF": "per_process_memory_fraction:0.5"}
     assert on_device(T4, claimed, own) == (1.0, own)
+
+
+def claimed_without_growing_segments(watch):
+    empty, settings = torch.empty, []
+
+    def allocate(*arguments, **options):
+        if "expandable_segments:True" in os.environ.values() and not settings:
+            raise RuntimeError("CUDA driver error: operation not supported")
+        return empty(*arguments, **options)
+
+    with mock.patch("torch.empty", allocate), mock.patch.object(devices, "set_allocator_settings", settings.append):
+        return *claimed(watch, {}), settings
+
+
+def test_segments_that_grow_are_left_out_where_the_driver_refuses_them():
+    assert on_device(T4, claimed_without_growing_segments) == (pytest.approx(0.9), {}, ["expandable_segments:False"])
+
+
+def used_with_the_default_wheel(watch, function):
+    with mock.patch("torch.cuda.get_arch_list", return_value=["sm_75", "sm_90a", "sm_120", "compute_120"]):
+        return claimed(watch, {})[0] if function == "claim" else usable_device("cuda").type
+
+
+@pytest.mark.parametrize("function", ["claim", "load"])
+def test_a_gpu_that_torch_has_no_kernels_for_is_told_which_build_has(function):
+    assert on_device(T4, used_with_the_default_wheel, function)
+    with pytest.raises(LehrError, match=r"V100.*cu126"):
+        on_device(replace(T4, name="Tesla V100", capability=(7, 0)), used_with_the_default_wheel, function)

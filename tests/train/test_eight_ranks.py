@@ -2,8 +2,10 @@
 
 import weakref
 from collections import Counter
+from dataclasses import replace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,8 +15,10 @@ from torch.utils._pytree import tree_leaves
 from train.harness import on_ranks
 from train.tiny import MUON, make_job
 
+from lehr.data.sft.examples import Example
 from lehr.model import devices
 from lehr.params.runtime import Runtime
+from lehr.train.loaders.pairs_feed import PairsFeed
 from lehr.train.optim import muon
 from lehr.train.ranks import Ranks
 from lehr.train.sharded import local
@@ -178,3 +182,25 @@ def sized_as_on_a_gpu(ranks, parallelism):
 @pytest.mark.parametrize(("parallelism", "size"), [("ddp", 12), ("fsdp", 6)])
 def test_real_ranks_rehearse_and_choose_a_size_and_leave_no_trace(parallelism, size):
     assert on_ranks(2, sized_as_on_a_gpu, parallelism) == [(size, True)] * 2
+
+
+def largest_passes_of_examples(ranks):
+    """The tokens of the trials' largest pass and of any later one, on a GPU that seems to need a byte for each."""
+    lengths = [4] * 16 + [31] * 16
+    examples = [Example(np.ones(length, int), np.arange(length) > 0) for length in lengths]
+    feed = PairsFeed(examples, epochs=1, batch=16, seed=0)
+    feed.order = np.arange(32)  # The short ones come first.
+    stepper, tokens = Stepper(replace(make_job(), feed=feed), Runtime(parallelism="fsdp"), ranks), []
+    stepper.prepare(0, 0)
+    stepper.model.register_forward_pre_hook(lambda _, inputs: tokens.append(inputs[0].inputs.numel()))
+    memory = {"memory_allocated": lambda device: 0, "reset_peak_memory_stats": lambda device: tokens.clear()}
+    memory["max_memory_allocated"] = lambda device: max(tokens)
+    with mock.patch.multiple(torch.cuda, **memory), mock.patch.object(devices, "total_memory", lambda _: 100):
+        stepper._fit_micro_batch(stepper._share(0))
+    in_trials = max(tokens)
+    stepper.step(1, 1.0, 0)
+    return in_trials, max(tokens)
+
+
+def test_under_fsdp_a_fine_tunes_passes_are_sized_on_its_longest_example():
+    assert on_ranks(2, largest_passes_of_examples) == [(60, 60)] * 2

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from helpers import HANG_SECONDS, REPOSITORY
@@ -113,6 +114,26 @@ def test_other_nodes_are_started_by_ssh_or_srun(monkeypatch):
         node_commands(Runtime(nodes=2), [])
     monkeypatch.setenv("SLURM_JOB_ID", "1")
     assert node_commands(Runtime(nodes=2), [])[0][:2] == ["srun", "--nodes=2"]
+
+
+@pytest.mark.parametrize("hosts", [["first", "second"], []], ids=["hosts", "slurm"])
+@pytest.mark.parametrize(
+    "routes", [{"first": "127.0.0.1", "second": "10.0.0.5"}, {"first": "10.0.0.5"}], ids=["first", "second"]
+)
+def test_gloo_gets_the_interface_towards_the_other_nodes(monkeypatch, hosts, routes):
+    """As on Ubuntu, a machine's own name leads to loopback. The sockets are made up, and nothing is looked up."""
+    probe = mock.MagicMock()
+    probe.__enter__.return_value = probe
+    probe.getsockname = lambda: (routes[probe.connect.call_args.args[0][0]], 0)
+    addresses = {"lo": "127.0.0.1", "docker0": "172.17.0.1", "eth1": "10.0.0.5"}
+    interfaces = {name: [SimpleNamespace(address=address)] for name, address in addresses.items()}
+    monkeypatch.setattr("socket.socket", lambda **_: probe)
+    monkeypatch.setattr("psutil.net_if_addrs", lambda: interfaces)
+    monkeypatch.setattr(launcher, "cluster_hosts", lambda: ["first", "second"])
+    for own in ({}, {"GLOO_SOCKET_IFNAME": "ib0"}):
+        monkeypatch.setattr(os, "environ", dict(own))
+        launcher._set_environment(Runtime(nodes=2, hosts=hosts, accelerator="cpu"))
+        assert os.environ["GLOO_SOCKET_IFNAME"] == ("ib0" if own else "eth1")
 
 
 def launch(sandbox, stage, **options):

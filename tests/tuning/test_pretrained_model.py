@@ -1,5 +1,7 @@
 """The wrapper against transformers' own forward pass, on tiny models of many architectures."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +11,7 @@ from lehr.inference.generate import generate
 from lehr.model.hf import Pretrained
 from lehr.model.language_model import Batch
 from lehr.model.load_model import load_model
+from lehr.model.lora import Lora, adapters, add_adapters
 
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)
@@ -57,3 +60,29 @@ def test_beside_a_gpu_only_attention_is_tried_on_the_cpu(monkeypatch, kind, prob
     model.layers()[0].register_forward_pre_hook(lambda *_: called.append(True))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     assert (model.isolates, bool(called)) == (probed, probed)
+
+
+def test_phis_cache_is_made_anew_where_its_rope_switches():
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    settings = {"original_max_position_embeddings": 6, "rope_parameters": rope, "model_type": "phi3"}
+    plain = tiny_pretrained("llama", **settings)
+    model, ids = Pretrained(tiny_pretrained("llama", **settings)), torch.randint(320, (1, 10))
+    cache = model.new_cache()
+    for start, end in pairwise([0, *range(4, 11)]):
+        with torch.no_grad():
+            torch.testing.assert_close(
+                model.decode(ids[:, start:end], cache), plain(ids[:, :end]).logits[:, -1], atol=1e-4, rtol=0
+            )
+
+
+def test_every_default_adapter_of_gemma_3n_gets_a_gradient():
+    sizes = {"vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 8, "laurel_rank": 4, "head_dim": 8}
+    layers = {"num_kv_shared_layers": 0, "activation_sparsity_pattern": [0.0, 0.0]}
+    model = Pretrained(tiny_pretrained("llama", model_type="gemma3n_text", **sizes, **layers))
+    for block in model.layers():  # In a new model this is 0, and lets no gradient through.
+        block.altup.correct_output_scale.data.fill_(1)
+    add_adapters(model.train(), Lora(2, 4))
+    ids = torch.randint(320, (2, 8))
+    model(Batch(ids, ids)).backward()
+    assert len(adapters(model)) == 22
+    assert [name for name, (_, up) in adapters(model).items() if up.grad is None or not up.grad.any()] == []

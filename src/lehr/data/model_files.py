@@ -49,6 +49,11 @@ def width_of(config: dict[str, Any]) -> int:
     return next((sizes[key] for key in ("hidden_size", "n_embd", "d_model", "width") if sizes.get(key)), 0)
 
 
+def overflows_fp16(config: dict[str, Any]) -> bool:
+    """Tell whether a model's activations are known to pass fp16's largest number, as Gemma's do from the second on."""
+    return bool(re.match(r"gemma\d", config.get("model_type", "")))
+
+
 def _text_config(config: dict[str, Any]) -> dict[str, Any]:
     """A multimodal model nests the config of its language model."""
     return config.get("text_config") or config

@@ -7,6 +7,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import chdir, contextmanager
+from dataclasses import replace
 from functools import cached_property
 from numbers import Real
 from pathlib import Path
@@ -50,18 +51,17 @@ class Harness:
         self.root = root
         self.find_seen = find_seen
 
-    def score(self, scorer: Scorer, task: str) -> Score:
-        """Score a model on a task, or on all the tasks of a group or a tag."""
+    def score(self, scorer: Scorer, task: str, text_context: int) -> Score:
+        """Score a model on a task, or on all of a group or a tag. Whole texts go in windows of `text_context`."""
         entry = self.entry
         with self._running(task):
             from lm_eval import simple_evaluate
 
-            model = _Model(scorer, entry)
+            model = _Model(scorer, entry, text_context)
             output = simple_evaluate(
                 model,
                 tasks=[task],
                 task_manager=self._manager,
-                num_fewshot=entry.chosen().get("shots"),
                 limit=entry.limit,
                 apply_chat_template=entry.chat,
                 system_instruction=entry.system,
@@ -83,7 +83,7 @@ class Harness:
         figures |= {
             "items": int(counted.sum()),
             "truncated": model.truncated,
-            "context": scorer.context,
+            "context": text_context if "bytes" in figures else scorer.context,
             "lost_text": scorer.lost_share(texts),
             "harness": {"version": harness_version(), "shots": output["n-shot"], "results": results},
         }
@@ -95,12 +95,23 @@ class Harness:
     def _manager(self) -> Any:
         from lm_eval.tasks import TaskManager
 
+        shots = self.entry.chosen().get("shots")
+
+        class WithShots(TaskManager):
+            """The harness's own `num_fewshot` passes over a task that declares 0."""
+
+            def load(self, *arguments: Any, **options: Any) -> Any:
+                loaded = super().load(*arguments, **options)
+                for task in loaded["tasks"].values() if shots is not None else ():
+                    task.set_config(key="num_fewshot", value=shots)
+                return loaded
+
         if self.entry.include_path is None:
-            return TaskManager()
+            return WithShots()
         folder = self.root / Path(self.entry.include_path).expanduser()
         own = OwnTasks(folder)
         needs_built_in = not own.reached_from(self.entry.tasks) <= own.by_name.keys()
-        return TaskManager(include_path=folder, include_defaults=needs_built_in)
+        return WithShots(include_path=folder, include_defaults=needs_built_in)
 
     @contextmanager
     def _running(self, task: str) -> Iterator[None]:
@@ -109,6 +120,7 @@ class Harness:
         logging.getLogger("lm_eval").setLevel(logging.ERROR)
         # A __pycache__ among the user's task files would count as an edit to them.
         wrote_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+        local_rank = os.environ.pop("LOCAL_RANK", None)  # With one above 0, the harness keeps its results to itself.
         try:
             with chdir(self.root):
                 yield
@@ -119,6 +131,8 @@ class Harness:
             raise LehrError(f"params.yaml: {self.key}: the harness could not run {task}. {cause}") from None
         finally:
             sys.dont_write_bytecode = wrote_bytecode
+            if local_rank is not None:
+                os.environ["LOCAL_RANK"] = local_rank
 
 
 class _Model(TemplateLM):
@@ -126,9 +140,10 @@ class _Model(TemplateLM):
 
     tokenizer_name = "lehr"  # The harness would name a cache by this.
 
-    def __init__(self, scorer: Scorer, entry: Eval) -> None:
+    def __init__(self, scorer: Scorer, entry: Eval, text_context: int) -> None:
         super().__init__()
         self.scorer = scorer
+        self.text_scorer = replace(scorer, context=text_context)
         self.chat = scorer.chat if entry.chat else None
         self.spans = SpanTokenizer(scorer.tokenizer)
         self.start_ids = scorer.start_ids(entry.boundary)
@@ -173,7 +188,7 @@ class _Model(TemplateLM):
         """Return each whole text's log-probability, from windows that do not overlap."""
         sequences = [[self.prefix_token_id, *self.tok_encode(request.args[0])] for request in requests]
         # The harness fills its last window with context from the one before.
-        (nats,) = self.scorer.measure(sequences, [1] * len(sequences), fill_last=True)
+        (nats,) = self.text_scorer.measure(sequences, [1] * len(sequences), fill_last=True)
         return (-nats).tolist()
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:

@@ -1,5 +1,6 @@
 """What a plan must know of lm-evaluation-harness: its version, its tasks' names, and the files of a user's tasks."""
 
+import os
 from collections.abc import Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
@@ -52,15 +53,23 @@ class OwnTasks:
                 waiting += _texts([group.get("task") for group in groups])
         return reached
 
-    def data_files(self, names: Iterable[str]) -> dict[str, list[str]]:
-        """Return, by task, the files that its questions are in. A task that names a data set on the Hub has none."""
-        files = {}
-        for name in sorted(self.reached_from(names)):
-            for config in self.by_name.get(name, []):
-                arguments = config.get("dataset_kwargs")
-                if isinstance(arguments, dict) and "/" not in str(config.get("dataset_path")):
-                    files[str(config.get("task"))] = sorted(set(_texts(arguments.get("data_files"))))
-        return files
+    def data_files(self, names: Iterable[str], root: Path) -> dict[str, list[str]]:
+        """Return, by task, the files or the folder that its questions are in. Paths start at `root`."""
+        configs = [config for name in sorted(self.reached_from(names)) for config in self.by_name.get(name, [])]
+        return {str(config.get("task")): paths for config in configs if (paths := _data_paths(config, root))}
+
+
+def _data_paths(config: Config, root: Path) -> list[str]:
+    """`dataset_path` is a folder, a format such as `json`, or a data set on the Hub, which has no paths."""
+    dataset, arguments = str(config.get("dataset_path") or ""), config.get("dataset_kwargs")
+    if dataset and (root / dataset).is_dir():  # Any other paths lie inside it.
+        return [dataset]
+    if "/" in dataset or not isinstance(arguments, dict):
+        return []
+    folder, files = arguments.get("data_dir") or "", sorted(set(_texts(arguments.get("data_files"))))
+    if not files:
+        return [folder] if folder else []
+    return [file if "://" in file else os.path.join(folder, file) for file in files]
 
 
 def _with_includes(file: Path, inside: tuple[Path, ...] = ()) -> Config:

@@ -17,6 +17,7 @@ from lehr.disk import read_json
 from lehr.errors import LehrError, nearest
 from lehr.inference.generate import Sampler, generate
 from lehr.inference.media_model import MediaModel
+from lehr.model.devices import require_kernels
 from lehr.model.language_model import LanguageModel
 from lehr.model.load_model import load_model
 from lehr.params.load import load_params
@@ -175,6 +176,7 @@ def usable_device(name: str | None) -> torch.device:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError) as error:
         raise LehrError(f"the device '{name}' cannot be used: {str(error).splitlines()[0]}") from None
+    require_kernels(device)
     return device
 
 

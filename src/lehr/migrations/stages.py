@@ -13,6 +13,7 @@ from typing import Any
 from lehr.data.io.files import File, is_remote, list_files, without
 from lehr.data.io.formats import DOCUMENT_KINDS, document_kind, format_of, is_archive, is_sidecar, require_language
 from lehr.data.io.text_stream import NotText, decoded
+from lehr.data.model_files import SUBFOLDER
 from lehr.data.sft.chat import ADD_BOS
 from lehr.disk import read_json
 from lehr.errors import LehrError
@@ -120,7 +121,8 @@ class StoredWork:
             has_processor = bool(self._json("config.json").keys() & {"vision_config", "audio_config"})
             return self.is_of_first_release and has_processor
         if self.kind in METHODS:
-            return (self.is_of_first_release and self._mistaught()) or self._misread_examples()
+            was_mistaught = self.is_of_first_release and self._mistaught()
+            return was_mistaught or self._misread_examples() or self._lost_its_tower()
         return False
 
     def _misread_files(self) -> bool:
@@ -160,6 +162,11 @@ class StoredWork:
         has_experts = any(map(self._json("config.json").get, _EXPERT_COUNTS))
         skipped_experts = has_experts and self.settings["method"] == "lora"
         return on_conversations or adds_space or skipped_experts or self._misread_files()
+
+    def _lost_its_tower(self) -> bool:
+        """A model such as Qwen3.5 was tuned and saved without its vision tower, under other names than its own."""
+        has_towers = self._json("config.json").keys() & {"vision_config", "audio_config"}
+        return (self.folder / SUBFOLDER).exists() and not has_towers
 
     def _misread_examples(self) -> bool:
         try:

@@ -12,7 +12,9 @@ import psutil
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from lehr.errors import LehrError
 from lehr.model.kernels.matmul import BF16_UNITS, product
+from lehr.model.kernels.torch_private import set_allocator_settings
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # torch's allocator may take this much of what is free. The rest is for NCCL, cuBLAS and compiled kernels, which
@@ -45,11 +47,32 @@ def claim(device: torch.device) -> None:
     if not user_settings:  # Segments that grow leave no gaps behind when the micro-batch or the length changes.
         os.environ[_ALLOCATOR_VARIABLES[0]] = "expandable_segments:True"
     torch.cuda.set_device(device)
+    require_kernels(device)
+    if not user_settings:
+        try:
+            torch.empty(1, device=device)
+        except RuntimeError:  # The drivers of some WSL2, vGPU and Jetson machines cannot map such segments.
+            del os.environ[_ALLOCATOR_VARIABLES[0]]
+            set_allocator_settings("expandable_segments:False")
     user_set_limit = any("per_process_memory_fraction" in setting for setting in user_settings)
     if not user_set_limit:
         free, total = torch.cuda.mem_get_info(device)
         reserved = torch.cuda.memory_reserved(device)
         torch.cuda.set_per_process_memory_fraction(_MEMORY_SHARE * (free + reserved) / total, device)
+
+
+def require_kernels(device: torch.device) -> None:
+    """Stop if an NVIDIA GPU is older than all that this build of torch has kernels for."""
+    if device.type != "cuda":
+        return
+    built_for = [int(number) for number in re.findall(r"(?:sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    major, minor = torch.cuda.get_device_capability(device)
+    if built_for and 10 * major + minor < min(built_for):
+        raise LehrError(
+            f"torch {torch.__version__} has no kernels for the {device_name(device)}, whose compute capability is "
+            f"{major}.{minor}. Install torch's cu126 build (CUDA 12.6), which has them from 5.0 on, as pytorch.org "
+            "shows. Or set runtime.accelerator: cpu."
+        )
 
 
 def total_memory(device: torch.device) -> int:

@@ -22,7 +22,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from lehr.data.model_files import INDEX, OWN_4_BITS, SUBFOLDER, context_of, copy_processor
+from lehr.data.model_files import INDEX, OWN_4_BITS, SUBFOLDER, context_of, copy_processor, overflows_fp16
 from lehr.disk import write_json
 from lehr.errors import LehrError, missing_extra
 from lehr.model.cache import Cache, State
@@ -126,7 +126,9 @@ class Pretrained(LanguageModel):
 
     def _decode_by_own_cache(self, ids: Tensor, state: State) -> Tensor:
         state["ids"] = torch.cat([state["ids"], ids], 1) if state else ids
-        if state.get("own") is None or (ids.shape[1] > 1 and not self.isolates):
+        length = state["ids"].shape[1]
+        switches_rope = length - ids.shape[1] <= self._short_rope_context < length
+        if state.get("own") is None or (ids.shape[1] > 1 and not self.isolates) or switches_rope:
             # Start over: some models keep no state, and a recurrent one goes on only one token at a time.
             state["own"] = None
             ids = state["ids"]
@@ -139,6 +141,12 @@ class Pretrained(LanguageModel):
         output = self.inner(input_ids=ids, use_cache=True, **options)
         state["own"] = output.get(cache_name)
         return output.logits[:, -1]
+
+    @cached_property
+    def _short_rope_context(self) -> float:
+        """The length beyond which LongRoPE, as in Phi, rotates all positions otherwise. Cached keys are then stale."""
+        rope = getattr(self.inner.config.get_text_config(), "rope_parameters", None) or {}
+        return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
 
     @cached_property
     @torch.no_grad()
@@ -387,4 +395,5 @@ def measure_pretrained(inner: Any) -> Profile:
         projections = [each for name, each in blocks_of(inner).named_modules() if name.endswith("self_attn.o_proj")]
         channels = fmean([each.in_features for each in projections if isinstance(each, nn.Linear)] or [profile.width])
         flops_per_position = round(12 * channels * _attention_layers(inner))
-    return profile.model_copy(update={"attention": ((flops_per_position, None),), "transformers": True})
+    update = {"attention": ((flops_per_position, None),), "overflows_fp16": overflows_fp16(inner.config.to_dict())}
+    return profile.model_copy(update=update | {"transformers": True})

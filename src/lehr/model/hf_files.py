@@ -36,7 +36,16 @@ def read_config(path: Path, trusted: bool = False) -> Any:
 
 def from_config(config: Any, trusted: bool = False, **options: Any) -> Any:
     """Build the model that a parsed config describes, with new weights."""
-    return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trusted, **options)
+    return _auto_class(config).from_config(config, trust_remote_code=trusted, **options)
+
+
+def _auto_class(config: Any) -> Any:
+    """Return what builds the published class. As a causal model, Qwen3.5 would lose its vision tower and its names."""
+    text_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    drops_parts = text_class is not None and text_class.config_class is config.sub_configs.get("text_config")
+    if drops_parts and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def load_pretrained(folder: Path, config: dict[str, Any], dtype: torch.dtype | None, quantize: bool) -> Pretrained:
@@ -57,7 +66,7 @@ def load_pretrained(folder: Path, config: dict[str, Any], dtype: torch.dtype | N
 
 def _from_files(folder: Path, dtype: torch.dtype, trusted: bool, **options: Any) -> Any:
     """Have transformers read a folder. Tensors that have `dtype` already stay in their file, until they are used."""
-    loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+    loaded = _auto_class(read_config(folder, trusted)).from_pretrained(
         folder,
         dtype=dtype,
         use_safetensors=True,

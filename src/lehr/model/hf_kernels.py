@@ -71,8 +71,9 @@ def _adapted(module: Any, x: Tensor) -> Tensor:
 
 
 def _norm(module: Any, hidden_states: Tensor) -> Tensor:
-    if is_eager_cpu(hidden_states) and hidden_states.dtype == module.weight.dtype and module.weight.ndim == 1:
-        return rms_norm(hidden_states, module.weight, module.variance_epsilon)
+    gain = getattr(module, "weight", None)  # Some of Gemma 3n's have none.
+    if gain is not None and is_eager_cpu(hidden_states) and hidden_states.dtype == gain.dtype and gain.ndim == 1:
+        return rms_norm(hidden_states, gain, module.variance_epsilon)
     return module.own_forward(hidden_states)
 
 

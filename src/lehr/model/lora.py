@@ -145,8 +145,11 @@ def is_mamba(module: nn.Module) -> bool:
 
 
 def is_router(name: str) -> bool:
-    """Whether a projection chooses experts. It is best left alone, as a change moves many tokens between them."""
-    return bool({"router", "gate"} & set(name.split(".")))
+    """Whether a projection chooses experts, or mixes Gemma 3n's residual streams. Such a one is best left alone.
+
+    A change moves many tokens between experts at once. Gemma 3n reads its weights directly, and so past any adapter.
+    """
+    return bool({"router", "gate", "altup"} & set(name.split(".")))
 
 
 def _projections(model: LanguageModel) -> Iterator[str]:

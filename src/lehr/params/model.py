@@ -230,6 +230,7 @@ class Profile(Settings):
     ternary_group: int | None = None
     """The weights that share a scale, if they are ternary."""
     transformers: bool = False
+    overflows_fp16: bool = False
     media: bool = False
     """Whether it has adapters for images, audio or video."""
 

@@ -191,7 +191,7 @@ class Report(Settings):
     validation_bytes: Size = 2_000_000
     """The most text that is scored of each source's validation split. Of a larger one, a fixed sample is taken."""
     context: Count | None = None
-    """The longest window to score in. The default is each model's own, and at most 2,048 for a downloaded one."""
+    """The longest window to score in. The default is each model's own, but 2,048 for a download on whole texts."""
     prompts: list[str] = ["The"]
     """What each model's samples start from."""
     sample_tokens: PositiveInt = 48

@@ -88,7 +88,8 @@ class Runtime(Settings):
     micro_batch: PositiveInt | Literal["auto"] = "auto"
     """Sequences per forward pass. `auto` finds what fits."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """`auto` is bf16 on a GPU or a CPU that has it, fp16 with a loss scaler on an older GPU, and else fp32."""
+    """`auto` is bf16 on a GPU or a CPU that has it, fp16 with a loss scaler on an older GPU, and else fp32.
+    Gemma 2 and later overflow fp16, and get fp32 there."""
     compile: bool | Literal["auto"] = "auto"
     """Whether to use torch.compile. `auto` does when the run is long enough to repay it."""
     activation_checkpointing: bool = False

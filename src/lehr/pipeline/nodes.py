@@ -7,8 +7,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
+
+import psutil
 
 from lehr.console import say
 from lehr.errors import LehrError
@@ -52,6 +55,21 @@ def loopback_interface() -> str | None:
     for _, name in socket.if_nameindex():
         if name in ("lo", "lo0"):
             return name
+    return None
+
+
+def interface_towards(hosts: Sequence[str]) -> str | None:
+    """Return the network interface by which this machine reaches the first of some hosts that is not on loopback.
+
+    Ubuntu resolves a machine's own name to loopback. So the first node goes by its way to the second.
+    """
+    names = {each.address: name for name, addresses in psutil.net_if_addrs().items() for each in addresses}
+    for host in hosts:
+        with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+            probe.connect((host, 1))  # This only looks up the route, and sends nothing.
+            own_address = probe.getsockname()[0]
+            if not own_address.startswith("127."):
+                return names.get(own_address)
     return None
 
 

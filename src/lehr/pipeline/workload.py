@@ -10,7 +10,14 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from lehr.hardware import SCORING_TOKENS, TRAINING_TOKENS, decodes_in_bf16, example_tokens, logit_rows
+from lehr.hardware import (
+    SCORING_TOKENS,
+    TRAINING_TOKENS,
+    decodes_in_bf16,
+    example_tokens,
+    has_gpu_without_bf16,
+    logit_rows,
+)
 from lehr.params.base import Settings
 from lehr.params.model import Profile
 from lehr.params.runtime import Runtime
@@ -114,8 +121,9 @@ def estimate(work: Workload, runtime: Runtime) -> Memory:
     # What each process surely builds on the host. transformers may leave the weights in their file.
     built = 0 if model.transformers else weights
 
-    if work.task == "load":  # Of a transformers model, only the head is read.
-        read = FP32 * model.vocab_size * model.width if model.transformers else file + weights
+    if work.task == "load":  # transformers leaves all but the head in its file, unless it has experts to stack.
+        stays_in_file = model.transformers and model.active_parameters == model.parameters
+        read = FP32 * model.vocab_size * model.width if stays_in_file else 2 * file
         return Memory(Amount(process + read, built))
     if work.task == "export":  # In 4 bits, only a shard is copied at a time. The largest is a table of tokens.
         copy = work.exported_bytes * (model.vocab_size * model.width if work.four_bit else model.parameters)
@@ -147,7 +155,8 @@ def _training(work: Workload, runtime: Runtime) -> Amount:
     model, ranks, sharded = work.model, runtime.processes() * runtime.nodes, _sharded(runtime)
     precision = runtime.precision
     if precision == "auto":  # A GPU's bf16 and fp16 take the same memory, and a CPU's bf16 takes less than fp32.
-        precision = "bf16" if runtime.accelerator == "gpu" else "fp32"
+        needs_fp32 = runtime.accelerator != "gpu" or (model.overflows_fp16 and has_gpu_without_bf16())
+        precision = "fp32" if needs_fp32 else "bf16"
     half, lora = precision != "fp32", work.lora_rank is not None
     weights_in_half = model.transformers and weight_precision(lora, precision, runtime) != "fp32"
 

@@ -286,6 +286,8 @@ class Loop:
         if log.divergence:
             saved = f"The checkpoint of step {max(kept)} is kept. " if kept else ""
             remedy = "Try a lower optimizer.lr, a longer schedule.warmup, or optimizer.clip: 1."
+            if stepper.precision == "fp16":
+                remedy += " Some models overflow fp16 at any rate, and need runtime.precision: fp32."
             warn(f"{job.name} DIVERGED: {log.divergence}. {saved}{remedy}")
         else:
             skips = f", and skipped {log.skipped} steps that were not finite" if log.skipped else ""

@@ -22,6 +22,7 @@ from lehr.train.compiler import BlockCompiler, blames_compiler, compile_repays
 from lehr.train.ddp import DataParallel
 from lehr.train.job import Job
 from lehr.train.loaders.feed import OnPolicyFeed, Prefetcher
+from lehr.train.loaders.pairs_feed import PairsFeed
 from lehr.train.optim.average import WeightAverage
 from lehr.train.precision import LossScaler, allow_tf32, autocast, choose_precision
 from lehr.train.ranks import Ranks
@@ -201,6 +202,9 @@ class Stepper:
 
     def _fit_micro_batch(self, share: Sequence[int]) -> None:
         """Find a size that fits a GPU, in eager mode, which needs more memory than compiled graphs do."""
+        has_examples = isinstance(self.feed, PairsFeed) and not isinstance(self.feed, OnPolicyFeed)
+        if has_examples and not self.parallelism.can_redo_a_pass:  # No later pass may be larger than the trials'.
+            share = [self.feed.longest_item] * len(share)  # type: ignore[attr-defined]
         if self.runtime.micro_batch != "auto":
             self._trial(share)
             return

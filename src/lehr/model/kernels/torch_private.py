@@ -49,6 +49,9 @@ onednn_linear = _private("torch:ops.mkldnn._linear_pointwise")
 onednn_packed = _private("torch:ops.mkldnn._reorder_linear_weight")
 """A weight in the layout that `onednn_linear` would else copy it into at each call."""
 
+set_allocator_settings = _private("torch._C:_accelerator_setAllocatorSettings")
+"""Change what the GPU's allocator read from the environment as it started."""
+
 default_store = _private("torch.distributed.distributed_c10d:_get_default_store")
 """The key-value store that the ranks met at."""
 

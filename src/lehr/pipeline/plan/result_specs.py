@@ -66,7 +66,7 @@ def _pin_harness(plan: Plan, name: str, entry: Eval) -> Pins:
         with about(f"params.yaml: {where}"):
             own = OwnTasks(plan.lock.project.home / Path(entry.include_path).expanduser())
         own_names = set(own.by_name)
-        for task, paths in own.data_files(entry.tasks).items():
+        for task, paths in own.data_files(entry.tasks, plan.lock.project.home).items():
             for path in paths:
                 place = f"{where}, task {task}, {masked_url(path)}"
                 pins[place] = plan.lock.pin(place, path)
@@ -99,6 +99,9 @@ def _add_evaluation(plan: Plan, model: str, runtime: Runtime, pins_by_eval: dict
     for key in sorted(_FOR_SCORING):
         settings[key] = getattr(params.report, key)
     settings["context"] = context
+    asks_questions = any(entry.task not in ("text", "parallel") for entry in evals.values())
+    if asks_questions and context < info.max_context and not params.report.context:
+        settings["prompt_context"] = info.max_context  # It costs nothing unless a prompt is that long.
     if _is_used_in_four_bits_alone(plan, model):
         settings["quantize"] = "nf4"
         info = replace(info, four_bit=True)

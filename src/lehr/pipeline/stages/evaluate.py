@@ -69,8 +69,7 @@ def run(context: Context) -> dict[str, Any]:
     jobs = dict(evaluation.jobs())
     lineage = [context.digest(role) for role in context.spec.needs if not role.startswith(("source:", "clips:"))]
     model_key = [lineage, training.length, training.unchecked, context.settings["context"]]
-    if "quantize" in context.settings:
-        model_key.append(context.settings["quantize"])
+    model_key += [context.settings[key] for key in ("prompt_context", "quantize") if key in context.settings]
     keys = {name: digest([model_key, job.decided_by]) for name, job in jobs.items()}
     known = _earlier_scores(context)
 
@@ -82,6 +81,9 @@ def run(context: Context) -> dict[str, Any]:
         with varying_shapes():
             score = evaluation.score(name, data[name], seen[name]) if name in data else known.get(key)
             score = score or jobs[name].compute()
+        if score and score.figures.get("truncated"):
+            lost = f"{score.figures['truncated']:,} prompts lose their start"
+            warn(f"{context.spec.name} on {name}: {lost}, as they exceed {score.figures['context']:,} tokens.")
         if score:
             scores.evals[name] = _tagged(score, unchecked=training.unchecked) if score.seen is not None else score
             scores.keys[name] = key
@@ -166,7 +168,8 @@ class _Evaluation:
         harness = Harness(name, entry, self.context.project.home, lambda questions: self.training.seen([questions])[0])
 
         def score(task: str) -> Score:
-            return _tagged(harness.score(self._labelled(f"{name}.{task}"), task), **tags)
+            scorer = self._labelled(f"{name}.{task}", asks=True)
+            return _tagged(harness.score(scorer, task, self.scorer.context), **tags)
 
         for task in entry.tasks:
             yield f"{name}.{task}", _Job([settings, pins, task], compute=partial(score, task))
@@ -193,7 +196,7 @@ class _Evaluation:
 
     def score(self, name: str, data: _Data, seen: Mask) -> Score:
         """Score the model on texts or questions, given which of them it was trained on."""
-        scorer, subsets = self._labelled(name), Subsets(seen, data.groups)
+        scorer, subsets = self._labelled(name, asks=data.entry.task in QUESTION_TASKS), Subsets(seen, data.groups)
         if data.entry.task in QUESTION_TASKS:
             score = QUESTION_TASKS[data.entry.task](scorer, data.entry, data.items, subsets)
         else:
@@ -213,8 +216,10 @@ class _Evaluation:
         texts = [tokenizer.decode(completion.ids) for completion in completions]
         return [{"prompt": prompt, "text": text} for prompt, text in zip(prompts, texts, strict=True)]
 
-    def _labelled(self, name: str) -> Scorer:
-        return replace(self.scorer, label=f"{self.context.spec.name} on {name}")
+    def _labelled(self, name: str, asks: bool) -> Scorer:
+        """Return the scorer of one score. One that `asks` questions may read more at once than one of texts."""
+        context = self.settings.get("prompt_context", self.scorer.context) if asks else self.scorer.context
+        return replace(self.scorer, context=context, label=f"{self.context.spec.name} on {name}")
 
     @cached_property
     def _token_counts(self) -> NDArray[np.int64] | None:

@@ -157,6 +157,7 @@ class PairsFeed:
         self.steps = math.ceil(len(self.order) / batch)
         lengths = [sum(len(side.ids) for side in example.sides) for example in examples]
         self.length = max(lengths)
+        self.longest_item = lengths.index(self.length)
         self.cumulative_tokens = np.concatenate([[0], np.array(lengths)[self.order].cumsum()])
 
     def items(self, step: int) -> Sequence[int]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from lehr.data.model_files import width_of
+from lehr.data.model_files import overflows_fp16, width_of
 from lehr.data.tokens.tokenizer import Tokenizer, copy_tokenizer
 from lehr.disk import read_json, write_text
 from lehr.errors import about
@@ -77,6 +77,8 @@ class Trainer:
         asked, ranks = self.context.runtime.precision, self.context.ranks
         config = {} if shape else read_json(self.origin / "config.json")
         chosen = choose_precision(asked, ranks.device, shape.width if shape else width_of(config))
+        if asked == "auto" and chosen == "fp16" and overflows_fp16(config):
+            return "fp32"
         if asked != "auto" or ranks.device.type != "cpu":
             return chosen
         # fp32 is all that the author of a plug-in may have tried.
