@@ -24,6 +24,8 @@ CACHED_VALUES = {"cpu": 1 << 28, "cuda": 1 << 30, "mps": 1 << 28}
 """The keys and values that a batch may hold while it generates: 1 GB in fp32, and on a GPU 2 GB in half precision."""
 HUGE_PAGES = ("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
 """Makes glibc ask for transparent huge pages, which saves a CPU up to a sixth of a step. It is read at start-up."""
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+"""The options of `mallopt`, from glibc's malloc.h."""
 _NARROWEST_COPIED = 256  # A narrower model's tokens take the time of Python, and not that of reading its weights.
 _LARGEST_COPIED = 2e9  # Parameters.
 _STREAM_FLOATS = 1 << 24  # A block keeps some 30 floats for each one of its residual stream.

@@ -113,7 +113,7 @@ def build(watch, sandbox):
 def test_a_study_follows_the_cpu(tmp_path, on_cpu, study, card):
     sandbox = project(tmp_path / "project", study, "mps" if card == "Mac" else "auto")
     kernels, operations = on_device(replace(CARDS[card], bitsandbytes="nf4" in study), build, sandbox)
-    assert ("gemm_4bit" in operations) == ("nf4" in study)
+    assert ({"dequantize_4bit", "gemm_4bit"} <= operations) == ("nf4" in study)
     assert sandbox.facts("models/tuned")["runtime"]["device"] == CARDS[card].name
     assert figures(sandbox) == pytest.approx(on_cpu(study), rel=0.1 if "ternary" in study else 0.02)
     assert "math" not in kernels

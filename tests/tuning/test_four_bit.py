@@ -76,6 +76,20 @@ def test_the_loss_and_the_gradients_are_those_of_pefts_qlora(sandbox):
     assert held_bytes(ours.profile, 4, four_bit=True) == held
 
 
+@pytest.mark.parametrize(("kind", "quantize"), [("llama", "nf4"), ("llama", None), ("gpt2", None)])
+def test_an_update_below_bf16s_rounding_still_counts_on_average(sandbox, kind, quantize):
+    model = load_model(with_four_bits(sandbox, kind).root / "base", torch.bfloat16, quantize)
+    add_adapters(model, Lora(4, 4))
+    name, (down, up) = next(iter(adapters(model).items()))
+    layer, inputs = model.get_submodule(name), torch.randn(4000, 64, dtype=torch.bfloat16)
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        before = layer(inputs).float()
+        torch.nn.init.normal_(up, std=2e-4)
+        change = layer(inputs).float() - before
+    update = inputs.float() @ down.T @ up.T
+    assert ((change * update).sum() / update.square().sum()).item() == pytest.approx(1, abs=0.05)
+
+
 @pytest.fixture(scope="module")
 def tuned(tmp_path_factory):
     """A fine-tune, DPO and a phase on top of each other, of which only the first says `quantize`."""

@@ -1,4 +1,4 @@
-"""Frozen projections in 4 bits, for QLoRA (Dettmers et al. 2023). bitsandbytes quantises them, and multiplies by them.
+"""Frozen projections in 4 bits, for QLoRA (Dettmers et al. 2023). bitsandbytes quantises them, and unpacks them.
 
 An adapter learns to correct the 4-bit weights, and so belongs on those and not on the originals. Rounding their sum to
 4 bits again would lose most of it. So a merged adapter stays a pair of thin matrices, and only an export adds them up.
@@ -7,6 +7,7 @@ An adapter learns to correct the 4-bit weights, and so belongs on those and not 
 import ctypes
 import logging
 import mmap
+import platform
 import sys
 from typing import Any, Self
 
@@ -14,10 +15,13 @@ import torch
 from torch import Tensor, nn
 
 from lehr.errors import missing_extra
-from lehr.model.kernels.matmul import Projection, linear, with_update
+from lehr.hardware import M_MMAP_THRESHOLD
+from lehr.model.kernels.matmul import Projection
 
 BLOCK = 64
 """The weights that share a scale."""
+_FEW_ROWS = 16  # For so few, as in generating, a GPU's kernel that reads the codes saves unpacking them.
+_LARGEST_ON_HEAP = 1 << 20  # Bytes.
 _QUANTISED_AT_ONCE = 1 << 20  # bitsandbytes makes several fp32 copies of what it is given.
 
 
@@ -91,41 +95,58 @@ class FourBitLinear(nn.Linear, Projection):
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         """The whole matrix in fp32, made anew each time."""
-        import bitsandbytes
-
-        # Flat, because the CPU's kernel gives wrong values where a row is no whole number of blocks.
-        state = self._state(torch.float32, (1, self.shape.numel()))
-        matrix = bitsandbytes.functional.dequantize_4bit(self.packed, state).view(self.shape)
+        matrix = self.unpacked(torch.float32)
         return torch.addmm(matrix, self.up, self.down) if len(self.down) else matrix
 
-    def forward(self, input: Tensor) -> Tensor:
-        """Project the last dimension. The backward pass unpacks the weights again, so that no floats are kept."""
-        import bitsandbytes
+    def unpacked(self, dtype: torch.dtype) -> Tensor:
+        """Return the values of the 4-bit codes."""
+        from bitsandbytes.functional import dequantize_4bit
 
-        device_type = input.device.type
-        if torch.is_autocast_enabled(device_type):
-            input = input.to(torch.get_autocast_dtype(device_type))
-        if self.in_features % self._block == 0:
-            outputs = bitsandbytes.matmul_4bit(input, self.packed, self._state(input.dtype, self.shape))
-            if len(self.down):
-                outputs = with_update(outputs, linear(input, self.down.to(input.dtype)), self.up)
-        else:  # Only a download can have such a layer.
-            outputs = linear(input, self.weight.to(input.dtype))
-        return outputs if self.bias is None else outputs + self.bias.to(outputs.dtype)
+        # Flat, because the CPU's kernel gives wrong values where a row is no whole number of blocks.
+        return dequantize_4bit(self.packed, self._state(dtype, (1, self.shape.numel()))).view(self.shape)
+
+    def forward(self, input: Tensor, update: Tensor | None = None) -> Tensor:
+        """Project the last dimension. `update` is an adapter's output, which is added before the sum is rounded."""
+        from bitsandbytes import matmul_4bit
+
+        if torch.is_autocast_enabled(input.device.type):
+            input = input.to(torch.get_autocast_dtype(input.device.type))
+        rows = input.reshape(-1, self.in_features)
+        addend = rows.new_zeros(()) if update is None else update.reshape(len(rows), -1).to(rows.dtype)
+        if len(self.down):
+            addend = torch.addmm(addend, rows @ self.down.to(rows.dtype).T, self.up.to(rows.dtype).T)
+        if self.bias is not None:
+            addend = addend + self.bias.to(rows.dtype)
+        if rows.is_cuda and len(rows) <= _FEW_ROWS and not torch.is_grad_enabled():
+            outputs = matmul_4bit(rows, self.packed, self._state(rows.dtype, self.shape)) + addend
+        else:
+            outputs = _Product.apply(addend.expand(len(rows), self.out_features), rows, self)
+        return outputs.view(*input.shape[:-1], -1)
 
     def absorb(self, up: Tensor, down: Tensor) -> None:
         """Keep an adapter for good, beside any earlier ones."""
         self.up = _frozen(torch.cat([self.up, up], 1))
         self.down = _frozen(torch.cat([self.down, down]))
 
-    @property
-    def _block(self) -> int:
-        return round(self.shape.numel() / len(self.scales))
-
     def _state(self, dtype: torch.dtype, shape: tuple[int, ...]) -> Any:
         from bitsandbytes.functional import QuantState
 
-        return QuantState(self.scales, torch.Size(shape), blocksize=self._block, quant_type=self.kind, dtype=dtype)
+        block = round(self.shape.numel() / len(self.scales))
+        return QuantState(self.scales, torch.Size(shape), blocksize=block, quant_type=self.kind, dtype=dtype)
+
+
+class _Product(torch.autograd.Function):
+    """Computes `addend + rows @ matrix.T`. The backward pass unpacks the matrix again, so that no floats are kept."""
+
+    @staticmethod
+    def forward(ctx: Any, addend: Tensor, rows: Tensor, layer: FourBitLinear) -> Tensor:
+        ctx.layer = layer
+        return torch.addmm(addend, rows, layer.unpacked(rows.dtype).T)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        grad_rows = gradient @ ctx.layer.unpacked(gradient.dtype) if ctx.needs_input_grad[1] else None
+        return gradient, grad_rows, None
 
 
 def four_bit_layers(model: nn.Module) -> dict[str, FourBitLinear]:
@@ -167,16 +188,22 @@ def _frozen(tensor: Tensor) -> nn.Parameter:
     return nn.Parameter(tensor, requires_grad=False)
 
 
+def keep_matrices_off_the_heap() -> None:
+    """Have glibc hand large blocks back as they are freed.
+
+    On its heap, each unpacked matrix leaves a hole that the next does not fit, and the holes add up to all the floats.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, _LARGEST_ON_HEAP)
+
+
 def release_pages(tensor: Tensor) -> None:
-    """Hand back the memory of a tensor that has been converted, and that of the conversion. Its values are gone.
+    """Hand back the memory of a tensor that has been converted. Its values are gone.
 
     A tensor in a mapped file would else stay resident until the whole file is closed.
     """
-    libc = ctypes.CDLL(None)
     start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
     length = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
     has_no_gaps = tensor.is_contiguous() or tensor.mT.is_contiguous()  # Gaps would hold another tensor's values.
     if length > 0 and has_no_gaps:
-        libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
-    if hasattr(libc, "malloc_trim"):  # glibc keeps the holes that large temporaries leave between lasting blocks.
-        libc.malloc_trim(0)
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)

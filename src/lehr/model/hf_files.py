@@ -17,7 +17,14 @@ from torch import Tensor, nn
 from lehr.console import Progress
 from lehr.data.model_files import OWN_4_BITS, TRUST, is_four_bit, needs_own_code
 from lehr.errors import LehrError, missing_extra
-from lehr.model.four_bit import BLOCK, FourBitLinear, release_pages, require_bitsandbytes, stored_tensors
+from lehr.model.four_bit import (
+    BLOCK,
+    FourBitLinear,
+    keep_matrices_off_the_heap,
+    release_pages,
+    require_bitsandbytes,
+    stored_tensors,
+)
 from lehr.model.hf import Pretrained, blocks_of, measure_pretrained, transformers
 from lehr.model.lora import is_router
 
@@ -103,6 +110,7 @@ def _in_four_bits(folder: Path, config: Any, dtype: torch.dtype, trusted: bool) 
     except ImportError:
         raise missing_extra("4bit", "A model in 4 bits") from None
 
+    keep_matrices_off_the_heap()
     stored = vars(config).pop("quantization_config", None)
     with init_empty_weights(include_buffers=False):  # No file has the buffers, such as RoPE's frequencies.
         inner = from_config(config, trusted, dtype=dtype)

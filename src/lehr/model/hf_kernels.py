@@ -8,12 +8,14 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.pytorch_utils import Conv1D
 
 from lehr.model.cache import Cache
+from lehr.model.four_bit import FourBitLinear
 from lehr.model.kernels.fused import is_eager_cpu, rms_norm
 from lehr.model.kernels.matmul import linear, with_update
 from lehr.model.mixers.attention import attend, attend_with_cache, can_share_keys
@@ -67,7 +69,16 @@ def _adapted(module: Any, x: Tensor) -> Tensor:
         return module.own_forward(x)
     down, up = module.lora_A["default"].weight, module.lora_B["default"].weight
     narrow = linear(module.lora_dropout["default"](x), down.to(x.dtype)) * module.scaling["default"]
-    return with_update(module.base_layer(x), narrow, up)
+    base = module.base_layer
+    # In half precision, a small update would vanish if it were added to outputs that are rounded already. So it goes
+    # into the frozen product, which sums in fp32.
+    if isinstance(base, FourBitLinear):
+        return base(x, linear(narrow, up.to(narrow.dtype)))
+    if not (hasattr(base, "own_forward") and base.weight.dtype == narrow.dtype != torch.float32):
+        return with_update(base(x), narrow, up)
+    update = F.linear(narrow, up.to(narrow.dtype), base.bias)
+    matrix = base.weight if isinstance(base, Conv1D) else base.weight.T
+    return torch.addmm(update.flatten(0, -2), x.flatten(0, -2), matrix).view(update.shape)
 
 
 def _norm(module: Any, hidden_states: Tensor) -> Tensor:

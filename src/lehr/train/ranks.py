@@ -19,6 +19,7 @@ from torch import Tensor
 from lehr.contention import share_cores
 from lehr.disk import digest
 from lehr.errors import LehrError
+from lehr.hardware import M_MMAP_THRESHOLD, M_TRIM_THRESHOLD
 from lehr.model.devices import claim
 from lehr.model.kernels.torch_private import default_store
 
@@ -29,9 +30,6 @@ _TIMEOUT = timedelta(hours=2)
 _PEER_GONE = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Socket closed|Read error|remote process exited")
 _CONTAINERS: dict[str, Any] = {"dict": dict, "list": list, "tuple": tuple, "set": set}
 LAST_WORDS = 5.0  # Seconds that a rank leaves another to explain a failure. torchrun ends the wait as soon as it has.
-# The options of `mallopt`, from glibc's malloc.h.
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_THRESHOLD = -3
 
 
 @dataclass(frozen=True)
@@ -200,5 +198,5 @@ def tune_cpu(threads: int) -> None:
     if has_glibc and not user_tuned_malloc and not torch.cuda.is_available():
         # Or glibc hands freed activations back to the kernel, which costs a page fault for each 4 kB of them.
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # Larger blocks still go back, so that they cannot fragment the heap.
+        mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(M_MMAP_THRESHOLD, 32 << 20)  # Larger blocks still go back, so that they cannot fragment the heap.
