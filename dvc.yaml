@@ -20,7 +20,7 @@ stages:
     outs:
       - .plan/specs
     meta:
-      checksum: cd7aa3cacc1a3a4b5f74f6312844a543
+      checksum: 64193faae7b31d9564fb94d62e599724
 
   source:
     foreach: ${sources}
@@ -165,6 +165,17 @@ stages:
       outs:
         - results/models/${key}
 
+  synthetic:
+    foreach: ${synthetic}
+    do:
+      cmd: ${env} python -m lehr.launch --with-needs torchrun $(cat .plan/launch/synthetic/${key}.args) -m lehr.stage synthetic/${key}
+      deps:
+        - .plan/specs/synthetic/${key}.json
+        - results/sources/${item.source}
+      outs:
+        - results/synthetic/${key}
+      always_changed: true
+
   sft:
     foreach: ${sft}
     do:
@@ -172,6 +183,7 @@ stages:
       deps:
         - .plan/specs/models/${key}.json
         - results/models/${item.from}
+        - results/synthetic
       outs:
         - results/models/${key}
 
@@ -182,6 +194,7 @@ stages:
       deps:
         - .plan/specs/models/${key}.json
         - results/models/${item.from}
+        - results/synthetic
       outs:
         - results/models/${key}
 
@@ -194,6 +207,7 @@ stages:
         - results/models/${key}
         - results/sources
         - results/shards
+        - results/synthetic
       outs:
         - results/evals/${key}
 
@@ -206,6 +220,7 @@ stages:
         - results/models/${key}
         - results/sources
         - results/shards
+        - results/synthetic
       outs:
         - results/evals/${key}
 
@@ -218,6 +233,7 @@ stages:
         - results/models/${key}
         - results/sources
         - results/shards
+        - results/synthetic
       outs:
         - results/evals/${key}
 
@@ -230,6 +246,7 @@ stages:
         - results/models/${key}
         - results/sources
         - results/shards
+        - results/synthetic
       outs:
         - results/evals/${key}
 
@@ -242,6 +259,7 @@ stages:
         - results/models/${key}
         - results/sources
         - results/shards
+        - results/synthetic
       outs:
         - results/evals/${key}
 
@@ -254,6 +272,7 @@ stages:
         - results/models/${key}
         - results/sources
         - results/shards
+        - results/synthetic
       outs:
         - results/evals/${key}
 
@@ -280,6 +299,7 @@ stages:
       - results/models
       - results/shards
       - results/sources
+      - results/synthetic
       - results/tokenizers
     outs:
       - results/manifest.json
@@ -298,7 +318,6 @@ stages:
           cache: false
       - results/scaling.tex:
           cache: false
-
 metrics: [results/metrics.json]
 
 plots:

@@ -10,3 +10,4 @@ cooldowns: {}
 sft: {}
 dpo: {}
 exports: {}
+synthetic: {}

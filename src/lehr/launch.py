@@ -24,7 +24,7 @@ from lehr.hardware import HUGE_PAGES
 from lehr.params.runtime import Runtime
 from lehr.pipeline.memory_limits import require_memory
 from lehr.pipeline.nodes import LOOPBACK, lease_gpus, loopback_interface, node_commands
-from lehr.pipeline.project import Project
+from lehr.pipeline.project import WITH_NEEDS, Project
 from lehr.pipeline.runner import publish_if_cached
 from lehr.stage import EXPLAINED, LIFELINE, die_with_parent
 
@@ -37,17 +37,37 @@ _FORK = "--start-method=fork"
 
 def main(command: list[str]) -> int:
     """Launch a stage, and return the exit status."""
+    with_needs = command[:1] == [WITH_NEEDS]
+    command = command[with_needs:]
     try:
         runs_a_stage = command[:1] == ["torchrun"] and command[-_STAGE_ARGUMENTS:-1] == ["-m", "lehr.stage"]
         if not runs_a_stage or "--nproc-per-node" not in command:
             raise LehrError("usage: python -m lehr.launch torchrun --nproc-per-node N [OPTIONS] -m lehr.stage ID")
         with explaining_disk_errors():
+            if with_needs:
+                _build_needs(Project.here(), command[-1], built=set())
             return _launch(stage=command[-1], arguments=command[1:])
     except LehrError as error:
         say(f"error: {error}")
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+
+
+def _build_needs(project: Project, stage: str, built: set[str]) -> None:
+    """Bring all that a stage needs up to date, ahead of DVC, which then finds it in the store."""
+    for need in [each["stage"] for each in read_json(project.spec_file(stage))["needs"].values()]:
+        if need in built:
+            continue
+        built.add(need)
+        _build_needs(project, need, built)
+        if publish_if_cached(project, need):
+            continue
+        command = ["-m", "lehr.stage", need]
+        if (arguments := project.launch_file(need).with_suffix(".args")).exists():
+            command = ["-m", "lehr.launch", "torchrun", *arguments.read_text().split(), *command]
+        if subprocess.run([sys.executable, *command], check=False).returncode:
+            raise LehrError(f"{need} has failed, and {stage} needs it.")
 
 
 def _launch(stage: str, arguments: list[str]) -> int:

@@ -7,6 +7,7 @@ from lehr.analysis.intervals import Difference
 from lehr.analysis.recipe import sources_of
 from lehr.analysis.summary import HELD_OUT, UNTESTED, AgainstParent, Change, Model, own_scores
 from lehr.analysis.verdict import Candidate, compare
+from lehr.params.results import OPEN_BOOK
 
 # With many items, a change of any size is clear. A loss that falls by less than this share has gained too little to
 # tell: a few steps take a few percent off a held-out loss by learning how replies end.
@@ -22,13 +23,18 @@ def against_parent(child: Candidate, parent: Candidate) -> AgainstParent:
         if parent.scores[name].figures.get("chat_template") != child.scores[name].figures.get("chat_template"):
             change.note = f"{parent.name} has no chat template, and was asked in raw text."
     replies = child.model.facts.get("replies", [])
-    return AgainstParent(held_out=_own_change(child.model), scores=scores, withheld=withheld, replies=replies)
+    with_passages = {name.removesuffix(OPEN_BOOK): each for name, each in parent.scores.items() if OPEN_BOOK in name}
+    open_book, _ = compare([replace(parent, scores=with_passages)], [_for_one_step(child)])
+    held_out = _own_change(child.model)
+    return AgainstParent(held_out=held_out, scores=scores, withheld=withheld, open_book=open_book, replies=replies)
 
 
 def _for_one_step(candidate: Candidate) -> Candidate:
     """Cooling matters only when two recipes are ranked, and each step holds out examples of its own."""
     flags = [flag for flag in candidate.model.flags if flag.label != NOT_COOLED]
-    scores = {name: score for name, score in candidate.scores.items() if name not in own_scores()}
+    scores = {
+        name: each for name, each in candidate.scores.items() if name not in own_scores() and OPEN_BOOK not in name
+    }
     return replace(candidate, model=candidate.model.model_copy(update={"flags": flags}), scores=scores)
 
 
@@ -66,6 +72,8 @@ def weigh(model: Model, parent: Model) -> None:
         forgot = []
 
     not_measured = []
+    # Questions that the parent mostly answers already show what is lost, and not what is learnt.
+    asked = [name for name in asked if changes[name].first < _ANSWERS_WELL or name in gained]
     tests = [change for name, change in changes.items() if name in aims or name in asked]
     if all(change.verdict == UNTESTED for change in tests) and tasks.isdisjoint(gained):
         not_measured.append("learnt")

@@ -101,6 +101,8 @@ class AgainstParent(Entry):
     scores: dict[str, Change] = {}
     withheld: dict[str, str] = {}
     """Why some scores cannot be compared."""
+    open_book: dict[str, Change] = {}
+    """By score: its own accuracy from memory, against the parent's with each question's passage in the prompt."""
     gained: list[str] = []
     forgot: list[str] = []
     not_measured: list[str] = []
@@ -448,6 +450,7 @@ class Summary(Entry):
     # What the stages of these kinds reported.
     sources: dict[str, Facts] = {}
     tokenizers: dict[str, Facts] = {}
+    synthetic: dict[str, Facts] = {}
     exports: dict[str, Facts] = {}
     private: Facts = Field({}, exclude=True)
     """The text of the user's data, which is never written to the file."""

@@ -1,6 +1,7 @@
 """Commands that look at data."""
 
 import json
+import os
 from collections import Counter
 from itertools import islice
 from pathlib import Path
@@ -17,7 +18,7 @@ commands = typer.Typer()
 
 @commands.command()
 def peek(
-    path: Annotated[str, typer.Argument(help="A file, a folder, a glob or a URL, as in a source's `path`.")],
+    path: Annotated[str, typer.Argument(help="A file, a folder, a glob, a URL or synthetic://NAME.")],
     field: Annotated[list[str] | None, typer.Option(help="Show only this field. May be repeated.")] = None,
     limit: Annotated[int, typer.Option(min=1, help="How many records to show.")] = 5,
     encoding: Annotated[str, typer.Option(help="The encoding of files without a byte-order mark.")] = "utf-8",
@@ -31,7 +32,13 @@ def peek(
     from lehr.data.records import Reader
     from lehr.params.data import Reading
     from lehr.params.load import explain
+    from lehr.params.synthetic import PAIRS, TEST, is_test, synthetic_name
 
+    if entry := synthetic_name(path):
+        file = Project.here().folder(f"synthetic/{entry}") / (TEST if is_test(path) else PAIRS)
+        if not file.exists():
+            raise LehrError(f"{path} is not written yet. Run `snakemake --cores all --until synthetic`.")
+        path = os.path.relpath(file)
     names = [name.strip() for name in columns.split(",")] if columns else []
     try:
         options = Reading.model_validate({"encoding": encoding, "columns": names, "format": file_format})

@@ -12,7 +12,10 @@ from lehr.pipeline.project import Project
 
 commands = typer.Typer()
 
-_PRESETS = "default, own-text, assistant, ladder, gpt2, race, race-long, t4, hybrid, multilingual, ternary or long-sft"
+_PRESETS = (
+    "default, own-text, knowledge, assistant, ladder, gpt2, race, race-long, t4, hybrid, multilingual, "
+    "ternary or long-sft"
+)
 _CHECK_PARTS = "paths, compiled, parallel, study, gpt2, llama, multilingual, hybrid, t4, ternary"
 Measure = Annotated[bool, typer.Option("--measure", help="Measure this machine's speed again.")]
 

@@ -10,6 +10,7 @@ from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.errors import LehrError, nearest
 from lehr.params.load import load_params
 from lehr.params.methods import METHODS, method_of
+from lehr.pipeline.plan import synthetic_specs
 from lehr.pipeline.plan.build import make_plan
 from lehr.pipeline.project import Project
 
@@ -36,8 +37,11 @@ def describe_examples(
         raise LehrError(f"the tokenizer is not built. Run `snakemake --cores all {target}`.")
     tokenizer = Tokenizer(folder)
     encoder = method.encoder_class()(settings, tokenizer, settings.max_length or model_info.max_context)
-    revision = spec.files[f"{spec.kind}.{name}.{settings.pairs_key}"].get("revision")
-    files = list_files(settings.pairs, project.home, revision)
+    path = synthetic_specs.readable(plan, settings.pairs)
+    if path is None:
+        raise LehrError(f"{settings.pairs} is not written yet. Run `snakemake --cores all --until synthetic`.")
+    revision = spec.files.get(f"{spec.kind}.{name}.{settings.pairs_key}", {}).get("revision")
+    files = list_files(path, project.home, revision)
 
     named: list[str] = []
     if dropped:

@@ -8,7 +8,7 @@ from typing import Any
 
 from lehr.commands.machine_speed import forget_speeds, passes, speed_of, updates
 from lehr.commands.params_edit import add_entries, flow
-from lehr.commands.stage_time import sampled_columns, stage_seconds
+from lehr.commands.stage_time import sampled_columns, stage_seconds, usual_epochs
 from lehr.console import rough_duration, short
 from lehr.errors import LehrError, nearest
 from lehr.model.profiles import non_embedding_parameters, profile_of
@@ -257,7 +257,7 @@ def _length(sizer: Sizer, seconds: float) -> tuple[auto.Values, bool]:
     """Return the length that fits in the time, and whether that is all that the entry can use."""
     entry = sizer.entry
     if isinstance(entry, FineTune):
-        low, high = _FEWEST_EPOCHS, max(entry.epochs, type(entry).model_fields["epochs"].default)
+        low, high = _FEWEST_EPOCHS, max(1, usual_epochs(sizer.plan, sizer.name))
 
         def settings(length: float) -> auto.Values:
             return {"epochs": float(f"{length:.2g}")}

@@ -74,6 +74,7 @@ def shrunk(params: Params) -> Values:
         "sources": {name: _source(source) for name, source in params.sources.items()},
         "media": _written(params.media),
         "tokenizers": {name: _tokenizer(tokenizer) for name, tokenizer in params.tokenizers.items()},
+        "synthetic": {name: _written(entry) | {"limit": 2, "rounds": 1} for name, entry in params.synthetic.items()},
         "evals": {name: _written(entry, "models") | {"limit": 8} for name, entry in params.evals.items()},
         "report": _written(params.report) | {"validation_bytes": 10_000, "sample_tokens": 8},
     }
@@ -90,6 +91,8 @@ def shrunk(params: Params) -> Values:
             small |= {"limit": 16, "batch_examples": 4, "epochs": 1, "stop_after": 2, "replies": 1}
         entries[section][name] = small | {"runtime": _written(entry.runtime, *_NOT_IN_A_TRIAL)}
     stands_for = _merge_alike(entries, params.sources)
+    for entry in values["synthetic"].values():
+        entry["teacher"] = stands_for.get(entry.get("teacher"), entry.get("teacher"))
     exports = {}
     for name, export in params.exports.items():
         exports[name] = _written(export, "at") | {"from": stands_for[export.origin], "scored_bytes": 1000}

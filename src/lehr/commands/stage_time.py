@@ -10,13 +10,15 @@ from lehr.commands.examples import tokenizer_folder
 from lehr.commands.machine_speed import Operations, passes, speed_of, updates
 from lehr.data.io.files import File, is_remote, list_files
 from lehr.data.records import Reader
+from lehr.data.sft.chat import own_template
 from lehr.data.sft.messages import Conversation
+from lehr.data.sft.ordinary_prompts import ordinary_prompts
 from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.disk import digest
 from lehr.hardware import SCORING_TOKENS, TRAINING_TOKENS
-from lehr.params.methods import METHODS, FineTune, method_of
+from lehr.params.methods import METHODS, FineTune, Pace, method_of
 from lehr.params.training import TrainingConfig
-from lehr.pipeline.plan import data_specs
+from lehr.pipeline.plan import data_specs, synthetic_specs
 from lehr.pipeline.plan.draft import Plan
 from lehr.pipeline.spec import Spec
 from lehr.pipeline.workload import Workload
@@ -26,10 +28,12 @@ _FORWARD_SHARE = 1 / 3  # Of a training pass. The backward pass has two products
 _COUNTING_SECONDS = 1.5  # Of `counted_start`.
 _DROPOUT_ACTIVATIONS = 1.3
 _LONGEST_REPLY = 64  # Of those that a fine-tune writes for the report.
+_WRITING_COST = 2  # Of a token that is written in a large batch, against one that is scored.
 _COUNTED_RECORDS = 20_000
 _SAMPLED_RECORDS = 300
 _TOKENS_A_MESSAGE = 5  # Of a usual chat template.
 _SYSTEM_TOKENS = 25  # Most published templates add a system message of their own.
+_SYNTHETIC_LENGTH = 60
 _UNSEEN_LENGTH = 256  # Of an example in a remote file, which a plan does not fetch.
 
 _samples: dict[str, tuple[float, float, float]] = {}  # A sweep, or a search for a length, reads its examples once.
@@ -51,6 +55,11 @@ def training_size(plan: Plan, spec: Spec) -> dict[str, float]:
     if spec.workload:
         size["flops"] = tokens * spec.workload.model.flops_per_token(length)
     return size
+
+
+def usual_epochs(plan: Plan, name: str) -> float:
+    """Return the epochs of a fine-tune, with `auto` resolved by an estimate of its examples."""
+    return _Examples.of(plan, plan.specs[f"models/{name}"]).pace.epochs
 
 
 def stage_seconds(plan: Plan, spec: Spec, share_left: float = 1) -> float | None:
@@ -114,6 +123,8 @@ def _fine_tuning(examples: "_Examples", work: Workload) -> Operations:
     replies = 2 * min(examples.settings.replies, examples.held_out)
     # Writing a token reads every weight, at a fifth of the cost of updating it.
     a_token = Operations(calls=(model.layers + 1) * _FORWARD_SHARE, updates=model.active_parameters / 5)
+    replay = min(examples.pace.replayed * examples.pace.epochs, len(ordinary_prompts())) * length
+    scoring += _scoring(work, _WRITING_COST * replay, length, model.vocab_size)
     return training + scoring + a_token * replies * min(_LONGEST_REPLY, 2 * length * examples.labelled)
 
 
@@ -122,6 +133,7 @@ class _Examples:
     """An estimate of a fine-tune's examples."""
 
     settings: FineTune
+    pace: Pace
     trained: float
     held_out: float
     length: float
@@ -134,15 +146,24 @@ class _Examples:
         settings = METHODS[spec.kind].settings.model_validate(spec.settings)
         number, length, labelled = _sample(plan, spec, settings)
         held_out = number * settings.validation if isinstance(settings.validation, float) else 0
-        return cls(settings, number - held_out, held_out, length, labelled)
+        pace = settings.pace(number - held_out)
+        folder = tokenizer_folder(plan.lock.project, settings.origin, plan.models[spec.name].tokenizer)
+        chats = own_template(Tokenizer(folder)) if folder else plan.models[spec.name].shape is None
+        if spec.settings.get("replay") == "auto" and not chats:
+            pace = pace._replace(replayed=0)
+        return cls(settings, pace, number - held_out, held_out, length, labelled)
 
     @property
     def steps(self) -> int:
-        return self.settings.last_step(math.ceil(self.trained * self.settings.epochs / self.settings.batch_examples))
+        return self.settings.last_step(math.ceil(self._in_all_epochs / self.pace.batch))
+
+    @property
+    def _in_all_epochs(self) -> float:
+        return (self.trained + self.pace.replayed) * self.pace.epochs
 
     @property
     def tokens(self) -> float:
-        seen = min(self.trained * self.settings.epochs, self.steps * self.settings.batch_examples)
+        seen = min(self._in_all_epochs, self.steps * self.pace.batch)
         return seen * method_of(self.settings).sequences * self.length
 
 
@@ -152,16 +173,19 @@ def _sample(plan: Plan, spec: Spec, settings: FineTune) -> tuple[float, float, f
     key = f"{spec.kind}.{spec.name}.{settings.pairs_key}"
     longest, most_records = settings.max_length or info.max_context, settings.limit or math.inf
     bytes_a_token = data_specs.bytes_a_token(plan, info.tokenizer)
-    if is_remote(settings.pairs) or key in plan.lock.absent:
+    path = synthetic_specs.readable(plan, settings.pairs)
+    if path is None:
+        return min(synthetic_specs.expected_pairs(plan, settings.pairs), most_records), _SYNTHETIC_LENGTH, 0.25
+    if is_remote(path) or key in plan.lock.absent:
         length = min(_UNSEEN_LENGTH, longest)
         records = data_specs.uncompressed_bytes(spec.files[key]) / bytes_a_token / (method.sequences * length)
         return min(records, most_records), length, 0.5
 
     folder = tokenizer_folder(project, settings.origin, info.tokenizer)
-    name = digest([spec.kind, spec.files[key], settings.reading_key(), str(folder), bytes_a_token, longest])
+    name = digest([spec.kind, spec.files.get(key, path), settings.reading_key(), str(folder), bytes_a_token, longest])
     if name in _samples:
         return _samples[name]
-    files = list_files(settings.pairs, project.home)
+    files = list_files(path, project.home)
     # A bad row is for the stage to report.
     first = settings.model_copy(update={"bad_rows": "skip", "limit": min(_SAMPLED_RECORDS, most_records)})
     if folder is None:  # The tokenizer is not built yet.

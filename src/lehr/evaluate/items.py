@@ -11,6 +11,7 @@ from itertools import islice, zip_longest
 from string import ascii_uppercase
 from typing import Any, TypeVar
 
+from lehr.data.answers import contains
 from lehr.data.io.files import File
 from lehr.data.io.formats import format_of
 from lehr.data.io.text_stream import BadRow
@@ -48,6 +49,11 @@ class Question:
     """What is its own in the prompt, without such framing as "Q:". Training data is searched for this."""
     statements: tuple[str, ...] = ()
     """The question and its answer in one text: with that framing, without it, and as the bare fields."""
+
+    @property
+    def answers(self) -> tuple[str, ...]:
+        """All that count as right."""
+        return (self.answer, *self.other_answers)
 
     def alternatives(self, separator: str) -> list[tuple[str, str]]:
         """Return for each choice the text that the model reads, and the text that is scored after it."""
@@ -119,7 +125,7 @@ class EvalSet:
                 yield item, group
 
     def _sample(self, grouped: Iterable[tuple[T, str]]) -> list[T]:
-        chosen = list(grouped) if self.entry.limit is None else _spread(grouped, self.entry.limit)
+        chosen = list(grouped) if self.entry.limit is None else spread(grouped, self.entry.limit)
         if not chosen:
             shots = f", after {self.entry.shots} shots" if self.entry.shots else ""
             raise LehrError(f"params.yaml: {self.key}: there is nothing to score{shots}.")
@@ -188,7 +194,7 @@ def _group(record: Record, field: str | None) -> str:
     return as_text(record.get(field)).strip() if field else ""
 
 
-def _spread(items: Iterable[T], count: int) -> list[T]:
+def spread(items: Iterable[T], count: int) -> list[T]:
     """Return `count` of some items, in order, at nearly even distances. A larger count adds to the same sample.
 
     Multiples of the golden section fill a range evenly, and fall in step with no pattern such as alternating labels.
@@ -354,6 +360,14 @@ def extracted(entry: Eval, text: str) -> str | None:
     last_match = matches[-1]
     answer = last_match[1] if last_match.re.groups else last_match[0]
     return (answer or "").strip()
+
+
+def is_right(entry: Eval, reply: str, answers: Sequence[str]) -> bool:
+    """Whether a reply matches any of a question's answers."""
+    given, accepted = extracted(entry, reply), [extracted(entry, answer) or "" for answer in answers]
+    if given is None or entry.matching == "exact":
+        return given in accepted
+    return any(contains(given, answer) for answer in accepted)
 
 
 def _choices(entry: Eval, record: Record) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ from lehr.analysis.intervals import Array
 from lehr.console import Progress
 from lehr.data.corpus.leaks import batched
 from lehr.data.sft.chat import Chat, own_template
+from lehr.data.sft.chat_templates import past_reasoning
 from lehr.data.tokens.tokenizer import Tokenizer, lost_bytes, require_embeddings
 from lehr.hardware import SCORING_TOKENS
 from lehr.inference.generate import Completion, complete
@@ -66,6 +67,8 @@ class Ending(NamedTuple):
     max_tokens: int
     tokens: Sequence[int]
     texts: Sequence[str]
+    after_reasoning: bool = False
+    """Whether the answer starts only where any reasoning has ended."""
 
 
 class Window(NamedTuple):
@@ -130,16 +133,22 @@ class Scorer:
         room = self.context + 1 - min(ending.max_tokens, (self.context + 1) // 2)
         kept = [ids[-room:] for ids in prompts]
 
+        def answer_of(completion: Completion) -> str:
+            text = self.tokenizer.decode(completion.ids)
+            return (
+                past_reasoning(self.tokenizer.decode(completion.prompt[-8:]), text) if ending.after_reasoning else text
+            )
+
         def end_of(text: str) -> int | None:
             return min((text.find(stop) for stop in ending.texts if stop in text), default=None)
 
         def has_stop_text(completion: Completion) -> bool:
-            return bool(ending.texts) and end_of(self.tokenizer.decode(completion.ids)) is not None
+            return bool(ending.texts) and end_of(answer_of(completion)) is not None
 
         def answer_batch(numbers: list[int]) -> list[str]:
             batch = [completions[number] for number in numbers]
-            written = complete(self.model, batch, ending.tokens, is_complete=has_stop_text)
-            return [text[: end_of(text)] for text in map(self.tokenizer.decode, written)]
+            complete(self.model, batch, ending.tokens, is_complete=has_stop_text)
+            return [text[: end_of(text)] for text in map(answer_of, batch)]
 
         completions = [Completion(ids, min(ending.max_tokens, self.context + 1 - len(ids))) for ids in kept]
         by_length = sorted(range(len(kept)), key=lambda number: -len(kept[number]))

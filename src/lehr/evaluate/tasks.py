@@ -16,7 +16,7 @@ from lehr.data.corpus.leaks import batched
 from lehr.data.sft.chat import Chat, listed_stops
 from lehr.data.sft.messages import Message, exchange
 from lehr.data.tokens.tokenizer import Tokenizer, lost_bytes
-from lehr.evaluate.items import Question, extracted
+from lehr.evaluate.items import Question, extracted, is_right
 from lehr.evaluate.scorer import Ending, Scorer, text_figures
 from lehr.evaluate.seen import CutText
 from lehr.params.results import Eval
@@ -199,19 +199,17 @@ def last_word_score(scorer: Scorer, entry: Eval, questions: Sequence[Question], 
 
 
 def generation_score(scorer: Scorer, entry: Eval, questions: Sequence[Question], subsets: Subsets = _WHOLE) -> Score:
-    """Score how often the greedy answer is an exact match."""
+    """Score how often the greedy answer matches."""
     if entry.chat and scorer.chat:
-        prompts = [scorer.chat.prompt(_turns(entry, question)) for question in questions]
-        stop_ids = scorer.chat.stops()
+        prompts = [scorer.chat.prompt(_turns(entry, question), direct=not entry.reasoning) for question in questions]
+        ending = Ending(entry.max_tokens, scorer.chat.stops(), entry.stop or [], after_reasoning=True)
     else:
         prompts = _with_start(scorer, entry, scorer.tokenizer.encode_all([question.prompt for question in questions]))
-        stop_ids = listed_stops(scorer.tokenizer)
-    generated, truncated = scorer.answers(prompts, Ending(entry.max_tokens, stop_ids, entry.stop))
+        ending = Ending(entry.max_tokens, listed_stops(scorer.tokenizer), ["\n"] if entry.stop is None else entry.stop)
+    generated, truncated = scorer.answers(prompts, ending)
 
-    accepted = [
-        {extracted(entry, answer) for answer in (question.answer, *question.other_answers)} for question in questions
-    ]
-    correct = [extracted(entry, text) in answers for text, answers in zip(generated, accepted, strict=True)]
+    accepted = [{extracted(entry, answer) for answer in question.answers} for question in questions]
+    correct = [is_right(entry, text, question.answers) for text, question in zip(generated, questions, strict=True)]
     counted = subsets.counted(len(questions))
     examples = [
         {"prompt": question.prompt[-300:], "text": generated[index], "answer": extracted(entry, question.answer)}
@@ -222,6 +220,7 @@ def generation_score(scorer: Scorer, entry: Eval, questions: Sequence[Question],
         subsets,
         chance=_majority_baseline(list(compress(accepted, counted))),
         truncated=truncated,
+        match=entry.matching,
         **_reading(scorer, entry, [question.solved(entry.separator) for question in questions]),
         examples=examples,
     )
@@ -275,7 +274,7 @@ def _replies(chat: Chat, entry: Eval, questions: Sequence[Question]) -> tuple[li
     sequences: list[Sequence[int]] = []
     firsts = []
     for question in questions:
-        prompt = chat.write(_turns(entry, question), ask=True)
+        prompt = chat.write(_turns(entry, question), ask=True, direct=True)
         for choice in question.choices:
             text = prompt + chat.spans.shielded(choice)
             ids, in_choice = chat.spans.encode(text, [len(prompt), len(text)])

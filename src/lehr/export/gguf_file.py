@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from lehr.data.sft.chat import Chat, adds_bos
-from lehr.data.sft.chat_templates import PLAIN
+from lehr.data.sft.chat_templates import PLAIN, with_fixed_date
 from lehr.export.gguf_support import ARCHITECTURES, SENTENCEPIECE, check_support, rope_of, splitting_of, steps_of
 from lehr.export.hf import check_range, hf_config, hf_weights
 from lehr.model.language_model import LanguageModel
@@ -29,7 +29,13 @@ _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 def write_gguf(
-    model: LanguageModel, chat: Chat, file: Path, dtype: torch.dtype, name: str, quantize: str | None = None
+    model: LanguageModel,
+    chat: Chat,
+    file: Path,
+    dtype: torch.dtype,
+    name: str,
+    quantize: str | None = None,
+    temperature: float | None = None,
 ) -> list[str]:
     """Write the weights, the tokenizer and the chat template.
 
@@ -44,6 +50,8 @@ def write_gguf(
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if main_type == "F32" else f"MOSTLY_{main_type}"])
     if quantize:
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    if temperature is not None:
+        writer.add_float32("general.sampling.temp", temperature)
     _add_hyperparameters(writer, model, config)
     _add_tokenizer(writer, chat, model.vocab_size)
     _add_rope_scaling(writer, config)
@@ -173,7 +181,8 @@ def _add_tokenizer(writer: gguf.GGUFWriter, chat: Chat, vocab_size: int) -> None
     if further_stops:  # GGUF has a key for just one more. llama.cpp also knows the usual ones by their names.
         writer.add_eom_token_id(further_stops[0])
     writer.add_add_bos_token(adds_bos(tokenizer))
-    writer.add_chat_template(chat.source)
+    # llama.cpp and Ollama would give the template today's date, where training had a fixed one.
+    writer.add_chat_template(with_fixed_date(chat.source))
 
 
 def adds_spaces_to_chats(chat: Chat) -> bool:

@@ -49,7 +49,7 @@ class _Layout:
         return text + self.ask
 
 
-def modelfile(chat: Chat, gguf_name: str, context: int) -> tuple[str, bool]:
+def modelfile(chat: Chat, gguf_name: str, context: int, temperature: float | None = None) -> tuple[str, bool]:
     """Return the Modelfile, and whether it has the template. Without one, Ollama guesses among those that it knows."""
     lines = [f"FROM ./{gguf_name}"]
     system = default_system(chat.source)
@@ -65,6 +65,8 @@ def modelfile(chat: Chat, gguf_name: str, context: int) -> tuple[str, bool]:
         lines.append(f'PARAMETER stop "{chat.tokenizer.backend.id_to_token(token)}"')
     if context < _DEFAULT_CONTEXT:
         lines.append(f"PARAMETER num_ctx {context}")
+    if temperature is not None:
+        lines.append(f"PARAMETER temperature {temperature:g}")
     lines.append("PARAMETER repeat_penalty 1")  # Ollama's default would change even a greedy reply.
     return "\n".join(lines) + "\n", layout is not None or chat.source == PLAIN
 

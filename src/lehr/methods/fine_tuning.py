@@ -30,6 +30,7 @@ from lehr.train.job import Evaluator, Objective
 from lehr.train.loaders.pairs_feed import PairsFeed, example_losses, packed_width
 from lehr.train.optim.fine_tuning import require_mamba_kernels
 
+_SMALL_WIDTH = 576  # That of the model on which `Pace.lr_factor` was tried. A wider one takes a lower rate.
 _MAX_TOKENS = 64  # Of a reply for the report.
 _SPARE_TOKENS = 8  # A reply is cut at twice the length of the wanted one, and this many more.
 
@@ -44,9 +45,7 @@ class FineTuning(Trainer):
     def __init__(self, context: Context, settings: FineTune) -> None:
         super().__init__(context, settings, context.need("model").folder, f"{context.spec.kind}.{context.spec.name}")
         self.method = method_of(settings)
-        self.is_sharded = context.runtime.parallelism == "fsdp" and context.ranks.size > 1
-        if not self.is_sharded:  # FSDP moves the model to the device a block at a time.
-            self.model.to(context.ranks.device)
+        self.move_to_device()
         if settings.require_kernels:
             require_mamba_kernels(self.model, context.ranks.device)
         self.packed = packed_width(self.model) if settings.packing else 0
@@ -55,6 +54,7 @@ class FineTuning(Trainer):
         max_length = settings.max_length or self.model.context
         self.encoder: Encoder[Any] = self.method.encoder_class()(settings, self.tokenizer, max_length)
         self.training, self.held_out = self._read()
+        self.pace = settings.pace(len(self.training))
         # Its FLOPs, and so its utilisation, go by the examples' length, which is mostly far below the context.
         self.model.training_length = round(fmean(len(side.ids) for item in self.training for side in item.sides))
         sequences = (side.ids for item in self.training + self.held_out for side in item.sides)
@@ -65,7 +65,7 @@ class FineTuning(Trainer):
     def _read(self) -> tuple[list[Any], list[Any]]:
         """Return the training set and the validation set."""
         context, key, settings, encoder = self.context, self.key, self.settings, self.encoder
-        listed, validation_files = example_files(context.project, context.spec, settings)
+        listed, validation_files = example_files(context, context.spec, settings)
         deciding = [context.spec.kind, context.code.hash, context.digest("model"), context.spec.files]
         deciding.append(context.settings | {"stop_after": None})
         training, validation = encoder.sets(listed, validation_files, replace(pieces(context), salt=deciding))
@@ -91,8 +91,7 @@ class FineTuning(Trainer):
 
     def feed(self, feed_class: type[FeedOfExamples], **more: Any) -> FeedOfExamples:
         """Make a feed of the training examples, with `more` for a subclass that takes more arguments."""
-        settings = self.settings
-        return feed_class(self.training, settings.epochs, settings.batch_examples, settings.seed, self.packed, **more)
+        return feed_class(self.training, self.pace.epochs, self.pace.batch, self.settings.seed, self.packed, **more)
 
     def tune(
         self, feed: PairsFeed, objective: Objective, evaluator: Evaluator, lr_share: float = 1.0
@@ -101,6 +100,8 @@ class FineTuning(Trainer):
         context, settings, model, encoder = self.context, self.settings, self.model, self.encoder
         ranks = context.ranks
         counts = f"{len(self.training):,} examples, {len(self.held_out):,} held out"
+        if feed.replayed:
+            counts += f", and {feed.replayed:,} of its own replies in each epoch"
         say(f"{context.spec.name}: {counts}; {feed.steps:,} steps")
         if ranks.device.type == "cpu" and context.runtime.micro_batch == "auto":
             feed.most = example_tokens(len(model.layers()), model.head_weight().shape[1])
@@ -111,6 +112,8 @@ class FineTuning(Trainer):
 
         if settings.lora:
             self.add_lora(settings.lora.model_copy(update={"embeddings": self._adapts_embeddings()}))
+        if settings.lr == "auto" and model.profile.transformers:  # lehr's own models have a high rate in any case.
+            lr_share *= max(1, self.pace.lr_factor * min(1, _SMALL_WIDTH / model.profile.width) ** 0.5)
         lr = settings.lr if isinstance(settings.lr, float) else self.tuning_rate(lr_share, capped=settings.lr == "auto")
         optimizer = OptimizerSettings(
             name="adamw", lr=lr, betas=settings.betas, weight_decay=settings.weight_decay, clip=settings.clip
@@ -137,6 +140,7 @@ class FineTuning(Trainer):
             **self._example_facts(facts["out_of_memory"]),
             "planned_steps": feed.steps,
             "lr": lr,
+            "pace": {"epochs": self.pace.epochs, "batch_examples": self.pace.batch, "replayed": feed.replayed},
             "packed": bool(self.packed),
         }
 
@@ -151,7 +155,7 @@ class FineTuning(Trainer):
     def _example_facts(self, out_of_memory: Sequence[int]) -> dict[str, Any]:
         """Count the records and the examples, and stop if too few were taught. `out_of_memory` indexes `training`."""
         reader = self.encoder.reader
-        unfit = [self.training[index].sides[0].where for index in out_of_memory]
+        unfit = [self.training[index].sides[0].where for index in out_of_memory if index < len(self.training)]
         for where in dict.fromkeys(unfit):
             reader.drop("out of memory", f"{where}.")
         self._require_most()

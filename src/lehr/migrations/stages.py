@@ -37,6 +37,7 @@ _WARMUP_STEPS = 20
 DROPPING: Values = {"bad_rows": "skip", "max_dropped": 1.0}
 """All that a fine-tune keeps if it is trained again for a fault. Without these, its file might now stop it."""
 _FINE_TUNE: Values = DROPPING | {"split": "hash", "chat": False, "bos": False, "system": "", "lr": None}
+_PACE: Values = {"epochs": 1.0, "batch_examples": 16}
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
@@ -47,7 +48,7 @@ def defaults_of(kind: str, settings: Values) -> Values:
     if kind == "tokenizer" and settings.get("train_on"):
         return _TRAINED_TOKENIZER
     if kind in METHODS:
-        return _FINE_TUNE
+        return _FINE_TUNE | _PACE | ({"replay": 0.0} if kind == "sft" else {})
     if kind != "pretrain" or settings.get("branch"):  # A cooldown takes all from its trunk.
         return {}
     if settings.get("curve", {}).get("warmup") != _WARMUP_STEPS:

@@ -32,6 +32,9 @@ class Export(Settings):
     """The type of the GGUF file's matrices. The number is about the bits that a weight takes."""
     scored_bytes: Size = 16_000
     """The most text on which the cost of `quantize` is measured."""
+    temperature: float | None = Field(None, ge=0)
+    """What Ollama and llama.cpp sample at, unless they are told otherwise. The default is 0 for a fine-tune or a model
+    that chats, which then answers as it did in its scores, and else their own."""
     license: str | None = None
     """For the model card. The default is that of a downloaded base."""
 

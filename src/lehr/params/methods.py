@@ -5,9 +5,10 @@ engines, its estimates, `lehr smoke`, `lehr examples`, the report and the model 
 reads this file, so a row names its code in strings, and imports no torch.
 """
 
+import math
 from dataclasses import dataclass
 from pkgutil import resolve_name
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -16,7 +17,23 @@ from lehr.params.data import Reading, Validation
 from lehr.params.optimizer import LearningRateCurve, Schedule
 from lehr.params.plugin_use import Use
 from lehr.params.runtime import Runtime
-from lehr.params.training import Guards, Moments, StepMarks, Tuning
+from lehr.params.synthetic import synthetic_name
+from lehr.params.training import REPLAY_SHARE, Guards, Moments, StepMarks, Tuning
+
+_PLENTY = 10_000  # From so many examples on, one epoch at the usual rate is enough.
+_MOST_FACTS = 300  # A fact must be met some dozen times, however many others there are.
+_MOST_REPLAYED = 4096  # Examples in a whole run. With more, each of the few hundred replies would be learnt by heart.
+
+
+class Pace(NamedTuple):
+    """How a fine-tune goes through its examples."""
+
+    epochs: float = 1
+    batch: int = 16
+    lr_factor: float = 1
+    """How far above the usual rate a small download can train. `lr: auto` takes it."""
+    replayed: int = 0
+    """The parent's own replies that are added to each epoch."""
 
 
 class FineTune(Tuning, Reading):
@@ -61,7 +78,8 @@ class FineTune(Tuning, Reading):
     """AdamW's moments. `auto` is `8bit` in full tuning of a transformers model on a GPU without FSDP, else `fp32`."""
     lr: Positive | Literal["auto"] | None = "auto"
     """AdamW's peak rate. `null` is the model's usual one: for a transformers model 2e-4 with LoRA and 1e-5 in full, and
-    for lehr's own 0.005 and 0.001, times (width / 128)^-0.5. `auto` is that, but at most 0.003."""
+    for lehr's own 0.005 and 0.001, times (width / 128)^-0.5. `auto` is at most 0.003, and under `sft` it is higher for
+    few examples."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
     """AdamW's betas."""
     weight_decay: float = Field(0.0, ge=0)
@@ -72,10 +90,10 @@ class FineTune(Tuning, Reading):
     """Steps of warm-up, or up to 1.0 a share of the run. A cosine follows."""
     floor: float = Field(0.1, ge=0, le=1)
     """The final rate, as a share of the peak."""
-    epochs: float = Field(1, gt=0, le=10_000)
-    """Passes over the examples. It may be a fraction."""
-    batch_examples: PositiveInt = 16
-    """Examples per step, over all ranks."""
+    epochs: Annotated[float, Field(gt=0, le=10_000)] | Literal["auto"] = "auto"
+    """Passes over the examples. It may be a fraction. `auto` is 1, and under `sft` up to 10 for few examples."""
+    batch_examples: PositiveInt | Literal["auto"] = "auto"
+    """Examples per step, over all ranks. `auto` is 16, and under `sft` from 8 to 32 by the number of examples."""
     stop_after: Span | None = None
     """Stop after this many steps, or up to 1.0 this share, of the full schedule. Raise or remove it to go on."""
     packing: bool = True
@@ -112,6 +130,17 @@ class FineTune(Tuning, Reading):
         if self.stop_after == 0:
             raise KeyProblem("stop_after", "must be above 0.")
         return self
+
+    def pace(self, examples: float) -> Pace:
+        """Return how it trains on so many examples, with each `auto` resolved."""
+        usual = self._usual_pace(max(1, examples))
+        epochs = usual.epochs if self.epochs == "auto" else self.epochs
+        return usual._replace(
+            epochs=epochs, batch=usual.batch if self.batch_examples == "auto" else self.batch_examples
+        )
+
+    def _usual_pace(self, examples: float) -> Pace:
+        return Pace()
 
     def last_step(self, planned_steps: int) -> int:
         """Return the step at which `stop_after` ends a schedule of so many steps."""
@@ -166,6 +195,25 @@ class Sft(FineTune):
     """The field that holds a conversation, if it is neither `messages` nor `conversations`."""
     objective: Use | None = None
     """An objective from `plugins`, in place of the cross-entropy."""
+    replay: Fraction | Literal["auto"] = "auto"
+    """The share of the training examples that are the parent's own replies to ordinary prompts, which keep it able to
+    chat. `auto` is 0.2 if the parent chats, and less in a run of over 16,000 examples."""
+
+    def pace(self, examples: float) -> Pace:
+        """Return how it trains on so many examples, with its replay."""
+        pace = super().pace(examples)
+        share = REPLAY_SHARE if self.replay == "auto" else self.replay
+        replayed = examples * share / (1 - share)
+        if self.replay == "auto":
+            replayed = min(replayed, _MOST_REPLAYED / max(1, pace.epochs))
+        return pace._replace(replayed=math.ceil(round(replayed, 6)))
+
+    def _usual_pace(self, examples: float) -> Pace:
+        """Few examples give few steps, and so need more passes, smaller batches and a higher rate to be learnt."""
+        batch = 8 if examples < _PLENTY / 4 else 16 if examples < 4 * _PLENTY else 32
+        count = min(examples, _MOST_FACTS) if synthetic_name(self.pairs) else examples
+        epochs = min(10, max(1, round(0.8 * math.sqrt(_PLENTY / count))))
+        return Pace(epochs, batch, lr_factor=min(5, max(1, (_PLENTY / count) ** (1 / 3))))
 
     @model_validator(mode="after")
     def _one_way_to_read(self) -> Self:

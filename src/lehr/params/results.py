@@ -8,6 +8,8 @@ from pydantic import BeforeValidator, NonNegativeInt, PositiveInt, WithJsonSchem
 from lehr.params.base import Count, KeyProblem, Name, Positive, Settings, Size
 from lehr.params.data import Reading
 
+OPEN_BOOK = ".open-book"
+"""What ends the name of a score on questions that come with their passages."""
 _ASKING = {"prompt", "answer", "labels", "shots", "boundary", "chat", "system", "group_by"}
 # The settings that only some tasks read, and those that each task cannot do without.
 _READS = {
@@ -15,7 +17,7 @@ _READS = {
     "parallel": {"field", "stride", "languages"},
     "last_word": {"field", "boundary", "group_by"},
     "choice": {*_ASKING, "choices", "continuation", "blank", "first_label", "answer_is", "separator"},
-    "generate": {*_ASKING, "separator", "max_tokens", "stop", "pattern", "ignore"},
+    "generate": {*_ASKING, "separator", "max_tokens", "stop", "pattern", "ignore", "match", "reasoning", "passage"},
     "lm_eval": {"tasks", "include_path", "shots", "boundary", "chat", "system"},
 }
 _REQUIRES = {
@@ -83,8 +85,15 @@ class Eval(Reading):
     one, as in lm-eval."""
     max_tokens: Count = 64
     """The most tokens to generate for an answer."""
-    stop: list[str] = ["\n"]
-    """Strings that end a generated answer."""
+    stop: list[str] | None = None
+    """Strings that end a generated answer. The default is a line break, and under a chat template none."""
+    match: Literal["exact", "contains"] | None = None
+    """Whether a reply must be the answer, or only have its words. The default is `contains` under `chat` without a
+    `pattern`, and else `exact`."""
+    reasoning: bool = False
+    """With `chat`, let a model reason before it answers, if its template can. That counts towards `max_tokens`."""
+    passage: str | None = None
+    """A template for the text that answers a question. It goes before each prompt in a score `NAME.open-book`."""
     pattern: str | None = None
     """A regular expression whose last match, or its first group, is compared. It applies to both sides."""
     ignore: str | None = None
@@ -140,7 +149,7 @@ class Eval(Reading):
             raise KeyProblem("labels", "takes the place of `answer`. Give one of the two.")
         if isinstance(self.choices, list) and len(self.choices) < 2:
             raise KeyProblem("choices", "needs two templates or more. For a field that holds a list, give its name.")
-        if "" in self.stop:
+        if "" in (self.stop or ()):
             raise KeyProblem("stop", "holds an empty string, which would end every answer at once.")
         return self
 
@@ -155,6 +164,15 @@ class Eval(Reading):
         if self.task == "lm_eval" and "shots" not in self.model_fields_set:
             del values["shots"]
         return values
+
+    @property
+    def matching(self) -> str:
+        """Its `match`, or the default."""
+        return self.match or ("contains" if self.chat and not self.pattern else "exact")
+
+    def with_passage(self) -> "Eval":
+        """Return the same questions, asked after their passages."""
+        return self.model_copy(update={"prompt": f"{self.passage}\n\n{self.prompt}", "passage": None})
 
     def paths(self) -> dict[str, str]:
         """Its files, by the key below the entry that names them."""

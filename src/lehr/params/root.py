@@ -12,6 +12,7 @@ from lehr.params.methods import METHODS, FineTune
 from lehr.params.modalities import Media
 from lehr.params.results import Eval, Report
 from lehr.params.runtime import Runtime
+from lehr.params.synthetic import Synthetic
 from lehr.params.training import Cooldown, Phase, Pretrained, Run, Training
 
 ModelEntry = Run | Cooldown | Phase | Pretrained | FineTune
@@ -50,6 +51,8 @@ class _Sections(Settings):
     """Continued pretraining of any model."""
     pretrained: dict[Name, Pretrained] = {}
     """Models from the Hub or a folder."""
+    synthetic: dict[Name, Synthetic] = {}
+    """Examples that a teacher writes from a source. Other sections name them as `synthetic://NAME`."""
     evals: dict[Name, Eval] = {}
     """Measurements beside the validation splits."""
     exports: dict[Name, Export] = {}

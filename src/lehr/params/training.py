@@ -71,6 +71,9 @@ class LoraSettings(Settings):
 Moments = Literal["auto", "fp32", "8bit"]
 
 
+REPLAY_SHARE = 0.2
+
+
 class Tuning(Settings):
     """What phases and fine-tunes have in common: the model that they start from, and how much of it they train."""
 
@@ -199,6 +202,9 @@ class Phase(Training, Tuning):
     """Train every weight, or only adapters, by AdamW at a fine-tune's rate. They are merged into the finished model."""
     lr: Positive | Literal["auto"] = "auto"
     """The peak learning rate. It is short for `optimizer.lr`."""
+    replay: Fraction = 0.0
+    """The share of the training sequences that are general text, which the parent writes itself. If that chats,
+    `recipe: auto` makes it 0.2, or 0.01 in a phase of over 10M tokens."""
     moments: Moments = "fp32"
     """AdamW's moments. `auto` is `8bit` in full tuning of a transformers model on a GPU without FSDP, else `fp32`."""
 
@@ -315,12 +321,13 @@ class TrainingConfig(Settings):
     keep: Literal["last", "best"] = "last"
     lora: LoraSettings | None = None
     moments: Moments = "fp32"
+    replay: float = 0.0
     length: Epochs | None = None
     """With this, `curve` and `marks.branches` are the plan's estimates. The stage counts, and calls `with_steps`."""
 
     def full(self) -> dict[str, Any]:
         """Return a spec's settings. Those for phases alone stand there only if used, as stored specs lack them."""
-        unused = {"lora", "moments", "length"} - self.chosen().keys()
+        unused = {"replay", "lora", "moments", "length"} - self.chosen().keys()
         return {key: value for key, value in super().full().items() if key not in unused}
 
     @property

@@ -16,7 +16,7 @@ from lehr.migrations.workflow_files import DVC_CHECKSUMS, name_defaults_file
 from lehr.params.load import read_yaml
 from lehr.params.root import Params
 from lehr.pipeline.kinds import LOOPED_SECTIONS, LOOPS, RESULT_FOLDERS, RULES, Loop
-from lehr.pipeline.project import MANIFEST, REPORT_FOLDERS, VERSIONED_BY_GIT, Project
+from lehr.pipeline.project import MANIFEST, REPORT_FOLDERS, VERSIONED_BY_GIT, WITH_NEEDS, Project
 
 DVC_FILE = "dvc.yaml"
 DEFAULTS_FILE = "workflow/delete-the-empty-section-from-params.yaml"
@@ -82,12 +82,15 @@ def stages_from_table() -> Stages:
 
 def _stage(loop: Loop) -> dict[str, Any]:
     uses_torchrun = RULES[loop.rule].takes == "torchrun"
-    launcher = f"-m lehr.launch torchrun $(cat .plan/launch/{loop.id}.args) " if uses_torchrun else ""
-    body = {
+    option = f"{WITH_NEEDS} " if loop.builds_its_model else ""
+    launcher = f"-m lehr.launch {option}torchrun $(cat .plan/launch/{loop.id}.args) " if uses_torchrun else ""
+    body: dict[str, Any] = {
         "cmd": f"${{env}} python {launcher}-m lehr.stage {loop.id}",
         "deps": [f".plan/specs/{loop.id}.json", *(f"results/{need}" for need in loop.needs)],
         "outs": [f"results/{loop.id}"],
     }
+    if loop.builds_its_model:
+        body["always_changed"] = True
     if isinstance(loop.over, dict):
         return {"matrix": {variable: f"${{{section}}}" for variable, section in loop.over.items()}, **body}
     return {"foreach": f"${{{loop.over}}}" if isinstance(loop.over, str) else loop.over, "do": body}

@@ -54,6 +54,8 @@ class Loop(NamedTuple):
     """The id of each stage, in DVC's variables."""
     needs: list[str]
     """The folders under results/ that hold all that such a stage may need."""
+    builds_its_model: bool = False
+    """Whether it may need a model that DVC cannot be told of. It then always runs, and `lehr.launch` builds that."""
 
     @property
     def sections(self) -> list[str]:
@@ -74,6 +76,7 @@ _KINDS = (
     StageKind("codec", 1, "codecs", own_module="lehr.pipeline.stages.media"),
     StageKind("pretrain", 1, "models", trains=True),
     StageKind("pretrained", 2, "models"),
+    StageKind("synthetic", 1, "synthetic"),
     *(StageKind(name, row.revision, "models", trains=True, own_module=row.module) for name, row in METHODS.items()),
     StageKind("evaluate", 3, "evals"),
     StageKind("export", 2, "exports"),
@@ -94,6 +97,7 @@ _RULES = (
     Rule("cooldown", "torchrun", 0, "Decay the learning rate from a trunk's branch point."),
     Rule("phase", "torchrun", 1, "Train a model on, with another mixture."),
     Rule("pretrained", "one core", 2, "Bring in a model from the Hub or a folder."),
+    Rule("synthetic", "torchrun", 1, "Have a teacher write examples from a source."),
     *(Rule(name, "torchrun", 1, method.description) for name, method in METHODS.items()),
     Rule("evaluate", "torchrun", 0, "Score a model."),
     Rule("export", "one core", 2, "Write a model in the formats that other tools load."),
@@ -104,7 +108,7 @@ _MODEL = "models/${key}"
 _PARENT = "models/${item.from}"
 _GATE = "gates/models/${key}"
 _ALL_DATA = ["codecs", "sources", "tokenizers", "shards"]
-_SCORED = [_MODEL, "sources", "shards"]
+_SCORED = [_MODEL, "sources", "shards", "synthetic"]
 LOOPS = {
     "source": Loop("source", "sources", "sources/${key}", []),
     "tokenizer_gate": Loop("tokenizer_gate", "tokenizers", "gates/tokenizers/${key}", ["sources"]),
@@ -129,8 +133,12 @@ LOOPS = {
     "cooldown": Loop("cooldown", "cooldowns", _MODEL, [_PARENT, "gates/models/${item.from}"]),
     "phase": Loop("phase", "phases", _MODEL, [_PARENT, _GATE]),
     "pretrained": Loop("pretrained", "pretrained", _MODEL, []),
+    # `teacher` may be a URL, which is no path under results/.
+    "synthetic": Loop("synthetic", "synthetic", "synthetic/${key}", ["sources/${item.source}"], builds_its_model=True),
     **{
-        name: Loop(name, name, _MODEL, [_PARENT, *(f"models/${{item.{key}}}" for key in method.other_models)])
+        name: Loop(
+            name, name, _MODEL, [_PARENT, "synthetic", *(f"models/${{item.{key}}}" for key in method.other_models)]
+        )
         for name, method in METHODS.items()
     },
     **{

@@ -11,6 +11,8 @@ REPORT_FOLDERS = ("figures", "tables")
 """The folders in results/ that the report writes. Its other files lie beside the other stages' folders."""
 VERSIONED_BY_GIT = ("summary.json", "metrics.json", "curves.csv", "scaling.csv", "scaling.md", "scaling.tex")
 """The report's small files, which stay out of DVC's cache."""
+WITH_NEEDS = "--with-needs"
+"""The option by which dvc.yaml has `lehr.launch` build what a stage needs."""
 MANIFEST = "manifest.json"
 
 SMOKE = ".smoke"

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from lehr.pipeline.workload import Workload
 
 FORMAT = 2
+_LATE = ("tuned:", "synthetic:")  # The roles of an evaluation's needs that may take as long as its model.
 _SECRETS = "LEHR_URL_SECRETS"
 # Timings, and the names of files that were left out, differ between two equal results.
 _LOGS = re.compile(r"train(-\d{6}-[0-9a-f]{12})?\.jsonl|checkpoint\.json|dropped\.jsonl")
@@ -82,7 +83,7 @@ class Spec:
 
     def without_models(self) -> "Spec":
         """Return it as its jobs see it. Those of an evaluation search the text while the model still trains."""
-        needs = {role: need for role, need in self.needs.items() if role != "model" and not role.startswith("tuned:")}
+        needs = {role: need for role, need in self.needs.items() if role != "model" and not role.startswith(_LATE)}
         return replace(self, needs=needs)
 
     def essence(self) -> dict[str, Any]:

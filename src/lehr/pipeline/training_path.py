@@ -125,7 +125,7 @@ class TrainingPath:
         spec = self.spec
         settings = _learning_settings(self._named_by) | scoring
         if spec.kind in METHODS:
-            others = [self.inputs[role] for role in METHODS[spec.kind].other_models]
+            others = [self.inputs[role] for role in sorted(spec.needs) if role != "model"]
             return [spec.revision, settings, list(spec.files.values()), self.inputs["model"], moments, *others]
         inputs = {role: self.inputs[role] for role in self.roles(spec)}
         optimizer_reset_step = None if spec.settings["keep_optimizer"] else spec.settings["branch"]

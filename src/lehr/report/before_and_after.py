@@ -91,9 +91,26 @@ def parents_table(summary: Summary) -> Table:
 
 
 def caveats(against: AgainstParent) -> list[str]:
-    """Say what is not known of a model against its parent."""
+    """Say what would serve in place of training, and what is not known of a model against its parent."""
     withheld = [f"{score} is not compared: {reason}" for score, reason in against.withheld.items()]
-    return withheld + [_NOT_MEASURED[gap][1] for gap in against.not_measured]
+    gaps = [_NOT_MEASURED[gap][1] for gap in against.not_measured]
+    return [_open_book(score, change) for score, change in against.open_book.items()] + withheld + gaps
+
+
+def _open_book(score: str, change: Change) -> str:
+    """Say whether training was worth it, where looking each answer up is the other way."""
+    if change.verdict == "better":
+        advice = "Training beats even a retrieval that never misses"
+    elif change.value <= 0:
+        advice = "That is at least as good, so retrieval would serve without any training"
+    else:
+        advice = "That is not clearly worse, so retrieval may serve as well"
+    looked_up, known = written(change.first, "accuracy"), written(change.second, "accuracy")
+    difference = _with_interval(change.model_dump(), "accuracy")
+    return (
+        f"{score}: with the right passage in its prompt, the untrained parent answers {looked_up}, against {known} "
+        f"from memory, a difference of {difference}. {advice}."
+    )
 
 
 def own_estimates(model: Model) -> list[str]:
@@ -152,4 +169,9 @@ def gguf_sentence(file: Mapping[str, Any]) -> str:
     if cost and cost["value"] is not None:
         change = _with_interval(cost, "bpb")
         sentence += f" Quantising changes its {cost['before']:.4f} bits per byte on {cost['text']} by {change}."
+    for score, each in file.get("accuracy", {}).items():
+        right = written(each["accuracy"], "accuracy")
+        interval = written_range(each["low"], each["high"], "accuracy", absent="no interval")
+        sentence += f" Of {each['items']:,} questions of {score}, it answers {right} ({interval})"
+        sentence += f", and unquantised {written(each['unquantised'], 'accuracy')}." if "unquantised" in each else "."
     return sentence

@@ -81,6 +81,7 @@ def summarise(stages: Mapping[str, Stage], sections: Mapping[str, str], report: 
         references={name: reference.full() for name, reference in report.references.items()},
         sources=sources,
         tokenizers=_tokenizers(stages),
+        synthetic=_facts_under("synthetic/", stages),
         exports=_facts_under("exports/", stages),
     )
     _judge(summary, {name: recipes[name] for name in sections}, scores, report)

@@ -30,7 +30,7 @@ _PUBLIC_SETTINGS = {
     *("format", "encoding", "bad_rows", "csv_delimiter"),
 }
 _PUBLIC_FACTS = {
-    *("task", "language", "split", "metric", "version", "over", "kind", "unchecked"),
+    *("task", "match", "language", "split", "metric", "version", "over", "kind", "unchecked"),
     *("device", "hardware", "precision", "parallelism", "moments", "targets", "added_adapters", "revision", "license"),
     *("model", "dtype", "formats", "type"),
 }
@@ -96,7 +96,7 @@ def masked(settings: Facts, hidden: dict[str, str]) -> Facts:
 def set_text_apart(summary: Summary, hidden_settings: dict[str, str]) -> Summary:
     """Return a summary with samples, replies and all other text that stages reported moved into its `private`."""
     whole = finite(summary.model_dump())
-    places = [place for key in ("sources", "tokenizers", "exports") for place in _texts(whole[key], [key])]
+    places = [place for key in ("sources", "tokenizers", "synthetic", "exports") for place in _texts(whole[key], [key])]
     for name, model in whole["models"].items():
         for key in ("facts", "data", "evals"):
             places += _texts(model[key], ["models", name, key])

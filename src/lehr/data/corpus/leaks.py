@@ -39,8 +39,8 @@ _SHINGLES_AT_ONCE = 8192  # datasketch makes an array of shingles by permutation
 
 # The kinds of character: one that sets words apart, one that is part of a word, and one that is a word by itself.
 _GAP, _LETTER, _WORD = range(3)
-_UNSPACED_SCRIPTS = ((0x3040, 0x3100), (0x3400, 0xA000), (0xF900, 0xFB00))  # Kana and Chinese characters.
-_UNSPACED_ALPHABETS = ((0x0E00, 0x0F00), (0x1000, 0x10A0), (0x1780, 0x1800))  # Thai, Lao, Burmese and Khmer.
+UNSPACED_SCRIPTS = ((0x3040, 0x3100), (0x3400, 0xA000), (0xF900, 0xFB00))  # Kana and Chinese characters.
+UNSPACED_ALPHABETS = ((0x0E00, 0x0F00), (0x1000, 0x10A0), (0x1780, 0x1800))  # Thai, Lao, Burmese and Khmer.
 _OPERATORS = "+*/×÷^"
 _QUESTION_MARKS = "?？؟"
 _SENTENCE_ENDS = "\n\t.:!。：！" + _QUESTION_MARKS
@@ -54,12 +54,12 @@ def _kind_by_code_point(fine: bool) -> NDArray[np.uint8]:
     """Return the kind of every character. Those past the basic plane, such as emoji, share the last entry."""
     categories = np.array([unicodedata.category(chr(code_point))[0] for code_point in range(_BASIC_PLANE)])
     kinds = np.where(np.isin(categories, ["L", "M", "N"]), _LETTER, _GAP).astype(np.uint8)
-    for start, stop in _UNSPACED_SCRIPTS:
+    for start, stop in UNSPACED_SCRIPTS:
         kinds[start:stop] = _WORD
     kinds[-1] = _WORD
     if fine:
         kinds[_code_points(_OPERATORS)] = _WORD
-        for start, stop in _UNSPACED_ALPHABETS:  # Their vowel and tone marks come about as often as words end.
+        for start, stop in UNSPACED_ALPHABETS:  # Their vowel and tone marks come about as often as words end.
             kinds[start:stop][categories[start:stop] == "M"] = _GAP
     return kinds
 

@@ -145,17 +145,18 @@ class Chat:
         if self.source != own_template(self.tokenizer) or default_system(self.source):
             write_text(folder / TEMPLATE_FILE, self.source)
 
-    def write(self, messages: Sequence[Message], ask: bool = False, tools: Any = None) -> str:
-        """Return the text that `spans` encodes. With `ask`, it ends where a reply would start."""
-        return self.template.write([self._shielded(message) for message in messages], ask, self.spans.shielded(tools))
+    def write(self, messages: Sequence[Message], ask: bool = False, tools: Any = None, direct: bool = False) -> str:
+        """Return the text that `spans` encodes. The options are those of `ChatTemplate.write`."""
+        shielded = [self._shielded(message) for message in messages]
+        return self.template.write(shielded, ask, self.spans.shielded(tools), direct)
 
-    def prompt(self, messages: Sequence[Message], tools: Any = None) -> list[int]:
+    def prompt(self, messages: Sequence[Message], tools: Any = None, direct: bool = False) -> list[int]:
         """Return the ids after which the model writes its reply. Earlier replies and tools are read as in training."""
         turns = list(messages)
         for index, turn in enumerate(turns):
             if turn["role"] == "assistant":  # Other turns may have a role that only this template knows.
                 turns[index] = read_message(turn, f"message {index + 1}")
-        ids, _ = self.spans.encode(self.write(turns, ask=True, tools=read_tools(tools)), [])
+        ids, _ = self.spans.encode(self.write(turns, ask=True, tools=read_tools(tools), direct=direct), [])
         return ids
 
     def _first_special_tokens(self, text: str) -> list[str]:

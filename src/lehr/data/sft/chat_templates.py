@@ -34,6 +34,7 @@ _CALL_ID = "call00001"  # Mistral's templates want nine characters.
 
 TEMPLATE_DATE = datetime(2024, 7, 26)
 """What a template is told is today, or each day would give other examples. Llama 3.1's template has this date too."""
+_TODAY = re.compile(r"""\bstrftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 # Tools and calls are written in the tags that Hermes and Qwen use. llama.cpp runs these templates too, and its Jinja
 # has only the commonest filters.
@@ -102,17 +103,24 @@ class ChatTemplate:
             if key.endswith("_token") and value:
                 self.tokens[key] = value["content"] if isinstance(value, dict) else value
 
-    def render(self, messages: Sequence[Message], ask: bool = False, tools: Any = None) -> str:
+    def render(self, messages: Sequence[Message], ask: bool = False, tools: Any = None, **switches: Any) -> str:
         """Return the text of messages as they are. With `ask`, it ends where a reply would start."""
+        variables = self.tokens | switches
         try:
-            return self._compiled.render(messages=messages, add_generation_prompt=ask, tools=tools, **self.tokens)
+            return self._compiled.render(messages=messages, add_generation_prompt=ask, tools=tools, **variables)
         except Exception as error:  # A template is a program, and can fail in any way.
             raise Unusable("malformed", f"the chat template refuses it: {error}") from None
 
-    def write(self, messages: Sequence[Message], ask: bool = False, tools: Any = None) -> str:
-        """Render messages in the template's own spelling. What is not in the form of messages.py passes as it is."""
+    def write(self, messages: Sequence[Message], ask: bool = False, tools: Any = None, direct: bool = False) -> str:
+        """Render messages in the template's own spelling. What is not in the form of messages.py passes as it is.
+
+        With `direct`, the reply that is asked for starts with its answer. Reasoning is switched off or, under a
+        template that always opens it, closed at once.
+        """
         turns = [self._respelled(message, index == len(messages) - 1) for index, message in enumerate(messages)]
-        return self.render(turns, ask, tools).replace(_HIDDEN_END_THINK, END_THINK)
+        switches = {"enable_thinking": False} if direct else {}
+        text = self.render(turns, ask, tools, **switches).replace(_HIDDEN_END_THINK, END_THINK)
+        return f"{text.rstrip()}\n\n{END_THINK}\n\n" if direct and text.rstrip().endswith(THINK) else text
 
     def _respelled(self, original: Message, is_last: bool) -> Message:
         message = dict(original)
@@ -202,6 +210,19 @@ class ChatTemplate:
             return self.render([_in_parts(message) if in_parts else message for message in messages])
         except Unusable:
             return ""
+
+
+def with_fixed_date(source: str) -> str:
+    """Return a template that writes TEMPLATE_DATE in any program, and does not ask it for the date."""
+    source = _TODAY.sub(lambda call: json.dumps(TEMPLATE_DATE.strftime(call[2]), ensure_ascii=False), source)
+    return re.sub(r"\bstrftime_now is defined\b", "true", source)
+
+
+def past_reasoning(prompt: str, reply: str) -> str:
+    """Return the answer in a reply, given the end of its prompt. Reasoning that has not ended gives none."""
+    if END_THINK in reply:
+        return reply.partition(END_THINK)[2].lstrip()
+    return "" if reply.lstrip().startswith(THINK) or prompt.rstrip().endswith(THINK) else reply
 
 
 def _refuse(message: str) -> None:

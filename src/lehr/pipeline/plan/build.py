@@ -7,6 +7,7 @@ from lehr.migrations.projects import upgrade
 from lehr.params.load import load_params
 from lehr.params.methods import FineTune, method_of
 from lehr.params.root import ModelEntry, Params
+from lehr.params.synthetic import synthetic_name
 from lehr.params.training import Cooldown, Phase, Pretrained, Run
 from lehr.pipeline.plan import (
     data_specs,
@@ -14,6 +15,7 @@ from lehr.pipeline.plan import (
     kept_defaults,
     media_specs,
     result_specs,
+    synthetic_specs,
     training_specs,
     tuning_specs,
 )
@@ -46,22 +48,32 @@ def plan(params: Params, lock: Lock) -> Plan:
 
 
 def _add_models(draft: Plan) -> None:
-    """Add every model after the one that it starts from, whatever their order in params.yaml."""
+    """Add every model and every entry of `synthetic` after those that it needs, whatever their order in params.yaml."""
     entries = {name: (section, entry) for section, name, entry in draft.params.models()}
-    parents: dict[str, list[str]] = {}
+    needs: dict[tuple[str, str], list[tuple[str, str]]] = {}  # By section and name.
+
+    def model(key: str, name: str) -> tuple[str, str]:
+        require(key, name, "model", entries)
+        return entries[name][0], name
+
     for name, (section, entry) in entries.items():
-        for setting, parent in _inputs(entry).items():
-            require(f"{section}.{name}.{setting}", parent, "model", entries)
-        parents[name] = list(_inputs(entry).values())
+        needs[section, name] = [model(f"{section}.{name}.{key}", other) for key, other in _inputs(entry).items()]
+        if (examples := synthetic_name(getattr(entry, "pairs", None))) in draft.params.synthetic:
+            needs[section, name].append(("synthetic", str(examples)))
+    for name in draft.params.synthetic:
+        teacher = synthetic_specs.teacher_of(draft, name)
+        needs["synthetic", name] = [model(f"synthetic.{name}.teacher", teacher)] if teacher else []
     try:
-        order = list(TopologicalSorter(parents).static_order())
+        order = list(TopologicalSorter(needs).static_order())
     except CycleError as error:
-        cycle = error.args[1]
-        section, _ = entries[cycle[0]]
-        message = f"these models start from each other: {' → '.join(cycle)}."
-        raise problem(f"{section}.{cycle[0]}.from", message) from None
-    for name in order:
-        kept_defaults.add_model(draft, entries[name][0], name, add_model)
+        (section, name), *_ = cycle = error.args[1]
+        message = f"these models start from each other: {' → '.join(name for _, name in cycle)}."
+        raise problem(f"{section}.{name}.{'teacher' if section == 'synthetic' else 'from'}", message) from None
+    for section, name in order:
+        if section == "synthetic":
+            synthetic_specs.add_synthetic(draft, name)
+        else:
+            kept_defaults.add_model(draft, section, name, add_model)
 
 
 def _inputs(entry: ModelEntry) -> dict[str, str]:

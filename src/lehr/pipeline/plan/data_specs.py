@@ -9,6 +9,7 @@ from lehr.data.model_files import hub_tokenizer, local_tokenizer, tokenizer_on_h
 from lehr.disk import digest
 from lehr.errors import LehrError
 from lehr.params.data import Source, TokenizerSettings, own_settings, share_name
+from lehr.params.synthetic import synthetic_name
 from lehr.pipeline.plan import media_specs
 from lehr.pipeline.plan.draft import Plan, problem, require
 from lehr.pipeline.spec import Need, Spec
@@ -219,7 +220,8 @@ def _evaluation_files(plan: Plan) -> dict[str, dict[str, Any]]:
     found = {}
     for name, entry in plan.params.evals.items():
         paths = {f"evals.{name}.{key}": path for key, path in entry.paths().items() if key != "labels"}
-        found[name] = {"paths": paths, "reading": entry.reading().full()}
+        if synthetic_name(entry.path) is None:  # Those questions are written from the text, and are not in it.
+            found[name] = {"paths": paths, "reading": entry.reading().full()}
     return found
 
 

@@ -35,17 +35,23 @@ def add_exports(plan: Plan) -> None:
         if lora and (entry.at is not None or "adapter" in entry.formats):
             trained_from = plan.specs[f"models/{entry.origin}"].needs  # A cooldown's `model` has adapters itself.
             needs["base"] = Need(trained_from.get("base", trained_from["model"]).stage)
-        if entry.quantize:  # Its cost is measured on held-out text.
+        evals, files = {}, {}
+        if entry.quantize:  # Its cost is measured on held-out text, and on the questions that the model has to answer.
+            scoring = plan.specs[f"evals/{entry.origin}"]
+            evals = {name: each for name, each in scoring.settings["evals"].items() if each["task"] == "generate"}
+            files = {where: pin for where, pin in scoring.files.items() if where.split(".")[1] in evals}
+            needs |= {role: need for role, need in scoring.needs.items() if role.startswith("synthetic:")}
             for source in plan.params.sources:
                 if not media_specs.is_media(plan, source):
                     needs |= data_specs.validation_needs(plan, source)
         settings = {
             "export": entry.full(),
+            "evals": evals,
             "step": _step(plan, f"{key}.at", entry),
             "lineage": [_link(plan, lineage, model) for model in lineage.ancestry(entry.origin)],
         }
         workload = workloads.of(plan.models[entry.origin], "export", exported_bytes=4 if entry.dtype == "fp32" else 2)
-        plan.add(Spec.new(f"exports/{name}", "export", settings, needs, workload=workload))
+        plan.add(Spec.new(f"exports/{name}", "export", settings, needs, files, workload=workload))
 
 
 def _check_formats(plan: Plan, key: str, entry: Export, lora: bool) -> None:

@@ -11,7 +11,17 @@ from lehr.params.base import merged
 from lehr.params.methods import FineTune
 from lehr.params.model import Shape
 from lehr.params.optimizer import snap
-from lehr.params.training import BOOKKEEPING, Phase, Run, Training, TrainingConfig, epoch_tokens, tokens_in_epochs
+from lehr.params.training import (
+    BOOKKEEPING,
+    REPLAY_SHARE,
+    Phase,
+    Pretrained,
+    Run,
+    Training,
+    TrainingConfig,
+    epoch_tokens,
+    tokens_in_epochs,
+)
 from lehr.pipeline.plan import data_specs, media_specs
 from lehr.pipeline.plan.draft import ModelInfo, Plan, problem
 
@@ -20,6 +30,8 @@ _UNKNOWN_TEXT = 150_000  # Tokens. It stands in for media, and for a remote sour
 _SHORTEST_CONTEXT = 64
 _SHORT_ROPE_BASE = 500.0  # Over a few hundred positions, most of the usual base's frequencies hardly turn.
 _SAMPLED_VOCABULARY = 1024  # Of a smaller one, a step would score most anyway.
+_LONG_PHASE = 10_000_000  # Tokens. Past these, the little text of a replay would be learnt by heart at its usual share.
+_LONG_REPLAY_SHARE = 0.01
 _NOT_IN_SETS = {*BOOKKEEPING, "tokens", "keep", "context"}  # Writing the first three must train nothing again.
 _REGULARISERS = {key: key for key in scaled.DROPOUT_KEYS} | {key: f"optimizer.{key}" for key in scaled.DECAY_KEYS}
 
@@ -110,11 +122,21 @@ def auto_phase(plan: Plan, phase: Phase, parent: ModelInfo) -> tuple[Phase, auto
     if parent.shape and parent.parameters and optimizer == "muon":
         lr = auto.muon_tuning_rate(parent.parameters, tokens, chosen["batch_tokens"])
     chosen |= {"optimizer.name": optimizer, "optimizer.lr": lr, "optimizer.clip": 1.0}
+    if _may_chat(plan, phase.origin) and not (parent.modalities or text.has_media):  # The stage finds out if it does.
+        length = phase.tokens if "tokens" in phase.model_fields_set else (phase.epochs or 0) * text.tokens
+        is_long = isinstance(length, str) or length > _LONG_PHASE
+        chosen["replay"] = _LONG_REPLAY_SHARE if is_long else REPLAY_SHARE
 
     # Weight decay would pull the weights towards zero, and so away from what the parent knows.
     is_plain = parent.shape and not (parent.is_ternary or parent.modalities or text.has_media)
     takes_dropout = is_plain and phase.method == "full"
     return _completed(phase, chosen, tokens, list(scaled.DROPOUT_KEYS) if takes_dropout else [])
+
+
+def _may_chat(plan: Plan, model: str) -> bool:
+    """Whether a model is a download or a fine-tune, or comes from one."""
+    entry = plan.params.entry(model)
+    return isinstance(entry, Pretrained | FineTune) or (not isinstance(entry, Run) and _may_chat(plan, entry.origin))
 
 
 def _optimizer_of(plan: Plan, model: str) -> Literal["muon", "adamw"]:
@@ -195,7 +217,7 @@ def note_recipe(plan: Plan, key: str, config: TrainingConfig, info: ModelInfo) -
     elif config.lora:
         parts.append("adamw at a fine-tune's learning rate")
     parts.append(f"a weight decay of about {optimizer.weight_decay:g} and a dropout of about {settled.dropout:g}")
-    switches = ("lora", "counted_start", "sampled_softmax", "shift_windows", "average_weights")
+    switches = ("lora", "replay", "counted_start", "sampled_softmax", "shift_windows", "average_weights")
     also = [name for name in switches if getattr(config, name)] + (["keep: best"] if config.keep == "best" else [])
     plan.notes.append(f"{key}.recipe: {', '.join(parts)} at the end" + (f". Also {', '.join(also)}" if also else ""))
 

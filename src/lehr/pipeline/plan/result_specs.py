@@ -12,8 +12,9 @@ from lehr.params.data import OVERLAP_WORDS
 from lehr.params.methods import METHODS
 from lehr.params.results import Eval
 from lehr.params.runtime import Runtime
+from lehr.params.synthetic import synthetic_name
 from lehr.params.training import Run
-from lehr.pipeline.plan import data_specs, media_specs, workloads
+from lehr.pipeline.plan import data_specs, media_specs, synthetic_specs, workloads
 from lehr.pipeline.plan.draft import Plan, problem, require
 from lehr.pipeline.project import REPORT
 from lehr.pipeline.spec import Need, Spec
@@ -42,6 +43,10 @@ def _pin_eval(plan: Plan, name: str, entry: Eval) -> Pins:
         require(f"evals.{name}.models", model, "model", plan.models)
     if entry.task == "lm_eval":
         return _pin_harness(plan, name, entry)
+    if synthetic_name(entry.path) is not None:  # They are a need, and no outside files.
+        if entry.task != "generate" or entry.labels:
+            raise problem(f"evals.{name}.task", f"must be `generate` for {entry.path}, and without `labels`.")
+        return {}
     paths = {f"evals.{name}.{key}": path for key, path in entry.paths().items()}
     pins = {key: plan.lock.pin(key, path) for key, path in paths.items()}
     all_here = not any(is_remote(path) or key in plan.lock.absent for key, path in paths.items())
@@ -107,8 +112,10 @@ def _add_evaluation(plan: Plan, model: str, runtime: Runtime, pins_by_eval: dict
     for source in media_sources:
         needs[f"clips:{source}"] = Need(f"sources/{source}")
     files: Pins = {}
-    for name in evals:
+    for name, entry in evals.items():
         files |= pins_by_eval[name]
+        if synthetic_name(entry.path) is not None:
+            needs |= synthetic_specs.need_of(plan, f"evals.{name}.path", str(entry.path), for_scoring=True)
 
     workload = workloads.of(info, "score", length=context)
     lineage = settings["trained_on"]
@@ -126,6 +133,7 @@ def _lineage(plan: Plan, model: str) -> tuple[dict[str, Any], dict[str, Need]]:
     gates_by_source: dict[str, list[str]] = {}
     fine_tunes = []
     unchecked = []
+    retold = set()
     needs = {}
     spec: Spec | None = plan.specs[f"models/{model}"]
     while spec is not None:
@@ -134,6 +142,10 @@ def _lineage(plan: Plan, model: str) -> tuple[dict[str, Any], dict[str, Need]]:
         if spec.kind in METHODS:
             fine_tunes.append(spec.name)
             needs[f"tuned:{spec.name}"] = Need(spec.id)
+            for role, need in spec.needs.items():
+                if role.startswith("synthetic:"):
+                    needs[role] = need
+                    retold.add(plan.specs[need.stage].settings["source"])
         if "gate" in spec.needs:
             gate = plan.specs[spec.needs["gate"].stage]
             needs[f"gate:{gate.name}"] = Need(gate.id)
@@ -147,7 +159,8 @@ def _lineage(plan: Plan, model: str) -> tuple[dict[str, Any], dict[str, Need]]:
     sources = {name: plan.params.sources[name] for name in gates_by_source}
     unchecked += [f"sources/{name}" for name, source in sources.items() if source.overlap == "ignore"]
     words = min((source.overlap_words for source in sources.values()), default=OVERLAP_WORDS)
-    return {"sources": gates_by_source, "fine_tunes": fine_tunes, "unchecked": unchecked, "words": words}, needs
+    lineage = {"sources": gates_by_source, "fine_tunes": fine_tunes, "unchecked": unchecked, "words": words}
+    return lineage | ({"retold": sorted(retold)} if retold else {}), needs
 
 
 def add_report(plan: Plan) -> None:

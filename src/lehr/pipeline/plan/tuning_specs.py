@@ -13,8 +13,9 @@ from lehr.model.profiles import profile_of, profile_of_download
 from lehr.params.methods import FineTune, method_of
 from lehr.params.modalities import Modalities
 from lehr.params.model import Shape
+from lehr.params.synthetic import synthetic_name
 from lehr.params.training import Pretrained
-from lehr.pipeline.plan import workloads
+from lehr.pipeline.plan import synthetic_specs, workloads
 from lehr.pipeline.plan.draft import ModelInfo, Plan, problem
 from lehr.pipeline.plan.training_specs import check_lora, usable_runtime
 from lehr.pipeline.spec import Need, Spec
@@ -101,16 +102,18 @@ def add_fine_tune(plan: Plan, name: str, entry: FineTune) -> ModelInfo:
     if entry.keep == "best" and not (entry.validation and (entry.eval_every or entry.snapshot_every)):
         raise problem(f"{key}.keep", "`best` needs scores from during training. Set `eval_every` and `validation` too.")
     files = {}
+    needs = {"model": Need(f"models/{entry.origin}")}
+    needs |= {role: Need(f"models/{getattr(entry, role)}") for role in method.other_models}
     for setting, path in ((entry.pairs_key, entry.pairs), ("validation", entry.validation)):
-        if isinstance(path, str):
-            where = f"{key}.{setting}"
+        where = f"{key}.{setting}"
+        if setting != "validation" and synthetic_name(path) is not None:
+            needs |= synthetic_specs.need_of(plan, where, entry.pairs, for_scoring=False)
+        elif isinstance(path, str):
             files[where] = plan.lock.pin(where, path)
             if not is_remote(path) and where not in plan.lock.absent:
                 with about(f"params.yaml: {where}"):
                     _check_first_examples(plan, path, entry, entry.max_length or parent.max_context)
     settings = _with_template_text(entry, key, plan.lock.project.root).full()
-    needs = {"model": Need(f"models/{entry.origin}")}
-    needs |= {role: Need(f"models/{getattr(entry, role)}") for role in method.other_models}
     workload = workloads.of_training(plan, parent, entry)
     runtime = usable_runtime(plan, name, entry, parent, entry.moments)
     plan.add(Spec.new(f"models/{name}", method.name, settings, needs, files, runtime=runtime, workload=workload))

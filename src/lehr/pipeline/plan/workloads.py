@@ -40,7 +40,7 @@ def of_training(plan: Plan, info: ModelInfo, settings: TrainingConfig | FineTune
     details["other_parameters"] = sum(other.parameters for other in others if other)
     # An example's sequences go through the model together.
     length = method.sequences * (settings.max_length or min(info.max_context, USUAL_LENGTH))
-    return of(info, "train", length=length, sequences=settings.batch_examples, examples=True, **details)
+    return of(info, "train", length=length, sequences=settings.pace(math.inf).batch, examples=True, **details)
 
 
 def of(info: ModelInfo, task: Any, **details: Any) -> Workload | None:

@@ -24,10 +24,11 @@ from lehr.inference.media_model import MediaModel
 from lehr.model.devices import varying_shapes
 from lehr.model.load_model import load_model
 from lehr.params.methods import METHODS
-from lehr.params.results import Eval
+from lehr.params.results import OPEN_BOOK, Eval
+from lehr.params.synthetic import synthetic_name
 from lehr.pipeline.context import Context
 from lehr.pipeline.spec import Artefact
-from lehr.pipeline.stages.shared.inputs import files, validation_texts
+from lehr.pipeline.stages.shared.inputs import eval_set, files, validation_texts
 from lehr.pipeline.stages.shared.training_data import TrainingData
 from lehr.pipeline.store.contents import StoreContents
 from lehr.pipeline.store.entries import Entry
@@ -45,6 +46,8 @@ class _Data:
     """Figures that describe them."""
     entry: Eval
     groups: list[str] | None = None
+    searched: list[Any] | None = None
+    """What to look for in the training data, if not the items."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,9 @@ def run(context: Context) -> dict[str, Any]:
 
     # All items are read first, so that one search of the training data serves them all.
     data = {name: read for name, job in jobs.items() if keys[name] not in known and (read := job.read())}
-    seen = dict(zip(data, training.seen([each.items for each in data.values()]), strict=True))
+    seen = dict(zip(data, training.seen([each.searched or each.items for each in data.values()]), strict=True))
+    for source in seen.keys() & training.retold:
+        seen[source][:] = True
     scores = Scores()
     for name, key in keys.items():
         with varying_shapes():
@@ -97,7 +102,8 @@ def _item_sets(context: Context) -> Iterator[list[Any]]:
     for name, values in context.settings["evals"].items():
         entry = Eval.model_validate(values)
         languages = [*entry.languages, *([] if entry.task in ("lm_eval", "parallel") else [None])]
-        yield from (_read_items(context, name, entry, language)[0] for language in languages)
+        if synthetic_name(entry.path) is None:
+            yield from (_read_items(context, name, entry, language)[0] for language in languages)
 
 
 def _validation_data(context: Context, source: str) -> _Data | None:
@@ -106,8 +112,8 @@ def _validation_data(context: Context, source: str) -> _Data | None:
 
 
 def _read_items(context: Context, name: str, entry: Eval, language: str | None) -> tuple[list[Any], EvalSet]:
-    eval_set = EvalSet(name, entry, lambda key: files(context, f"evals.{name}.{key}", entry.paths()[key]))
-    return eval_set.questions() if entry.task in QUESTION_TASKS else eval_set.texts(language), eval_set
+    data = eval_set(context, name, entry)
+    return data.questions() if entry.task in QUESTION_TASKS else data.texts(language), data
 
 
 class _Evaluation:
@@ -138,11 +144,15 @@ class _Evaluation:
             yield source, _Job(context.digest(f"clips:{source}"), compute=partial(media.score, context.ranks))
         for name, values in self.settings["evals"].items():
             entry = Eval.model_validate(values)
-            decided_by = [values, {key: context.spec.files[f"evals.{name}.{key}"] for key in entry.paths()}]
+            decided_by = [values, {key: context.spec.files.get(f"evals.{name}.{key}") for key in entry.paths()}]
+            if synthetic_name(entry.path) and not files(context, "", str(entry.path))[0].size:
+                continue  # Its stage has said that there are no test questions.
             if entry.task == "lm_eval":
                 yield from self._harness_jobs(name, entry)
             elif entry.task != "parallel":
                 yield name, _Job(decided_by, read=partial(self._eval_data, name, entry))
+            if entry.passage:
+                yield name + OPEN_BOOK, _Job([decided_by, OPEN_BOOK], read=partial(self._open_book_data, name, entry))
             for language in entry.languages:
                 read = partial(self._eval_data, name, entry, language)
                 yield f"{name}.{language}", _Job([decided_by, language], read=read)
@@ -172,11 +182,15 @@ class _Evaluation:
         entry, tags = self._as_asked(name, entry)
         if language:
             tags["language"] = language
-        items, eval_set = _read_items(self.context, name, entry, language)
-        if empty := eval_set.empty_prompts:
+        items, data = _read_items(self.context, name, entry, language)
+        if empty := data.empty_prompts:
             warn(f"evals.{name}: {len(empty):,} of the prompts are empty, and are scored so. The first is {empty[0]}.")
             tags["empty_prompts"] = len(empty)
-        return _Data(items, tags | {"dropped": dict(eval_set.dropped)}, entry, eval_set.groups)
+        return _Data(items, tags | {"dropped": dict(data.dropped)}, entry, data.groups)
+
+    def _open_book_data(self, name: str, entry: Eval) -> _Data:
+        """A question counts as seen if it was seen without its passage, so the two scores are of the same questions."""
+        return replace(self._eval_data(name, entry.with_passage()), searched=self._eval_data(name, entry).items)
 
     def _as_asked(self, name: str, entry: Eval) -> tuple[Eval, dict[str, Any]]:
         """Return an entry as this model can be asked it, and the figures that say how that is."""
@@ -185,7 +199,7 @@ class _Evaluation:
             tags["chat_template"] = self.scorer.chat is not None
         if entry.chat and self.scorer.chat is None:  # Such as the base of a fine-tune.
             warn(f"evals.{name}: {self.context.spec.name} has no chat template, so it is asked in raw text.")
-            entry = entry.model_copy(update={"chat": False, "system": None})
+            entry = entry.model_copy(update={"chat": False, "system": None, "match": entry.matching})
         return entry, tags
 
     def score(self, name: str, data: _Data, seen: Mask) -> Score:

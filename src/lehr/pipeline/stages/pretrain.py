@@ -27,6 +27,7 @@ from lehr.params.optimizer import snap
 from lehr.params.training import TrainingConfig, repeat_warnings, tokens_in_epochs
 from lehr.pipeline.context import Context
 from lehr.pipeline.stages.shared.inputs import training_windows, validation_texts
+from lehr.pipeline.stages.shared.replay import own_text
 from lehr.pipeline.stages.shared.trainer import Trainer
 from lehr.train import counted_start
 from lehr.train.checkpoint.on_disk import Checkpoint
@@ -37,6 +38,7 @@ from lehr.train.optim.optimizers import with_scaled_rates
 from lehr.train.ranks import Ranks
 
 _MOST_OVERLONG = 0.05  # The share of a source of media that may be left out. Under `recipe: null`, any may.
+_REPLAY = "its replay"  # Its name in the log, which no source can have.
 _SCORED_IN_TRAINING = 256  # Examples of each source of media.
 
 
@@ -56,9 +58,11 @@ def run(context: Context) -> dict[str, Any]:
 
     # Only here is the text's exact size known, by which `epochs` and the recipe go.
     available = _epoch_tokens(windows, config)
+    replay = _replay(trainer, config, sum(available.values()))
+    replay_share = config.replay if replay else 0
     if config.length:
         sizes = available | _epoch_tokens(media.sources if media else {}, config)
-        tokens = tokens_in_epochs(config.length.epochs, config.mixture, sizes)
+        tokens = tokens_in_epochs(config.length.epochs, config.mixture, sizes) / (1 - replay_share)
         with about(f"params.yaml: {trainer.key}.schedule.decay"):
             config = config.with_steps(snap(tokens, config.batch_tokens))
     parameters = model.sizes()["parameters"]
@@ -73,7 +77,10 @@ def run(context: Context) -> dict[str, Any]:
     counting_started = time.perf_counter()
     if config.counted_start and not config.branch:  # A cooldown's weights come from its trunk.
         _start_from_counts(model, config, windows, context.ranks)
-    feed = _feed(context.spec.name, config, windows, media, model.vocab_size)
+    weights = dict(config.mixture)
+    if replay:
+        windows[_REPLAY], weights[_REPLAY] = replay, sum(weights.values()) * replay_share / (1 - replay_share)
+    feed = _feed(context.spec.name, config, windows, Mixture(weights, config.data_seed), media, model.vocab_size)
     counting_seconds = time.perf_counter() - counting_started
     is_scored = config.marks.evals or config.marks.snapshots
     facts = trainer.train(
@@ -91,6 +98,8 @@ def run(context: Context) -> dict[str, Any]:
     if config.counted_start or config.sampled_softmax:  # Counting is a part of what training takes.
         facts["counting_seconds"] = round(counting_seconds, 3)
         facts["train_seconds"] = round(facts["train_seconds"] + counting_seconds, 3)
+    if config.replay:
+        facts["replay"] = replay_share
     if config.recipe:
         facts["recipe"] = config.recipe_values()
     if config.length:
@@ -114,6 +123,16 @@ def _origin(context: Context) -> Path:
     if base.manifest["files"].get("tokenizer.json") != tokenizer.manifest["files"].get("tokenizer.json"):
         raise LehrError(f"{context.spec.id}: its tokenizer has been replaced meanwhile. Run the pipeline again.")
     return base.folder
+
+
+def _replay(trainer: Trainer, config: TrainingConfig, text_tokens: float) -> Windows | None:
+    """Return a phase's general text. It goes by the size of the text, so that a longer phase starts the same."""
+    if not config.replay:
+        return None
+    trainer.move_to_device()
+    count = int(min(512, max(32, text_tokens / 200)))
+    text = own_text(trainer, count, if_it_chats=bool(config.recipe and "replay" in config.recipe.sets))
+    return Windows(_REPLAY, [text], config.context, config.data_seed, None, shift=True) if len(text) else None
 
 
 def _trunk_checkpoint(context: Context) -> Checkpoint:
@@ -168,9 +187,13 @@ def _start_from_counts(
 
 
 def _feed(
-    name: str, config: TrainingConfig, windows: dict[str, Windows], media: "MediaTraining | None", vocab_size: int
+    name: str,
+    config: TrainingConfig,
+    windows: dict[str, Windows],
+    mixture: Mixture,
+    media: "MediaTraining | None",
+    vocab_size: int,
 ) -> Feed:
-    mixture = Mixture(config.mixture, config.data_seed)
     if media:
         return MediaFeed(windows | media.sources, mixture, config.sequences, config.context, media.usable)
     feed = MixtureFeed(windows, mixture, config.sequences, config.context)

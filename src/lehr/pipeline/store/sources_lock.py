@@ -42,6 +42,8 @@ class Lock:
 
     def pin(self, key: str, path: str) -> Pin:
         """The entry for the files that `path` names. `key` is where params.yaml says so."""
+        if path.startswith("synthetic://"):
+            raise LehrError(f"params.yaml: {key}: {path} can be only a fine-tune's examples or an evaluation's `path`.")
         if not is_remote(path):
             return self.local(key, path, lambda: pin_files(self.project, path, list_files(path, self.project.home)))
         return self.remote(key, path, lambda: _pin_remote(self.project, path)) or dict(_UNRESOLVED)

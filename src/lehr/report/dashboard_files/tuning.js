@@ -48,6 +48,9 @@ function exportsSection(summary) {
   const files = Object.entries(summary.exports).filter(([, each]) => each.gguf).map(([name, each]) => ({ ...each.gguf, name, model: each.model }));
   if (!files.length) return null;
   const { write } = MEASURES.bpb;
+  const share = MEASURES.accuracy.write;
+  const accuracies = (file) => Object.entries(file.accuracy ?? {})
+    .map(([score, each]) => `${score} ${share(each.accuracy)}${each.low == null ? "" : ` (${share(each.low)} to ${share(each.high)})`}`).join("; ") || null;
   return card("GGUF files", table("exports", used([
     column("export", (file) => file.name),
     { label: "of", value: (file) => file.model, left: true },
@@ -56,6 +59,7 @@ function exportsSection(summary) {
     column("bits per byte, unquantised", (file) => file.cost?.before, write),
     column("cost of quantising", (file) => file.cost?.value, (value) => signed(value, write)),
     { label: "its 95% interval", value: (file) => file.cost?.low, cell: (file) => changeRange(file.cost, write), numbers: ({ cost }) => ({ low: cost?.low, high: cost?.high }) },
+    { label: "the file's accuracy", value: accuracies, left: true },
     { label: "measured on", value: (file) => file.cost && `${bytes(file.cost.bytes)} of ${file.cost.text}`, left: true },
   ], files), files));
 }

@@ -144,18 +144,35 @@ class PairsFeed:
     most = 1 << 30
     """A limit on the tokens in a pass of several items, beside the micro-batch."""
 
-    def __init__(self, examples: Sequence[Any], epochs: float, batch: int, seed: int, packed: int = 0) -> None:
-        """`batch` is the examples in a step. `packed` is the longest packed row, or 0 for no packing."""
-        self.examples = examples
+    def __init__(
+        self,
+        examples: Sequence[Any],
+        epochs: float,
+        batch: int,
+        seed: int,
+        packed: int = 0,
+        replay: Sequence[Any] = (),
+        replayed: int = 0,
+    ) -> None:
+        """`batch` is the examples in a step. `packed` is the longest packed row, or 0 for no packing.
+
+        Each epoch also has the next `replayed` examples of `replay`, which starts again when it runs out.
+        """
+        self.examples = [*examples, *replay]
         self.packed = packed
-        self.count = len(examples)
+        self.replayed = replayed if replay else 0
+        self.count = len(examples) + self.replayed
         self.batch = batch
-        permutations = [permutation(self.count, seed, epoch) for epoch in range(math.ceil(epochs))]
+        permutations = []
+        for epoch in range(math.ceil(epochs)):
+            of_replay = np.arange(epoch * self.replayed, (epoch + 1) * self.replayed) % max(1, len(replay))
+            items = np.concatenate([np.arange(len(examples)), len(examples) + of_replay])
+            permutations.append(items[permutation(self.count, seed, epoch)])
         # Without the rounding, 0.07 epochs of 100 examples would come to 8.
         total = max(1, math.ceil(round(epochs * self.count, 6)))
         self.order = np.concatenate(permutations)[:total]
         self.steps = math.ceil(len(self.order) / batch)
-        lengths = [sum(len(side.ids) for side in example.sides) for example in examples]
+        lengths = [sum(len(side.ids) for side in example.sides) for example in self.examples]
         self.length = max(lengths)
         self.cumulative_tokens = np.concatenate([[0], np.array(lengths)[self.order].cumsum()])
 

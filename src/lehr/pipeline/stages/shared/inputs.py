@@ -13,23 +13,32 @@ from lehr.data.tokens.shards import open_shards, read_listing
 from lehr.data.tokens.stream import Windows
 from lehr.disk import read_json
 from lehr.errors import LehrError, about
+from lehr.evaluate.items import EvalSet
 from lehr.params.data import Source
 from lehr.params.methods import FineTune
+from lehr.params.results import Eval
+from lehr.params.synthetic import PAIRS, TEST, synthetic_name
 from lehr.params.training import TrainingConfig
 from lehr.pipeline.context import Context
-from lehr.pipeline.project import Project
 from lehr.pipeline.spec import Artefact, Spec, with_secrets
 from lehr.pipeline.store.sources_lock import match_pin
 
 
 def files(context: Context, key: str, path: str, dropped: Counter[str] | None = None) -> list[File]:
-    """List the outside files that the stage's spec pins under `key`. It is an error if they have changed since."""
-    return pinned_files(context.project, context.spec, key, path, dropped)
+    """List the outside files that the stage's spec pins under `key`. It is an error if they have changed since.
+
+    A `synthetic://` path gives that stage's test questions.
+    """
+    return _files(context, context.spec, key, path, TEST, dropped)
 
 
-def pinned_files(project: Project, spec: Spec, key: str, path: str, dropped: Counter[str] | None = None) -> list[File]:
-    """Do what `files` does, for any stage's spec."""
-    pin = spec.files.get(key, {})
+def _files(
+    context: Context, spec: Spec, key: str, path: str, synthetic_file: str, dropped: Counter[str] | None = None
+) -> list[File]:
+    project, pin = context.project, spec.files.get(key, {})
+    if name := synthetic_name(path):
+        folder = context.need(f"synthetic:{name}/{synthetic_file}").folder
+        return list_files(synthetic_file, folder)
     with about(f"params.yaml: {key}"):
         found = retrying()(list_files, path, project.home, pin.get("revision"), dropped)
     if pin.get("digest") and not match_pin(project, path, found, pin):
@@ -38,13 +47,18 @@ def pinned_files(project: Project, spec: Spec, key: str, path: str, dropped: Cou
     return found
 
 
-def example_files(project: Project, spec: Spec, settings: FineTune) -> tuple[list[File], list[File]]:
-    """Return the files of a fine-tune's examples, and those that `validation` names."""
+def example_files(context: Context, spec: Spec, settings: FineTune) -> tuple[list[File], list[File]]:
+    """Return the files of any fine-tune's examples, and those that `validation` names."""
     key = f"{spec.kind}.{spec.name}"
     held_out = []
     if isinstance(settings.validation, str):
-        held_out = pinned_files(project, spec, f"{key}.validation", settings.validation)
-    return _apart_from(pinned_files(project, spec, f"{key}.{settings.pairs_key}", settings.pairs), held_out), held_out
+        held_out = _files(context, spec, f"{key}.validation", settings.validation, PAIRS)
+    return _apart_from(_files(context, spec, f"{key}.{settings.pairs_key}", settings.pairs, PAIRS), held_out), held_out
+
+
+def eval_set(context: Context, name: str, entry: Eval) -> EvalSet:
+    """Return the data of an entry of `evals`."""
+    return EvalSet(name, entry, lambda key: files(context, f"evals.{name}.{key}", entry.paths()[key]))
 
 
 def _apart_from(listed: list[File], held_out: list[File]) -> list[File]:

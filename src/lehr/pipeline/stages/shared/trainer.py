@@ -91,6 +91,16 @@ class Trainer:
             mark.unlink(missing_ok=True)
         return chosen
 
+    @property
+    def is_sharded(self) -> bool:
+        """Whether it trains under FSDP, and so may fit no one device."""
+        return self.context.runtime.parallelism == "fsdp" and self.context.ranks.size > 1
+
+    def move_to_device(self) -> None:
+        """Move the model there for work ahead of the loop. A sharded one stays on the CPU until then."""
+        if not self.is_sharded:
+            self.model.to(self.context.ranks.device)
+
     def add_lora(self, settings: LoraSettings) -> None:
         """Freeze the model, and give it adapters. Its checkpoints then hold only those."""
         self.lora = Lora(**dict(settings))

@@ -44,6 +44,8 @@ class TrainingData:
         """The words in an n-gram."""
         self.unchecked: list[str] = list(self.lineage["unchecked"])
         """The stages whose training data cannot be searched."""
+        self.retold: list[str] = self.lineage.get("retold", [])
+        """The sources that synthetic examples were written from. Their held-out text was seen, in other words."""
         self._chunks: list[_Chunk] = []
         for source, gates in self.lineage["sources"].items():
             self._add_source(source, gates)
@@ -78,7 +80,7 @@ class TrainingData:
         method = METHODS[spec.kind]
         settings = method.settings.model_validate(spec.settings | {"bad_rows": "skip"})
         try:
-            files, _ = inputs.example_files(project, spec, settings)
+            files, _ = inputs.example_files(self.context, spec, settings)
         except LehrError:  # A clone may have the results without the raw files.
             self.unchecked.append(spec.id)
         else:
