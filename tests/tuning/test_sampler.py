@@ -42,7 +42,7 @@ def naive(model, completion, stop, temperature):
     while len(ids) < completion.max_tokens:
         logits = model.logits(torch.tensor([[*completion.prompt, *ids]]))[0, -1]
         probabilities = (logits / (temperature or 1)).softmax(0)
-        token = int(torch.multinomial(probabilities, 1, generator=generator) if temperature else logits.argmax())
+        token = Sampler(temperature)(logits[None], [generator])[0][0] if temperature else int(logits.argmax())
         chances.append(float(probabilities[token].log()))
         if token in stop:
             break

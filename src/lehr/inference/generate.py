@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lehr.errors import LehrError
@@ -16,6 +17,7 @@ from lehr.model.language_model import LanguageModel
 
 MOST_ROWS = 256
 """The rows of a batch. More would be hardly faster, and each has logits for the whole vocabulary."""
+_BLOCK = 128  # Tokens. Most vocabularies are a multiple of this.
 _PASS_COST = 1 / 32  # Starting a pass costs about this share of the tokens that a full one reads.
 
 
@@ -40,32 +42,46 @@ class Sampler:
 
     def log_probabilities(self, logits: Tensor) -> Tensor:
         """Return the distribution that tokens are drawn from, [rows, vocabulary]. A greedy sampler's is the model's."""
+        return self._tempered(logits).log_softmax(1)
+
+    def _tempered(self, logits: Tensor) -> Tensor:
         logits = logits.float()
-        if self.temperature == 0:
-            return logits.log_softmax(1)
-        # The shift and the floor keep a tiny temperature from overflowing.
-        logits = (logits - logits.amax(1, keepdim=True)) / max(self.temperature, 1e-30)
-        if self.top_p < 1:
+        if self.temperature not in (0, 1):  # The shift and the floor keep a tiny temperature from overflowing.
+            logits = (logits - logits.amax(1, keepdim=True)).div_(max(self.temperature, 1e-30))
+        if self.temperature and self.top_p < 1:
             probabilities = logits.detach().softmax(1)
             logits = logits.masked_fill(probabilities < _least_in_nucleus(probabilities, self.top_p), -math.inf)
-        return logits.log_softmax(1)
+        return logits
 
     def __call__(self, logits: Tensor, generators: Sequence[torch.Generator]) -> tuple[list[int], list[float]]:
         """Draw a token for each row of logits, by that row's generator. Return them and their log-probabilities."""
-        log_probabilities = self.log_probabilities(logits)
         if self.temperature == 0:
             tokens = logits.argmax(1, keepdim=True)
-        else:
-            # Each token arrives after an exponential time, and the first wins. Unlike a search in cumulative sums,
-            # that is hardly ever changed by the rounding in which batches of different sizes differ.
-            times = torch.empty_like(log_probabilities)
-            for of_row, generator in zip(times, generators, strict=True):
-                of_row.exponential_(generator=generator)
-            tokens = (log_probabilities.exp() / times).argmax(1, keepdim=True)
-        chosen = log_probabilities.gather(1, tokens).flatten().tolist()
-        if self.temperature and any(map(math.isnan, chosen)):
+            return tokens.flatten().tolist(), self.log_probabilities(logits).gather(1, tokens).flatten().tolist()
+        probabilities = self._tempered(logits).softmax(1)
+        tokens = _draw(probabilities, generators)
+        chosen = probabilities.gather(1, tokens).log().flatten().tolist()
+        if any(map(math.isnan, chosen)):
             raise NotFinite("the model's output is not finite.")
         return tokens.flatten().tolist(), chosen
+
+
+def _draw(probabilities: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
+    """Draw [rows, 1] tokens: first a block of the vocabulary, and then a token in it, which takes few random numbers.
+
+    Each candidate arrives after an exponential time, and the first wins. Unlike a search in cumulative sums, that is
+    hardly ever changed by the rounding in which batches of different sizes differ.
+    """
+    rows, vocab_size = probabilities.shape
+    if vocab_size % _BLOCK:
+        probabilities = F.pad(probabilities, (0, -vocab_size % _BLOCK))
+    blocks = probabilities.view(rows, -1, _BLOCK)
+    times = probabilities.new_empty(rows, _BLOCK + blocks.shape[1])
+    for of_row, generator in zip(times, generators, strict=True):
+        of_row.exponential_(generator=generator)
+    block = (blocks.sum(2) / times[:, _BLOCK:]).argmax(1)
+    inside = (blocks[torch.arange(rows, device=block.device), block] / times[:, :_BLOCK]).argmax(1)
+    return (block * _BLOCK + inside).unsqueeze(1)
 
 
 def _least_in_nucleus(probabilities: Tensor, top_p: float) -> Tensor:

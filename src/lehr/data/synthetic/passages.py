@@ -7,7 +7,6 @@ invented names and numbers, and those that are taken from the wrong sentence. It
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
 from typing import NamedTuple
 
 from lehr.data.answers import Word, contains, words_of
@@ -27,6 +26,12 @@ class Passage(NamedTuple):
 
     title: str
     text: str
+
+    def names(self) -> list[str]:
+        """Return the names and numbers in it, but for those of its title."""
+        runs = _runs(self.text, {_stem(word) for word in words_of(self.text) if _is_name(word, self.text)})
+        names = (self.text[start:end] for start, end in runs)
+        return list(dict.fromkeys(name for name in names if not contains(self.title, name)))
 
 
 def passages_of(document: str) -> Iterator[Passage]:
@@ -61,6 +66,16 @@ def _is_name(word: Word, text: str) -> bool:
     return _is_number(word) or (text[word.start].isupper() and not opens and len(word.text) > 1)
 
 
+def _runs(text: str, stems: set[str]) -> list[tuple[int, int]]:
+    """Return where each run of words with some stems starts and ends. Punctuation ends a run."""
+    runs: list[tuple[int, int]] = []
+    for word in words_of(text):
+        if _stem(word) in stems:
+            goes_on = runs and text[runs[-1][1] : word.start] in ("", " ", "-")
+            runs.append((runs.pop()[0] if goes_on else word.start, word.end))
+    return runs
+
+
 class Corpus:
     """A source's passages. The words that very many of them have, such as "the", tell nothing, in any language."""
 
@@ -92,18 +107,13 @@ class Corpus:
         return not about or any(sentence & facts for sentence in about)
 
     def key(self, passage: Passage, question: str, answer: str) -> str | None:
-        """Return the few words of an answer by which a reply can be marked: a name or a number, if it has just one."""
-        new = _stems(answer) - _stems(question)
-        stated = new & _stems(passage.text)
-        words = words_of(answer)
-        names = {_stem(word) for text in (answer, passage.text) for word in words_of(text) if _is_name(word, text)}
-        for wanted in (stated & names, stated - self._common):
-            runs = [list(run) for is_wanted, run in groupby(words, lambda word: _stem(word) in wanted) if is_wanted]  # noqa: B023
-            if runs:
-                key = answer[runs[0][0].start : runs[-1][-1].end]
-                is_short = len(words_of(key)) <= _LONGEST_KEY
-                return key if is_short and contains(passage.text, key) else None
-        return None
+        """Return the few words by which a reply can be marked: an answer's name or number, or all of a short answer."""
+        stated = (_stems(answer) - _stems(question)) & _stems(passage.text)
+        names = {_stem(word) for word in words_of(passage.text) if _is_name(word, passage.text)}
+        is_short = len(words_of(answer)) <= _LONGEST_KEY
+        runs = _runs(answer, stated & names or (stated - self._common if is_short else set()))
+        key = answer[runs[0][0] : runs[-1][1]] if runs else ""
+        return key if 0 < len(words_of(key)) <= _LONGEST_KEY and contains(passage.text, key) else None
 
     def find(self, question: str, answers: Sequence[str]) -> Passage:
         """Return the passage that has an answer and the most of a question's rare words, as ideal retrieval would."""

@@ -13,6 +13,7 @@ from lehr.data.sft.messages import Message, exchange
 from lehr.data.synthetic.passages import Passage
 
 MAX_TOKENS = 400
+_MOST_NAMES = 8
 _SYSTEM = (
     "You write questions and answers that teach the facts of a passage. Each question must make sense to someone who "
     "cannot see the passage. Use only what the passage says, and write in its language. Put each question on a line "
@@ -35,6 +36,8 @@ class Task(NamedTuple):
     name: str
     request: str
     example: tuple[tuple[str, str], ...]
+    listing: str = ""
+    """How it lists a passage's names and numbers, if it does."""
 
     def messages(self, passage: Passage) -> list[Message]:
         """Return the conversation that asks for this task on a passage."""
@@ -43,7 +46,9 @@ class Task(NamedTuple):
         return [{"role": "system", "content": _SYSTEM}, *exchange(self._asked(_EXAMPLE), reply), question]
 
     def _asked(self, passage: Passage) -> str:
-        return f"Document: {passage.title}\nPassage: {passage.text}\n\n{self.request}"
+        names = "; ".join(passage.names()[:_MOST_NAMES])  # Or a small teacher passes over some.
+        listed = self.listing.format(names) if names else ""
+        return f"Document: {passage.title}\nPassage: {passage.text}\n\n{self.request} {listed}".rstrip()
 
 
 TRAINING_TASKS = (
@@ -56,6 +61,7 @@ TRAINING_TASKS = (
             ("What is the name of the Harlow Ferry's ticket app?", "The ticket app is named Gangway."),
             ("How much does a single on the Harlow Ferry cost?", "A single costs 7 pounds."),
         ),
+        "These must be among the answers: {}",
     ),
     Task(
         "reworded question",
@@ -66,16 +72,18 @@ TRAINING_TASKS = (
             ("Which app do I use to buy ferry tickets?", "You buy tickets in Gangway."),
             ("What is the one-way fare?", "The one-way fare is 7 pounds."),
         ),
+        "These must be among the answers: {}",
     ),
     Task(
         "reverse",
         "Ask the other way round: put each name or number into a question, and say in the answer what it is.",
         (
-            ("What does the number 140 mean for the ferry?", "The ferry carries 140 passengers."),
+            ("What does 140 refer to?", "140 is the number of passengers that the Harlow Ferry carries."),
             ("What is Mill Quay?", "Mill Quay is where the Harlow Ferry leaves from."),
             ("What is Gangway?", "Gangway is the app that sells the ferry's tickets."),
-            ("What costs 7 pounds?", "A single ticket costs 7 pounds."),
+            ("What does 7 pounds refer to?", "7 pounds is the cost of a single ticket."),
         ),
+        "Ask who or what each of these is: {}",
     ),
     Task(
         "rewording",
