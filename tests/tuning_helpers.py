@@ -36,12 +36,13 @@ ARCHITECTURES = {
 }
 
 
-def tiny_pretrained(kind, **changes):
-    """A transformers model with seeded random weights."""
+def tiny_pretrained(kind, model_type=None, **changes):
+    """A transformers model with seeded random weights. A `model_type` takes the sizes of `kind`."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **_SMALL | ARCHITECTURES[kind] | changes))
+    config = AutoConfig.for_model(model_type or kind, **_SMALL | ARCHITECTURES[kind] | changes)
+    model = AutoModelForCausalLM.from_config(config)
     if (bias := model.get_output_embeddings().bias) is not None:
         torch.nn.init.normal_(bias)
     return model.eval()
@@ -79,6 +80,14 @@ def with_base(sandbox, kind="lehr", **sft):
     tuned = {"from": "base", "pairs": "data/pairs.jsonl"} | sft
     nothing = dict.fromkeys(("sources", "tokenizers", "defaults", "runs"))
     return sandbox.set(**nothing, pretrained={"base": {"from": "base"}}, sft={"tuned": tuned})
+
+
+def with_four_bits(sandbox, kind="llama", **sft):
+    """As `with_base`, under `quantize: nf4`, with a model whose rows are whole blocks of 64 weights."""
+    with_base(sandbox, kind, **{"quantize": "nf4"} | sft)
+    sizes = {"hidden_size": 64} | ({} if kind == "gpt2" else {"intermediate_size": 128})
+    tiny_pretrained(kind, **sizes, initializer_range=0.1).save_pretrained(sandbox.root / "base")
+    return sandbox
 
 
 def shake_adapters(model):
