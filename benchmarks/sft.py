@@ -316,7 +316,7 @@ def qlora(options, folder):
     write_rows(folder / "train.jsonl", rows[:count])
     write_rows(folder / "held_out.jsonl", rows[count:])
     tuned = {"from": "base", "quantize": "nf4", "pairs": "train.jsonl", "validation": "held_out.jsonl", "replies": 0}
-    tuned |= {"rank": RANK, "batch_examples": batch, "lr": LR, "epochs": 1, "chat": False, "bos": False}
+    tuned |= {"rank": RANK, "batch_examples": batch, "lr": LR, "epochs": 1, "chat": False, "bos": False, "replay": 0}
     params = {
         "runtime": {"threads": options.threads},
         "pretrained": {"base": {"from": options.model}},

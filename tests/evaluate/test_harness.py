@@ -13,6 +13,7 @@ from tuning_helpers import with_base
 
 from lehr.commands.cleanup import discard
 from lehr.commands.smoke import write_trial
+from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.errors import LehrError
 from lehr.pipeline.plan.build import make_plan
 from lehr.pipeline.project import Project
@@ -65,13 +66,13 @@ def harness(*tasks, **settings):
     return {"task": "lm_eval", "tasks": list(tasks), "include_path": "tasks"} | settings
 
 
-def theirs(sandbox, folder, tasks, **options):
+def theirs(sandbox, folder, tasks, enable_thinking=None, **options):
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager
 
     with contextlib.chdir(sandbox.root):
         manager = TaskManager(include_path="tasks", include_defaults=False)
-        model = HFLM(str(folder), device="cpu", dtype="float32", batch_size=8)
+        model = HFLM(str(folder), device="cpu", dtype="float32", batch_size=8, enable_thinking=enable_thinking)
         return lm_eval.simple_evaluate(model, tasks=tasks, task_manager=manager, bootstrap_iters=0, **options)
 
 
@@ -119,6 +120,28 @@ def test_the_chat_template_is_applied_as_the_harness_applies_it(study):
     models = study.read("summary.json")["models"]
     for score in ("asked.quiz", "own"):
         assert [models[name]["evals"][score]["chat_template"] for name in ("small", "tuned")] == [False, True]
+
+
+def test_reasoning_is_switched_off_as_the_harness_does_or_else_passed_over(sandbox, monkeypatch):
+    turns = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+    switch = "{% if enable_thinking is defined and not enable_thinking %}<think></think>{% endif %}"
+    with_base(with_tasks(sandbox), "llama").set(evals={"one": harness("last", "ends", chat=True, limit=4)})
+    (sandbox.root / "base/chat_template.jinja").write_text(f"{turns}assistant:{switch}")
+    tokenizer = Tokenizer(sandbox.root / "base")
+
+    def reason_anyway(model, completions, *arguments, **options):
+        for each in completions:
+            each.ids += tokenizer.encode("<think>Hm. Where?</think>\n\nriver.")
+
+    monkeypatch.setattr("lehr.evaluate.scorer.complete", reason_anyway)
+    write_task(sandbox.root, "ends", TASKS["ends"] | {"doc_to_target": "{{choices[0]}}"})
+    sandbox.set(exports={"base": {"from": "base"}}).build("exports/base")
+    scores = sandbox.read("evals/base/scores.json")["evals"]
+    assert scores["one.ends"]["accuracy"] == 1
+    options = {"enable_thinking": False, "apply_chat_template": True, "limit": 4}
+    expected = theirs(sandbox, sandbox.results / "exports/base/hf", ["last"], **options)["results"]["last"]
+    ours = scores["one.last"]["harness"]["results"]["last"]
+    assert ours["perplexity,none"] == pytest.approx(expected["perplexity,none"], rel=1e-4)
 
 
 def test_two_models_get_a_paired_interval(study):

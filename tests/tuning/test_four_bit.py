@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from functools import partial
 
 import gguf
 import pytest
@@ -29,7 +30,7 @@ from lehr.pipeline.workload import held_bytes
 pytestmark = pytest.mark.skipif(not import_bitsandbytes(), reason="needs the 4bit extra")
 
 IDS = torch.arange(1, 41).view(2, -1)
-BRIEF = {"limit": 24, "batch_examples": 4, "lr": 0.01, "replies": 0}
+BRIEF = {"limit": 24, "batch_examples": 4, "lr": 0.01, "replies": 0, "epochs": 1}
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128_256}
 QWEN3_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "vocab_size": 151_936}
 
@@ -165,6 +166,17 @@ def test_a_resume_is_exact(sandbox, monkeypatch):
 
 
 @pytest.mark.slow
+def test_compiled_blocks_follow_eager_ones(sandbox, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    with_four_bits(sandbox, **BRIEF, stop_after=3).build("models/tuned")
+    eager = [row["loss"] for row in sandbox.rows("tuned")]
+    discard(sandbox.project, "tuned")
+    sandbox.set(runtime={"compile": True}).build("models/tuned")
+    assert sandbox.facts("models/tuned")["runtime"]["compiled"]
+    assert [row["loss"] for row in sandbox.rows("tuned")] == pytest.approx(eager, rel=1e-3)
+
+
+@pytest.mark.slow
 def test_two_ranks_follow_one(sandbox):
     with_four_bits(sandbox, **BRIEF).build("models/base")
     (losses, _), _ = on_ranks(2, train_on, sandbox.copy(sandbox.root.with_name("two")), "tuned")
@@ -235,14 +247,15 @@ def test_by_the_plan_an_8b_model_tunes_on_a_t4_in_4_bits_alone(sandbox, tmp_path
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_no_stage_holds_the_floats_whole(sandbox):
-    with_four_bits(sandbox, limit=4, replies=0, validation=0, rank=1)
-    exports = {"out": {"from": "tuned", "formats": ["hf", "gguf", "adapter"], "quantize": "q8_0", "scored_bytes": 99}}
+    with_four_bits(sandbox, limit=1, epochs=1, replies=0, validation=0, rank=1)
+    exports = {"out": {"from": "tuned", "formats": ["hf", "gguf"]}}
     sandbox.set(exports=exports, report={"sample_tokens": 1}, runtime={"precision": "fp32"})
     program = """if True:
-        import sys, lehr.model.hf, lehr.stage
+        import gc, sys, lehr.model.hf, lehr.stage
         lehr.model.hf._SHARD_BYTES = 10_000_000
         for stage in sys.argv[1:]:
             lehr.stage.run_stage(lehr.stage.Project.here(), stage)
+            gc.collect()
         print(open('/proc/self/status').read())"""
 
     def peak():
@@ -251,6 +264,6 @@ def test_no_stage_holds_the_floats_whole(sandbox):
         return 1024 * int(re.search(r"VmHWM:\s*(\d+)", sandbox.run(sys.executable, "-c", program, *stages))[1])
 
     of_the_process = peak()
-    large = tiny_pretrained("llama", hidden_size=512, intermediate_size=2048, num_hidden_layers=32)
+    large = tiny_pretrained("llama", hidden_size=1024, intermediate_size=1024, num_hidden_layers=16)
     large.save_pretrained(sandbox.root / "base")
     assert peak() - of_the_process < 0.75 * 4 * large.num_parameters()

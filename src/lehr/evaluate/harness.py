@@ -168,11 +168,14 @@ class _Model(TemplateLM):
         return self.start_ids + ids
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        """Return a conversation's text. Without the prompt for a reply, the last message is a reply's start."""
+        """Return a conversation's text. Without the prompt for a reply, the last message is a reply's start.
+
+        Reasoning is switched off, or an answer's likelihood would be taken where the model expects to start thinking.
+        """
         assert self.chat is not None
         if add_generation_prompt:
-            return self.chat.template.render(chat_history, ask=True)
-        return self.chat.template.render(chat_history[:-1], ask=True) + chat_history[-1]["content"]
+            return self.chat.template.write(chat_history, ask=True, direct=True)
+        return self.chat.template.write(chat_history[:-1], ask=True, direct=True) + chat_history[-1]["content"]
 
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, list[int], list[int]]], **options: Any
@@ -199,7 +202,9 @@ class _Model(TemplateLM):
             options = normalize_gen_kwargs(request.args[1])
             if options["do_sample"]:
                 raise LehrError(f"the task {request.task_name} samples its answers, and lehr gives greedy ones only.")
-            by_ending[Ending(options["max_gen_toks"], stop_ids, tuple(filter(None, options["until"])))].append(index)
+            stop_texts = tuple(filter(None, options["until"]))
+            ending = Ending(options["max_gen_toks"], stop_ids, stop_texts, after_reasoning=self.chat is not None)
+            by_ending[ending].append(index)
         answers: dict[int, str] = {}
         for ending, indices in by_ending.items():
             prompts = [self.tok_encode(requests[index].args[0]) or [self.prefix_token_id] for index in indices]
