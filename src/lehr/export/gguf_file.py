@@ -172,7 +172,7 @@ def _kinds(
         kinds[name] = _TENSOR_TYPES[dtype] if len(shape) > 1 else _Type.F32  # llama.cpp's vectors take only fp32.
         if quantize and len(shape) > 1:
             # The head suffers most from rounding, so it keeps eight bits. llama-quantize spares it too.
-            kind = _Type.Q8_0 if name == head_name else _Type[quantize.upper()]
+            kind = _Type.Q8_0 if name == head_name else gguf.GGMLQuantizationType[quantize.upper()]
             block_size, _ = gguf.GGML_QUANT_SIZES[kind]
             if shape[-1] % block_size == 0:
                 kinds[name] = kind

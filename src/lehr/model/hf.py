@@ -288,7 +288,7 @@ class Pretrained(LanguageModel):
         shards: dict[int, list[str]] = {}
         for name, end in zip(sizes, accumulate(sizes.values()), strict=True):
             shards.setdefault(end // _SHARD_BYTES, []).append(name)
-        files = {}
+        files: dict[str, str] = {}
         for number, names in enumerate(shards.values(), 1):
             file = _WEIGHTS if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
             # transformers knows the names that the published model has for these. It clears the folder of shards.

@@ -48,7 +48,7 @@ def from_config(config: Any, trusted: bool = False, **options: Any) -> Any:
 
 def _auto_class(config: Any) -> Any:
     """Return what builds the published class. As a causal model, Qwen3.5 would lose its vision tower and its names."""
-    text_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    text_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     drops_parts = text_class is not None and text_class.config_class is config.sub_configs.get("text_config")
     if drops_parts and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
