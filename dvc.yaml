@@ -20,7 +20,7 @@ stages:
     outs:
       - .plan/specs
     meta:
-      checksum: 64193faae7b31d9564fb94d62e599724
+      checksum: 10d07ba3eebdd659c857c36c2beb2ecc
 
   source:
     foreach: ${sources}
@@ -198,6 +198,29 @@ stages:
       outs:
         - results/models/${key}
 
+  grpo:
+    foreach: ${grpo}
+    do:
+      cmd: ${env} python -m lehr.launch torchrun $(cat .plan/launch/models/${key}.args) -m lehr.stage models/${key}
+      deps:
+        - .plan/specs/models/${key}.json
+        - results/models/${item.from}
+        - results/synthetic
+      outs:
+        - results/models/${key}
+
+  distill:
+    foreach: ${distill}
+    do:
+      cmd: ${env} python -m lehr.launch torchrun $(cat .plan/launch/models/${key}.args) -m lehr.stage models/${key}
+      deps:
+        - .plan/specs/models/${key}.json
+        - results/models/${item.from}
+        - results/synthetic
+        - results/models/${item.teacher}
+      outs:
+        - results/models/${key}
+
   evaluate_run:
     foreach: ${runs}
     do:
@@ -265,6 +288,32 @@ stages:
 
   evaluate_dpo:
     foreach: ${dpo}
+    do:
+      cmd: ${env} python -m lehr.launch torchrun $(cat .plan/launch/evals/${key}.args) -m lehr.stage evals/${key}
+      deps:
+        - .plan/specs/evals/${key}.json
+        - results/models/${key}
+        - results/sources
+        - results/shards
+        - results/synthetic
+      outs:
+        - results/evals/${key}
+
+  evaluate_grpo:
+    foreach: ${grpo}
+    do:
+      cmd: ${env} python -m lehr.launch torchrun $(cat .plan/launch/evals/${key}.args) -m lehr.stage evals/${key}
+      deps:
+        - .plan/specs/evals/${key}.json
+        - results/models/${key}
+        - results/sources
+        - results/shards
+        - results/synthetic
+      outs:
+        - results/evals/${key}
+
+  evaluate_distill:
+    foreach: ${distill}
     do:
       cmd: ${env} python -m lehr.launch torchrun $(cat .plan/launch/evals/${key}.args) -m lehr.stage evals/${key}
       deps:

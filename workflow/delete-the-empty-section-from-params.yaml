@@ -11,3 +11,5 @@ sft: {}
 dpo: {}
 exports: {}
 synthetic: {}
+grpo: {}
+distill: {}

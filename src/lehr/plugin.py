@@ -45,6 +45,14 @@ def objective(function: Definition) -> Definition:
     return _marked(function, "objective")
 
 
+def reward(function: Definition) -> Definition:
+    """What a reply is worth to `grpo`. params.yaml names it as `reward`.
+
+    `function(reply, record, ...)` returns a number, and more is better. `record` has the fields of the prompt's row.
+    """
+    return _marked(function, "reward")
+
+
 def text_filter(function: Definition) -> Definition:
     """A test or a change of each document of a source. params.yaml lists it in the source's `filters`.
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from lehr.analysis.checks import BELOW_COUNTS, FORGOT, NOT_COOLED, Flag
 from lehr.analysis.intervals import Difference
 from lehr.analysis.recipe import sources_of
+from lehr.analysis.scores import MEASURES, measure_of
 from lehr.analysis.summary import HELD_OUT, UNTESTED, AgainstParent, Change, Model, own_scores
 from lehr.analysis.verdict import Candidate, compare
 from lehr.params.results import OPEN_BOOK
@@ -41,6 +42,8 @@ def _for_one_step(candidate: Candidate) -> Candidate:
 def _own_change(model: Model) -> Change | None:
     """Return what a fine-tune did to its own held-out examples, as its method measured that."""
     score = model.evals.get(model.own_score)
+    if score and "change" in score:
+        return Change.of(measure_of(score) or "", score["before"], Difference(**score["change"]), unseen=score["items"])
     if score:
         # The parent is the method's reference, and so tells no answer from another. That counts as chance.
         chance = score.get("chance") or 0
@@ -87,7 +90,7 @@ def weigh(model: Model, parent: Model) -> None:
     if not (_below_counts(model) - _below_counts(parent)).isdisjoint(heavy):
         against.outcome = "damaged"
     elif not (aims | tasks).isdisjoint(gained):
-        against.outcome = "trade-off" if heavy else "improves"
+        against.outcome = "trade-off" if heavy else "format" if _is_only_format(model) else "improves"
     elif "learnt" in not_measured:
         against.outcome = UNTESTED
     elif heavy or any(changes[name].verdict == "worse" for name in aims & changes.keys()):
@@ -96,13 +99,20 @@ def weigh(model: Model, parent: Model) -> None:
         against.outcome = "unclear"
 
 
+def _is_only_format(model: Model) -> bool:
+    """Whether its gain on its own prompts lies in the format of its replies, and not clearly in their answers."""
+    score = model.evals.get(model.own_score, {})
+    in_answers, in_format = (score.get(key, {}).get("low") or 0 for key in ("change_in_answers", "change_in_format"))
+    return in_answers <= 0 < in_format
+
+
 def _is_gain(change: Change) -> bool:
     return change.verdict == "better" and abs(change.value) >= _LEAST_GAIN.get(change.measure, 0) * change.first
 
 
 def _is_heavy_loss(change: Change) -> bool:
     """A large rise counts even where the items are too few to make it certain."""
-    return change.verdict == "worse" if change.measure == "accuracy" else change.value > _HEAVY_LOSS * change.first
+    return change.verdict == "worse" if MEASURES[change.measure] > 0 else change.value > _HEAVY_LOSS * change.first
 
 
 def _below_counts(model: Model) -> set[str]:

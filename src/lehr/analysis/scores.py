@@ -13,9 +13,15 @@ from lehr.analysis.intervals import Array
 from lehr.disk import read_json, write_json
 
 FORMAT = 1
-MEASURES = {"bpb": -1, "accuracy": 1, "mse": -1, "nats_per_token": -1}
+MEASURES = {"bpb": -1, "accuracy": 1, "mse": -1, "nats_per_token": -1, "reward": 1}
 """A score's main figure is the first of these that it has. The sign says whether more is better."""
-UNITS = {"bpb": "bits per byte", "accuracy": "accuracy", "mse": "squared error", "nats_per_token": "nats a token"}
+UNITS = {
+    "bpb": "bits per byte",
+    "accuracy": "accuracy",
+    "mse": "squared error",
+    "nats_per_token": "nats a token",
+    "reward": "reward",
+}
 _LEAST_UNSEEN = 8
 
 

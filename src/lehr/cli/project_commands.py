@@ -13,7 +13,7 @@ from lehr.pipeline.project import Project
 commands = typer.Typer()
 
 _PRESETS = (
-    "default, own-text, knowledge, assistant, ladder, gpt2, race, race-long, t4, hybrid, multilingual, "
+    "default, own-text, knowledge, assistant, reward, ladder, gpt2, race, race-long, t4, hybrid, multilingual, "
     "ternary or long-sft"
 )
 _CHECK_PARTS = "paths, compiled, parallel, study, gpt2, llama, multilingual, hybrid, t4, ternary"

@@ -59,6 +59,8 @@ def init_project(folder: Path, preset: str = "default", copy_rules: bool = False
         _copy_rules(folder)
     write_dvc_file(folder)
     shutil.copyfile(presets()[preset], folder / "params.yaml")
+    if (script := presets()[preset].with_suffix(".py")).exists():  # It writes the preset's data.
+        subprocess.run([sys.executable, script], cwd=folder, check=True)
     write_json(folder / "sources.lock", {"format": sources_lock.FORMAT, "paths": {}})
     set_up_engines(folder, written)
 

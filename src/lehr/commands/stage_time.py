@@ -16,7 +16,7 @@ from lehr.data.sft.ordinary_prompts import ordinary_prompts
 from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.disk import digest
 from lehr.hardware import SCORING_TOKENS, TRAINING_TOKENS
-from lehr.params.methods import METHODS, FineTune, Pace, method_of
+from lehr.params.methods import METHODS, FineTune, OnPolicy, Pace, method_of
 from lehr.params.training import TrainingConfig
 from lehr.pipeline.plan import data_specs, synthetic_specs
 from lehr.pipeline.plan.draft import Plan
@@ -124,7 +124,8 @@ def _fine_tuning(examples: "_Examples", work: Workload) -> Operations:
     # Writing a token reads every weight, at a fifth of the cost of updating it.
     a_token = Operations(calls=(model.layers + 1) * _FORWARD_SHARE, updates=model.active_parameters / 5)
     replay = min(examples.pace.replayed * examples.pace.epochs, len(ordinary_prompts())) * length
-    scoring += _scoring(work, _WRITING_COST * replay, length, model.vocab_size)
+    sampled = examples.tokens * examples.labelled if examples.settings.samples_a_prompt else 0
+    scoring += _scoring(work, _WRITING_COST * (replay + sampled), length, model.vocab_size)
     return training + scoring + a_token * replies * min(_LONGEST_REPLY, 2 * length * examples.labelled)
 
 
@@ -146,6 +147,9 @@ class _Examples:
         settings = METHODS[spec.kind].settings.model_validate(spec.settings)
         number, length, labelled = _sample(plan, spec, settings)
         held_out = number * settings.validation if isinstance(settings.validation, float) else 0
+        if isinstance(settings, OnPolicy):  # No file tells how long the replies will be.
+            reply = min(settings.max_tokens, plan.models[spec.name].max_context) / 2
+            length, labelled = length + reply, reply / (length + reply)
         pace = settings.pace(number - held_out)
         folder = tokenizer_folder(plan.lock.project, settings.origin, plan.models[spec.name].tokenizer)
         chats = own_template(Tokenizer(folder)) if folder else plan.models[spec.name].shape is None
@@ -164,7 +168,7 @@ class _Examples:
     @property
     def tokens(self) -> float:
         seen = min(self._in_all_epochs, self.steps * self.pace.batch)
-        return seen * method_of(self.settings).sequences * self.length
+        return seen * method_of(self.settings).sequences * max(1, self.settings.samples_a_prompt) * self.length
 
 
 def _sample(plan: Plan, spec: Spec, settings: FineTune) -> tuple[float, float, float]:

@@ -1,11 +1,16 @@
-"""Whether a reply contains an answer. Both are compared as words, whatever their case, spacing and punctuation."""
+"""A record's right answers, and whether a reply contains one, as words, whatever their case and punctuation."""
 
 import re
 import unicodedata
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lehr.data.corpus.leaks import UNSPACED_ALPHABETS, UNSPACED_SCRIPTS
+from lehr.data.records import Record, as_text, only_names_a_field
+from lehr.data.sft.messages import Unusable, parse_cell
+from lehr.params.data import Reading
 
 _THOUSANDS = re.compile(r",(?=\d{3}(?!\d))")
 
@@ -49,3 +54,49 @@ def contains(reply: str, answer: str) -> bool:
     if not words_of(answer):
         return answer in reply
     return spaced(answer) in spaced(reply)
+
+
+class KnownAnswers:
+    """The right answers of all of a task's questions, to tell which of them a reply names."""
+
+    def __init__(self, answers: Iterable[str]) -> None:
+        phrases = {tuple(spaced(answer).split()) for answer in answers}
+        self._phrases = phrases - {()}
+        self._lengths = sorted({len(phrase) for phrase in self._phrases}, reverse=True)
+
+    def named_in(self, text: str) -> list[str]:
+        """Return those that a text names, in order. Of two that start at one word, the longer counts."""
+        words, named, place = tuple(spaced(text).split()), [], 0
+        while place < len(words):
+            starts = (words[place : place + length] for length in self._lengths)
+            phrase = next((start for start in starts if start in self._phrases), ())
+            named += [" ".join(phrase)] if phrase else []
+            place += len(phrase) or 1
+        return named
+
+    @staticmethod
+    def is_among(named: str, answers: Iterable[str]) -> bool:
+        """Whether one that was named is any of some answers."""
+        return any(named == spaced(answer).strip() for answer in answers)
+
+
+def answers_in(record: Record, template: str, options: Reading) -> list[str]:
+    """Return the right answers that a template gives. If it is just one field, and that holds a list, each entry is."""
+    value = record.get(template[1:-1]) if only_names_a_field(template) else None
+    if isinstance(value, float) and value.is_integer():  # pandas saves 4 as 4.0 in a column with gaps or fractions.
+        return [str(int(value))]
+    if isinstance(value, list):
+        return [as_text(entry) for entry in value]
+    in_table = record.from_header or bool(options.columns)  # Then every cell is text.
+    listed = list_in_text(value) if in_table and isinstance(value, str) else None
+    # A cell such as [1, 2, 3] is more likely one answer than three.
+    if isinstance(listed, list) and listed and all(isinstance(entry, str) for entry in listed):
+        return listed
+    return [record.fill(template)]
+
+
+def list_in_text(text: str) -> Any:
+    """Return the list that a table's cell spells out, or else None."""
+    with suppress(Unusable):
+        return parse_cell(text, "the cell") if text.lstrip().startswith("[") else None
+    return None

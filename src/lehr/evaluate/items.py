@@ -5,18 +5,16 @@ import random
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice, zip_longest
 from string import ascii_uppercase
 from typing import Any, TypeVar
 
-from lehr.data.answers import contains
+from lehr.data.answers import answers_in, contains, list_in_text
 from lehr.data.io.files import File
 from lehr.data.io.formats import format_of
 from lehr.data.io.text_stream import BadRow
-from lehr.data.records import Reader, Record, as_text, fields_in, only_names_a_field, read_lines
-from lehr.data.sft.messages import Unusable, parse_cell
+from lehr.data.records import Reader, Record, as_text, fields_in, read_lines
 from lehr.errors import LehrError
 from lehr.params.data import Reading
 from lehr.params.results import Eval
@@ -300,41 +298,17 @@ def _asked_question(entry: Eval, record: Record, label: Record | None) -> Questi
 def _answers(entry: Eval, record: Record, choices: Sequence[str]) -> list[str]:
     """Return a record's right answers. A template that is just one field gives each entry, if that holds a list."""
     templates = entry.answer if isinstance(entry.answer, list) else [entry.answer or "{answer}"]
-    in_table = record.from_header or bool(entry.columns)  # Then every cell is text.
     answers = []
     for template in templates:
         whole = record.fill(template)
-        entries = _entries(record.get(template[1:-1]), in_table) if only_names_a_field(template) else None
-        if entries is None or whole in choices:
-            answers.append(whole)
-            continue
+        entries = [whole] if whole in choices else answers_in(record, template, entry)
         answers += entries
-        if entries and entry.task == "generate":  # The task may be to write that very list.
+        if entries and whole not in entries and entry.task == "generate":  # The task may be to write that very list.
             answers.append(whole)
     answers = [answer for answer in answers if answer.strip()]
     if not answers:
         raise BadRow(f"{record.where}: the answer is empty.", "no answer")
     return answers
-
-
-def _entries(value: Any, in_table: bool) -> list[str] | None:
-    """Return the answers that a field holds, or None if its text is the only one."""
-    if isinstance(value, float) and value.is_integer():  # pandas saves 4 as 4.0 in a column with gaps or fractions.
-        return [str(int(value))]
-    if isinstance(value, list):
-        return [as_text(entry) for entry in value]
-    listed = _list_in_text(value) if in_table and isinstance(value, str) else None
-    # A cell such as [1, 2, 3] is more likely one answer than three.
-    if isinstance(listed, list) and listed and all(isinstance(entry, str) for entry in listed):
-        return listed
-    return None
-
-
-def _list_in_text(text: str) -> Any:
-    """Return the list that a table's cell spells out, or else None."""
-    with suppress(Unusable):
-        return parse_cell(text, "the cell") if text.lstrip().startswith("[") else None
-    return None
 
 
 def _generation_question(entry: Eval, prompt: str, answers: Sequence[str], where: str) -> Question:
@@ -377,7 +351,7 @@ def _choices(entry: Eval, record: Record) -> tuple[str, ...]:
     else:
         field = str(entry.choices).strip("{}")
         value = record.get(field)
-        choices = _list_in_text(value) if isinstance(value, str) else value
+        choices = list_in_text(value) if isinstance(value, str) else value
         if not isinstance(choices, list) or len(choices) < 2:
             raise BadRow(f"{record.where}: the field '{field}' must hold a list of two choices or more.", "no choices")
     if any(choice is None or choice == "" for choice in choices):

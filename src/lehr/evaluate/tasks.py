@@ -202,10 +202,10 @@ def generation_score(scorer: Scorer, entry: Eval, questions: Sequence[Question],
     """Score how often the greedy answer matches."""
     if entry.chat and scorer.chat:
         prompts = [scorer.chat.prompt(_turns(entry, question), direct=not entry.reasoning) for question in questions]
-        ending = Ending(entry.max_tokens, scorer.chat.stops(), entry.stop or [], after_reasoning=True)
+        ending = Ending(entry.max_tokens, scorer.chat.stops(), entry.stop_texts(chats=True), after_reasoning=True)
     else:
         prompts = _with_start(scorer, entry, scorer.tokenizer.encode_all([question.prompt for question in questions]))
-        ending = Ending(entry.max_tokens, listed_stops(scorer.tokenizer), ["\n"] if entry.stop is None else entry.stop)
+        ending = Ending(entry.max_tokens, listed_stops(scorer.tokenizer), entry.stop_texts(chats=False))
     generated, truncated = scorer.answers(prompts, ending)
 
     accepted = [{extracted(entry, answer) for answer in question.answers} for question in questions]

@@ -121,6 +121,11 @@ class Completion:
         """Whether it has met a stop token, or has all the tokens that it may."""
         return self.stop is not None or len(self.ids) == self.max_tokens
 
+    @property
+    def with_stop(self) -> list[int]:
+        """All that the model wrote, as it is trained on."""
+        return self.ids if self.stop is None else [*self.ids, self.stop]
+
     def add(self, token: int, log_probability: float, stop: Collection[int]) -> bool:
         """Record a token that was drawn, and return whether the text has grown by it."""
         self.log_probabilities.append(log_probability)

@@ -6,5 +6,6 @@ A method's `run(context)` makes a `FineTuning`, which loads the model and reads 
 - an objective, from the model and a batch to a summed loss;
 - an evaluator, which scores the held-out examples.
 
-`sft` is the shortest method: start from a copy of it. `fine_tuning` has what every method shares.
+`sft` is the shortest method: start from a copy of it. `fine_tuning` has what every method shares, and
+`on_policy` what those do in which a model trains on its own replies.
 """

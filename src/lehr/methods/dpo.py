@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from lehr.analysis.intervals import Array, Scored, difference, uncertainty
 from lehr.analysis.scores import Score
@@ -24,7 +24,7 @@ from lehr.data.sft.examples import Example
 from lehr.data.sft.preferences import PreferencePair
 from lehr.disk import digest, read_json, write_json
 from lehr.errors import LehrError
-from lehr.methods.fine_tuning import FineTuning
+from lehr.methods.fine_tuning import FineTuning, disable_dropout
 from lehr.model.language_model import Batch, LanguageModel
 from lehr.model.loss import differentiable_losses, rows_at_once
 from lehr.params.methods import Dpo
@@ -47,16 +47,6 @@ def run(context: Context) -> dict[str, Any]:
     rewards = Rewards(tuning, settings.beta, feed)
     facts = tuning.tune(feed, partial(dpo_loss, beta=settings.beta), rewards, _LR_SHARE)
     return facts | {"reference_seconds": round(rewards.reference_seconds, 3)}
-
-
-def disable_dropout(model: LanguageModel) -> None:
-    """Switch off a downloaded model's own dropout, as TRL does. Its noise would drown the rewards."""
-    for module in model.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = 0.0
-        for name, value in vars(module).items():
-            if name.endswith("dropout") and isinstance(value, float):  # Attention keeps its rate as a number.
-                setattr(module, name, 0.0)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,14 +14,15 @@ from lehr.analysis.scores import Score, finite
 from lehr.console import say, warn
 from lehr.data.sft.chat import listed_stops
 from lehr.data.sft.examples import Encoder, Example
-from lehr.data.tokens.tokenizer import Tokenizer, require_embeddings
-from lehr.disk import write_json
+from lehr.data.tokens.tokenizer import Tokenizer, require_embeddings, vocabulary_digest
+from lehr.disk import read_json, write_json
 from lehr.errors import LehrError, about
 from lehr.hardware import example_tokens
 from lehr.inference.generate import Completion, complete
+from lehr.model.devices import DTYPES
 from lehr.model.language_model import LanguageModel
 from lehr.model.load_model import load_model
-from lehr.params.methods import FineTune, method_of
+from lehr.params.methods import OTHER_TOKENIZER, FineTune, method_of
 from lehr.params.optimizer import COOLED_SHARE, OptimizerSettings
 from lehr.pipeline.context import Context
 from lehr.pipeline.stages.shared.inputs import example_files, pieces
@@ -48,10 +49,13 @@ class FineTuning(Trainer):
         self.move_to_device()
         if settings.require_kernels:
             require_mamba_kernels(self.model, context.ranks.device)
-        self.packed = packed_width(self.model) if settings.packing else 0
+        self.other_models = {setting: self._other_model(setting) for setting in self.method.other_models}
+        """Such as a teacher, frozen. They read the same batches."""
+        models = [self.model, *self.other_models.values()]
+        self.packed = min(map(packed_width, models)) if settings.packing else 0
         """The longest packed row, or 0 for no packing."""
 
-        max_length = settings.max_length or self.model.context
+        max_length = min(settings.max_length or self.model.context, *(model.context for model in models))
         self.encoder: Encoder[Any] = self.method.encoder_class()(settings, self.tokenizer, max_length)
         self.training, self.held_out = self._read()
         self.pace = settings.pace(len(self.training))
@@ -85,9 +89,13 @@ class FineTuning(Trainer):
         with about(f"params.yaml: {self.key}"):
             self.encoder.reader.require_most()
 
-    def other_model(self, setting: str) -> LanguageModel:
-        """Load one of the method's `other_models`, frozen, on this rank's device. `quantize` holds for it too."""
-        model = load_model(self.context.need(setting).folder, quantize=self.settings.quantize)
+    def _other_model(self, setting: str) -> LanguageModel:
+        folder = self.context.need(setting).folder
+        if vocabulary_digest(read_json(folder / "tokenizer.json")) != vocabulary_digest(
+            read_json(self.origin / "tokenizer.json")
+        ):
+            raise LehrError(f"params.yaml: {self.key}.{setting}: {OTHER_TOKENIZER}")
+        model = load_model(folder, DTYPES[self.precision], self.settings.quantize_of(setting))
         return model.requires_grad_(False).to(self.context.ranks.device)
 
     def feed(self, feed_class: type[FeedOfExamples], **more: Any) -> FeedOfExamples:
@@ -109,6 +117,8 @@ class FineTuning(Trainer):
         asks = ranks.leader and not self.is_sharded  # A model that needs sharding fits no one device.
         prompts = [item.sides[0] for item in self.held_out]
         replies = Replies(prompts, settings.replies if asks else 0, self.tokenizer, encoder.stops())
+        if settings.samples_a_prompt:  # What the data has is only the answer, and not the whole reply.
+            replies.limits = [_MAX_TOKENS] * len(replies.limits)
         replies.ask(model, "before")
 
         if settings.lora:
@@ -173,6 +183,16 @@ class FineTuning(Trainer):
         if self.context.ranks.leader:
             stored = {"format": 1, "figures": finite(score.figures), "items": score.items.tolist()}
             write_json(self.context.out / self.method.score_file, stored, indent=None)
+
+
+def disable_dropout(model: LanguageModel) -> None:
+    """Switch off a downloaded model's own dropout, as TRL does. Its noise would drown what is learnt."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+        for name, value in vars(module).items():
+            if name.endswith("dropout") and isinstance(value, float):  # Attention keeps its rate as a number.
+                setattr(module, name, 0.0)
 
 
 class CompletionLoss(Evaluator):

@@ -89,13 +89,13 @@ class _HeadLoss(torch.autograd.Function):
     """Takes the gradients in the forward pass, while each chunk's logits are at hand. Backward only scales them."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, softmax: Softmax) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, softmax: Softmax, may_shift: bool) -> Tensor:
         device_type = hidden.device.type
         vocab_size = len(head)
         head_trains = ctx.needs_input_grad[1]
 
         dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else head.dtype
-        weight = _for_logits(head).to(dtype)
+        weight = (_for_logits(head) if may_shift else head).to(dtype)
         if device_type == "cuda":
             weight = F.pad(weight, (0, 0, 0, -vocab_size % _PAD_TO))
         chunk_rows = rows_at_once(head)
@@ -126,17 +126,22 @@ class _HeadLoss(torch.autograd.Function):
         return loss
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
         grad_hidden, grad_head = ctx.saved_tensors
         grad_hidden = grad_hidden * scale
         if grad_head is not None:
             grad_head = grad_head * scale
-        return grad_hidden, grad_head, None, None
+        return grad_hidden, grad_head, None, None, None
 
 
-def summed_loss(hidden: Tensor, head: Tensor, targets: Tensor, softmax: Softmax = softmax_gradient) -> Tensor:
-    """Return the cross-entropy in nats, summed over `hidden`, [tokens, width]. `head` is [vocabulary, width]."""
-    return _HeadLoss.apply(hidden, head, targets, softmax)
+def summed_loss(
+    hidden: Tensor, head: Tensor, targets: Tensor, softmax: Softmax = softmax_gradient, may_shift: bool = True
+) -> Tensor:
+    """Return the cross-entropy in nats, summed over `hidden`, [tokens, width]. `head` is [vocabulary, width].
+
+    Another `softmax` gives another loss. If that depends on the logits' mean, as under a soft cap, it forbids a shift.
+    """
+    return _HeadLoss.apply(hidden, head, targets, softmax, may_shift)
 
 
 def sampled_loss(hidden: Tensor, head: Tensor, targets: Tensor, candidates: Tensor, log_chances: Tensor) -> Tensor:

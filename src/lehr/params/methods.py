@@ -12,14 +12,19 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from lehr.params.base import Count, Fraction, KeyProblem, Positive, Seed, Span, length_of
+from lehr.params.base import Count, Fraction, KeyProblem, Name, Positive, Seed, Span, length_of
 from lehr.params.data import Reading, Validation
 from lehr.params.optimizer import LearningRateCurve, Schedule
-from lehr.params.plugin_use import Use
+from lehr.params.plugin_use import Rewards, RewardUse, Use
+from lehr.params.results import Eval, Matching
 from lehr.params.runtime import Runtime
 from lehr.params.synthetic import synthetic_name
 from lehr.params.training import REPLAY_SHARE, Guards, Moments, StepMarks, Tuning
 
+OTHER_TOKENIZER = (
+    "it has another tokenizer than the model that it would teach, so their tokens do not correspond. Let it write "
+    "examples instead, as the `teacher` of an entry of `synthetic`, and train on those by `sft`."
+)
 _PLENTY = 10_000  # From so many examples on, one epoch at the usual rate is enough.
 _MOST_FACTS = 300  # A fact must be met some dozen times, however many others there are.
 _MOST_REPLAYED = 4096  # Examples in a whole run. With more, each of the few hundred replies would be learnt by heart.
@@ -160,6 +165,15 @@ class FineTune(Tuning, Reading):
         return StepMarks.model_validate(tables | {"keep_snapshots": self.keep_snapshots})
 
     @property
+    def samples_a_prompt(self) -> int:
+        """The replies that the model writes for each example as it trains."""
+        return 0
+
+    def quantize_of(self, other_model: str) -> str | None:
+        """Return the `quantize` of one of its method's `other_models`."""
+        return self.quantize
+
+    @property
     def pairs_key(self) -> str:
         """What params.yaml calls `pairs`. A method whose examples are no pairs may give that field an alias."""
         return type(self).model_fields["pairs"].alias or "pairs"
@@ -253,6 +267,92 @@ class Dpo(FineTune):
         return [*super().templates, self.chosen_template, self.rejected_template]
 
 
+class OnPolicy(FineTune):
+    """The settings of the methods in which a model trains on its own replies."""
+
+    EXAMPLE_FIELDS = (*FineTune.EXAMPLE_FIELDS, "reasoning")
+
+    pairs: str = Field(alias="prompts")
+    """The prompts: a file, a folder, a glob or a URL, in any shape that examples have. A record needs no reply."""
+    max_tokens: Count = 128
+    """The most tokens in a reply."""
+    temperature: Positive = 1.0
+    """That of the replies, and of the loss."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Sample only from the likeliest tokens whose probabilities add up to this."""
+    reasoning: bool = False
+    """Let a model reason before it answers, if its template can."""
+
+    @property
+    def samples_a_prompt(self) -> int:
+        """The replies that the model writes for each prompt."""
+        return 1
+
+    @property
+    def answer_template(self) -> str | None:
+        """The template of the right answer, if one is given."""
+        return None
+
+    @property
+    def needs_answers(self) -> bool:
+        """Whether each record must have a right answer."""
+        return False
+
+    def stop_texts(self, chats: bool) -> list[str]:
+        """Return the strings that end a reply."""
+        return []
+
+
+class Grpo(Matching, OnPolicy):
+    """An entry of `grpo`. `batch_examples` counts prompts, and `auto` is 8."""
+
+    EXAMPLE_FIELDS = (*OnPolicy.EXAMPLE_FIELDS, "answer", *Matching.model_fields)
+
+    answer: str | None = Field(None, min_length=1)
+    """A template for the right answer. The default is the field `answer`, or an example's reply. Of a list, any is."""
+    reward: Rewards = [RewardUse(name="answer")]
+    """`answer`, which is 1 for a reply that matches and else 0, or a reward from `plugins`. Several are added up: give
+    their weights as in `{answer: 1, brevity: 0.2}`, or a list of blocks with a `name`, a `weight` and settings."""
+    samples: int = Field(8, ge=2, le=256)
+    """The replies to each prompt."""
+
+    @property
+    def samples_a_prompt(self) -> int:
+        """The replies that the model writes for each prompt."""
+        return self.samples
+
+    @property
+    def answer_template(self) -> str | None:
+        """The template of the right answer, if one is given."""
+        return self.answer
+
+    @property
+    def needs_answers(self) -> bool:
+        """Whether each record must have a right answer."""
+        return any(use.is_built_in for use in self.reward)
+
+    def as_eval(self, chats: bool) -> Eval:
+        """Return the evaluation that matches replies as its reward does."""
+        matching = {key: getattr(self, key) for key in Matching.model_fields}
+        return Eval(task="generate", path=self.pairs, prompt="{prompt}", chat=chats, **matching)
+
+    def _usual_pace(self, examples: float) -> Pace:
+        return Pace(batch=8)
+
+
+class Distill(OnPolicy):
+    """An entry of `distill`."""
+
+    teacher: Name
+    """The model to learn from. It must have the same tokenizer."""
+    quantize_teacher: Literal["nf4"] | None = None
+    """Hold the teacher in 4 bits. The default is `quantize`."""
+
+    def quantize_of(self, other_model: str) -> str | None:
+        """Return the teacher's."""
+        return self.quantize_teacher or self.quantize
+
+
 @dataclass(frozen=True, kw_only=True)
 class Method:
     """A way to fine-tune a model on examples."""
@@ -277,10 +377,10 @@ class Method:
     reference_passes: int = 0
     """For estimates of time: how often each training example is scored without gradients."""
     score: str | None = None
-    """The name of the accuracy on its held-out examples, if its stage writes one into `score_file`. Without one, it is
+    """The name of the score on its held-out examples, if its stage writes one into `score_file`. Without one, it is
     judged by its loss on their completions."""
     score_label: str = "held-out loss"
-    """What the report calls that accuracy, or that loss."""
+    """What the report calls that score, or that loss."""
 
     @property
     def score_file(self) -> str | None:
@@ -312,7 +412,29 @@ _ROWS = (
         sequences=2,
         reference_passes=1,
         score="preferences",
-        score_label="held-out pairs ranked right",
+        score_label="the share of held-out pairs ranked right",
+    ),
+    Method(
+        name="grpo",
+        settings=Grpo,
+        module="lehr.methods.grpo",
+        title="Reinforcement learning",
+        description="Fine-tunes on the rewards of the model's own replies, by group relative policy optimisation.",
+        encoder="lehr.data.sft.prompts:PromptEncoder",
+        score="rewards",
+        score_label="the score on held-out prompts",
+    ),
+    Method(
+        name="distill",
+        settings=Distill,
+        module="lehr.methods.distill",
+        title="Distillation",
+        description="Fine-tunes towards a teacher, on the model's own replies.",
+        encoder="lehr.data.sft.prompts:PromptEncoder",
+        other_models=("teacher",),
+        reference_passes=1,
+        score="divergence",
+        score_label="the held-out divergence from the teacher",
     ),
 )
 METHODS = {method.name: method for method in _ROWS}

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, WithJsonSchema, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
 
 
 class PluginRecord(BaseModel):
@@ -39,3 +39,24 @@ class PluginUse(BaseModel):
 
 _BLOCK_SCHEMA = {"type": "object", "required": ["name"], "properties": {"name": {"type": "string"}}}
 Use = Annotated[PluginUse, WithJsonSchema({"anyOf": [{"type": "string"}, _BLOCK_SCHEMA]})]
+
+
+class RewardUse(PluginUse):
+    """One of the rewards that are added up. `answer` is lehr's own, and any other is a plug-in."""
+
+    weight: float = Field(1.0, allow_inf_nan=False)
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether it is 1 for a reply that matches the answer, and else 0."""
+        return self.name == "answer"
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, dict) and "name" not in value:
+        return [{"name": name, "weight": weight} for name, weight in value.items()]
+    return value if isinstance(value, list) else [value]
+
+
+_REWARDS_SCHEMA = {"type": ["string", "object", "array"]}
+Rewards = Annotated[list[RewardUse], Field(min_length=1), BeforeValidator(_listed), WithJsonSchema(_REWARDS_SCHEMA)]

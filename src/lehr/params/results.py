@@ -38,7 +38,42 @@ def _number_as_text(value: Any) -> Any:
 Template = Annotated[str, BeforeValidator(_number_as_text), WithJsonSchema({"type": ["string", "integer"]})]
 
 
-class Eval(Reading):
+class Matching(Settings):
+    """How a generated reply is compared with its answer."""
+
+    stop: list[str] | None = None
+    """Strings that end a generated answer. The default is a line break, and under a chat template none."""
+    match: Literal["exact", "contains"] | None = None
+    """Whether a reply must be the answer, or only have its words. The default is `contains` under `chat` without a
+    `pattern`, and else `exact`."""
+    pattern: str | None = None
+    """A regular expression whose last match, or its first group, is compared. It applies to both sides."""
+    ignore: str | None = None
+    """A regular expression for what to delete from both sides first, such as `[,$]`."""
+
+    @field_validator("pattern", "ignore")
+    @classmethod
+    def _compiles(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise ValueError(f"is not a regular expression: {error}.") from None
+        return pattern
+
+    @field_validator("stop")
+    @classmethod
+    def _none_empty(cls, stop: list[str] | None) -> list[str] | None:
+        if "" in (stop or ()):
+            raise ValueError("holds an empty string, which would end every answer at once.")
+        return stop
+
+    def stop_texts(self, chats: bool) -> list[str]:
+        """Return the strings that end a reply."""
+        default = [] if chats else ["\n"]
+        return default if self.stop is None else self.stop
+
+
+class Eval(Matching, Reading):
     """An entry of `evals`."""
 
     task: Literal["text", "parallel", "choice", "last_word", "generate", "lm_eval"] = "text"
@@ -85,19 +120,10 @@ class Eval(Reading):
     one, as in lm-eval."""
     max_tokens: Count = 64
     """The most tokens to generate for an answer."""
-    stop: list[str] | None = None
-    """Strings that end a generated answer. The default is a line break, and under a chat template none."""
-    match: Literal["exact", "contains"] | None = None
-    """Whether a reply must be the answer, or only have its words. The default is `contains` under `chat` without a
-    `pattern`, and else `exact`."""
     reasoning: bool = False
     """With `chat`, let a model reason before it answers, if its template can. That counts towards `max_tokens`."""
     passage: str | None = None
     """A template for the text that answers a question. It goes before each prompt in a score `NAME.open-book`."""
-    pattern: str | None = None
-    """A regular expression whose last match, or its first group, is compared. It applies to both sides."""
-    ignore: str | None = None
-    """A regular expression for what to delete from both sides first, such as `[,$]`."""
     chat: bool = False
     """Ask each question as a user's message, under the chat template of each model that has one."""
     system: str | None = None
@@ -112,15 +138,6 @@ class Eval(Reading):
     def _one_or_many(cls, value: Any) -> Any:
         """The harness's command line takes names with commas between them."""
         return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
-
-    @field_validator("pattern", "ignore")
-    @classmethod
-    def _compiles(cls, pattern: str | None) -> str | None:
-        try:
-            re.compile(pattern or "")
-        except re.error as error:
-            raise ValueError(f"is not a regular expression: {error}.") from None
-        return pattern
 
     @model_validator(mode="after")
     def _fits_its_task(self) -> Self:
@@ -149,8 +166,6 @@ class Eval(Reading):
             raise KeyProblem("labels", "takes the place of `answer`. Give one of the two.")
         if isinstance(self.choices, list) and len(self.choices) < 2:
             raise KeyProblem("choices", "needs two templates or more. For a field that holds a list, give its name.")
-        if "" in (self.stop or ()):
-            raise KeyProblem("stop", "holds an empty string, which would end every answer at once.")
         return self
 
     def chosen(self) -> dict[str, Any]:

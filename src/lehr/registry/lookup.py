@@ -23,7 +23,7 @@ from lehr.console import warn
 from lehr.disk import digest
 from lehr.errors import LehrError, is_out_of_memory, nearest
 from lehr.params.base import Settings
-from lehr.params.plugin_use import PluginUse
+from lehr.params.plugin_use import PluginUse, RewardUse
 from lehr.plugin import KIND_ATTRIBUTE
 from lehr.registry.source_hash import helper_sources, plugin_hash
 
@@ -33,6 +33,7 @@ _PASSED = {
     "feed-forward": ["shape"],
     "optimiser rule": [],
     "objective": ["model", "batch"],
+    "reward": ["reply", "record"],
     "text filter": ["text"],
 }
 _NAMED: ContextVar[tuple[tuple[Path, ...], bool]] = ContextVar("the arguments of `naming`", default=((), False))
@@ -69,7 +70,7 @@ class Plugin:
             raise LehrError(f"{self} must take ({', '.join(passed)}), and then any settings of its own.")
         fields: dict[str, Any] = {}
         for argument in named[len(passed) :]:
-            if argument.name in PluginUse.model_fields:
+            if argument.name in (RewardUse if self.kind == "reward" else PluginUse).model_fields:
                 raise LehrError(f"{self} has a setting `{argument.name}`, a key that lehr needs itself. Rename it.")
             fields[argument.name] = _field(argument)
         return create_model(self.name, __base__=Settings, **fields)

@@ -17,6 +17,7 @@ _QUOTED_CHARACTERS = 80
 _OUTCOMES = {
     "improves": ("{name} improves on {parent}", "improved"),
     "trade-off": ("{name} gains on {parent} at a high cost", "gained at a high cost"),
+    "format": ("{name} has learnt a format, and knows no more answers than {parent} did", "learnt only a format"),
     "unclear": ("{name} shows no real gain on {parent}", "showed no real gain"),
     "untested": ("What {name} learnt beyond {parent} is untested", "went untested"),
     "worse": ("{name} is worse than {parent}", "got worse"),
@@ -117,9 +118,9 @@ def own_estimates(model: Model) -> list[str]:
     """Give the other means with an interval that a fine-tune's method recorded in its score, such as a margin."""
     lines = []
     for key, each in model.evals.get(model.own_score, {}).items():
-        if isinstance(each, dict) and {"value", "low", "high"} <= each.keys() and each["value"] is not None:
+        if isinstance(each, dict) and key != "change" and each.get("value") is not None and "low" in each:
             interval = "no interval" if each["low"] is None else f"{each['low']:+.3f} to {each['high']:+.3f}"
-            lines.append(f"The mean {key} is {each['value']:+.3f} ({interval}).")
+            lines.append(f"The mean {key.replace('_', ' ')} is {each['value']:+.3f} ({interval}).")
     return lines
 
 
@@ -142,7 +143,7 @@ def _details(name: str, model: Model, against: AgainstParent) -> list[str]:
 
 
 def _name(model: Model, score: str) -> str:
-    return f"the share of {own_label(model)}" if score == model.own_score != HELD_OUT else score
+    return own_label(model) if score == model.own_score != HELD_OUT else score
 
 
 def _from_to(change: Change, decimals: int, with_unit: bool = True) -> str:

@@ -75,6 +75,9 @@ class TrainingLog:
         self.divergence: str | None = None
         """Why the run counts as diverged, if it does."""
 
+        self.had_signal = False
+        """Whether any step had something to learn from. Under rewards that are all equal, one has not."""
+
         self.skipped_in_a_row = 0
         self.recent_losses: deque[float] = deque(maxlen=guards.window)
         self.uniform_loss = math.log(vocab_size)
@@ -122,6 +125,7 @@ class TrainingLog:
 
     def _record(self, row: Row) -> None:
         self.step = row["step"]
+        self.had_signal = self.had_signal or row.get("no_signal") != 1
         skipped = bool(row.get("skipped"))
         # fp16's scaler finds its scale by overflowing. That says nothing about the run, while the scale can still fall.
         overflowed = skipped and row["loss"] is not None and row.get("loss_scale", 1) > 1

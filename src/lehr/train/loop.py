@@ -22,11 +22,14 @@ from lehr.train.checkpoint.checkpointer import Checkpointer, RunFolders
 from lehr.train.checkpoint.on_disk import LOG, Checkpoint
 from lehr.train.checkpoint.timeline import Timeline
 from lehr.train.job import Job
+from lehr.train.loaders.feed import OnPolicyFeed
 from lehr.train.log import REMEDY, Row, TrainingLog
 from lehr.train.ranks import Ranks
 from lehr.train.sharded import gather_on_leader
 from lehr.train.step import Stepper
 from lehr.train.trackers import Trackers
+
+_STEPS_FOR_A_SIGNAL = 10
 
 
 class Interrupted(LehrError):
@@ -175,6 +178,9 @@ class Loop:
                 last_row["evals"] = {name: _finite(score) for name, score in evaluator.scores(model).items()}
             last_row["eval_size"] = evaluator.size
         self.log.add(rows)
+        is_due = self.step >= min(_STEPS_FOR_A_SIGNAL, self.timeline.last)
+        if isinstance(self.job.feed, OnPolicyFeed) and is_due and not self.log.had_signal:
+            raise LehrError(self.job.feed.why_no_signal())
         if "evals" in last_row:
             self._warn_of_upturn()
         self._show_progress(last_row)
@@ -205,6 +211,8 @@ class Loop:
 
     def _show_progress(self, row: Row) -> None:
         loss = "loss not finite" if row["loss"] is None else f"loss {row['loss']:.3f}"
+        if "reward" in row:  # A policy's loss says nothing.
+            loss = f"reward {row['reward']:.3f}  length {row['length']:.0f}  no signal {row['no_signal']:.0%}"
         detail = f"step {self.step}/{self.timeline.last}  {loss}  {short(row['tokens_per_second'])} tokens/s"
         if self.log.latest_scores:
             detail += f"  validation {named_scores(self.log.latest_scores)}"

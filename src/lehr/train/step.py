@@ -109,7 +109,7 @@ class Stepper:
         """
         devices.seed_generators(self.ranks.device, seed + step)  # This spares checkpoints the generators' state.
         self._regularise(step)
-        self._sample(step)
+        sampled = self._sample(step)
         items = self.feed.items(step)
         planned_weight = self.feed.weight(items) or 1
         loss_scale: Any = self.scaler.scale if self.scaler else 1.0
@@ -130,6 +130,7 @@ class Stepper:
         if self.average:
             self.average.update(step + 1)
         figures |= self.model.statistics()
+        figures |= {name: weight.new_full((), float(value)) for name, value in sampled.items()}
         if self.scaler:
             figures["loss_scale"] = self.scaler.scale.clone()
             self.scaler.update(figures["skipped"])
@@ -182,10 +183,11 @@ class Stepper:
             self.model.set_dropout(now.dropout, now.embedding_dropout, now.dropout_seed)
             self.optimizer.set_decays(now.weight_decay, now.embedding_decay)
 
-    def _sample(self, step: int) -> None:
-        if isinstance(self.feed, OnPolicyFeed):
-            with self.scoring() as model:
-                self.feed.sample(model, step)
+    def _sample(self, step: int) -> dict[str, float]:
+        if not isinstance(self.feed, OnPolicyFeed):
+            return {}
+        with self.scoring() as model:
+            return self.feed.sample(model, step)
 
     def _share(self, step: int) -> Sequence[int]:
         return self.ranks.share(self.feed.items(step))

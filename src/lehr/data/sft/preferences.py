@@ -17,32 +17,26 @@ from lehr.data.sft.messages import (
     Unusable,
     exchange,
     is_taught,
-    parse_cell,
-    read_messages,
 )
 from lehr.data.sft.samples import Sample, SampleReader
 from lehr.data.sft.shapes import (
     CHAT_FIELDS,
+    LOOKS_LIKE_MESSAGES,
     PROMPT_FIELDS,
+    Text,
     after_context,
     earlier_turns,
-    instruction_turns,
-    messages_in,
+    filled,
     needs_chat,
-    prompt_text,
+    prompt_of,
     require_read,
-    turns_in,
     wanted_fields,
     with_system_and_tools,
 )
 from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.params.methods import Dpo
 
-_LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value)["']\s*:""")
 _NO_PROMPT = 'it has no prompt. Name its field in a template, such as `prompt: "{query}"`'
-
-Text = str | list[Message]
-"""A prompt or a reply as a record has it: raw text, or messages."""
 
 
 class PreferenceReader(SampleReader):
@@ -65,7 +59,7 @@ class PreferenceReader(SampleReader):
         chosen, rejected = self._replies(record)
         if chosen == rejected:
             raise Unusable("tied", "its two replies are the same")
-        prompt = self._prompt(record)
+        prompt = prompt_of(record, self.settings)
         if isinstance(prompt, str) and isinstance(chosen, str) and isinstance(rejected, str):
             if chosen.startswith(prompt) and rejected.startswith(prompt):  # Each repeats the prompt first.
                 chosen, rejected = chosen.removeprefix(prompt), rejected.removeprefix(prompt)
@@ -92,26 +86,9 @@ class PreferenceReader(SampleReader):
             if record.get(name) is None:  # An empty text is a reply, but a null is a missing one.
                 raise Unusable("empty", f"its field '{name}' is null")
         # A table's cell holds messages as text. But a lone reply that looks so may be just what the model wrote.
-        in_cells = all(_LOOKS_LIKE_MESSAGES.match(record.fill(template)) for template in templates)
-        chosen, rejected = (_filled(record, template, in_cells) for template in templates)
+        in_cells = all(LOOKS_LIKE_MESSAGES.match(record.fill(template)) for template in templates)
+        chosen, rejected = (filled(record, template, in_cells) for template in templates)
         return chosen, rejected
-
-    def _prompt(self, record: Record) -> Text | None:
-        """Return a record's prompt, or None if it has none apart from what its two replies begin with."""
-        template = self.settings.prompt
-        if template is None:
-            for name in CHAT_FIELDS:
-                if record.get(name, None) and not record.has("prompt"):
-                    return messages_in(record, name)
-            if record.has("instruction"):
-                return instruction_turns(record)
-            # `question` is Orca's name.
-            template = next((f"{{{name}}}" for name in ("prompt", "question") if record.has(name)), "")
-        text = record.fill(template)
-        prompt = _filled(record, template, in_cell=bool(_LOOKS_LIKE_MESSAGES.match(text))) if text else ""
-        if isinstance(prompt, str):
-            prompt = prompt_text(record, template, self.settings)
-        return prompt or None
 
     def _in_messages(self, prompt: list[Message], sides: list[list[Message]], record: Record) -> Sample:
         have_own_prompt = not prompt or all(side[0]["role"] != "assistant" for side in sides)
@@ -171,20 +148,6 @@ def _with_usual_fields(record: Record) -> Record:
     if isinstance(outputs, list) and len(outputs) == 2 and not record.has("chosen"):
         return Record(record.fields | {"chosen": outputs[0], "rejected": outputs[1]}, record.where)
     return record
-
-
-def _filled(record: Record, template: str, in_cell: bool) -> Text:
-    """Return the messages in the field that a template names, or else the template's text."""
-    if in_cell:
-        cells = {name: parse_cell(record.get(name), f"its field '{name}'") for name in fields_in(template)}
-        record = Record(cells, record.where)
-    turns = turns_in(record, template, in_cell=False)
-    if turns:
-        return read_messages(turns)
-    for name in fields_in(template):
-        if isinstance(record.get(name), list | dict):
-            raise Unusable("malformed", f"its field '{name}' is neither text nor messages")
-    return record.fill(template)
 
 
 def _as_messages(text: Text, role: str) -> list[Message]:

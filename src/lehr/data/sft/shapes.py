@@ -33,6 +33,10 @@ REPLY_FIELDS = ("chosen", "completion", "output", "response", "answer")
 _REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
 _VERDICT_FIELDS = ("label", "kto_tag")  # Unpaired preference data says here whether the completion is a good one.
 _STARTS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["']""")
+LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value)["']\s*:""")
+
+Text = str | list[Message]
+"""A prompt or a reply as a record has it: raw text, or messages."""
 
 
 class ExampleReader(SampleReader):
@@ -154,6 +158,38 @@ def wanted_fields(settings: FineTune, chat_field: str | None = None) -> list[str
     if settings.templated:
         return [*named, *INPUT_FIELDS] if "instruction" in named else named
     return [*named, *filter(None, [chat_field]), *CHAT_FIELDS, "instruction", "output"]
+
+
+def prompt_of(record: Record, settings: FineTune) -> Text | None:
+    """Return what a record has in its fields for a prompt, if anything."""
+    template = settings.prompt
+    if template is None:
+        for name in CHAT_FIELDS:
+            if record.get(name, None) and not record.has("prompt"):
+                return messages_in(record, name)
+        if record.has("instruction"):
+            return instruction_turns(record)
+        # `question` is Orca's name.
+        template = next((f"{{{name}}}" for name in ("prompt", "question") if record.has(name)), "")
+    text = record.fill(template)
+    prompt = filled(record, template, in_cell=bool(LOOKS_LIKE_MESSAGES.match(text))) if text else ""
+    if isinstance(prompt, str):
+        prompt = prompt_text(record, template, settings)
+    return prompt or None
+
+
+def filled(record: Record, template: str, in_cell: bool) -> Text:
+    """Return the messages in the field that a template names, or else the template's text."""
+    if in_cell:
+        cells = {name: parse_cell(record.get(name), f"its field '{name}'") for name in fields_in(template)}
+        record = Record(cells, record.where)
+    turns = turns_in(record, template, in_cell=False)
+    if turns:
+        return read_messages(turns)
+    for name in fields_in(template):
+        if isinstance(record.get(name), list | dict):
+            raise Unusable("malformed", f"its field '{name}' is neither text nor messages")
+    return record.fill(template)
 
 
 def prompt_text(record: Record, template: str, settings: FineTune) -> str:

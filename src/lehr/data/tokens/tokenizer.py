@@ -4,13 +4,14 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 from tokenizers import Regex, decoders, models, pre_tokenizers, trainers
 
-from lehr.disk import link, read_json, write_json
+from lehr.disk import digest, link, read_json, write_json
 from lehr.errors import LehrError
 from lehr.params.data import SPECIAL_TOKENS
 
@@ -216,3 +217,8 @@ def _missing_bytes(text: str, decoded: str) -> int:
 def _characters(text: str) -> Counter[str]:
     # Many sound tokenizers compose accents, or take the space at a text's start for their own mark. Neither is a loss.
     return Counter(unicodedata.normalize("NFC", text).strip())
+
+
+def vocabulary_digest(tokenizer_json: dict[str, Any]) -> str:
+    """Return a hash that two tokenizers share if each id stands for the same text, but for any added tokens."""
+    return digest(tokenizer_json["model"]["vocab"])

@@ -1,11 +1,9 @@
 """The stages that export models."""
 
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 from lehr.analysis.recipe import Lineage
-from lehr.data.model_files import hub_file
-from lehr.disk import read_json
 from lehr.errors import about
 from lehr.export.gguf_support import check_support
 from lehr.params.export import Export
@@ -14,6 +12,7 @@ from lehr.params.optimizer import snap
 from lehr.params.training import Pretrained
 from lehr.pipeline.plan import data_specs, media_specs, workloads
 from lehr.pipeline.plan.draft import Plan, problem, require
+from lehr.pipeline.plan.tuning_specs import about_download
 from lehr.pipeline.spec import Need, Spec
 
 
@@ -69,26 +68,13 @@ def _check_formats(plan: Plan, key: str, entry: Export, lora: bool) -> None:
 
 def _check_gguf_of_download(plan: Plan, key: str, name: str) -> None:
     """Refuse what llama.cpp would not run as lehr does. It is known from the files of the model's first ancestor."""
-    download = plan.specs[f"models/{plan.models[name].tokenizer.removesuffix('.model')}"]
-    ((pin_key, pin),) = download.files.items()
-    if "names" not in pin or pin_key in plan.lock.absent:  # Its files cannot be reached. The stage checks again.
-        return
-    origin, revision = download.settings["from"], pin.get("revision")
-    folder = plan.lock.project.home / Path(origin).expanduser()
 
-    def read(file: str) -> Any:
-        return read_json(hub_file(origin, revision, file) if revision else folder / file)
-
-    def check() -> dict[str, bool]:
+    def check(read: Callable[[str], Any]) -> dict[str, bool]:
         with about(f"{name} cannot be exported as gguf"):
-            check_support(read("config.json"), read("tokenizer.json") if "tokenizer.json" in pin["names"] else None)
+            check_support(read("config.json"), read("tokenizer.json"))
         return {"supported": True}
 
-    if revision:  # The answer goes into sources.lock, so that later plans need no network.
-        plan.lock.remote(key, f"gguf:{origin}@{revision}", check)
-    else:
-        with about(f"params.yaml: {key}"):
-            check()
+    about_download(plan, key, plan.models[name].tokenizer, "gguf", check)  # If it cannot tell, the stage checks.
 
 
 def _step(plan: Plan, key: str, entry: Export) -> int | str | None:

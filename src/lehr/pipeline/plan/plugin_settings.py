@@ -7,7 +7,7 @@ from pydantic import BaseModel, ValidationError
 from lehr.errors import LehrError
 from lehr.params.load import explain
 from lehr.params.model import Shape
-from lehr.params.plugin_use import PluginRecord, PluginUse
+from lehr.params.plugin_use import PluginRecord, PluginUse, RewardUse
 from lehr.params.root import Params
 from lehr.pipeline.plan.draft import problem
 from lehr.pipeline.project import Project
@@ -19,6 +19,7 @@ _KINDS = {
     "mlp": "feed-forward",
     "rule": "optimiser rule",
     "objective": "objective",
+    "reward": "reward",
     "filters": "text filter",
 }
 Value = TypeVar("Value")
@@ -44,6 +45,8 @@ class _Resolver:
 
     def visit(self, value: Any, key: str, block: BaseModel) -> Any:
         """The value at `key`, resolved. `block` is the settings block that holds it."""
+        if isinstance(value, RewardUse) and value.is_built_in:
+            return value
         if isinstance(value, PluginUse):
             return self._resolve(value, key, block)
         if isinstance(value, BaseModel):
@@ -70,7 +73,7 @@ class _Resolver:
                 record = self._layer(plugin, PluginUse(name=use.name, **settings), block)
         except LehrError as error:
             raise problem(key, str(error)) from None
-        return PluginUse(name=use.name, plugin=record, **settings)
+        return type(use)(**use.model_dump(exclude=set(use.settings)) | {"plugin": record}, **settings)
 
     def _layer(self, plugin: Plugin, use: PluginUse, shape: Shape) -> PluginRecord:
         from lehr.model.plugin_layers import examine  # It needs torch, which the plug-in has imported by now.

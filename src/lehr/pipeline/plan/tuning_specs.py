@@ -1,16 +1,19 @@
 """The stages that download and fine-tune models."""
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from lehr.data.io.files import is_remote, list_files
-from lehr.data.model_files import count_parameters, describe_folder, describe_hub
-from lehr.disk import digest
+from lehr.data.model_files import count_parameters, describe_folder, describe_hub, hub_file
+from lehr.data.tokens.tokenizer import vocabulary_digest
+from lehr.disk import digest, read_json
 from lehr.errors import LehrError, MissingFiles, about, missing_extra
 from lehr.model.profiles import profile_of, profile_of_download
-from lehr.params.methods import FineTune, method_of
+from lehr.params.methods import OTHER_TOKENIZER, FineTune, method_of
 from lehr.params.modalities import Modalities
 from lehr.params.model import Shape
 from lehr.params.synthetic import synthetic_name
@@ -107,6 +110,8 @@ def add_fine_tune(plan: Plan, name: str, entry: FineTune) -> ModelInfo:
     files = {}
     needs = {"model": Need(f"models/{entry.origin}")}
     needs |= {role: Need(f"models/{getattr(entry, role)}") for role in method.other_models}
+    for role in method.other_models:
+        _check_other_model(plan, f"{key}.{role}", entry, role)
     for setting, path in ((entry.pairs_key, entry.pairs), ("validation", entry.validation)):
         where = f"{key}.{setting}"
         if setting != "validation" and synthetic_name(path) is not None:
@@ -121,6 +126,62 @@ def add_fine_tune(plan: Plan, name: str, entry: FineTune) -> ModelInfo:
     runtime = usable_runtime(plan, name, entry, parent, entry.moments)
     plan.add(Spec.new(f"models/{name}", method.name, settings, needs, files, runtime=runtime, workload=workload))
     return replace(parent, training=None)  # The parent's training settings and checkpoints are not the fine-tune's.
+
+
+def _check_other_model(plan: Plan, key: str, entry: FineTune, role: str) -> None:
+    """Refuse a teacher that cannot read the student's tokens. Where only the built files tell, the stage does."""
+    own, other = plan.models[entry.origin], plan.models[getattr(entry, role)]
+    if entry.quantize_of(role) and not other.shape:
+        require_four_bit_extra(key)
+    if own.tokenizer == other.tokenizer:
+        return
+    vocabularies = [_vocabulary(plan, key, info.tokenizer) for info in (own, other)]
+    (own_kind, own_mark), (other_kind, other_mark) = vocabularies
+    if own_kind == other_kind and own_mark and other_mark:
+        differ = own_mark != other_mark
+    else:  # A model may pad its vocabulary a little.
+        own_size, other_size = plan.vocab_sizes[own.tokenizer], plan.vocab_sizes[other.tokenizer]
+        differ = bool(own_size and other_size and not math.isclose(own_size, other_size, rel_tol=0.02))
+    if differ:
+        raise problem(key, OTHER_TOKENIZER)
+
+
+def _vocabulary(plan: Plan, key: str, tokenizer: str) -> tuple[str, str | None]:
+    """Return what tells a tokenizer from others of its kind: a download's entries, or how one is made here."""
+    if tokenizer in plan.params.tokenizers:
+        settings = plan.params.tokenizers[tokenizer]
+        return "own", None if settings.origin else digest(settings.full())
+
+    def describe(read: Callable[[str], Any]) -> dict[str, Any]:
+        tokenizer_json = read("tokenizer.json")
+        return {"digest": tokenizer_json and vocabulary_digest(tokenizer_json)}
+
+    return "download", (about_download(plan, key, tokenizer, "vocabulary", describe) or {}).get("digest")
+
+
+def about_download(
+    plan: Plan, key: str, tokenizer: str, topic: str, find: Callable[[Callable[[str], Any]], dict[str, Any]]
+) -> dict[str, Any] | None:
+    """Return what `find` reads from the JSON files of the download that has a tokenizer, unless they are out of reach.
+
+    For a Hub model the answer goes into sources.lock, so that later plans need no network.
+    """
+    download = plan.specs[f"models/{tokenizer.removesuffix('.model')}"]
+    ((pin_key, pin),) = download.files.items()
+    if "names" not in pin or pin_key in plan.lock.absent:
+        return None
+    origin, revision = download.settings["from"], pin.get("revision")
+    folder = plan.lock.project.home / Path(origin).expanduser()
+
+    def read(file: str) -> Any:
+        return (
+            read_json(hub_file(origin, revision, file) if revision else folder / file) if file in pin["names"] else None
+        )
+
+    if revision:
+        return plan.lock.remote(key, f"{topic}:{origin}@{revision}", lambda: find(read))
+    with about(f"params.yaml: {key}"):
+        return find(read)
 
 
 def _with_template_text(entry: FineTune, key: str, root: Path) -> FineTune:

@@ -11,7 +11,7 @@ from lehr.params.training import TrainingConfig
 from lehr.pipeline.plan import data_specs
 from lehr.pipeline.plan.draft import ModelInfo, Plan
 from lehr.pipeline.spec import Spec
-from lehr.pipeline.workload import FP32, Workload, held_bytes
+from lehr.pipeline.workload import HALF, Workload, held_bytes
 
 # Scoring of fewer FLOPs takes less time than importing torch, which uses one core. So several such jobs run at once.
 _BRIEF_FLOPS = 2e11
@@ -36,13 +36,16 @@ def of_training(plan: Plan, info: ModelInfo, settings: TrainingConfig | FineTune
         return of(info, "train", length=settings.context, sequences=settings.sequences, **details)
     details["could_take_lora"] = not settings.lora
     method = method_of(settings)
-    others = [plan.models[getattr(settings, role)] for role in method.other_models]
+    others = {role: plan.models[getattr(settings, role)] for role in method.other_models}
     details["other_bytes"] = sum(
-        held_bytes(other.profile, FP32, other.four_bit or bool(settings.quantize)) for other in others if other.profile
+        held_bytes(other.profile, HALF, other.four_bit or bool(settings.quantize_of(role)))
+        for role, other in others.items()
+        if other.profile
     )
     # An example's sequences go through the model together.
     length = method.sequences * (settings.max_length or min(info.max_context, USUAL_LENGTH))
-    return of(info, "train", length=length, sequences=settings.pace(math.inf).batch, examples=True, **details)
+    sequences = settings.pace(math.inf).batch * max(1, settings.samples_a_prompt)
+    return of(info, "train", length=length, sequences=sequences, examples=True, **details)
 
 
 def of(info: ModelInfo, task: Any, **details: Any) -> Workload | None:

@@ -51,6 +51,7 @@ const MEASURES = {
   accuracy: { label: "accuracy", write: percent, sign: 1 },
   mse: { label: "squared error", write: (value) => digits(value, 4), sign: -1 },
   nats_per_token: { label: "nats a token", write: (value) => fixed(value, 4), sign: -1 },
+  reward: { label: "reward", write: (value) => fixed(value, 4), sign: 1 },
 };
 const whichWay = (measure) => `${MEASURES[measure].label}, ${MEASURES[measure].sign > 0 ? "higher" : "lower"} is better`;
 const measureOf = (score) => Object.keys(MEASURES).find((key) => isNumber(score?.[key]));

@@ -60,12 +60,18 @@ class OnPolicyFeed(ABC):
     """A second base class for a feed that makes its batches from the model as it then is, such as from its replies."""
 
     @abstractmethod
-    def sample(self, model: LanguageModel, step: int) -> None:
+    def sample(self, model: LanguageModel, step: int) -> dict[str, float]:
         """Make what `weight` and `batches` give for a step's items. Every rank calls this, after the last update.
 
         The model is ready to be scored, and torch's generators are seeded by the step. A resume is exact as long as
         nothing is kept from earlier steps. So `tokens` cannot count what was sampled.
+
+        It returns figures for the log. A `no_signal` of 1 says that the step has nothing to learn from.
         """
+
+    def why_no_signal(self) -> str:
+        """Return the error of a run whose first steps all had no signal."""
+        return "there is nothing to learn from."
 
 
 class MixtureFeed:

@@ -58,10 +58,10 @@ def _positions(row: Row, width: int) -> np.ndarray:
 
 def passes(examples: Iterable[Example], rows: int, tokens: int, packed_width: int) -> Iterator[Batch]:
     """Yield batches of at most `rows` rows and `tokens` tokens. Examples up to `packed_width` long are packed."""
-    return map(collate, _layouts(examples, rows, tokens, packed_width))
+    return map(collate, layouts(examples, rows, tokens, packed_width))
 
 
-def _layouts(examples: Iterable[Example], rows: int, tokens: int, packed_width: int) -> Iterator[list[Row]]:
+def layouts(examples: Iterable[Example], rows: int, tokens: int, packed_width: int) -> Iterator[list[Row]]:
     """Yield the rows of each batch of `passes`."""
     longest_first = sorted(examples, key=_length, reverse=True)
     width = min(packed_width, tokens)
@@ -214,7 +214,7 @@ def example_losses(
     """
     index_of = {id(example): index for index, example in enumerate(examples)}
     max_tokens = _SCORED_AT_ONCE[ranks.device.type]
-    batches = list(_layouts(examples, max_tokens, max_tokens, packed))
+    batches = list(layouts(examples, max_tokens, max_tokens, packed))
     found: dict[int, float] = {}
     for rows in batches[ranks.rank :: ranks.size]:
         found |= {index_of[id(example)]: nats for example, nats in _scored(model, rows, ranks.device)}

@@ -28,8 +28,10 @@ _CHECK_AFTER = 3  # The updates after which every adapter must have moved.
 class AdapterCheck(Rule):
     """A rule that updates nothing. After the first steps, it stops the run if some LoRA adapter is still at zero."""
 
-    def __init__(self, model: LanguageModel, after: int) -> None:
+    def __init__(self, model: LanguageModel, after: int, may_idle: bool) -> None:
+        """With `may_idle`, steps can have no gradient at all, and the check waits for one that has."""
         self.parameters = {}
+        self.may_idle = may_idle
         self.updates_left = after
         self.up_matrices: dict[str, Any] = {name: up for name, (_, up) in adapters(model).items()}
 
@@ -46,13 +48,16 @@ class AdapterCheck(Rule):
             self._check()
 
     def _check(self) -> None:
-        untrained = []
+        untrained, has_moved = [], False
         for name, up in self.up_matrices.items():
             whole = up.full_tensor() if is_sharded(up) else up
+            has_moved = has_moved or bool(whole.any())
             # An expert may go a long time without being sent a token.
             if not whole.any() and "expert" not in name:
                 untrained.append(name)
-        if untrained:
+        if self.may_idle and not has_moved:
+            self.updates_left = 1
+        elif untrained:
             raise LehrError(
                 f"{len(untrained)} of {len(self.up_matrices)} adapters got no gradient, such as the one on "
                 f"{untrained[0].removeprefix('inner.')}. The model does not call it. List the others in `targets`."
@@ -117,7 +122,7 @@ class AdamW8bit(Rule):
             )
 
 
-def adapter_optimizer(steps: int) -> Builder:
+def adapter_optimizer(steps: int, may_idle: bool = False) -> Builder:
     """Return a builder of AdamW for the LoRA adapters alone, in a run of `steps` steps."""
 
     def build(model: LanguageModel, settings: OptimizerSettings, dtype: torch.dtype) -> Optimizer:
@@ -129,7 +134,7 @@ def adapter_optimizer(steps: int) -> Builder:
         on_experts = tuple(f"{name}." for name in expert_adapters(model))
         trained = dict(sorted(trained.items(), key=lambda item: item[0].startswith(on_experts)))
         adamw = AdamW(trained, settings.lr, settings.betas or _BETAS, settings.weight_decay)
-        check = AdapterCheck(model, after=min(_CHECK_AFTER, steps))
+        check = AdapterCheck(model, min(_CHECK_AFTER, steps), may_idle)
         return Optimizer([adamw, check], settings.lr, settings.clip)
 
     return build

@@ -92,5 +92,5 @@ def _cached_ids(trainer: Trainer, batch: list[Completion], stops: list[int]) -> 
     file = context.project.work / "cache" / f"replay-{digest([parent, rounding, asked, stops])}.json"
     if not file.exists():
         complete(model.eval(), batch, stops, _SAMPLER)
-        write_json(file, [each.ids + ([] if each.stop is None else [each.stop]) for each in batch], indent=None)
+        write_json(file, [each.with_stop for each in batch], indent=None)
     return read_json(file)

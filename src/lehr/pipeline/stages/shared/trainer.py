@@ -33,7 +33,7 @@ from lehr.pipeline.workload import moments_precision, weight_precision
 from lehr.train.checkpoint.checkpointer import RunFolders
 from lehr.train.checkpoint.on_disk import LOG
 from lehr.train.job import Job
-from lehr.train.loaders.feed import Feed
+from lehr.train.loaders.feed import Feed, OnPolicyFeed
 from lehr.train.log import read_rows
 from lehr.train.loop import train
 from lehr.train.optim.fine_tuning import adapter_optimizer, eight_bit_optimizer
@@ -144,7 +144,7 @@ class Trainer:
 
         curve, marks = settings.schedule(steps)
         if self.lora:
-            fields["build_optimizer"] = adapter_optimizer(curve.steps)
+            fields["build_optimizer"] = adapter_optimizer(curve.steps, may_idle=isinstance(feed, OnPolicyFeed))
         elif self.moments() == "8bit":
             fields["build_optimizer"] = eight_bit_optimizer
         job = Job(

@@ -1,0 +1,177 @@
+"""What the methods share that train a model on its own replies: writing those, and a loss over their logits."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lehr.analysis.intervals import Array, Scored, difference, uncertainty
+from lehr.analysis.scores import Score
+from lehr.data.hashing import content_hash
+from lehr.data.sft.chat_templates import past_reasoning
+from lehr.data.sft.examples import Example
+from lehr.data.sft.prompts import Prompt
+from lehr.inference.generate import Completion, Sampler, complete
+from lehr.methods.fine_tuning import FineTuning
+from lehr.model.language_model import Batch, LanguageModel
+from lehr.model.loss import summed_loss
+from lehr.params.methods import OnPolicy
+from lehr.train.loaders.feed import OnPolicyFeed
+from lehr.train.loaders.pairs_feed import PairsFeed, collate, layouts
+
+MOST_HELD_OUT = 1024
+"""The held-out prompts that are answered before and after training."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What the model wrote after a prompt."""
+
+    ids: list[int]
+    """With the stop token, if it wrote one."""
+    text: str
+    """Its answer: without reasoning, and up to any `stop` string."""
+    is_cut_off: bool
+
+
+@dataclass(frozen=True)
+class Weighted(Example):
+    """A prompt and a reply, whose tokens each count with a weight."""
+
+    weight: float = 1.0
+
+    @classmethod
+    def after(cls, prompt: Sequence[int], reply: Sequence[int], weight: float = 1.0) -> "Weighted":
+        """The mask goes by position, so an end token counts even where it is also the padding."""
+        ids = np.array([*prompt, *reply], np.int32)
+        return cls(ids, np.arange(len(ids)) >= len(prompt), weight=weight)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightedBatch(Batch):
+    """A batch of replies."""
+
+    weights: Tensor
+    """That of each token, in the order of `labelled`."""
+
+
+class Writer:
+    """Has a model reply to prompts. Every rank makes the same calls, writes a share, and gets all the replies."""
+
+    def __init__(self, tuning: FineTuning, settings: OnPolicy) -> None:
+        self.tuning = tuning
+        self.settings = settings
+        self.sampler = Sampler(settings.temperature, settings.top_p)
+        self.stop_texts = settings.stop_texts(tuning.encoder.chatted)
+
+    def replies(
+        self, model: LanguageModel, prompts: Sequence[Prompt], seeds: Sequence[int] | None, max_tokens: int = 0
+    ) -> list[Reply]:
+        """Return a reply to each prompt, sampled by its seed or, without seeds, greedy."""
+        tuning, ranks = self.tuning, self.tuning.context.ranks
+        mine = []
+        for number in ranks.share(range(len(prompts))):
+            ids = prompts[number].ids
+            room = min(max_tokens or self.settings.max_tokens, tuning.encoder.limit - len(ids))
+            mine.append(Completion(ids, room, seeds[number] if seeds else 0))
+        sampler = self.sampler if seeds else Sampler()
+        complete(model, mine, tuning.encoder.stops(), sampler, self._has_stop_text if self.stop_texts else None)
+        rows: list[Any] = [[each.with_stop, *self._answer(each)] for each in mine]
+        numbered = ranks.gather(list(zip(ranks.share(range(len(prompts))), rows, strict=True)))
+        return [Reply(*row) for _, row in sorted(pair for of_rank in numbered for pair in of_rank)]
+
+    def seeds(self, *occasion: object, count: int) -> list[int]:
+        """Return seeds that follow from the run's, so that neither a resume nor the number of ranks changes them."""
+        return [content_hash(repr([self.settings.seed, *occasion, number])) >> 1 for number in range(count)]
+
+    def _has_stop_text(self, completion: Completion) -> bool:
+        return not self._answer(completion)[1]
+
+    def _answer(self, completion: Completion) -> tuple[str, bool]:
+        """Return a completion's answer, and whether that has no end yet."""
+        decode = self.tuning.tokenizer.decode
+        text = decode(completion.ids)
+        if self.tuning.encoder.chatted:
+            text = past_reasoning(decode(completion.prompt[-8:]), text)
+        end = min((text.find(stop) for stop in self.stop_texts if stop in text), default=None)
+        return text[:end], end is None and completion.stop is None
+
+
+class RepliesFeed(PairsFeed, OnPolicyFeed):
+    """An item is a prompt, for which each step samples replies. A subclass may weigh them in `weighed`."""
+
+    def __init__(self, *arguments: Any, writer: Writer) -> None:
+        super().__init__(*arguments)
+        self.writer = writer
+        self.samples = writer.settings.samples_a_prompt
+        self.length = min(self.length + writer.settings.max_tokens, writer.tuning.encoder.limit)
+        self.cumulative_tokens *= self.samples
+        self.sampled_tokens: dict[int, int] = {}
+        self.taught: dict[int, list[Weighted]] = {}
+
+    def sample(self, model: LanguageModel, step: int) -> dict[str, float]:
+        """Sample from the very weights that the step then updates."""
+        items, count = list(dict.fromkeys(self.items(step))), self.samples
+        prompts = [self.examples[item] for item in items for _ in range(count)]
+        seeds = [seed for item in items for seed in self.writer.seeds(step, item, count=count)]
+        replies = self.writer.replies(model, prompts, seeds)
+        groups = {item: replies[place * count : (place + 1) * count] for place, item in enumerate(items)}
+        self.sampled_tokens = {item: sum(len(reply.ids) for reply in group) for item, group in groups.items()}
+        self.taught, figures = self.weighed(groups)
+        length, cut_off = np.mean([(len(reply.ids), reply.is_cut_off) for reply in replies], axis=0)
+        return figures | {"length": length, "cut_off": cut_off}
+
+    def weighed(self, groups: dict[int, list[Reply]]) -> tuple[dict[int, list[Weighted]], dict[str, float]]:
+        """Return the sequences to train on for each prompt's replies, and figures for the log."""
+        prompts = self.examples
+        return {item: [Weighted.after(prompts[item].ids, each.ids) for each in groups[item]] for item in groups}, {}
+
+    def weight(self, items: Sequence[int]) -> float:
+        """Count all sampled tokens. A reply that was cut off counts here, and in the loss too."""
+        return sum(self.sampled_tokens[item] for item in items)
+
+    def batches(self, items: Sequence[int], micro_batch: int) -> Iterator[Batch]:
+        """Yield batches that are no larger than `micro_batch` rows of the longest possible sequence."""
+        sequences = [sequence for item in items for sequence in self.taught[item]]
+        rows: Any
+        for rows in layouts(sequences, micro_batch, min(micro_batch * self.length, self.most), self.packed):
+            weights = [np.full(each.loss.sum(), each.weight, np.float32) for row in rows for each in row]
+            yield WeightedBatch(**vars(collate(rows)), weights=torch.from_numpy(np.concatenate(weights)))
+
+
+def loss_of_logits(model: LanguageModel, batch: Batch, loss: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """Sum `loss(logits, tokens)` over a few of a batch's labelled tokens at a time, so that not all logits exist.
+
+    `tokens` are the places of those rows in `batch.labelled`. A row's logits may be shifted by a constant.
+    """
+    hidden = model.hidden(batch).flatten(0, 1)[batch.labelled]
+
+    def with_gradient(logits: Tensor, tokens: Tensor, vocab_size: int) -> tuple[Tensor, Tensor]:
+        with torch.enable_grad():
+            values = logits.requires_grad_()[:, :vocab_size].float()
+            total = loss(values if model.cap is None else model.cap * torch.tanh(values / model.cap), tokens)
+            return total.detach(), torch.autograd.grad(total, logits)[0]
+
+    places = torch.arange(len(hidden), device=hidden.device)
+    return summed_loss(hidden, model.head_weight(), places, with_gradient, may_shift=model.cap is None)
+
+
+def paired_change(before: Array, after: Array) -> dict[str, Any]:
+    """Return the change in the mean of a value that each prompt has, with its 95% interval."""
+    return asdict(difference([Scored(before[None], after[None], np.ones(len(after)))], paired=True))
+
+
+def paired_score(measure: str, before: Array, after: Array, **figures: Any) -> Score:
+    """Return the score of a value that each held-out prompt has, with what it was before training."""
+    sizes = np.ones(len(after))
+    # A reward may be negative, where `uncertainty` takes all to be losses.
+    shift = min(0.0, 2 * float(after.min()))
+    spread = uncertainty(after - shift, sizes)
+    spread |= {end: value + shift for end in ("low", "high") if (value := spread[end]) is not None}
+    own = {measure: float(after.mean()), **spread, "before": float(before.mean()), "items": len(after)}
+    return Score(
+        {"task": "replies", **own, "change": paired_change(before, after), **figures}, np.stack([after, sizes])
+    )
