@@ -237,7 +237,7 @@ def test_by_the_plan_an_8b_model_tunes_on_a_t4_in_4_bits_alone(sandbox, tmp_path
     monkeypatch.setattr(hardware, "memory", lambda: 13e9)  # A free notebook has a little more.
     with four_gpus(tmp_path, monkeypatch):
         warnings = memory_warnings(make_plan(sandbox.project).specs.values(), on_cluster=False)
-        assert any("models/tuned" in each and "quantize: nf4" in each for each in warnings)
+        assert warnings and all("quantize: nf4" in each for each in warnings)
         specs = make_plan(sandbox.set(sft={"tuned": {"quantize": "nf4"}}).project).specs
         assert specs["models/tuned"].workload.model.parameters == pytest.approx(8.1e9, rel=0.02)
         assert memory_warnings(specs.values(), on_cluster=False) == []

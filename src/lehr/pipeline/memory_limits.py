@@ -124,12 +124,12 @@ def _remedies(work: Workload, runtime: Runtime, kind: str, available: float) -> 
         yield "a lower max_length"
     if work.could_take_lora and needed(work.model_copy(update={"lora_rank": 16, "optimizer": "adamw"})) < enough:
         yield "method: lora"
-    if work.task == "train" and work.model.takes_four_bits and not work.four_bit:
+    if work.model.takes_four_bits and not work.four_bit:
         changes = {"four_bit": True, "lora_rank": work.lora_rank or 16, "optimizer": "adamw"}
         in_4_bits = needed(work.model_copy(update=changes), activation_checkpointing=True, parallelism="ddp")
         if in_4_bits < enough:
-            setting = "quantize: nf4" if work.lora_rank else "method: lora with quantize: nf4"
-            yield f"{setting} (about {gigabytes(in_4_bits)})"
+            where = "" if work.lora_rank else " where it is tuned, with method: lora"
+            yield f"quantize: nf4{where} (about {gigabytes(in_4_bits)})"
     yield "a smaller model"
     if work.task == "train" and runtime.accelerator != "gpu":
         yield "a larger machine (with runtime.accelerator: gpu, `lehr plan` shows what GPUs would need)"
