@@ -34,6 +34,21 @@ ARCHITECTURES = {
     | {"shared_intermediate_size": 48, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8}
     | {"logits_scaling": 8.0, "embedding_multiplier": 12.0, "tie_word_embeddings": True},
 }
+REWARDS = """
+from lehr import plugin
+
+@plugin.reward
+def letters(reply, record, letter="e"):
+    return reply.count(letter) + len(reply) / 100
+
+@plugin.reward
+def broken(reply, record):
+    return None
+
+@plugin.reward
+def by_field(reply, record):
+    return record["bonus"] * len(reply)
+"""
 
 
 def tiny_pretrained(kind, model_type=None, **changes):

@@ -46,7 +46,7 @@ def objective(function: Definition) -> Definition:
 
 
 def reward(function: Definition) -> Definition:
-    """What a reply is worth to `grpo`. params.yaml names it as `reward`.
+    """What a reply is worth in reinforcement learning. params.yaml names it as `reward`.
 
     `function(reply, record, ...)` returns a number, and more is better. `record` has the fields of the prompt's row.
     """

@@ -1,7 +1,9 @@
 """Every preset plans at its real size without a network, and runs shrunk."""
 
+import contextlib
 import json
 import re
+import runpy
 
 import numpy as np
 import pytest
@@ -37,11 +39,14 @@ def with_own_files(sandbox):
     (sandbox.root / "data/chat.jsonl").write_bytes((sandbox.root / "data/pairs.jsonl").read_bytes())
     pairs = [{"prompt": text, "chosen": "Yes.", "rejected": "No."} for text in stories(20, sentences=1)]
     write_jsonl(sandbox.root / "data/preferences.jsonl", pairs)
+    write_jsonl(sandbox.root / "data/documents/stories.jsonl", [{"text": text} for text in stories(30)])
+    with contextlib.chdir(sandbox.root):
+        runpy.run_path(presets()["reward"].with_suffix(".py"))
     return sandbox
 
 
 def test_the_presets_are_these():
-    assert set(presets()) == {*SIZES, "own-text", "long-sft", "assistant"}
+    assert set(presets()) == {*SIZES, "own-text", "long-sft", "assistant", "knowledge", "reward"}
 
 
 @pytest.mark.parametrize("name", presets())

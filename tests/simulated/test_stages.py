@@ -11,7 +11,7 @@ from media.test_phases import EVERYTHING, with_media
 from ruamel.yaml import YAML
 from simulated.cards import CARDS
 from simulated.process import ONE_WORKER, on_device
-from tuning_helpers import tiny_pretrained, with_base, with_four_bits
+from tuning_helpers import REWARDS, save_tokenizer, tiny_pretrained, with_base, with_four_bits
 
 import lehr
 
@@ -41,6 +41,15 @@ def media_study(sandbox, **shape):
         phases={"all": {"from": "small", "mixture": EVERYTHING, "tokens": 512, "eval_every": 512}},
         sft={"tuned": {"from": "all", **TUNE}},
     )
+
+
+def on_policy_study(sandbox):
+    (sandbox.root / "rewards.py").write_text(REWARDS)
+    entry = {"from": "base", "max_tokens": 4, **TUNE}
+    with_base(sandbox, "llama").set(sft=None, plugins=["rewards.py"])
+    tiny_pretrained("llama", hidden_size=48).save_pretrained(save_tokenizer(sandbox.root / "large").folder)
+    sandbox.set(pretrained={"large": {"from": "large"}}, distill={"pupil": entry | {"teacher": "large"}})
+    sandbox.set(grpo={"solver": entry | {"reward": "letters", "samples": 3}})
 
 
 STUDIES = {

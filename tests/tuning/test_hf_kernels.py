@@ -36,3 +36,9 @@ def test_logits_and_gradients_are_those_of_eager_attention_and_peft(kind):
 def test_only_a_plain_rms_norm_is_replaced(kind, replaced):
     use_fast_kernels(model := tiny_pretrained(kind))
     assert hasattr(model.model.norm, "own_forward") == replaced
+
+
+def test_other_models_of_the_process_keep_their_own_attention():
+    other, ids, mask = tiny_pretrained("llama"), torch.tensor([[0, 0, 5, 6]]), torch.tensor([[0, 0, 1, 1]])
+    use_fast_kernels(tiny_pretrained("llama"))
+    assert torch.allclose(other(ids, mask).logits[:, 2:], other(ids[:, 2:]).logits, atol=1e-4)

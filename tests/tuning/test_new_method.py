@@ -134,9 +134,10 @@ def test_a_toy_runs_under_both_engines(with_toy, tmp_path):
     with_toy(use_both_engines, tmp_path)
 
 
-def test_only_its_module_its_row_and_its_data_shapes_name_a_method():
+@pytest.mark.parametrize("method", ["dpo", "grpo", "distill"])
+def test_only_its_module_its_row_and_its_data_shapes_name_a_method(method):
     files = [file for suffix in ("py", "js") for file in SOURCE.glob(f"lehr/**/*.{suffix}")]
-    naming = {file.relative_to(SOURCE / "lehr") for file in files if re.search(r"(?i)\bdpo\b", file.read_text())}
+    naming = {file.relative_to(SOURCE / "lehr") for file in files if re.search(rf"(?i)\b{method}\b", file.read_text())}
     others = {str(file) for file in naming if file.parts[0] not in ("data", "methods", "migrations")}
     assert others == {"params/methods.py"}
 
@@ -164,6 +165,7 @@ class FromTheWeights(Disturbed, OnPolicyFeed):
 
     def sample(self, model, step):
         self.calls.append(("sample", step, model.training, float(model.head_weight().sum())))
+        return {}
 
     def batches(self, items, micro_batch):
         self.calls.append(("batches", items[0] // self.sequences))

@@ -18,7 +18,7 @@ def run(context):
     settings = METHODS["mimic"].settings.model_validate(context.settings)
     tuning = FineTuning(context, settings)
     feed = tuning.feed(OwnReplies, tokens=settings.sampled_tokens)
-    return tuning.tune(feed, partial(divergence, teacher=tuning.other_model("teacher")), CompletionLoss(tuning))
+    return tuning.tune(feed, partial(divergence, teacher=tuning.other_models["teacher"]), CompletionLoss(tuning))
 
 
 class OwnReplies(PairsFeed, OnPolicyFeed):
@@ -33,6 +33,7 @@ class OwnReplies(PairsFeed, OnPolicyFeed):
         for item, reply in zip(items, complete(model, replies, sampler=Sampler(temperature=1)), strict=True):
             ids = self.prompts[item] + reply
             self.examples[item] = Example.of(ids, np.arange(len(ids)) >= len(self.prompts[item]))
+        return {}
 
 
 def divergence(model, batch, teacher):

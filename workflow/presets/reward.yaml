@@ -11,10 +11,14 @@ tokenizers:
 runs:
   base:
     model: {layers: 2, width: 64, heads: 4, context: 32}
-    tokens: 2M
+    tokens: 3M
+    # Regularised as for prose, it would take far longer to find the rule.
+    dropout: 0
+    embedding_dropout: 0
+    optimizer: {weight_decay: 0.1}
 
 sft:
-  tuned: {from: base, pairs: data/replies.jsonl}   # It learns to give one answer, and then to stop.
+  tuned: {from: base, pairs: data/replies.jsonl, lr: 0.0005}   # It learns to give one answer, and then to stop.
 
 grpo:
   solver: {from: tuned, prompts: data/sums.jsonl, prompt: "{question}", answer: "{answer}", epochs: 2, max_tokens: 6}

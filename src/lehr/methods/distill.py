@@ -21,7 +21,7 @@ from lehr.model.language_model import Batch, LanguageModel
 from lehr.model.loss import rows_at_once
 from lehr.params.methods import Distill
 from lehr.pipeline.context import Context
-from lehr.train.job import Evaluator
+from lehr.train.job import Evaluator, idle_loss
 from lehr.train.loaders.pairs_feed import collate
 
 
@@ -55,8 +55,8 @@ def distillation_loss(
     model: LanguageModel, batch: Batch, teacher: LanguageModel, temperature: float
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The objective. The teacher's logits are made from its hidden states, for the student's few rows at a time."""
-    if batch.labelled is None:  # An idle pass, whose loss is zero.
-        return model(batch), {}
+    if batch.labelled is None:
+        return idle_loss(model, batch), {}
     with torch.no_grad():
         states = _states(teacher, batch).to(teacher.head_weight().dtype)
 

@@ -29,7 +29,7 @@ from lehr.model.language_model import Batch, LanguageModel
 from lehr.model.loss import differentiable_losses, rows_at_once
 from lehr.params.methods import Dpo
 from lehr.pipeline.context import Context
-from lehr.train.job import Evaluator
+from lehr.train.job import Evaluator, idle_loss
 from lehr.train.loaders.pairs_feed import PairsFeed, collate, example_losses, pack
 
 _LR_SHARE = 0.1  # Of a supervised fine-tune's. The loss is of sums over replies, so a small change moves it far.
@@ -112,8 +112,8 @@ class PreferenceFeed(PairsFeed):
 
 def dpo_loss(model: LanguageModel, batch: Batch, beta: float) -> tuple[Tensor, dict[str, Tensor]]:
     """The objective: the summed loss of a batch's pairs, and the sums of their rewards for the log."""
-    if not isinstance(batch, PreferenceBatch):  # An idle pass, whose loss is zero.
-        loss = model(batch)
+    if not isinstance(batch, PreferenceBatch):
+        loss = idle_loss(model, batch)
         return loss, dict.fromkeys(_FIGURES, loss.detach())
     rewards = beta * (_reply_log_probabilities(model, batch)[batch.sides] - batch.reference)  # [pairs, 2]
     chosen, rejected = rewards.unbind(1)

@@ -40,9 +40,10 @@ from lehr.params.methods import Grpo
 from lehr.params.plugin_use import RewardUse
 from lehr.pipeline.context import Context
 from lehr.registry.lookup import blaming, find
-from lehr.train.job import Evaluator
+from lehr.train.job import Evaluator, idle_loss
 
-_LR_SHARE = 0.25  # Of a supervised fine-tune's.
+# Of a supervised fine-tune's rate, which for lehr's own models is high. At a quarter of it, a tiny one collapsed.
+_LR_SHARE_OF_DOWNLOAD, _LR_SHARE_OF_OWN = 0.25, 0.04
 _LEAST_SPREAD = 1e-4  # As in TRL.
 _ROOM = 4  # A reply gets so many times `max_tokens` to show that it knows the answer.
 
@@ -54,7 +55,8 @@ def run(context: Context) -> dict[str, Any]:
     disable_dropout(tuning.model)
     writer, judge = Writer(tuning, settings), Judge(tuning, settings)
     feed = tuning.feed(GroupFeed, writer=writer, judge=judge)
-    return tuning.tune(feed, partial(policy_loss, sampler=writer.sampler), HeldOut(writer, judge), _LR_SHARE)
+    lr_share = _LR_SHARE_OF_DOWNLOAD if tuning.model.profile.transformers else _LR_SHARE_OF_OWN
+    return tuning.tune(feed, partial(policy_loss, sampler=writer.sampler), HeldOut(writer, judge), lr_share)
 
 
 class Judge:
@@ -155,8 +157,8 @@ class GroupFeed(RepliesFeed):
 
 def policy_loss(model: LanguageModel, batch: Batch, sampler: Sampler) -> tuple[Tensor, dict[str, Tensor]]:
     """The objective. Its value is minus the sum of the tokens' advantages, and its gradient the policy's."""
-    if not isinstance(batch, WeightedBatch):  # An idle pass, whose loss is zero.
-        return model(batch), {}
+    if not isinstance(batch, WeightedBatch):
+        return idle_loss(model, batch), {}
     targets = batch.targets.flatten()[batch.labelled]
 
     def loss(logits: Tensor, tokens: Tensor) -> Tensor:

@@ -58,6 +58,12 @@ class WeightedBatch(Batch):
     """That of each token, in the order of `labelled`."""
 
 
+def weighted_batch(rows: Sequence[Sequence[Any]]) -> WeightedBatch:
+    """Make the batch of some rows of `Weighted` sequences."""
+    weights = [np.full(each.loss.sum(), each.weight, np.float32) for row in rows for each in row]
+    return WeightedBatch(**vars(collate(rows)), weights=torch.from_numpy(np.concatenate(weights)))
+
+
 class Writer:
     """Has a model reply to prompts. Every rank makes the same calls, writes a share, and gets all the replies."""
 
@@ -136,10 +142,8 @@ class RepliesFeed(PairsFeed, OnPolicyFeed):
     def batches(self, items: Sequence[int], micro_batch: int) -> Iterator[Batch]:
         """Yield batches that are no larger than `micro_batch` rows of the longest possible sequence."""
         sequences = [sequence for item in items for sequence in self.taught[item]]
-        rows: Any
-        for rows in layouts(sequences, micro_batch, min(micro_batch * self.length, self.most), self.packed):
-            weights = [np.full(each.loss.sum(), each.weight, np.float32) for row in rows for each in row]
-            yield WeightedBatch(**vars(collate(rows)), weights=torch.from_numpy(np.concatenate(weights)))
+        max_tokens = min(micro_batch * self.length, self.most)
+        return map(weighted_batch, layouts(sequences, micro_batch, max_tokens, self.packed))
 
 
 def loss_of_logits(model: LanguageModel, batch: Batch, loss: Callable[[Tensor, Tensor], Tensor]) -> Tensor:

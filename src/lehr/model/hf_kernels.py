@@ -38,6 +38,7 @@ def use_fast_kernels(model: nn.Module) -> None:
     forwards |= {type(each): _norm for each in model.modules() if each not in in_blocks and _is_plain_rms_norm(each)}
     module: Any
     for module in model.modules():
+        module.takes_lehrs_attention = True
         is_adapted = type(module).__name__ == "Linear" and hasattr(module, "lora_A")
         forward = _adapted if is_adapted else forwards.get(type(module))
         if forward and not hasattr(module, "own_forward"):
@@ -95,6 +96,8 @@ def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, *rest: Any, **options: Any
 ) -> Any:
     """Stand in for transformers' `sdpa`: with lehr's cache while it decodes, and on a CPU with lehr's kernels."""
+    if not getattr(module, "takes_lehrs_attention", False):  # The caller's other models may have padded rows.
+        return sdpa_attention_forward(module, query, key, value, attention_mask, *rest, **options)
     # The compiler cannot trace a context variable, and never decodes.
     if not torch.compiler.is_compiling() and (reading := decoding.get()):
         if attention_mask is not None and query.shape[2] == 1:  # No causal mask or window has a use for one token.

@@ -15,7 +15,7 @@ from pydantic import Field, PositiveInt, model_validator
 from lehr.params.base import Count, Fraction, KeyProblem, Name, Positive, Seed, Span, length_of
 from lehr.params.data import Reading, Validation
 from lehr.params.optimizer import LearningRateCurve, Schedule
-from lehr.params.plugin_use import Rewards, RewardUse, Use
+from lehr.params.plugin_use import Rewards, Use
 from lehr.params.results import Eval, Matching
 from lehr.params.runtime import Runtime
 from lehr.params.synthetic import synthetic_name
@@ -310,7 +310,7 @@ class Grpo(Matching, OnPolicy):
 
     answer: str | None = Field(None, min_length=1)
     """A template for the right answer. The default is the field `answer`, or an example's reply. Of a list, any is."""
-    reward: Rewards = [RewardUse(name="answer")]
+    reward: Rewards = Field("answer", validate_default=True)  # type: ignore[assignment]
     """`answer`, which is 1 for a reply that matches and else 0, or a reward from `plugins`. Several are added up: give
     their weights as in `{answer: 1, brevity: 0.2}`, or a list of blocks with a `name`, a `weight` and settings."""
     samples: int = Field(8, ge=2, le=256)

@@ -101,6 +101,9 @@ def in_lockstep(model: Any, ranks: Ranks) -> Iterator[None]:
     quiet = Ranks(ranks.rank, ranks.size, ranks.device, ranks.hosts)
     idling = False
 
+    def idle_pass() -> None:
+        model(Batch.idle().to(ranks.device), per_token=True)
+
     def announce(*_: object) -> None:
         if not idling:
             quiet.any(True)
@@ -109,10 +112,10 @@ def in_lockstep(model: Any, ranks: Ranks) -> Iterator[None]:
         nonlocal idling
         idling = True
         while quiet.any(False)[0]:
-            model(Batch.idle().to(ranks.device), per_token=True)
+            idle_pass()
         idling = False
 
-    model.unshard()  # The embeddings and the head, for a scorer that does not go through `forward`.
+    idle_pass()  # It gathers the embeddings and the head. FSDP's first pass must be the whole model's, not a sampler's.
     hook = model.layers()[0].register_forward_pre_hook(announce, prepend=True)
     ranks.before_collectives.append(catch_up)
     try:
@@ -121,5 +124,7 @@ def in_lockstep(model: Any, ranks: Ranks) -> Iterator[None]:
     finally:
         ranks.before_collectives.remove(catch_up)
         hook.remove()
+    # The next backward pass ends by gathering whatever ran last before it, which must be the same on every rank.
+    idle_pass()
     for unit in (*model.layers(), model):
         unit.reshard()

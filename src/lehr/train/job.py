@@ -31,6 +31,14 @@ def cross_entropy(model: LanguageModel, batch: Batch) -> tuple[Tensor, dict[str,
     return model(batch), {}
 
 
+def idle_loss(model: LanguageModel, batch: Batch) -> Tensor:
+    """The zero loss of `Batch.idle()`, for an objective whose real passes read `model.hidden`.
+
+    Calling the model itself would run FSDP's hooks, and this rank would then gather other weights than the rest.
+    """
+    return model.forward(batch)
+
+
 def objective_of(use: PluginUse | None) -> Objective:
     """The objective that the `objective` setting names."""
     if use is None:

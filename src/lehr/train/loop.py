@@ -29,7 +29,7 @@ from lehr.train.sharded import gather_on_leader
 from lehr.train.step import Stepper
 from lehr.train.trackers import Trackers
 
-_STEPS_FOR_A_SIGNAL = 10
+_PATIENCE = 10  # The first steps, of which one must have something to learn from.
 
 
 class Interrupted(LehrError):
@@ -178,9 +178,9 @@ class Loop:
                 last_row["evals"] = {name: _finite(score) for name, score in evaluator.scores(model).items()}
             last_row["eval_size"] = evaluator.size
         self.log.add(rows)
-        is_due = self.step >= min(_STEPS_FOR_A_SIGNAL, self.timeline.last)
-        if isinstance(self.job.feed, OnPolicyFeed) and is_due and not self.log.had_signal:
-            raise LehrError(self.job.feed.why_no_signal())
+        feed = self.job.feed
+        if not self.log.had_signal and isinstance(feed, OnPolicyFeed) and self.step >= min(_PATIENCE, feed.steps):
+            raise LehrError(feed.why_no_signal())
         if "evals" in last_row:
             self._warn_of_upturn()
         self._show_progress(last_row)

@@ -22,7 +22,7 @@ _LONGEST_KEY = 4  # In words. A reply can be right without repeating a longer ph
 
 
 class Passage(NamedTuple):
-    """A paragraph or so, with the first line of its document."""
+    """A paragraph or so, with the title of its document, if that has one."""
 
     title: str
     text: str
@@ -36,7 +36,9 @@ class Passage(NamedTuple):
 
 def passages_of(document: str) -> Iterator[Passage]:
     """Yield a document's paragraphs. A short one, such as a heading, goes with the next, and a long one is cut."""
-    title = document.strip().partition("\n")[0].strip("# ")[:_TITLE_CHARACTERS]
+    title = document.strip().partition("\n")[0].strip("# ")
+    if len(title) > _TITLE_CHARACTERS or document.strip().endswith(title):
+        title = ""
     texts = [""]
     for paragraph in filter(str.strip, re.split(r"\n\s*\n", document)):
         for piece in cut([paragraph], _LONGEST * len(paragraph) // len(paragraph.encode())):

@@ -48,7 +48,7 @@ class Task(NamedTuple):
     def _asked(self, passage: Passage) -> str:
         names = "; ".join(passage.names()[:_MOST_NAMES])  # Or a small teacher passes over some.
         listed = self.listing.format(names) if names else ""
-        return f"Document: {passage.title}\nPassage: {passage.text}\n\n{self.request} {listed}".rstrip()
+        return f"Document: {passage.title or 'untitled'}\nPassage: {passage.text}\n\n{self.request} {listed}".rstrip()
 
 
 TRAINING_TASKS = (
@@ -122,5 +122,5 @@ def pairs_in(reply: str, is_whole: bool) -> list[tuple[str, str]]:
 
 def _plain(text: str) -> str:
     text = " ".join(text.replace("**", "").split())
-    quoted = re.fullmatch(r'"((?:[^"\\]|\\.)*)"[\s,{}\[\]`]*', text)
+    quoted = re.fullmatch(r'"((?:[^"\\]|\\.)*)"?[\s,{}\[\]`]*', text)
     return quoted[1] if quoted else text

@@ -61,7 +61,9 @@ class Server:
 
     def ask(self, messages: list[Message], **sampling: Any) -> Reply:
         """Return the reply to a conversation. Servers differ in the options that they know, so some may be left out."""
-        backoff = tenacity.wait_exponential_jitter(network.FIRST_WAIT_SECONDS, 60, jitter=network.FIRST_WAIT_SECONDS)
+        backoff = tenacity.wait_exponential(network.FIRST_WAIT_SECONDS) + tenacity.wait_random(
+            0, network.FIRST_WAIT_SECONDS
+        )
 
         def wait(state: Any) -> float:
             return max(backoff(state), min(state.outcome.exception().seconds, network.LONGEST_WAIT_SECONDS))

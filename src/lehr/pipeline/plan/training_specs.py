@@ -77,6 +77,8 @@ def add_phase(plan: Plan, name: str, phase: Phase) -> ModelInfo:
     usual_context = parent.context if parent.shape else min(parent.context, max(DOWNLOADED_CONTEXTS))
     info = replace(parent, context=phase.context or usual_context, parent_context=parent.max_context)
     info = media_specs.with_modalities(plan, key, phase, info)
+    if phase.replay and info.modalities:
+        raise problem(f"{key}.replay", "is for models of text alone. Put general text into the mixture.")
     if lora and info.modalities:
         raise problem(f"{key}.method", "`lora` is for models of text alone. To train a part, use `freeze`.")
     length = None
@@ -84,7 +86,7 @@ def add_phase(plan: Plan, name: str, phase: Phase) -> ModelInfo:
         length = Epochs(epochs=phase.epochs, schedule=phase.schedule)
         phase = phase.model_copy(update={"tokens": recipe_specs.estimated_length(plan, phase, parent.tokenizer)})
     moments = phase.moments if _is_adamw(phase.optimizer) else "fp32"  # `auto` changes no optimiser.
-    own = {"freeze": tuple(phase.freeze), "lora": lora, "moments": moments, "length": length}
+    own = {"freeze": tuple(phase.freeze), "lora": lora, "moments": moments, "replay": phase.replay, "length": length}
     config = _training_config(plan, key, phase, info, recipe=recipe, quantize=phase.quantize, **own)
     gate = data_specs.add_mixture(plan, name, parent.tokenizer, list(config.mixture))
     # `base` has the weights to start from. A cooldown of this phase keeps it, and has a checkpoint as its `model`.

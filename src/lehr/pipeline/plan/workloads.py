@@ -44,7 +44,7 @@ def of_training(plan: Plan, info: ModelInfo, settings: TrainingConfig | FineTune
     )
     # An example's sequences go through the model together.
     length = method.sequences * (settings.max_length or min(info.max_context, USUAL_LENGTH))
-    sequences = settings.pace(math.inf).batch * max(1, settings.samples_a_prompt)
+    sequences = settings.pace(examples=1e9).batch * max(1, settings.samples_a_prompt)
     return of(info, "train", length=length, sequences=sequences, examples=True, **details)
 
 

@@ -59,6 +59,9 @@ class Feed(Protocol):
 class OnPolicyFeed(ABC):
     """A second base class for a feed that makes its batches from the model as it then is, such as from its replies."""
 
+    steps: int
+    """Those of the whole schedule."""
+
     @abstractmethod
     def sample(self, model: LanguageModel, step: int) -> dict[str, float]:
         """Make what `weight` and `batches` give for a step's items. Every rank calls this, after the last update.
