@@ -34,6 +34,7 @@ bench: .venv/.installed-dev
 	"$(BIN)/python" benchmarks/generation.py
 	"$(BIN)/python" benchmarks/sft.py loop
 	"$(BIN)/python" benchmarks/dpo.py --loop
+	"$(BIN)/python" benchmarks/on_policy.py
 
 # Gathers into wheels/ the few small packages that an offline GPU host lacks.
 wheels:

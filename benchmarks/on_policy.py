@@ -115,7 +115,7 @@ def main():
                 row(method, f"TRL, {setting}" if setting else "lehr", f"{runs[-1][0]:.2f}", f"{peak / 1e9:.2f}")
         (ours, our_peak), (theirs, their_peak) = runs[0], min(runs[1:])
         print(
-            f"{method}: {theirs / ours:.2f}× TRL's best speed (target: 1.5×), in {our_peak / their_peak:.2f}× its memory."
+            f"{method}: {theirs / ours:.2f}× TRL's speed (target: 1.5×), in {our_peak / their_peak:.2f}× its memory."
         )
         met = met and theirs / ours >= 1.5 and our_peak <= their_peak
     return met
