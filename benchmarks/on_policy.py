@@ -114,9 +114,7 @@ def main():
                 runs.append((median(seconds[1:]), peak))
                 row(method, f"TRL, {setting}" if setting else "lehr", f"{runs[-1][0]:.2f}", f"{peak / 1e9:.2f}")
         (ours, our_peak), (theirs, their_peak) = runs[0], min(runs[1:])
-        print(
-            f"{method}: {theirs / ours:.2f}× TRL's speed (target: 1.5×), in {our_peak / their_peak:.2f}× its memory."
-        )
+        print(f"{method}: {theirs / ours:.2f}× TRL's speed (target: 1.5×), in {our_peak / their_peak:.2f}× its memory.")
         met = met and theirs / ours >= 1.5 and our_peak <= their_peak
     return met
 

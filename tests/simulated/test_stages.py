@@ -46,6 +46,7 @@ def media_study(sandbox, **shape):
 def on_policy_study(sandbox):
     (sandbox.root / "rewards.py").write_text(REWARDS)
     entry = {"from": "base", "max_tokens": 4, **TUNE}
+    entry["prompts"] = entry.pop("pairs")
     with_base(sandbox, "llama").set(sft=None, plugins=["rewards.py"])
     tiny_pretrained("llama", hidden_size=48).save_pretrained(save_tokenizer(sandbox.root / "large").folder)
     sandbox.set(pretrained={"large": {"from": "large"}}, distill={"pupil": entry | {"teacher": "large"}})

@@ -104,7 +104,13 @@ def test_the_file_of_every_setting_has_them_all_and_plans(stored):
 
     for file in (FIRST / "every-setting.yaml", *FIRST.parent.glob("later-settings/*.yaml")):
         note(load_params(file))
-    assert {block.__name__: unused for block in blocks() if (unused := set(block.model_fields) - used[block])} == {}
+    for block, names in list(used.items()):  # A setting that blocks share need be used in only one of them.
+        for base in block.__mro__:
+            used[base] |= names & getattr(base, "model_fields", {}).keys()
+    unused = {
+        block.__name__: set(block.model_fields).difference(*map(used.__getitem__, block.__mro__)) for block in blocks()
+    }
+    assert {block: names for block, names in unused.items() if names} == {}
     shutil.copyfile(FIRST / "every-setting.yaml", stored.root / "params.yaml")
     assert {"exports/tuned", "models/exotic", "codecs/video"} < set(stored.statuses())
 

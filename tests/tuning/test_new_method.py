@@ -144,7 +144,11 @@ def test_only_its_module_its_row_and_its_data_shapes_name_a_method(method):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_stop_after_of_one_is_a_step_and_of_one_point_zero_the_whole_run(sandbox, method):
-    entry = {"from": "base", "pairs": "data/pairs.jsonl", "batch_examples": 1}
+    entry = {
+        "from": "base",
+        METHODS[method].settings.model_fields["pairs"].alias or "pairs": "data/pairs.jsonl",
+        "batch_examples": 1,
+    }
     entry |= dict.fromkeys(METHODS[method].other_models, "base")
     if "chosen_template" in METHODS[method].settings.model_fields:
         entry |= {"chosen": "{completion}", "rejected": " no"}

@@ -32,6 +32,7 @@ from lehr.train.loaders.pairs_feed import PairsFeed
 def test_few_examples_and_facts_get_more_passes_at_a_higher_rate(examples, pairs, expected):
     assert Sft(origin="base", pairs=pairs).pace(examples) == pytest.approx(expected, rel=0.01)
     assert Sft(origin="base", pairs=pairs, epochs=2, batch_examples=3, replay=0.5).pace(examples)[::3] == (2, examples)
+    assert Sft(origin="base", pairs="a").pace(examples, reply_tokens=1200).epochs == 1
     assert Dpo(origin="base", pairs=pairs).pace(examples) == (1, 16, 1, 0)
 
 

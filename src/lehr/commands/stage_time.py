@@ -150,7 +150,7 @@ class _Examples:
         if isinstance(settings, OnPolicy):  # No file tells how long the replies will be.
             reply = min(settings.max_tokens, plan.models[spec.name].max_context) / 2
             length, labelled = length + reply, reply / (length + reply)
-        pace = settings.pace(number - held_out)
+        pace = settings.pace(number - held_out, length * labelled)
         folder = tokenizer_folder(plan.lock.project, settings.origin, plan.models[spec.name].tokenizer)
         chats = own_template(Tokenizer(folder)) if folder else plan.models[spec.name].shape is None
         if spec.settings.get("replay") == "auto" and not chats:

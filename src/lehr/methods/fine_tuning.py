@@ -58,7 +58,7 @@ class FineTuning(Trainer):
         max_length = min(settings.max_length or self.model.context, *(model.context for model in models))
         self.encoder: Encoder[Any] = self.method.encoder_class()(settings, self.tokenizer, max_length)
         self.training, self.held_out = self._read()
-        self.pace = settings.pace(len(self.training))
+        self.pace = settings.pace(len(self.training), fmean(item.sides[0].loss.sum() for item in self.training))
         # Its FLOPs, and so its utilisation, go by the examples' length, which is mostly far below the context.
         self.model.training_length = round(fmean(len(side.ids) for item in self.training for side in item.sides))
         sequences = (side.ids for item in self.training + self.held_out for side in item.sides)

@@ -26,6 +26,7 @@ OTHER_TOKENIZER = (
     "examples instead, as the `teacher` of an entry of `synthetic`, and train on those by `sft`."
 )
 _PLENTY = 10_000  # From so many examples on, one epoch at the usual rate is enough.
+_SHORT_REPLY = 12  # Tokens.
 _MOST_FACTS = 300  # A fact must be met some dozen times, however many others there are.
 _MOST_REPLAYED = 4096  # Examples in a whole run. With more, each of the few hundred replies would be learnt by heart.
 
@@ -136,15 +137,15 @@ class FineTune(Tuning, Reading):
             raise KeyProblem("stop_after", "must be above 0.")
         return self
 
-    def pace(self, examples: float) -> Pace:
-        """Return how it trains on so many examples, with each `auto` resolved."""
-        usual = self._usual_pace(max(1, examples))
+    def pace(self, examples: float, reply_tokens: float = 0) -> Pace:
+        """Return how it trains on so many examples, whose replies have that mean length, with each `auto` resolved."""
+        usual = self._usual_pace(max(1, examples), reply_tokens)
         epochs = usual.epochs if self.epochs == "auto" else self.epochs
         return usual._replace(
             epochs=epochs, batch=usual.batch if self.batch_examples == "auto" else self.batch_examples
         )
 
-    def _usual_pace(self, examples: float) -> Pace:
+    def _usual_pace(self, examples: float, reply_tokens: float) -> Pace:
         return Pace()
 
     def last_step(self, planned_steps: int) -> int:
@@ -213,19 +214,22 @@ class Sft(FineTune):
     """The share of the training examples that are the parent's own replies to ordinary prompts, which keep it able to
     chat. `auto` is 0.2 if the parent chats, and less in a run of over 16,000 examples."""
 
-    def pace(self, examples: float) -> Pace:
+    def pace(self, examples: float, reply_tokens: float = 0) -> Pace:
         """Return how it trains on so many examples, with its replay."""
-        pace = super().pace(examples)
+        pace = super().pace(examples, reply_tokens)
         share = REPLAY_SHARE if self.replay == "auto" else self.replay
         replayed = examples * share / (1 - share)
         if self.replay == "auto":
             replayed = min(replayed, _MOST_REPLAYED / max(1, pace.epochs))
         return pace._replace(replayed=math.ceil(round(replayed, 6)))
 
-    def _usual_pace(self, examples: float) -> Pace:
+    def _usual_pace(self, examples: float, reply_tokens: float) -> Pace:
         """Few examples give few steps, and so need more passes, smaller batches and a higher rate to be learnt."""
         batch = 8 if examples < _PLENTY / 4 else 16 if examples < 4 * _PLENTY else 32
-        count = min(examples, _MOST_FACTS) if synthetic_name(self.pairs) else examples
+        # A long reply counts as several examples. It shows a manner more than a fact, and would be learnt by heart.
+        count = examples * max(1, reply_tokens / _SHORT_REPLY)
+        if synthetic_name(self.pairs):
+            count = min(examples, _MOST_FACTS)
         epochs = min(10, max(1, round(0.8 * math.sqrt(_PLENTY / count))))
         return Pace(epochs, batch, lr_factor=min(5, max(1, (_PLENTY / count) ** (1 / 3))))
 
@@ -336,7 +340,7 @@ class Grpo(Matching, OnPolicy):
         matching = {key: getattr(self, key) for key in Matching.model_fields}
         return Eval(task="generate", path=self.pairs, prompt="{prompt}", chat=chats, **matching)
 
-    def _usual_pace(self, examples: float) -> Pace:
+    def _usual_pace(self, examples: float, reply_tokens: float) -> Pace:
         return Pace(batch=8)
 
 

@@ -1,6 +1,6 @@
 """Settings of the examples that a teacher writes from documents, and the paths that name those examples."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -32,6 +32,8 @@ class Synthetic(Settings):
     """A chat model of the project, or the URL of a server with OpenAI's API. The source's text is sent there."""
     model: str | None = None
     """The model to ask a server for."""
+    quantize: Literal["nf4"] | None = None
+    """Hold a teacher of the project in 4 bits."""
     key_variable: str | None = Field(None, pattern=r"^[A-Z_][A-Z0-9_]*$")
     """The environment variable that holds the server's key. The default is `OPENAI_API_KEY`, which is sent only over
     https or within this machine."""

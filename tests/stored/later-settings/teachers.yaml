@@ -10,6 +10,7 @@ synthetic:
     source: notes
     teacher: "http://127.0.0.1:11434/v1"
     model: small
+    quantize: nf4
     key_variable: TEACHER_KEY
     pairs: data/edited.jsonl
     test: data/edited-test.jsonl

@@ -137,13 +137,17 @@ def _add_evaluation(plan: Plan, model: str, runtime: Runtime, pins_by_eval: dict
 
 
 def _is_used_in_four_bits_alone(plan: Plan, model: str) -> bool:
-    """Whether every stage that trains with a model of floats rounds it to 4 bits. It may then not fit in any other."""
+    """Whether every stage that trains or teaches with a model of floats rounds it to 4 bits, as it may not fit else."""
     info, stage = plan.models[model], f"models/{model}"
-    trainings = [plan.specs[f"models/{name}"] for name in plan.models]
-    users = [spec for spec in trainings if any(need.stage == stage for need in spec.needs.values())]
+    rounded = [
+        spec.settings.get("quantize") or spec.settings.get(f"quantize_{role}")
+        for spec in plan.specs.values()
+        for role, need in spec.needs.items()
+        if need.stage == stage and spec.kind in ("pretrain", "synthetic", *METHODS)
+    ]
     is_of_floats = info.shape is None and not info.four_bit
     is_download = plan.specs[stage].kind == "pretrained"  # What was trained here in floats does fit in them.
-    return is_download and is_of_floats and bool(users) and all(spec.settings.get("quantize") for spec in users)
+    return is_download and is_of_floats and bool(rounded) and all(rounded)
 
 
 def _lineage(plan: Plan, model: str) -> tuple[dict[str, Any], dict[str, Need]]:

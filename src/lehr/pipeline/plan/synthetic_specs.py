@@ -1,5 +1,7 @@
 """The stages in which a teacher writes examples, and the needs of those that read them."""
 
+from dataclasses import replace
+
 from lehr.data.io.files import is_remote, list_files
 from lehr.errors import MissingFiles
 from lehr.params.runtime import Runtime
@@ -64,7 +66,9 @@ def add_synthetic(plan: Plan, name: str) -> None:
         needs["model"] = Need(f"models/{teacher}")
         runtime = plan.params.entry(teacher).runtime.for_model(info.parameters)
         runtime = runtime.model_copy(update={"devices": 1, "nodes": 1, "hosts": []})
-        workload = workloads.of(info, "score", length=_TEACHER_TOKENS)
+        workload = workloads.of(
+            replace(info, four_bit=info.four_bit or bool(entry.quantize)), "score", length=_TEACHER_TOKENS
+        )
     files = {where: plan.lock.pin(where, path) for where, path in paths.items()}
     plan.add(Spec.new(f"synthetic/{name}", "synthetic", entry.full(), needs, files, runtime=runtime, workload=workload))
 

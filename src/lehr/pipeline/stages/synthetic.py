@@ -10,19 +10,22 @@ from typing import Any
 
 from lehr.console import Progress, say
 from lehr.data.corpus.parts import documents
+from lehr.data.model_files import width_of
 from lehr.data.sft.chat import Chat, own_template
 from lehr.data.synthetic.examples import DROPPED, Examples, Request
 from lehr.data.synthetic.passages import Corpus, passages_of
 from lehr.data.synthetic.prompts import MAX_TOKENS
 from lehr.data.synthetic.server import Reply, Server
 from lehr.data.tokens.tokenizer import Tokenizer
-from lehr.disk import digest
+from lehr.disk import digest, read_json
 from lehr.errors import LehrError, about
 from lehr.inference.generate import Completion, Sampler, complete
-from lehr.inference.speaker import load
+from lehr.model.devices import DTYPES
+from lehr.model.load_model import load_model
 from lehr.params.synthetic import Synthetic
 from lehr.pipeline.context import Context
 from lehr.pipeline.stages.shared.inputs import files
+from lehr.train.precision import choose_precision, overflows_fp16
 
 _TOP_P = 0.95
 _AT_ONCE = 32  # The requests in a batch of a project's model. A kill loses at most so many.
@@ -60,7 +63,7 @@ def run(context: Context) -> dict[str, Any]:
 
 def _cached_replies(context: Context, settings: Synthetic, writer: Writer, requests: Sequence[Request]) -> list[Reply]:
     """Return the reply to each request. Each is saved as it comes, so none is paid for twice."""
-    teacher = [settings.teacher, settings.model] if settings.is_served else context.digest("model")
+    teacher = [settings.teacher, settings.model] if settings.is_served else [context.digest("model"), settings.quantize]
     file = context.project.work / "cache" / f"replies-{digest([teacher, settings.temperature])}.jsonl"
     file.parent.mkdir(parents=True, exist_ok=True)
     names = {request: digest([request.messages, request.seed]) for request in requests}
@@ -109,7 +112,12 @@ def _of_project(context: Context, settings: Synthetic) -> Writer:
     chat, sampler = Chat(tokenizer, template), Sampler(settings.temperature, _TOP_P)
 
     def write(requests: Sequence[Request]) -> Iterator[tuple[Request, Reply]]:
-        model = load(folder, str(context.ranks.device)).model
+        device = context.ranks.device
+        precision = choose_precision(
+            context.runtime.precision, device, width_of(config := read_json(folder / "config.json"))
+        )
+        precision = "fp32" if precision == "fp16" and overflows_fp16(config) else precision
+        model = load_model(folder, DTYPES[precision], settings.quantize).to(device).eval()
         for start in range(0, len(requests), _AT_ONCE):
             batch = requests[start : start + _AT_ONCE]
             written = [Completion(chat.prompt(each.messages, direct=True), MAX_TOKENS, each.seed) for each in batch]
