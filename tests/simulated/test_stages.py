@@ -45,17 +45,18 @@ def media_study(sandbox, **shape):
 
 def on_policy_study(sandbox):
     (sandbox.root / "rewards.py").write_text(REWARDS)
-    entry = {"from": "base", "max_tokens": 4, **TUNE}
+    entry = {"from": "base", "max_tokens": 4, **TUNE, "epochs": 4, "lr": 0.01}
     entry["prompts"] = entry.pop("pairs")
     with_base(sandbox, "llama").set(sft=None, plugins=["rewards.py"])
     tiny_pretrained("llama", hidden_size=48).save_pretrained(save_tokenizer(sandbox.root / "large").folder)
-    sandbox.set(pretrained={"large": {"from": "large"}}, distill={"pupil": entry | {"teacher": "large"}})
+    sandbox.set(pretrained={"large": {"from": "large"}}, distill={"tuned": entry | {"teacher": "large"}})
     sandbox.set(grpo={"solver": entry | {"reward": "letters", "samples": 3}})
 
 
 STUDIES = {
     "text": text_study,
     "media": media_study,
+    "own replies": on_policy_study,
     "ternary media": lambda sandbox: media_study(sandbox, weights="ternary", experts=3, expert_passes=2, codebook=16),
     "llama lora": lambda sandbox: with_base(sandbox, "llama", method="lora", **TUNE),
     "llama in full": lambda sandbox: with_base(sandbox, "llama", method="full", moments="fp32", packing=False, **TUNE),
@@ -130,6 +131,19 @@ def test_a_study_follows_the_cpu(tmp_path, on_cpu, study, card):
     if card == "Mac":
         # The simulation's own stand-in for attention does not count.
         assert {name for name in operations - operators_of_mps() if "for_cpu" not in name} == set()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", ["T4", "H100"])
+def test_a_model_learns_from_its_own_replies(tmp_path, card):
+    """A GPU draws other samples than the CPU, so their losses cannot be compared."""
+    sandbox = project(tmp_path / "project", "own replies", "auto")
+    on_device(CARDS[card], build, sandbox)
+    models = sandbox.read("summary.json")["models"]
+    assert {models[name]["facts"]["runtime"]["device"] for name in ("tuned", "solver")} == {CARDS[card].name}
+    assert models["tuned"]["against_parent"]["held_out"]["value"] < 0
+    rewards = [row["reward"] for row in sandbox.rows("solver")]
+    assert sum(rewards[-4:]) > sum(rewards[:4])
 
 
 def operators_of_mps():

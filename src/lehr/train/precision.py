@@ -1,11 +1,14 @@
 """Mixed precision for the forward pass. Weights and optimiser state stay in fp32."""
 
 from contextlib import AbstractContextManager
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from lehr.console import warn
+from lehr.data.model_files import overflows_fp16, width_of
+from lehr.disk import read_json
 from lehr.model.devices import DTYPES, has_bf16
 
 _NARROWEST_IN_BF16 = 96  # On a CPU, a narrower model spends its time between the products, which bf16 adds to.
@@ -33,6 +36,13 @@ def allow_tf32(device: torch.device, precision: str) -> None:
     """
     if device.type == "cuda":
         torch.backends.cuda.matmul.allow_tf32 = precision != "fp32"
+
+
+def precision_of_stored(asked: str, device: torch.device, folder: Path) -> str:
+    """Resolve `runtime.precision` for the model in a folder. `auto` gives fp32 where that would overflow fp16."""
+    config = read_json(folder / "config.json")
+    chosen = choose_precision(asked, device, width_of(config))
+    return "fp32" if asked == "auto" and chosen == "fp16" and overflows_fp16(config) else chosen
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[None]:

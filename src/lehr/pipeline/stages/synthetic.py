@@ -10,14 +10,13 @@ from typing import Any
 
 from lehr.console import Progress, say
 from lehr.data.corpus.parts import documents
-from lehr.data.model_files import width_of
 from lehr.data.sft.chat import Chat, own_template
 from lehr.data.synthetic.examples import DROPPED, Examples, Request
 from lehr.data.synthetic.passages import Corpus, passages_of
 from lehr.data.synthetic.prompts import MAX_TOKENS
 from lehr.data.synthetic.server import Reply, Server
 from lehr.data.tokens.tokenizer import Tokenizer
-from lehr.disk import digest, read_json
+from lehr.disk import digest
 from lehr.errors import LehrError, about
 from lehr.inference.generate import Completion, Sampler, complete
 from lehr.model.devices import DTYPES
@@ -25,7 +24,7 @@ from lehr.model.load_model import load_model
 from lehr.params.synthetic import Synthetic
 from lehr.pipeline.context import Context
 from lehr.pipeline.stages.shared.inputs import files
-from lehr.train.precision import choose_precision, overflows_fp16
+from lehr.train.precision import precision_of_stored
 
 _TOP_P = 0.95
 _AT_ONCE = 32  # The requests in a batch of a project's model. A kill loses at most so many.
@@ -113,10 +112,7 @@ def _of_project(context: Context, settings: Synthetic) -> Writer:
 
     def write(requests: Sequence[Request]) -> Iterator[tuple[Request, Reply]]:
         device = context.ranks.device
-        precision = choose_precision(
-            context.runtime.precision, device, width_of(config := read_json(folder / "config.json"))
-        )
-        precision = "fp32" if precision == "fp16" and overflows_fp16(config) else precision
+        precision = precision_of_stored(context.runtime.precision, device, folder)
         model = load_model(folder, DTYPES[precision], settings.quantize).to(device).eval()
         for start in range(0, len(requests), _AT_ONCE):
             batch = requests[start : start + _AT_ONCE]

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from lehr.data.model_files import overflows_fp16, width_of
 from lehr.data.tokens.tokenizer import Tokenizer, copy_tokenizer
 from lehr.disk import read_json, write_text
 from lehr.errors import about
@@ -37,7 +36,7 @@ from lehr.train.loaders.feed import Feed, OnPolicyFeed
 from lehr.train.log import read_rows
 from lehr.train.loop import train
 from lehr.train.optim.fine_tuning import adapter_optimizer, eight_bit_optimizer
-from lehr.train.precision import choose_precision
+from lehr.train.precision import choose_precision, precision_of_stored
 
 SAVE_REQUEST = "save-request"
 """The file beside a running stage's `partial` by which `lehr generate` asks it for a checkpoint."""
@@ -76,9 +75,10 @@ class Trainer:
         """Resolve `runtime.precision`."""
         asked, ranks = self.context.runtime.precision, self.context.ranks
         config = {} if shape else read_json(self.origin / "config.json")
-        chosen = choose_precision(asked, ranks.device, shape.width if shape else width_of(config))
-        if asked == "auto" and chosen == "fp16" and overflows_fp16(config):
-            return "fp32"
+        device = ranks.device
+        chosen = (
+            choose_precision(asked, device, shape.width) if shape else precision_of_stored(asked, device, self.origin)
+        )
         if asked != "auto" or ranks.device.type != "cpu":
             return chosen
         # fp32 is all that the author of a plug-in may have tried.
