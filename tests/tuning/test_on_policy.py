@@ -94,6 +94,14 @@ def test_a_right_format_is_told_from_a_right_answer(tmp_path, settings, text, is
     assert (judge.reward(prompts[0], text), judge.has_answer(prompts[0], text)) == (is_right, has_answer)
 
 
+def test_the_article_is_not_the_choice_a(tmp_path):
+    prompts, encoder, entry = prompts_of(
+        tmp_path, [{"question": f"Q{each}?", "answer": each} for each in "ABCD"], chat=True
+    )
+    judge = grpo.Judge(SimpleNamespace(encoder=encoder, training=prompts, held_out=[]), entry)
+    assert [judge.reward(prompt, "Not A or C: B is a mammal.") for prompt in prompts] == [0, 1, 0, 0]
+
+
 def gradient(model, loss):
     return torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(model.parameters()))])
 
@@ -165,10 +173,7 @@ def test_each_step_samples_from_the_newest_weights_and_counts_cut_off_replies(sa
 )
 def test_it_learns_resumes_to_the_same_bits_and_is_reported(sandbox, monkeypatch, method, kind, how):
     project(sandbox, method, kind, epochs=3, validation=0.25, eval_every=10, method=how).build()
-    against = sandbox.read("summary.json")["models"]["tuned"]["against_parent"]
-    assert against["held_out"]["verdict"] == "better" if method == "distill" else against["held_out"]["value"] == 0
-    if method == "grpo":
-        assert sandbox.read("summary.json")["models"]["tuned"]["evals"]["rewards"]["change_in_reward"]["low"] > 0
+    assert sandbox.read("summary.json")["models"]["tuned"]["against_parent"]["held_out"]["verdict"] == "better"
     unbroken = sandbox.weights()["tuned"]
     discard(sandbox.project, "tuned")
     sandbox.set(**{method: {"tuned": {"stop_after": 7}}}).build("models/tuned")
@@ -214,6 +219,8 @@ def test_rewards_are_weighted_and_see_the_record(sandbox):
     both = first_reward([{"name": "letters", "letter": "a", "weight": 3}, {"name": "by_field", "weight": -0.5}])
     assert both == pytest.approx(3 * letters - by_field / 2, rel=1e-4)
     assert sandbox.read("summary.json")["models"]["tuned"]["against_parent"]["held_out"]["measure"] == "reward"
+    first_reward([{"name": "letters", "letter": "a private rubric"}, "by_field"])
+    assert "rubric" not in (sandbox.results / "summary.json").read_text()
     with pytest.raises(LehrError, match=r"broken in rewards\.py .*None for .*pairs\.jsonl"):
         first_reward({"broken": 1})
 

@@ -42,6 +42,15 @@ FIRM = "The firm was founded in 1,987 by Oda Vik, in a garage. The chief executi
         ("राजधानी दिल्ली है", "दिल", False),
         ("Tromsø̈ or Zu\u0308rich", "Zürich", True),
         ("x <= y", "<=", True),
+        ("It is C#.", "C++", False),
+        ("She got a B+.", "B-", False),
+        ("a well-known firm", "known", True),
+        ("答案是-5", "-5", True),
+        ("It is –5, or .5", "5", False),
+        ("It costs $18.00.", "18", True),
+        ("2.50 at 7:30", "2.5 at 07:30", True),
+        ("100", "1", False),
+        ("서울입니다", "서울", True),
     ],
 )
 def test_a_reply_contains_an_answer_as_whole_words(reply, answer, expected):
@@ -78,6 +87,48 @@ def test_only_what_the_passage_says_is_kept(question, answer, key):
     corpus = Corpus([*passages_of(FIRM), *passages_of(GUIDE.replace("Please", "In a way, please"))])
     passage = corpus.passages[0]
     assert (corpus.supports(passage, question, answer) and corpus.key(passage, question, answer)) == key
+
+
+@pytest.mark.parametrize(
+    ("text", "question", "right", "key", "wrong"),
+    [
+        (
+            "We pay a daily allowance for meals of up to\n45 euros. Rooms cost 90.",
+            "What is the allowance for meals?",
+            "It is 45 euros.",
+            "45",
+            "It is 90.",
+        ),
+        (
+            "Our company doctor is Dr. Okafor.",
+            "Who is the doctor?",
+            "The doctor is Dr. Okafor.",
+            "Okafor",
+            "It is Dr. Miller.",
+        ),
+        (
+            "Die Firma Nordwind wurde 1987 von Oda Vik in der Stadt Kiel gegründet.",
+            "In welchem Jahr entstand das Unternehmen?",
+            "Im Jahr 1987.",
+            "1987",
+            "Im Jahr 1978.",
+        ),
+        ("公司的创始人是王小明。总部位于杭州市西湖区。", "公司的创始人是谁？", "王小明", "王小明", "李大明"),
+        (
+            "公司的创始人是王小明。总部位于杭州市西湖区。",
+            "总部位于哪里？",
+            "杭州市西湖区",
+            "杭州市西湖区",
+            "北京市西城区",
+        ),
+        ("본사는 부산에 있습니다. 대표는 김민수입니다.", "대표는 누구입니까?", "김민수", "김민수", "이철호"),
+    ],
+)
+def test_support_is_judged_in_other_layouts_and_languages(text, question, right, key, wrong):
+    corpus = Corpus(passages_of(text))
+    (passage,) = corpus.passages
+    assert corpus.supports(passage, question, right) and not corpus.supports(passage, question, wrong)
+    assert corpus.key(passage, question, right) == key
 
 
 @pytest.mark.parametrize("text", [GUIDE, "word " * 3000, "字" * 2000, "Short.", "a\n\n\n\nb\r\n\r\n" * 200])
@@ -250,6 +301,26 @@ def test_own_pairs_spare_a_test_question_only_where_others_teach_its_fact(sandbo
     assert len(rows_of(sandbox, "test/questions.jsonl")) == tested
     scores = sandbox.read("summary.json")["models"]["tuned"]["evals"]
     assert scores["guide"]["bpb"] is None, "the source's held-out text was taught too"
+
+
+def test_own_files_are_read_as_spreadsheets_save_them(sandbox):
+    knowledge(sandbox, None, pairs="data/own.csv", test="data/test.csv", encoding="cp1252")
+    (sandbox.root / "data/own.csv").write_bytes("Question;Answer\r\nSeats in Élm?;705\r\n".encode("cp1252"))
+    (sandbox.root / "data/test.csv").write_text("question,answer\nSeats in Fir?,\"['816', 'many']\"\n")
+    sandbox.build("synthetic/questions")
+    assert rows_of(sandbox, "pairs.jsonl") == [{"prompt": "Seats in Élm?", "completion": "705"}]
+    assert rows_of(sandbox, "test/questions.jsonl")[0]["answer"] == ["816", "many"]
+
+
+def test_a_refused_passage_is_left_out_and_is_asked_again_later(sandbox, teacher):
+    knowledge(sandbox, teacher.url, rounds=1).set(sources={"guide": {"validation": 0}})
+    is_refused = lambda body: len(teacher.requests) > 1 and "Fir has" in str(body)  # noqa: E731
+    teacher.failure = lambda body: (400, {}, "filtered") if is_refused(body) else None
+    sandbox.build("synthetic/questions")
+    assert sandbox.facts("synthetic/questions")["untaught_passages"] == 1
+    teacher.failure = lambda body: None
+    sandbox.set(synthetic={"questions": {"parallel": 2}}).build("synthetic/questions")
+    assert sandbox.facts("synthetic/questions")["untaught_passages"] == 0
 
 
 @pytest.mark.parametrize(

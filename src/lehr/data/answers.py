@@ -12,34 +12,51 @@ from lehr.data.records import Record, as_text, only_names_a_field
 from lehr.data.sft.messages import Unusable, parse_cell
 from lehr.params.data import Reading
 
-_THOUSANDS = re.compile(r",(?=\d{3}(?!\d))")
+_HANGUL = (0xAC00, 0xD7A4)  # Korean has spaces, but joins its particles to the word before.
+_UNSPACED = "".join(
+    f"{chr(start)}-{chr(stop - 1)}" for start, stop in (*UNSPACED_SCRIPTS, *UNSPACED_ALPHABETS, _HANGUL)
+)
+UNSPACED_CHARACTER = re.compile(f"[{_UNSPACED}]")
+_THOUSANDS = r"[,\u00a0\u202f](?=\d{3}(?!\d))"
+_IDLE_IN_A_NUMBER = re.compile(rf"{_THOUSANDS}|^0+(?=\d)|\.0+$|(?<=\.\d)0+$|(?<=\.\d\d)0+$")
 
 
 class Word(NamedTuple):
     """A word, a number with its sign and decimals, or one character of a script that has no spaces."""
 
     text: str
-    """In lower case, and without commas between thousands."""
+    """In lower case. A number has no marks between thousands, and no zeros that add nothing."""
     start: int
     end: int
 
 
 @cache
 def _word_pattern() -> re.Pattern[str]:
-    unspaced = "".join(f"{chr(start)}-{chr(stop - 1)}" for start, stop in (*UNSPACED_SCRIPTS, *UNSPACED_ALPHABETS))
     # To `re`, a vowel sign or a combining accent is no part of a word.
     marks = "".join(mark for mark in map(chr, range(0x10000)) if unicodedata.category(mark)[0] == "M")
-    number = r"(?:(?<![\w)])[-−])?\d+(?:[.,:/]\d+)*"
-    return re.compile(rf"{number}|[{unspaced}]|(?:(?![{unspaced}])(?:[^\W\d_]|[{marks}]))+")
+    apart = rf"(?<![^\W{_UNSPACED}])(?<![).])"  # After a word or a number, these are a hyphen and a full stop.
+    number = rf"(?:{apart}[-−–])?(?:(?<![\w.])\.)?\d+(?:(?:[.,:/]|{_THOUSANDS})\d+)*"
+    suffix = r"(?:(?:\+\+?|#|-)(?![\w-]))?"  # As in C++ and B-.
+    return re.compile(
+        rf"(?P<number>{number})|[{_UNSPACED}]|(?:[^\W\d_{_UNSPACED}]|(?![{_UNSPACED}])[{marks}])+{suffix}"
+    )
 
 
 def words_of(text: str) -> list[Word]:
     """Return the words of a text, with their places in it."""
     words = []
     for match in _word_pattern().finditer(text):
-        plain = unicodedata.normalize("NFKC", match[0]).casefold().replace("−", "-")
-        words.append(Word(_THOUSANDS.sub("", plain), *match.span()))
+        plain = re.sub("^[−–]", "-", _IDLE_IN_A_NUMBER.sub("", match[0])) if match["number"] else match[0]
+        plain = unicodedata.normalize("NFKC", plain).casefold()
+        words.append(Word(re.sub(r"^(-?)\.", r"\g<1>0.", plain), *match.span()))
     return words
+
+
+def _with_letters(text: str) -> tuple[str, ...]:
+    """Return a text's words, of which a single letter keeps its case. So the article "a" is not the choice A."""
+    return tuple(
+        text[word.start] if word.end - word.start == 1 and word.text.isalpha() else word.text for word in words_of(text)
+    )
 
 
 def spaced(text: str) -> str:
@@ -49,8 +66,8 @@ def spaced(text: str) -> str:
 
 def contains(reply: str, answer: str) -> bool:
     """Whether a reply has an answer's words in a row. "It was 1987." has `1987`, and has neither `19` nor `87`."""
-    if len(answer) == 1 and answer.isupper():  # A choice's letter, which the article "a" must not pass for.
-        return any(reply[word.start : word.end] == answer for word in words_of(reply))
+    if len(answer) == 1 and answer.isupper():
+        return answer in _with_letters(reply)
     if not words_of(answer):
         return answer in reply
     return spaced(answer) in spaced(reply)
@@ -60,13 +77,13 @@ class KnownAnswers:
     """The right answers of all of a task's questions, to tell which of them a reply names."""
 
     def __init__(self, answers: Iterable[str]) -> None:
-        phrases = {tuple(spaced(answer).split()) for answer in answers}
+        phrases = set(map(_with_letters, answers))
         self._phrases = phrases - {()}
         self._lengths = sorted({len(phrase) for phrase in self._phrases}, reverse=True)
 
     def named_in(self, text: str) -> list[str]:
         """Return those that a text names, in order. Of two that start at one word, the longer counts."""
-        words, named, place = tuple(spaced(text).split()), [], 0
+        words, named, place = _with_letters(text), [], 0
         while place < len(words):
             starts = (words[place : place + length] for length in self._lengths)
             phrase = next((start for start in starts if start in self._phrases), ())
@@ -77,7 +94,7 @@ class KnownAnswers:
     @staticmethod
     def is_among(named: str, answers: Iterable[str]) -> bool:
         """Whether one that was named is any of some answers."""
-        return any(named == spaced(answer).strip() for answer in answers)
+        return any(named == " ".join(_with_letters(answer)) for answer in answers)
 
 
 def answers_in(record: Record, template: str, options: Reading) -> list[str]:

@@ -194,14 +194,15 @@ class HeldOut(Evaluator):
         return {"minus reward": self.tuning.context.ranks.lead(lambda: -float(np.mean(rewards)))}
 
     def after(self, model: LanguageModel) -> dict[str, Any]:
-        """Write the score: the accuracy if every prompt has an answer, and else the reward."""
+        """Write the score: the accuracy if the entry has answers, and else the reward."""
         if not self.prompts:
             return {}
         (reward_before, right_before, known_before), (reward, right, known) = (
             self.untrained,
             self._marks(model, self.prompts),
         )
-        if all(prompt.answers for prompt in self.prompts):
+        settings = self.writer.settings
+        if (settings.needs_answers or settings.answer_template) and all(prompt.answers for prompt in self.prompts):
             parts = {"change_in_answers": paired_change(known_before, known)}
             parts["change_in_format"] = paired_change(right_before - known_before, right - known)
             if not np.array_equal([reward_before, reward], [right_before, right]):

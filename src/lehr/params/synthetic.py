@@ -4,7 +4,8 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from lehr.params.base import Count, KeyProblem, Name, Positive, Seed, Settings
+from lehr.params.base import Count, KeyProblem, Name, Positive, Seed
+from lehr.params.data import Reading
 
 SCHEME = "synthetic://"
 PAIRS, TEST = "pairs.jsonl", "test/questions.jsonl"
@@ -23,8 +24,8 @@ def is_test(path: str) -> bool:
     return path.removeprefix(SCHEME).rstrip("/").endswith("/test")
 
 
-class Synthetic(Settings):
-    """An entry of `synthetic`."""
+class Synthetic(Reading):
+    """An entry of `synthetic`. The settings for reading files are for `pairs` and `test`."""
 
     source: Name
     """The source of text to write about. The teacher reads all of it, with what it holds out."""

@@ -84,6 +84,8 @@ def masked(settings: Facts, hidden: dict[str, str]) -> Facts:
     def mask(value: Any) -> Any:
         if isinstance(value, list):
             return [mask(inner) for inner in value]
+        if isinstance(value, dict):  # A plug-in's own settings may be a rubric or a key.
+            return {key: inner if key in ("name", "plugin") else mask(inner) for key, inner in value.items()}
         if not isinstance(value, str) or value in ("", "auto"):
             return value
         stand_in = f"text:{digest(value)[:8]}"

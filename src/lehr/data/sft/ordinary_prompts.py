@@ -9,6 +9,13 @@ from itertools import zip_longest
 
 from lehr.data.hashing import content_hash
 
+BRIEF = (
+    "Say hello.",
+    "Reply with just the word yes.",
+    "Name one fruit, in one word.",
+    "Is ice cold? Answer yes or no.",
+)
+"""They come first. Even a talkative model soon ends its reply to these."""
 # Each row has some forms of a prompt, and the subjects that go into them.
 _KINDS = (
     (
@@ -77,4 +84,4 @@ def ordinary_prompts() -> tuple[str, ...]:
     for forms, subjects in _KINDS:
         prompts = [form.format(subject) for form in forms.split("|") for subject in subjects.split("|")]
         kinds.append(sorted(prompts, key=content_hash))
-    return tuple(prompt for turn in zip_longest(*kinds) for prompt in turn if prompt)
+    return BRIEF + tuple(prompt for turn in zip_longest(*kinds) for prompt in turn if prompt)

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lehr.console import printable
-from lehr.data.answers import spaced
+from lehr.data.answers import answers_in, contains, spaced
 from lehr.data.hashing import content_hash
 from lehr.data.io.files import File
-from lehr.data.records import Reader, as_text
+from lehr.data.records import Reader, Record
 from lehr.data.sft.messages import Message, Unusable, is_blank
-from lehr.data.sft.shapes import ExampleReader
+from lehr.data.sft.shapes import CHAT_FIELDS, ExampleReader
 from lehr.data.synthetic.passages import Corpus, Passage
 from lehr.data.synthetic.prompts import TEST_TASK, TRAINING_TASKS, Task, pairs_in
 from lehr.data.synthetic.server import Reply
@@ -26,6 +26,7 @@ _MOST_TESTED = 200
 """Passages that get a test, or pairs that are set aside for one. That gives an interval of 7 points either way."""
 _FEWEST_WORDINGS = 3  # Of a fact whose pair is set aside, so that two are left to teach it.
 _FEWEST_TESTS = 10
+_OTHER_SHAPES = ("prompt", "instruction", *CHAT_FIELDS)
 
 Row = dict[str, Any]
 
@@ -60,30 +61,39 @@ class Examples:
 
     def read_test(self, files: Sequence[File]) -> None:
         """Take the user's test questions, and find the passage of each."""
-        for record in Reader(None, wanted=["question", "answer"]).all(files):
+        for record in Reader(self.settings.reading(), wanted=["question", "answer"]).all(files):
             if all(map(is_blank, record.fields.values())):
                 continue
-            question, answer = as_text(record.get("question")), record.get("answer")
-            answers = [as_text(each) for each in (answer if isinstance(answer, list) else [answer])]
+            names = ("prompt", "completion") if record.has("completion") else ("question", "answer")
+            question, answers = record.fill(f"{{{names[0]}}}"), answers_in(record, f"{{{names[1]}}}", self.settings)
             if not (question.strip() and "".join(answers).strip()):
                 raise LehrError(f"{record.where}: a test question needs both a `question` and an `answer`.")
             passage = record.get("passage", None) or self.corpus.find(question, answers).text
-            self.test.append({"question": question, "answer": answer, "passage": passage})
+            self.test.append(
+                {"question": question, "answer": answers[0] if len(answers) == 1 else answers, "passage": passage}
+            )
 
     def read_pairs(self, files: Sequence[File], set_aside: bool) -> None:
         """Take the user's examples as they are. With `set_aside`, a few become test questions instead."""
-        reader = ExampleReader(Sft(origin="any", pairs=""))
+        reader = ExampleReader(Sft(origin="any", pairs="", **self.settings.reading().chosen()))
         by_fact = defaultdict(list)
         for record in reader.all(files):
             if all(map(is_blank, record.fields.values())):
                 continue
+            if record.has("question") and record.has("answer") and not any(map(record.has, _OTHER_SHAPES)):
+                record = Record(
+                    {"prompt": record.fill("{question}"), "completion": record.fill("{answer}")}, record.where
+                )
             self.pairs.append(record.fields)
             try:
                 texts = reader.shape(record).sides[0].texts()
             except Unusable as problem:
+                if problem.kind == "malformed" and self.settings.bad_rows == "stop":
+                    cure = "Templates go into the fine-tune's entry, whose `pairs` then names this file"
+                    raise LehrError(printable(f"{record.where}: {problem}. {cure}.")) from None
                 if problem.kind == "malformed":
-                    raise LehrError(printable(f"{record.where}: {problem}.")) from None
-                continue  # The fine-tune counts it.
+                    self.dropped.append({"reason": "malformed", **self.pairs.pop()})
+                continue  # The fine-tune counts any other.
             if set_aside and len(texts) == 2:
                 passage = self.corpus.find(" ".join(texts), [])
                 if key := self.corpus.key(passage, *texts):
@@ -148,7 +158,9 @@ class Examples:
             if not pairs:
                 self._drop("no question and answer", request, "", reply.text)
             for question, answer in pairs:
-                if self.corpus.supports(request.passage, question, answer):
+                if contains(question, "passage") and not contains(request.passage.text, "passage"):
+                    self._drop("refers to the passage", request, question, answer)
+                elif self.corpus.supports(request.passage, question, answer):
                     yield request, question, answer
                 else:
                     self._drop("not supported", request, question, answer)

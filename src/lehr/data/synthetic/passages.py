@@ -9,16 +9,19 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from lehr.data.answers import Word, contains, words_of
+from lehr.data.answers import UNSPACED_CHARACTER, Word, contains, words_of
 from lehr.data.corpus.documents import cut
 
 # In bytes, which measure the facts in a text better than characters do across scripts.
 _SHORTEST, _LONGEST = 120, 600
 _TITLE_CHARACTERS = 100
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\n。！？।؟])")
+_TITLES = r"(?<!\b[A-Z])(?<!\b[A-Z][a-z])(?<!\bMrs)(?<!\bProf)"  # As in "Dr. Okafor" and "J. Smith".
+# A line break may be only a wrap. It ends a sentence before a list's item, a table's row or a heading.
+_SENTENCE_END = re.compile(rf"{_TITLES}\.\s+|[!?]\s+|[。！？।؟]|\n(?=\s*(?:[-*•#|]|\d+[.)] ))")
+_CAPITALISED_NOUNS = 0.2  # If this share of all words look like names, as in German, capitals tell little.
 _STEM_LETTERS = 5  # Words that start with the same so many count as one, as "employs" and "employees" do.
 _LEAST_SUPPORT = 0.5  # The share of an answer's new words that its passage must have.
-_LONGEST_KEY = 4  # In words. A reply can be right without repeating a longer phrase.
+_KEY_WORDS, _KEY_BYTES = 4, 36  # A reply can be right without repeating a longer phrase.
 
 
 class Passage(NamedTuple):
@@ -29,16 +32,15 @@ class Passage(NamedTuple):
 
     def names(self) -> list[str]:
         """Return the names and numbers in it, but for those of its title."""
-        runs = _runs(self.text, {_stem(word) for word in words_of(self.text) if _is_name(word, self.text)})
-        names = (self.text[start:end] for start, end in runs)
+        names = (" ".join(self.text[start:end].split()) for start, end in _runs(self.text, _names(self.text)))
         return list(dict.fromkeys(name for name in names if not contains(self.title, name)))
 
 
 def passages_of(document: str) -> Iterator[Passage]:
     """Yield a document's paragraphs. A short one, such as a heading, goes with the next, and a long one is cut."""
-    title = document.strip().partition("\n")[0].strip("# ")
-    if len(title) > _TITLE_CHARACTERS or document.strip().endswith(title):
-        title = ""
+    first_line = re.match(r"#+ (.*)\n|(.*)\n\s*\n", document.strip())
+    title = (first_line[1] or first_line[2] or "").strip() if first_line else ""
+    title = title if len(title) <= _TITLE_CHARACTERS else ""
     texts = [""]
     for paragraph in filter(str.strip, re.split(r"\n\s*\n", document)):
         for piece in cut([paragraph], _LONGEST * len(paragraph) // len(paragraph.encode())):
@@ -50,8 +52,17 @@ def passages_of(document: str) -> Iterator[Passage]:
     return (Passage(title, text) for text in texts if text)
 
 
-def _stem(word: Word) -> str:
-    return word.text if _is_number(word) else word.text[:_STEM_LETTERS]
+def _units(text: str) -> list[Word]:
+    """Return a text's words, each cut to its stem. Without spaces, a unit is two characters, as one tells little."""
+    words, units = words_of(text), []
+    for place, word in enumerate(words):
+        if not UNSPACED_CHARACTER.match(word.text):
+            units.append(word if _is_number(word) else word._replace(text=word.text[:_STEM_LETTERS]))
+        elif UNSPACED_CHARACTER.match(text, word.end):
+            units.append(Word(word.text + words[place + 1].text, word.start, word.end + 1))
+        elif not (word.start and UNSPACED_CHARACTER.match(text, word.start - 1)):
+            units.append(word)
+    return units
 
 
 def _is_number(word: Word) -> bool:
@@ -59,21 +70,36 @@ def _is_number(word: Word) -> bool:
 
 
 def _stems(text: str) -> set[str]:
-    return set(map(_stem, words_of(text)))
+    return {unit.text for unit in _units(text)}
 
 
-def _is_name(word: Word, text: str) -> bool:
-    """Whether a word is a number, or has a capital that does not come from opening a sentence."""
-    opens = not _SENTENCE_END.split(text[: word.end])[-1][: word.start - word.end].strip()
-    return _is_number(word) or (text[word.start].isupper() and not opens and len(word.text) > 1)
+def _names(text: str) -> set[str]:
+    """Return the stems of a text's numbers, and of the words whose capital does not come from opening a sentence."""
+    openings = {
+        0,
+        *(end.end() for end in _SENTENCE_END.finditer(text)),
+        *(end.end() for end in re.finditer("\n", text)),
+    }
+    names, previous_end = set(), 0
+    for unit in _units(text):
+        opens = not openings.isdisjoint(range(previous_end, unit.start + 1))
+        is_title = re.match(r"\.\s+\w", text[unit.end :]) and not _SENTENCE_END.match(text, unit.end)
+        if _is_number(unit) or (text[unit.start].isupper() and len(unit.text) > 1 and not (opens or is_title)):
+            names.add(unit.text)
+        previous_end = unit.end
+    return names
+
+
+def _is_short(text: str) -> bool:
+    return 0 < len(text.split()) <= _KEY_WORDS and len(text.encode()) <= _KEY_BYTES
 
 
 def _runs(text: str, stems: set[str]) -> list[tuple[int, int]]:
     """Return where each run of words with some stems starts and ends. Punctuation ends a run."""
     runs: list[tuple[int, int]] = []
-    for word in words_of(text):
-        if _stem(word) in stems:
-            goes_on = runs and text[runs[-1][1] : word.start] in ("", " ", "-")
+    for word in _units(text):
+        if word.text in stems:
+            goes_on = runs and text[runs[-1][1] : word.start] in ("", " ", "\n", "-")
             runs.append((runs.pop()[0] if goes_on else word.start, word.end))
     return runs
 
@@ -89,6 +115,9 @@ class Corpus:
                 self._having[stem].append(number)
         many = max(3, len(self.passages) / 4)
         self._common = {stem for stem, having in self._having.items() if len(having) > many and not stem[-1].isdigit()}
+        sample = "\n".join(passage.text for passage in self.passages[:50])
+        capitals = sum(word[0].isupper() for sentence in _SENTENCE_END.split(sample) for word in sentence.split()[1:])
+        self._capitalises_nouns = capitals > _CAPITALISED_NOUNS * len(sample.split())
 
     def _telling(self, text: str) -> set[str]:
         return _stems(text) - self._common
@@ -96,26 +125,29 @@ class Corpus:
     def supports(self, passage: Passage, question: str, answer: str) -> bool:
         """Whether a passage has the names and numbers of a pair, and most of what its answer adds to its question."""
         known = _stems(f"{passage.title} {passage.text}") | self._common
-        names = {_stem(word) for text in (question, answer) for word in words_of(text) if _is_name(word, text)}
+        names = _names(question) | _names(answer)
+        if self._capitalises_nouns:
+            names = {name for name in names if name[-1].isdigit() or name not in _stems(question)}
         new = _stems(answer) - _stems(question)
         new = new - self._common or new & names
         stated = new & _stems(passage.text)
         if not stated or not names <= known or (len(stated) < _LEAST_SUPPORT * len(new) and not stated & names):
             return False
-        # The question must not be about one sentence while the answer comes from another.
-        asked, facts = self._telling(question) - _stems(passage.title), stated & names or stated
-        sentences = [_stems(sentence) for sentence in _SENTENCE_END.split(passage.text)]
-        about = [sentence for sentence in sentences if sentence & asked]
-        return not about or any(sentence & facts for sentence in about)
+        # The sentences that the question is about must not give another name or number than the answer does.
+        asked, facts = self._telling(question) - _stems(passage.title), stated & names
+        about = [sentence for sentence in _SENTENCE_END.split(passage.text) if _stems(sentence) & asked]
+        if not facts or any(_stems(sentence) & facts for sentence in about):
+            return True
+        rivals = {name for sentence in about for name in _names(sentence)} - _stems(question) - self._common
+        return {name[-1].isdigit() for name in rivals}.isdisjoint(name[-1].isdigit() for name in facts)
 
     def key(self, passage: Passage, question: str, answer: str) -> str | None:
         """Return the few words by which a reply can be marked: an answer's name or number, or all of a short answer."""
         stated = (_stems(answer) - _stems(question)) & _stems(passage.text)
-        names = {_stem(word) for word in words_of(passage.text) if _is_name(word, passage.text)}
-        is_short = len(words_of(answer)) <= _LONGEST_KEY
-        runs = _runs(answer, stated & names or (stated - self._common if is_short else set()))
+        runs = _runs(answer, stated & _names(passage.text) or (stated - self._common if _is_short(answer) else set()))
         key = answer[runs[0][0] : runs[-1][1]] if runs else ""
-        return key if 0 < len(words_of(key)) <= _LONGEST_KEY and contains(passage.text, key) else None
+        is_telling = len(key.encode()) > 2 or not key.islower()
+        return key if is_telling and _is_short(key) and contains(passage.text, key) else None
 
     def find(self, question: str, answers: Sequence[str]) -> Passage:
         """Return the passage that has an answer and the most of a question's rare words, as ideal retrieval would."""

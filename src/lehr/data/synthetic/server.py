@@ -55,7 +55,7 @@ class Server:
             raise LehrError(f"key_variable: the environment has no {variable}.")
         if self.key:
             network.tokens_in_use.append(self.key)
-        self.has_answered = False
+        self.has_answered = self.has_written = False
         self.refused = 0
         """How many forms of a request, from the fullest on, it has refused."""
 
@@ -73,14 +73,17 @@ class Server:
         for number in range(self.refused, len(forms)):
             response = post(self._post, {"model": self.model or "default", "messages": messages, **forms[number]})
             if response.status_code not in (400, 422):
-                self.refused = number
+                self.refused = self.refused if self.has_written else number
                 break
+        if response.status_code in (400, 422) and self.has_written:  # It refuses this passage, as a filter may.
+            return Reply(self._complaint(response), is_whole=False)
         if response.status_code != 200:
             needs_key = response.status_code in network.ACCESS_DENIED
             hint = f" Put its key into {_USUAL_KEY}, or name another variable in `key_variable`." if needs_key else ""
             raise LehrError(self._complaint(response) + hint)
         try:
             choice = response.json()["choices"][0]
+            self.has_written = True
             return Reply(choice["message"]["content"] or "", choice.get("finish_reason") != "length")
         except (ValueError, LookupError, TypeError):
             raise LehrError(f"{self._complaint(response)} That is no chat completion.") from None

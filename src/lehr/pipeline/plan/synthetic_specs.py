@@ -34,7 +34,7 @@ def settled(plan: Plan, name: str) -> Synthetic:
 
     pairs, test = existing(entry.pairs), existing(entry.test)
     if pairs:
-        return Synthetic(source=entry.source, pairs=pairs, test=test)
+        return Synthetic(source=entry.source, pairs=pairs, test=test, **entry.reading().chosen())
     if entry.teacher is None:
         raise problem(f"{key}.pairs", f"{entry.pairs} does not exist, and there is no `teacher` to write pairs.")
     return entry.model_copy(update={"pairs": None, "test": test})

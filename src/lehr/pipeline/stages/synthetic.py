@@ -11,9 +11,10 @@ from typing import Any
 from lehr.console import Progress, say
 from lehr.data.corpus.parts import documents
 from lehr.data.sft.chat import Chat, own_template
+from lehr.data.sft.messages import Message, Unusable
 from lehr.data.synthetic.examples import DROPPED, Examples, Request
 from lehr.data.synthetic.passages import Corpus, passages_of
-from lehr.data.synthetic.prompts import MAX_TOKENS
+from lehr.data.synthetic.prompts import MAX_TOKENS, pairs_in
 from lehr.data.synthetic.server import Reply, Server
 from lehr.data.tokens.tokenizer import Tokenizer
 from lehr.disk import digest
@@ -72,7 +73,8 @@ def _cached_replies(context: Context, settings: Synthetic, writer: Writer, reque
         for line in saved:
             with suppress(ValueError):  # A kill has torn it.
                 name, *reply = json.loads(line)
-                replies[name] = Reply(*reply)
+                if pairs_in(*reply):  # A server that gave none may have been mended since.
+                    replies[name] = Reply(*reply)
         missing = [request for request, name in names.items() if name not in replies]
         if missing:
             say(f"{context.spec.id}: {len(missing):,} requests to the teacher")
@@ -110,13 +112,19 @@ def _of_project(context: Context, settings: Synthetic) -> Writer:
         raise LehrError(f"the teacher {settings.teacher} has no chat template. Name a model that chats.")
     chat, sampler = Chat(tokenizer, template), Sampler(settings.temperature, _TOP_P)
 
+    def prompt(messages: list[Message]) -> list[int]:
+        with suppress(Unusable):
+            return chat.prompt(messages, direct=True)
+        system, first, *rest = messages  # Its template has no system role, as Gemma 2's.
+        return chat.prompt([first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest], direct=True)
+
     def write(requests: Sequence[Request]) -> Iterator[tuple[Request, Reply]]:
         device = context.ranks.device
         precision = precision_of_stored(context.runtime.precision, device, folder)
         model = load_model(folder, DTYPES[precision], settings.quantize).to(device).eval()
         for start in range(0, len(requests), _AT_ONCE):
             batch = requests[start : start + _AT_ONCE]
-            written = [Completion(chat.prompt(each.messages, direct=True), MAX_TOKENS, each.seed) for each in batch]
+            written = [Completion(prompt(each.messages), MAX_TOKENS, each.seed) for each in batch]
             complete(model, written, chat.stops(), sampler)
             for request, completion in zip(batch, written, strict=True):
                 yield request, Reply(tokenizer.decode(completion.ids), completion.stop is not None)

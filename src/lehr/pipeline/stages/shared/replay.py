@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from lehr.console import Progress, say
 from lehr.data.sft.chat import Chat, listed_stops, own_template
 from lehr.data.sft.examples import Example
-from lehr.data.sft.ordinary_prompts import ordinary_prompts
+from lehr.data.sft.ordinary_prompts import BRIEF, ordinary_prompts
 from lehr.disk import digest, read_json, write_json
 from lehr.inference.generate import Completion, Sampler, complete
 from lehr.pipeline.stages.shared.trainer import Trainer
@@ -19,19 +19,21 @@ from lehr.pipeline.stages.shared.trainer import Trainer
 _MAX_TOKENS = 48
 _SAMPLER = Sampler(temperature=0.7)  # Greedy replies would teach it to repeat itself.
 _AT_ONCE = 64
-_LEAST_ENDED = 0.1
-"""A base model may come with a chat template. It shows by how few of its replies end as that template's turns do."""
 
 
 def own_replies(trainer: Trainer, chat: Chat, count: int, longest: int, if_it_chats: bool) -> list[Example]:
     """Return up to `count` ordinary prompts with the model's replies, of at most `longest` tokens together."""
     if if_it_chats and own_template(trainer.tokenizer) is None:
         return []
-    prompts = [chat.prompt([{"role": "user", "content": text}], direct=True) for text in ordinary_prompts()[:count]]
+    prompts = [
+        chat.prompt([{"role": "user", "content": text}], direct=True)
+        for text in ordinary_prompts()[: max(count, len(BRIEF))]
+    ]
     fitting = [prompt for prompt in prompts if len(prompt) < longest]
     examples = _continued(trainer, fitting, longest, chat.stops())
     ends = {chat.spans.special[name] for name in chat.ends}
-    if if_it_chats and sum(example.ids[-1] in ends for example in examples) < max(1, _LEAST_ENDED * len(examples)):
+    # A base model may come with a chat template. It shows by not ending its replies as that template's turns do.
+    if if_it_chats and not any(example.ids[-1] in ends for example in examples[: len(BRIEF)]):
         say(f"{trainer.context.spec.name}: no replay, since its parent does not end its replies to ordinary prompts")
         return []
     return examples
