@@ -8,4 +8,5 @@
   parents.py weighs a model against the one that it started from.
 - laws.py finds the models that share a scaling law, and the run that it advises. scaling_fit.py gives a law its
   intervals and its verdict, from the optimiser in scaling_law.py and the runs in ladder.py.
+- mixtures.py does the same for the runs that differ in their mixtures alone, with the arithmetic in mixture_fit.py.
 """

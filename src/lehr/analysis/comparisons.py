@@ -1,20 +1,35 @@
 """Which models answer which question.
 
 `replicates` groups the models that differ only in their seeds. `comparisons` sets against each other the groups that
-differ in one factor, and `sweeps` joins the comparisons along each factor into rankings of its values.
+differ in one factor, and `sweeps` joins the comparisons along each factor into rankings of its values. Where
+a factor was varied at several sizes, its sweep also says whether its effect holds as the models grow.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
 from lehr.analysis.checks import NOT_COOLED
-from lehr.analysis.recipe import LENGTHS, Differences, Recipe, decay_share, factors, identity, shown
+from lehr.analysis.mixtures import is_equal
+from lehr.analysis.recipe import Differences, Recipe, decay_share, factors, identity, value_label
 from lehr.analysis.scores import MEASURES
-from lehr.analysis.summary import NOT_RANKED, Comparison, LawFit, Level, Series, Side, Summary, Sweep, own_scores
+from lehr.analysis.summary import (
+    NOT_RANKED,
+    Change,
+    Comparison,
+    Effect,
+    LawFit,
+    Level,
+    Series,
+    Side,
+    Summary,
+    Sweep,
+    Trend,
+    own_scores,
+)
 from lehr.analysis.verdict import Candidate, Group, compare, have_same_seeds, names_of, rank
-from lehr.console import short
 from lehr.params.methods import METHODS
 
 ONE_SEED = "One seed only: the intervals say nothing of how much another seed would change the result."
@@ -57,7 +72,12 @@ def replicates(candidates: Sequence[Candidate]) -> list[Group]:
 def comparisons(summary: Summary, groups: Sequence[Group]) -> list[tuple[Pair, Comparison]]:
     """Compare every two groups that differ in one factor. Along a factor that is a number, compare only neighbours."""
     alternatives = defaultdict(list)
-    for pair in filter(None, (_one_factor_pair(*two) for two in combinations(groups, 2))):
+    # A law says how its mixtures differ, so each is only set against the equal one, or else the first.
+    law = summary.mixture_law
+    points = sorted(law.points, key=lambda point: not is_equal(point.mixture, law.sources)) if law else []
+    in_law = {point.models[0] for point in points[1:]}
+    twos = [two for two in combinations(groups, 2) if not {group[0].name for group in two} <= in_law]
+    for pair in filter(None, (_one_factor_pair(*two) for two in twos)):
         one, other = pair.first.group[0], pair.second.group[0]
         # Sizes at equal tokens are one series, and sizes at equal tokens a parameter, which have a note, are another.
         # A neighbour that is refused for its cooldown must not hide the next one.
@@ -104,7 +124,7 @@ def _factors(first: Candidate, second: Candidate) -> tuple[Differences, list[str
 
 def _comparison(summary: Summary, pair: Pair) -> Comparison:
     factor, first, second = pair.factor, pair.first.group, pair.second.group
-    labels = [_label(factor, pair.first.value), _label(factor, pair.second.value)]
+    labels = [value_label(factor, pair.first.value), value_label(factor, pair.second.value)]
     if pair.is_a_step:
         factor = "fine-tuning" if pair.second.value in METHODS else "a further phase"
         labels = ["before", "after"]
@@ -125,15 +145,6 @@ def _comparison(summary: Summary, pair: Pair) -> Comparison:
 def _side(label: str, group: Group) -> Side:
     amounts = group[0].model.model_dump(include={"parameters", "tokens", "bytes_seen"})
     return Side(label=label, models=names_of(group), **amounts)
-
-
-def _label(factor: str, value: Any) -> str:
-    """Write a factor's value for people."""
-    if factor.endswith("tokens") and isinstance(value, int):
-        return short(value)
-    if factor.endswith(tuple(LENGTHS)) and isinstance(value, int):  # The user may have written a share of the run.
-        return f"{short(value)} tokens"
-    return shown(value)
 
 
 def _cautions(first: Group, second: Group) -> list[str]:
@@ -187,10 +198,12 @@ def sweeps(
         if score is None or not connected:  # There is no fair score, or a flag voids it.
             continue
         measure = next(each.differences[score].measure for _, each in of_factor if score in each.differences)
-        labels = _series_labels(factor, [choices[0].group[0].recipe for choices in connected])
+        labels = _series_labels(summary, {factor}, [choices[0].group[0].recipe for choices in connected])
         series = [_series(summary, factor, score, *each, diverged) for each in zip(labels, connected, strict=True)]
         series.sort(key=lambda each: -MEASURES[measure] * (each.levels[each.best].mean or 0))
-        found.append(Sweep(factor=factor, score=score, measure=measure, series=series))
+        levels = [{value_label(factor, each.value): each.group for each in choices} for choices in connected]
+        trends = [] if factor in SCALES else _trends(summary, factor, score, levels)
+        found.append(Sweep(factor=factor, score=score, measure=measure, series=series, trends=trends))
     return found
 
 
@@ -217,7 +230,7 @@ def _connected(summary: Summary, pairs: Sequence[Pair]) -> list[list[_Choice]]:
     return [[each[name] for name in in_study_order if name in each] for each in series]
 
 
-def _series_labels(factor: str, recipes: list[Recipe]) -> list[str]:
+def _series_labels(summary: Summary, without: Collection[str], recipes: list[Recipe]) -> list[str]:
     """Name each series by the other factors that set it apart, as in `mixture hi`. A lone series needs no name."""
     differences = [factors(recipes[0], recipe) for recipe in recipes]
     of_first = {key: first for found in differences for key, (first, _) in found.items()}
@@ -225,10 +238,10 @@ def _series_labels(factor: str, recipes: list[Recipe]) -> list[str]:
     def label(key: str, value: Any) -> str:
         if key.startswith("step "):
             return "no later training" if value == "none" else f"after {value}"
-        return f"{key} {_label(key, value)}"
+        return f"{summary.label(key)} {summary.label(value_label(key, value))}"
 
     all_values = [of_first | {key: own for key, (_, own) in found.items()} for found in differences]
-    return [", ".join(label(key, value) for key, value in values.items() if key != factor) for values in all_values]
+    return [", ".join(label(*each) for each in values.items() if each[0] not in without) for values in all_values]
 
 
 def _series(
@@ -237,7 +250,7 @@ def _series(
     """Rank some values of a factor. If they are numbers, the levels come in their order."""
     if all(choice.number is not None and not isinstance(choice.number, bool) for choice in choices):
         choices = sorted(choices, key=lambda choice: choice.number or 0)
-    labels = [_label(factor, choice.value) for choice in choices]
+    labels = [value_label(factor, choice.value) for choice in choices]
     by_label = {
         name if labels.count(name) == 1 else f"{name} ({choice.group[0].name})": choice
         for name, choice in zip(labels, choices, strict=True)
@@ -260,5 +273,52 @@ def _series(
     with_survivors = {model for level in levels for model in level.diverged}
     best_recipe = by_label[best].group[0].recipe
     lost = [factors(best_recipe, recipe) for model, recipe in diverged.items() if model not in with_survivors]
-    failed = dict.fromkeys(_label(factor, found[factor][1]) for found in lost if set(found) == {factor})
+    failed = dict.fromkeys(value_label(factor, found[factor][1]) for found in lost if set(found) == {factor})
     return Series(label=label, best=list(by_label).index(best), levels=levels, failed=list(failed))
+
+
+def _trends(summary: Summary, factor: str, score: str, all_series: list[dict[str, Group]]) -> list[Trend]:
+    """Follow a factor's effect through the series that differ in scale alone. A series has its groups by value."""
+    firsts = [next(iter(series.values()))[0] for series in all_series]
+    labels = _series_labels(summary, {factor, *SCALES, *summary.may_vary}, [first.recipe for first in firsts])
+    ladders: dict[str, dict[int, dict[str, Group]]] = defaultdict(dict)
+    # Each size's longest runs stand for it.
+    for index in sorted(range(len(firsts)), key=lambda index: firsts[index].model.tokens or 0):
+        size = min(group[0].model.parameters or 0 for group in all_series[index].values())
+        ladders[labels[index]][size] = all_series[index]
+    trends = (_trend(summary, score, label, [each[size] for size in sorted(each)]) for label, each in ladders.items())
+    return [trend for trend in trends if trend]
+
+
+def _trend(summary: Summary, score: str, label: str, ladder: list[dict[str, Group]]) -> Trend | None:
+    """Set the best value of the smallest size against that of the largest or, if that is the same, the runner-up."""
+    shared = [value for value in ladder[0] if value in ladder[-1]]
+    parts = summary.metric.parts(score)
+    of_small, of_large = (list(rank({key: ladder[end][key] for key in shared}, parts).places) for end in (0, -1))
+    if len(ladder) < 2 or min(len(of_small), len(of_large)) < 2:
+        return None
+    first = of_small[0]
+    second = of_small[1] if of_large[0] == first else of_large[0]
+    effects = []
+    for series in (each for each in ladder if first in each and second in each):
+        model = series[first][0].model
+        if change := compare(series[first], series[second], summary.metric)[0].get(score):
+            effects.append(Effect(parameters=model.parameters or 0, tokens=model.tokens, change=change))
+    if len(effects) < 2:
+        return None
+    verdict = _fate(effects[0].change, effects[-1].change)
+    return Trend(label=label, first=first, second=second, effects=effects, verdict=verdict)
+
+
+def _fate(small: Change, large: Change) -> Any:
+    """Judge what became of a difference. That it is clear at one size and not at the other shows no change."""
+    if not small.better:
+        return "emerges" if large.better else "absent"
+    if large.better and large.better != small.better:
+        return "reverses"
+    if small.low is None or large.low is None:
+        return "unclear"
+    growth = (large.value - small.value) * math.copysign(1, small.value)
+    if abs(growth) > math.hypot(small.value - small.low, large.value - large.low):  # The two sizes are independent.
+        return "grows" if growth > 0 else "shrinks"
+    return "holds" if large.better else "unclear"

@@ -3,7 +3,7 @@
 Every score is a ratio of sums over items: bits over bytes for passages, right answers over ones for a task.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -112,6 +112,8 @@ class Scored:
     """[seeds, items]"""
     sizes: Array
     """[items]: each item's bytes, or 1."""
+    weight: float = 1.0
+    """Its part in a mean over several sets."""
 
 
 @dataclass(frozen=True)
@@ -150,8 +152,13 @@ def difference(sets: Sequence[Scored], paired: bool) -> Difference:
     if of_accuracies:
         sets = [_with_two_disagreements(scored) for scored in sets]
         first_by_seed, second_by_seed = _scores_by_seed(sets)
+    total_weight = sum(scored.weight for scored in sets)
     sources = {
-        "documents": [_variance_from_items(scored, paired, 1 / len(sets)) for scored in sets if len(scored.sizes) > 1],
+        "documents": [
+            _variance_from_items(scored, paired, scored.weight / total_weight)
+            for scored in sets
+            if len(scored.sizes) > 1
+        ],
         "seeds": [_variance_from_seeds(first_by_seed[:, None], second_by_seed[:, None], paired)],
     }
     over = [name for name, found in sources.items() if found and found[0].degrees_of_freedom]
@@ -168,17 +175,21 @@ def difference(sets: Sequence[Scored], paired: bool) -> Difference:
     return Difference(value, low, high, over)
 
 
-def mean_interval(sets: Sequence[Array]) -> tuple[float | None, float | None]:
-    """Return the 95% interval of the mean score over some sets, each of which is [seeds, 2, items]."""
-    from_zero = [Scored(np.zeros_like(items[:, 0]), items[:, 0], items[0, 1]) for items in sets]
+def mean_interval(sets: Sequence[Array], weights: Iterable[float] = (1,)) -> tuple[float | None, float | None]:
+    """Return the 95% interval of the weighted mean score over some sets, each of which is [seeds, 2, items]."""
+    from_zero = [
+        Scored(np.zeros_like(items[:, 0]), items[:, 0], items[0, 1], weight)
+        for items, weight in zip(sets, weights, strict=True)
+    ]
     found = difference(from_zero, paired=True)
     return found.low, found.high
 
 
 def _scores_by_seed(sets: Sequence[Scored]) -> tuple[Array, Array]:
     """Return each group's [seeds] scores, averaged over the sets."""
-    first = np.mean([scored.first.sum(1) / scored.sizes.sum() for scored in sets], 0)
-    second = np.mean([scored.second.sum(1) / scored.sizes.sum() for scored in sets], 0)
+    weights = [scored.weight for scored in sets]
+    first = np.average([scored.first.sum(1) / scored.sizes.sum() for scored in sets], 0, weights)
+    second = np.average([scored.second.sum(1) / scored.sizes.sum() for scored in sets], 0, weights)
     return first, second
 
 
@@ -195,7 +206,7 @@ def _with_two_disagreements(scored: Scored) -> Scored:
     """
     first = np.hstack([scored.first, np.tile([1.0, 0.0], (len(scored.first), 1))])
     second = np.hstack([scored.second, np.tile([0.0, 1.0], (len(scored.second), 1))])
-    return Scored(first, second, np.ones(len(scored.sizes) + 2))
+    return Scored(first, second, np.ones(len(scored.sizes) + 2), scored.weight)
 
 
 def _critical_value(sources: Sequence[_Variance]) -> float:

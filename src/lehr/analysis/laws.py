@@ -3,15 +3,16 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lehr.analysis.checks import obstacle
 from lehr.analysis.ladder import Ladder, Point, listed
-from lehr.analysis.recipe import LENGTHS, SIZE, Recipe, Step, decay_share, factors, identity, is_chosen, shown
+from lehr.analysis.recipe import LENGTHS, SIZE, Recipe, Step, decay_share, factors, identity, is_chosen, value_label
 from lehr.analysis.scaling_fit import Fit, Undetermined
-from lehr.analysis.summary import Model, NoFit, Optimum, Run, ScalingLaw, Summary
+from lehr.analysis.summary import Model, NoFit, Optimum, PredictionCheck, Run, ScalingLaw, Summary
 from lehr.model.profiles import profile_of
 from lehr.params.model import Shape
 
@@ -22,10 +23,11 @@ _MOST_LAYERS = 256
 _MOST_STEPS = 4096  # Of width or of depth.
 
 
-def add_laws(summary: Summary, recipes: Mapping[str, Recipe], counted: str) -> None:
+def add_laws(summary: Summary, recipes: Mapping[str, Recipe], counted: str, predicted: Sequence[str]) -> None:
     """Fit a law to each recipe that was run at several sizes, and give each model its `law` or else `not_fitted`.
 
-    Law 1 is that of the recipe with the most models. `counted` is `all` or `non_embedding`.
+    Law 1 is that of the recipe with the most models. `counted` is `all` or `non_embedding`. `predicted` has the runs
+    that a law advised, in the order in which they were added.
     """
     models, laws = summary.models, summary.laws
     shared = {name: shared_part(recipe[0], summary.may_vary) for name, recipe in recipes.items()}
@@ -53,11 +55,12 @@ def add_laws(summary: Summary, recipes: Mapping[str, Recipe], counted: str) -> N
             parameters=counted,
             models=names,
             recipe=shared[names[0]][0].settings,
-            differs={key: shown(value) for key, (_, value) in differences.items()},
+            differs={key: value_label(key, value) for key, (_, value) in differences.items()},
             text_tokens=members[0].text_tokens,
             notes=_decay_notes(members),
         )
         _fit(law, models)
+        law.checks = _checks(law, models, predicted)
         laws.append(law)
         for model in members:
             model.law = len(laws)
@@ -134,6 +137,18 @@ def _fit(law: ScalingLaw, models: Mapping[str, Model]) -> None:
         law.fit.advice.append(f"As layers x width x heads, that is {listed(names)}.")
 
 
+def _checks(law: ScalingLaw, models: Mapping[str, Model], predicted: Sequence[str]) -> list[PredictionCheck]:
+    """Set each advised run beside what the law expected before that run, and any later ones, were added."""
+    points, checks = dict(zip(law.models, points_of(law, models), strict=True)), []
+    for index, name in enumerate(predicted):
+        if name in points:
+            with suppress(Undetermined):  # The runs that predicted it have since been deleted.
+                fit = Fit([point for other, point in points.items() if other not in predicted[index:]], law.text_tokens)
+                expected = fit.predict(points[name].parameters, points[name].tokens).loss
+                checks.append(PredictionCheck(model=name, measured=points[name].loss, predicted=expected))
+    return checks
+
+
 def add_nearest_runs(optima: Sequence[Optimum], fit: Fit, law: ScalingLaw, models: Mapping[str, Model]) -> None:
     """Give each optimum a shape and a length, in the manner of the law's own run of the nearest size.
 
@@ -154,9 +169,14 @@ def add_nearest_runs(optima: Sequence[Optimum], fit: Fit, law: ScalingLaw, model
             **dict(fit.predict(getattr(profile, law.size_key), tokens)),
             like=like.parent or name,  # A cooldown has its trunk's settings.
             decay=decay and round(decay, 2),
-            model={key: value for key, value in shape.full().items() if f"model.{key}" in SIZE and value is not None},
+            model=sizes_of(shape),
             flops=tokens * flops_per_token,
         )
+
+
+def sizes_of(shape: Shape) -> dict[str, Any]:
+    """Return the settings of a `model` block that give its size."""
+    return {key: value for key, value in shape.full().items() if f"model.{key}" in SIZE and value is not None}
 
 
 def _embeddings(model: Model) -> int:
@@ -169,6 +189,15 @@ class Member(NamedTuple):
     shape: Shape
     blocks: int
     embeddings: int
+
+    @classmethod
+    def of(cls, model: Model, counted: str = "all") -> "Member | None":
+        """Return a model's shape. Layers of a plug-in or of a later release give None."""
+        block = {key.removeprefix("model."): each for key, each in model.settings.items() if key.startswith("model.")}
+        if "mixer" in block or "mlp" in block or not block.keys() <= Shape.model_fields.keys():
+            return None
+        embeddings = _embeddings(model) if counted == "all" else 0
+        return cls(Shape.model_validate(block), model.non_embedding_parameters or 0, embeddings)
 
     def size_of(self, other: Shape) -> float:
         """Estimate the size of a shape in the same proportions. Blocks grow with the square of the width."""
@@ -191,16 +220,9 @@ class ShapeFamily:
 
     @classmethod
     def of(cls, law: ScalingLaw, models: Mapping[str, Model]) -> "ShapeFamily | None":
-        """Return the family of a law's models. Layers of a plug-in or of a later release give None."""
-        members = {}
-        for name in law.models:
-            model, settings = models[name], models[name].settings
-            block = {key.removeprefix("model."): value for key, value in settings.items() if key.startswith("model.")}
-            if "mixer" in block or "mlp" in block or not block.keys() <= Shape.model_fields.keys():
-                return None
-            embeddings = _embeddings(model) if law.parameters == "all" else 0
-            members[name] = Member(Shape.model_validate(block), model.non_embedding_parameters or 0, embeddings)
-        return cls(members)
+        """Return the family of a law's models, if lehr can resize them all."""
+        members = {name: member for name in law.models if (member := Member.of(models[name], law.parameters))}
+        return cls(members) if len(members) == len(law.models) else None
 
     def closest_member(self, size: float) -> str:
         """Name the one of the ladder's own shapes that is nearest to a size."""

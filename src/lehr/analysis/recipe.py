@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+from lehr.console import short
 from lehr.params.methods import METHODS
 from lehr.params.optimizer import LearningRateCurve
 from lehr.params.training import BOOKKEEPING, TrainingConfig
@@ -155,9 +156,26 @@ def _mixture_label(mixture: dict[str, float]) -> str:
     return " + ".join(source if share == 1 else f"{source} {100 * share:.4g}%" for source, share in shares.items())
 
 
+def shares_of(mixture: str) -> dict[str, float]:
+    """Read the sources and their shares from a step's `mixture`."""
+    parts = (part.removesuffix("%").partition(" ") for part in mixture.split(" + "))
+    return {source: round(float(percentage or 100) / 100, 8) for source, _, percentage in parts}
+
+
 def sources_of(settings: Mapping[str, Any]) -> set[str]:
     """Return the sources in a step's mixture. A fine-tune and a download have none."""
-    return {part.split()[0] for part in settings["mixture"].split(" + ")} if "mixture" in settings else set()
+    return set(shares_of(settings["mixture"])) if "mixture" in settings else set()
+
+
+def as_ratio(mixture: Mapping[str, float]) -> str:
+    """Write some shares briefly: as `de:en 3:1` if small numbers can, and otherwise in percent, as `de:en 73:27`."""
+    shares, names = list(mixture.values()), ":".join(mixture)
+    if len(shares) == 1:
+        return names
+    for total in range(len(shares), 5 * len(shares) + 3):
+        if all(abs(share * total - round(share * total)) < 1e-3 * share * total for share in shares):
+            return f"{names} {':'.join(str(round(share * total)) for share in shares)}"
+    return f"{names} {':'.join(f'{100 * share:.2g}' if share < 0.01 else f'{100 * share:.0f}' for share in shares)}"
 
 
 def _schedule_settings(curve: LearningRateCurve, batch: int) -> dict[str, Any]:
@@ -278,6 +296,17 @@ def shown(value: Any) -> str:
     if value is None:
         return "default"
     return value if isinstance(value, str) else json.dumps(value)
+
+
+def value_label(factor: str, value: Any) -> str:
+    """Write a factor's value as briefly as a table or a figure needs it."""
+    if factor.endswith("mixture") and isinstance(value, str):
+        return as_ratio(shares_of(value))
+    if factor.endswith("tokens") and isinstance(value, int):
+        return short(value)
+    if factor.endswith(tuple(LENGTHS)) and isinstance(value, int):  # The user may have written a share of the run.
+        return f"{short(value)} tokens"
+    return shown(value)
 
 
 def _by_dotted_key(values: dict[str, Any], skip: Collection[str] = (), prefix: str = "") -> dict[str, Any]:

@@ -119,7 +119,8 @@ class Fit:
     def frontier(self) -> list[Optimum]:
         """Return the optima from the smallest run's FLOPs to 100 times the largest run's, six for each power of ten."""
         first = int(np.floor(6 * np.log10(self.ladder.flops.min() / self.largest_flops)))
-        return [self.optimal(self.largest_flops * 10 ** (step / 6)) for step in range(first, 13)]
+        # With two digits, a user can ask `lehr predict --compute` for the very same budget.
+        return [self.optimal(self.largest_flops * float(f"{10 ** (step / 6):.2g}")) for step in range(first, 13)]
 
     def describe(self) -> LawFit:
         """Return the law, its intervals and the verdict on it."""

@@ -14,8 +14,8 @@ from lehr.analysis.scores import MEASURES
 from lehr.params.methods import METHODS
 
 FORMAT = 2
-# No score of the user's can have one of these two names.
-MEAN, HELD_OUT = "mean of sources", "held-out loss"
+# No score of the user's can have one of these three names.
+MEAN, WEIGHTED, HELD_OUT = "mean of sources", "weighted mean", "held-out loss"
 BEST, NOT_RANKED, UNTESTED = "best", "not ranked", "untested"
 
 Number = int | float  # As a float, a count would gain a ".0" in the file.
@@ -267,6 +267,24 @@ class Series(Entry):
         return [Place(**dict(level) | {"behind": level.behind.get(score)}) for level in self.levels]
 
 
+class Effect(Entry):
+    """How far one value of a factor is behind another, at one size."""
+
+    parameters: int
+    tokens: int | None = None
+    change: Change
+
+
+class Trend(Entry):
+    """What becomes of the `second` value's distance from the `first`, as the models grow. `label` is as a series'."""
+
+    label: str = ""
+    first: str
+    second: str
+    effects: list[Effect]
+    verdict: Literal["holds", "grows", "shrinks", "reverses", "emerges", "unclear", "absent"]
+
+
 class Sweep(Entry):
     """The values that a study tries for a `factor`, judged by a `score`."""
 
@@ -274,6 +292,7 @@ class Sweep(Entry):
     score: str
     measure: str
     series: list[Series]
+    trends: list[Trend] = []
 
 
 # Scaling laws
@@ -384,6 +403,14 @@ class LawFit(Entry):
     measured_frontier: list[MeasuredOptimum] = []
 
 
+class PredictionCheck(Entry):
+    """A run that `lehr predict --add` wrote, and what the law of the runs before it expected."""
+
+    model: str
+    measured: float
+    predicted: Estimate
+
+
 class ScalingLaw(Entry):
     """The law of the `models` that share a `recipe`, which `differs` from that of the study's first law."""
 
@@ -397,6 +424,7 @@ class ScalingLaw(Entry):
     notes: list[str] = []
     fit: LawFit | NoFit = Field(default_factory=NoFit, discriminator="verdict")
     frontier: list[Optimum] = []
+    checks: list[PredictionCheck] = []
 
     @property
     def size_key(self) -> str:
@@ -404,18 +432,100 @@ class ScalingLaw(Entry):
         return "parameters" if self.parameters == "all" else "non_embedding_parameters"
 
 
+# The law of mixtures
+
+
+class ScoreLaw(Entry):
+    """The law L = Σ t_j r_j - k log(r_own + epsilon) of one score, where r are the sources' shares."""
+
+    t: dict[str, float]
+    k: float
+    own: str
+    epsilon: float
+
+
+class MixturePoint(Entry):
+    """A mixture's score on the metric, and what the law of the other mixtures `predicted`."""
+
+    models: list[str]
+    mixture: dict[str, float]
+    loss: float
+    predicted: float
+
+
+class MixtureHoldout(Entry):
+    """The relative errors on the metric, as each mixture is left out. The others' mean is the guess to beat."""
+
+    error: float
+    worst_error: float
+    mean_guess_error: float
+    by_score: dict[str, float]
+
+
+class BestMixture(Entry):
+    """The advised shares for a run of so many `tokens`, and their `gain` over equal ones in the small runs."""
+
+    mixture: dict[str, float]
+    gain: Estimate
+    beats_equal: bool
+    tokens: int
+    epochs: dict[str, float]
+    equal_epochs: dict[str, float]
+    most_epochs: float
+    limited_by_text: list[str] = []
+    """The sources that would get more, if that did not repeat them over `most_epochs` times."""
+    least_tried: list[str] = []
+    """Those that get the smallest share that a run tried."""
+
+
+class AdviceCheck(Entry):
+    """The `change` from the equal mixture to the advised one, in larger runs than the law's."""
+
+    advised: list[str]
+    equal: list[str]
+    mixture: dict[str, float]
+    parameters: int | None = None
+    tokens: int
+    change: Change
+
+
+class MixtureLaw(Entry):
+    """The law of some runs of so many `tokens`, which differ only in their shares of the `sources`."""
+
+    metric: str
+    sources: list[str]
+    tokens: int
+    verdict: Literal["pinned", "loose"]
+    points: list[MixturePoint]
+    rankings: dict[str, list[Rival]] = {}
+    """Those runs' ranking on each score."""
+    scores: dict[str, ScoreLaw]
+    holdout: MixtureHoldout
+    best: BestMixture
+    checks: list[AdviceCheck] = []
+
+    @property
+    def models(self) -> list[str]:
+        """The names of all its runs."""
+        return [name for point in self.points for name in point.models]
+
+
 # The whole
 
 
 class Metric(Entry):
-    """The score that models are ranked by, and the `scores` that it is the mean of."""
+    """The score that models are ranked by, and the `scores` that it is the mean of, with any `weights`."""
 
     name: str | None = None
     scores: list[str] = []
+    weights: list[float] = []
 
-    def parts(self, score: str) -> list[str]:
-        """Return the scores that any score is the mean of."""
-        return self.scores if score == self.name else [score]
+    def parts(self, score: str | None = None) -> dict[str, float]:
+        """Return the scores that the metric or any other score is the mean of, with weights that add up to 1."""
+        if score is not None and score != self.name:
+            return {score: 1.0}
+        weights = self.weights or [1.0] * len(self.scores)
+        return {name: weight / sum(weights) for name, weight in zip(self.scores, weights, strict=True)}
 
 
 class Compute(Entry):
@@ -433,9 +543,12 @@ class Summary(Entry):
     lehr: str = ""
     metric: Metric = Field(default_factory=Metric)
     ranking: list[Place] = []
+    rankings: dict[str, list[Rival]] = {}
+    """The same on every score, without the distances."""
     best: Best | None = None
     models: dict[str, Model]
     laws: list[ScalingLaw] = []
+    mixture_law: MixtureLaw | None = None
     replicates: list[list[str]] = []
     """The groups of models that differ only in their seeds."""
     comparisons: list[Comparison] = []
@@ -445,6 +558,8 @@ class Summary(Entry):
     tokens_per_parameter: Number = 20
     may_vary: list[str] = []
     references: dict[str, Facts] = {}
+    labels: dict[str, str] = {}
+    columns: list[str] = []
     # What the stages of these kinds reported.
     sources: dict[str, Facts] = {}
     tokenizers: dict[str, Facts] = {}
@@ -458,7 +573,33 @@ class Summary(Entry):
         finished = [name for name, model in self.models.items() if model.status == "done"]
         return [list(group) for group in dict.fromkeys(tuple(group_of.get(name, [name])) for name in finished)]
 
+    def open_sweeps(self) -> list[Sweep]:
+        """Return the sweeps that the law of mixtures does not answer."""
+        law = self.mixture_law
+        if law is None:
+            return self.sweeps
+        answered = {*law.models, *(name for check in law.checks for name in (*check.advised, *check.equal))}
+        return [
+            sweep
+            for sweep in self.sweeps
+            if any(level.models[0] not in answered for series in sweep.series for level in series.levels)
+        ]
+
+    def label(self, name: str) -> str:
+        """Return what the user calls a model, a score, a setting or a setting's value."""
+        return self.labels.get(name, name)
+
     def group_name(self, names: list[str]) -> str:
+        """Name a group by its label. If another group has that label too, its own name follows."""
+        name = self._own_name(names)
+        label = next((self.labels[key] for key in (name, *names) if key in self.labels), None)
+        if label is None:
+            return name
+        others = self.models.keys() - {*names}
+        is_shared = any(self.label(other) == label for other in others)
+        return f"{label} ({name})" if is_shared else label
+
+    def _own_name(self, names: list[str]) -> str:
         """Name a group by what its models' names share, such as `base` for `base-seed0` and `base-seed1`."""
         if len(names) == 1:
             return names[0]

@@ -16,7 +16,7 @@ from lehr.analysis.checks import Flag, Ranked, obstacle
 from lehr.analysis.intervals import Array, Difference, Scored, by_unit, difference, mean_interval
 from lehr.analysis.recipe import Recipe, Step
 from lehr.analysis.scores import MEASURES, Score, enough_unseen, measure_of
-from lehr.analysis.summary import BEST, HELD_OUT, MEAN, Best, Change, Metric, Model, Place, Summary, own_scores
+from lehr.analysis.summary import BEST, HELD_OUT, Best, Change, Metric, Model, Place, Rival, Summary, own_scores
 from lehr.params.methods import METHODS
 
 
@@ -48,6 +48,8 @@ class Candidate:
 
 Group = list[Candidate]
 """Replicates: models that differ in their seeds alone. So the first one's settings stand for all."""
+Parts = Mapping[str, float]
+"""The scores that a mean is taken over, with their weights."""
 
 
 def group_of(summary: Summary, names: Sequence[str]) -> Group:
@@ -68,7 +70,7 @@ class Ranking(NamedTuple):
     """Those that could be compared. In their scores, an item counts as seen if any of their models saw it."""
 
 
-def rank(groups: Mapping[str, Group], parts: Sequence[str]) -> Ranking:
+def rank(groups: Mapping[str, Group], parts: Parts) -> Ranking:
     """Order some labelled groups by their mean over seeds and over some scores. Groups without those are left out.
 
     Those that can win come first, then those that a flag keeps from it, and last those that cannot be compared.
@@ -108,7 +110,7 @@ def challengers(places: Mapping[str, Place]) -> dict[str, Change]:
 
 def rank_study(summary: Summary, groups: Sequence[Group]) -> None:
     """Give a summary its `ranking` and `best`. Recipes go by their means, since a best seed is partly luck."""
-    parts = summary.metric.scores
+    parts = summary.metric.parts()
     places, rivals = rank({group[0].name: group for group in groups}, parts)
     summary.ranking, summary.best = list(places.values()), None
     reasons = {name: place.reason for place in summary.ranking for name in place.models if place.reason}
@@ -122,7 +124,19 @@ def rank_study(summary: Summary, groups: Sequence[Group]) -> None:
     summary.best = Best(model=by_score[0], replicates=by_score, runner_up=runner_up, lead=lead, unranked=list(reasons))
 
 
-def _outsiders(groups: Mapping[str, Group], parts: Sequence[str]) -> dict[str, Place]:
+def rank_by_score(summary: Summary, groups: Sequence[Group]) -> dict[str, list[Rival]]:
+    """Rank some groups on the metric, and on each score that any of them has."""
+    by_name = {group[0].name: group for group in groups}
+    scores = dict.fromkeys(filter(None, [summary.metric.name, *(name for group in groups for name in group[0].scores)]))
+    places = {score: rank(by_name, summary.metric.parts(score)).places.values() for score in scores}
+    return {
+        score: [Rival(**place.model_dump(exclude={"behind"})) for place in found]
+        for score, found in places.items()
+        if found
+    }
+
+
+def _outsiders(groups: Mapping[str, Group], parts: Parts) -> dict[str, Place]:
     """Return the places of the groups that cannot be ranked with the rest."""
     bases = {label: repr(_basis(group[0], parts)) for label, group in groups.items()}
     count_alike = Counter(bases.values())
@@ -148,8 +162,8 @@ def _outsiders(groups: Mapping[str, Group], parts: Sequence[str]) -> dict[str, P
 
 def compare(first: Group, second: Group, metric: Metric | None = None) -> tuple[dict[str, Change], dict[str, str]]:
     """Return the second group's scores less the first's, and why any that both have is withheld instead."""
-    scores = {MEAN: metric.scores} if metric and metric.name == MEAN else {}
-    scores |= {name: [name] for name in first[0].scores}
+    scores = {metric.name: metric.parts()} if metric and metric.name and len(metric.scores) > 1 else {}
+    scores |= {name: {name: 1.0} for name in first[0].scores}
     differences, withheld = {}, {}
     for name, parts in scores.items():
         if not _have(first + second, parts):
@@ -169,13 +183,13 @@ def have_same_seeds(first: Group, second: Group) -> bool:
     return [each.seeds[:steps] for each in first] == [each.seeds[:steps] for each in second]
 
 
-def _change(first: Group, second: Group, parts: Sequence[str]) -> Change:
+def _change(first: Group, second: Group, parts: Parts) -> Change:
     """Return the difference between two groups that can be compared, in the mean of some scores."""
     first, second = _on_common_items([first, second], parts)
     sets = []
-    for part in parts:
+    for part, weight in parts.items():
         sums = np.stack([units(each.scores[part]) for each in first + second])  # [models, 2, units]
-        sets.append(Scored(sums[: len(first), 0], sums[len(first) :, 0], sums[0, 1]))
+        sets.append(Scored(sums[: len(first), 0], sums[len(first) :, 0], sums[0, 1], weight))
     found = difference(sets, have_same_seeds(first, second))
     scores = [first[0].scores[part] for part in parts]
     if any(score.items is not None for score in scores) and "documents" not in found.over:
@@ -201,7 +215,7 @@ def mean_of(summary: Summary, names: Sequence[str], score: str) -> Mean | None:
     group, parts = group_of(summary, names), summary.metric.parts(score)
     if not _have(group, parts) or _flags(group, parts, "never"):
         return None
-    measure, *others = {_measure([each], [part]) for each in group for part in parts}
+    measure, *others = {_measure([each], {part: 1}) for each in group for part in parts}
     if others:
         return None
     scores = [group[0].scores[part] for part in parts]
@@ -210,7 +224,7 @@ def mean_of(summary: Summary, names: Sequence[str], score: str) -> Mean | None:
     elif len(parts) == 1 and "low" in scores[0].figures:
         low, high = scores[0].figures["low"], scores[0].figures["high"]
     else:
-        low, high = mean_interval([units(score)[None] for score in scores])
+        low, high = mean_interval([units(score)[None] for score in scores], parts.values())
     if low is not None and high is not None:
         low, high = max(0.0, low), min(1.0, high) if measure == "accuracy" else high
     return Mean(measure, _mean(group, parts), low, high, "seeds" if len(group) > 1 else "documents")
@@ -239,30 +253,32 @@ def _value(score: Score) -> float:
     return float(total / size)
 
 
-def _mean(group: Group, parts: Sequence[str]) -> float:
-    return fmean(_value(each.scores[part]) for each in group for part in parts)
+def _mean(group: Group, parts: Parts) -> float:
+    values = [_value(each.scores[part]) for each in group for part in parts]
+    return fmean(values, weights=[*parts.values()] * len(group))
 
 
-def _measure(group: Group, parts: Sequence[str]) -> str:
-    return measure_of(group[0].scores[parts[0]].figures) or ""
+def _measure(group: Group, parts: Parts) -> str:
+    return measure_of(group[0].scores[next(iter(parts))].figures) or ""
 
 
-def _flags(group: Group, parts: Sequence[str], ranked: Ranked) -> list[Flag]:
+def _flags(group: Group, parts: Parts, ranked: Ranked) -> list[Flag]:
     """Return the flags of one gravity that any of a group's models has on some scores, each kind once."""
     flags = [flag for each in group for flag in each.model.flags_on(parts, ranked)]
     return list({(flag.label, *flag.scores): flag for flag in flags}.values())
 
 
-def _have(group: Group, parts: Sequence[str]) -> bool:
+def _have(group: Group, parts: Parts) -> bool:
     """Whether every model has some scores. One that a flag voids counts, so that the flag is reported."""
 
     def has(candidate: Candidate, part: str) -> bool:
-        return part in candidate.scores and bool(_measure([candidate], [part]) or _flags([candidate], [part], "never"))
+        score = candidate.scores.get(part)
+        return score is not None and bool(measure_of(score.figures) or candidate.model.flags_on([part], "never"))
 
     return bool(parts) and all(has(each, part) for each in group for part in parts)
 
 
-def _obstacle(group: Group, rivals: Group, parts: Sequence[str]) -> tuple[str, Flag] | None:
+def _obstacle(group: Group, rivals: Group, parts: Parts) -> tuple[str, Flag] | None:
     """Return the model and the fault that keep a group from being set against some rivals, if there are such."""
     standard = _basis(rivals[0], parts)
     for each in group:
@@ -280,7 +296,7 @@ def _obstacle(group: Group, rivals: Group, parts: Sequence[str]) -> tuple[str, F
     return None
 
 
-def _basis(candidate: Candidate, parts: Sequence[str]) -> dict[str, Any]:
+def _basis(candidate: Candidate, parts: Parts) -> dict[str, Any]:
     """Return what must be the same for two scores to compare, each under what to say of a model that differs in it."""
     model, measure = candidate.model, _measure([candidate], parts)
     scores = [candidate.scores[part] for part in parts]
@@ -288,7 +304,7 @@ def _basis(candidate: Candidate, parts: Sequence[str]) -> dict[str, Any]:
     examples = {key: value for key in example_keys if (value := model.settings.get(key)) is not None}
     return {
         "it was scored by another version of lehr, which measured differently": model.scoring,
-        "it holds out other examples": parts[0] in own_scores() and examples,
+        "it holds out other examples": next(iter(parts)) in own_scores() and examples,
         "it was scored in another measure": measure,
         "its losses are per token of another tokenizer": measure == "nats_per_token" and model.tokenizer,
         # A summary's blocks hold only the unseen items, and so cannot be cut down to those that both left unseen.
@@ -311,7 +327,7 @@ def _seen_by_any(candidates: Group, part: str) -> Any:
     return np.any(marks, axis=0) if marks else None
 
 
-def _on_common_items(groups: list[Group], parts: Sequence[str]) -> list[Group]:
+def _on_common_items(groups: list[Group], parts: Parts) -> list[Group]:
     """Mark as seen, in every model's scores, each item that any of the models saw."""
     everyone = [each for group in groups for each in group]
     seen = {part: _seen_by_any(everyone, part) for part in parts}

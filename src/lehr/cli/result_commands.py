@@ -14,7 +14,7 @@ SUMMARY = Path("results/summary.json")
 _POINTS = "A table with the columns parameters (or N), tokens (or D) and loss, or a summary.json."
 _STUDIES = "What to show or compare: summary files, project folders, git revisions, DVC experiments, or `workspace`."
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Law = Annotated[int | None, typer.Option(min=1, help="Which of a project's laws. The default is the first.")]
+Law = Annotated[int | None, typer.Option(min=1, help="Which of a project's scaling laws. The default is the first.")]
 Loss = Annotated[str | None, typer.Option(help="Another column, or another of a project's text scores, to fit.")]
 Size = Annotated[str | None, typer.Option(help="Another column for the size, such as non_embedding_parameters.")]
 Tokens = Annotated[str | None, typer.Option(help="Another column of a table for the training tokens.")]
@@ -49,12 +49,21 @@ def predict(
     add: Annotated[bool, typer.Option("--add", help="Write the advised run into params.yaml.")] = False,
     name: Annotated[str | None, typer.Option(help="That run's name. The default is made of its shape.")] = None,
 ) -> None:
-    """Predict a planned run's score, or say what to train with a budget (by default, ten times the compute)."""
-    from lehr.commands.predict import Predictor
-    from lehr.report.points import read_points
+    """Predict a planned run's score, or say what to train next: the best mixture, or the best use of more compute."""
+    from lehr.commands.predict import Predictor, add_mixture_runs, mixture_advice
+    from lehr.report.points import is_summary, read_points
+    from lehr.report.summary_file import load_summary
 
     if (add or name) and (runs or as_json or not add):
         raise LehrError("--add writes the run for a --compute budget. It takes --name, but neither runs nor --json.")
+    is_about_scale = runs or law or loss or size or tokens or (compute and not add)
+    summary = load_summary(table) if is_summary(table) and not is_about_scale else None
+    if summary and (of_mixtures := summary.mixture_law):
+        if add:
+            print(add_mixture_runs(Project.here(), summary, of_mixtures, compute or [], name))
+        else:
+            print(mixture_advice(summary, of_mixtures, as_json))
+        return
     predictor = Predictor(read_points(table, law, loss, size, tokens))
     if add:
         print(predictor.add_runs(Project.here(), compute or [], name))
@@ -64,7 +73,8 @@ def predict(
 
 @commands.command()
 def sweep(
-    axes: Annotated[list[str], typer.Argument(help="KEY=A,B such as seed=0,1, size=2x64,4x128 or mixture=en,en+de.")],
+    axes: Annotated[list[str] | None, typer.Argument(help="KEY=A,B such as seed=0,1 or size=2x64,4x128.")] = None,
+    mixtures: Annotated[int | None, typer.Option(help="How many mixtures of the sources to try, for a law.")] = None,
     budgets: Annotated[str, typer.Option(help="Token budgets for a scaling ladder, such as 1M,2M,4M,8M.")] = "",
     origin: Annotated[str | None, typer.Option("--from", help="A run whose settings the grid starts from.")] = None,
     name: Annotated[str, typer.Option(help="The start of each run's name.")] = "",
@@ -73,7 +83,7 @@ def sweep(
     """Add a grid of runs to params.yaml, keeping its comments."""
     from lehr.commands import sweep
 
-    print(sweep.sweep(Project.here(), axes, origin, name, budgets, dry_run))
+    print(sweep.sweep(Project.here(), axes or [], origin, name, budgets, dry_run, mixtures))
 
 
 @commands.command()

@@ -1,14 +1,16 @@
-"""`lehr fit` and `lehr predict`: questions put to a scaling law."""
+"""`lehr fit` and `lehr predict`: questions put to a scaling law, or to a law of mixtures."""
 
 import json
 import math
 from collections.abc import Sequence
 from typing import Any
 
-from lehr.analysis.laws import add_nearest_runs, shared_part
-from lehr.analysis.recipe import Step, factors, training_step
+from lehr.analysis.laws import Member, ShapeFamily, add_nearest_runs, shared_part, sizes_of
+from lehr.analysis.mixture_fit import LARGER
+from lehr.analysis.recipe import Step, decay_share, factors, training_step
 from lehr.analysis.scaling_fit import Fit
-from lehr.analysis.summary import Optimum
+from lehr.analysis.summary import MixtureLaw, Optimum, Summary
+from lehr.commands.params_edit import flow
 from lehr.commands.sweep import add_models, resized_run
 from lehr.console import short
 from lehr.errors import LehrError, nearest
@@ -16,6 +18,7 @@ from lehr.params.base import parse_count
 from lehr.pipeline.plan.build import make_plan
 from lehr.pipeline.project import Project
 from lehr.report import scaling
+from lehr.report.mixtures import mixture_answer
 from lehr.report.points import Points
 
 
@@ -27,19 +30,20 @@ class Predictor:
         self.fit = Fit(table.points, table.law.text_tokens if table.law else None)
         self.law = self.fit.describe()
         self.is_pinned = self.law.verdict == "pinned"
+        self.largest = scaling.largest_run(table.summary, table.law) if table.summary and table.law else ""
         self.basis = [*table.notes, *scaling.law_lines(self.law, table.size)]
 
     def describe(self, as_json: bool) -> str:
         """State the law, with its intervals."""
         if as_json:
             return _json(self.law.model_dump() | {"size": self.table.size, "notes": self.table.notes})
-        advice = scaling.advice_lines(self.fit.optimal(10 * self.fit.largest_flops), self.is_pinned)
+        advice = scaling.advice_lines(self.fit.optimal(10 * self.fit.largest_flops), self.is_pinned, self.largest)
         return "\n".join([*self.basis, "", *scaling.number_lines(self.law), "", *advice])
 
     def predict(self, project: Project, runs: Sequence[str], budgets: Sequence[str], as_json: bool) -> str:
         """Give the best use of each compute budget, and the loss of each run in params.yaml or PARAMETERS:TOKENS."""
         optima = self._optima(budgets) if budgets or not runs else []
-        lines = [line for optimum in optima for line in scaling.advice_lines(optimum, self.is_pinned)]
+        lines = [line for optimum in optima for line in scaling.advice_lines(optimum, self.is_pinned, self.largest)]
         planned = self._planned(project, [run for run in runs if ":" not in run])
         predictions = []
         for run in runs:
@@ -75,8 +79,8 @@ class Predictor:
                 raise LehrError(f"--compute: the law knows nothing below its smallest run, of {least:.2g} FLOPs.")
             label = f"l{run.model['layers']}w{run.model['width']}-{short(run.tokens).replace('.', 'p')}"
             runs[name or label] = resized_run(project, run.like, {"model": run.model, "tokens": run.tokens}, run.decay)
-            lines += [f"# {line}" for line in scaling.advice_lines(optimum)]
-        added = add_models(project, runs, {}, dry_run=False)
+            lines += [f"# {line}" for line in scaling.advice_lines(optimum, largest=self.largest)]
+        added = add_models(project, runs, {}, dry_run=False, are_predicted=True)
         for run_name, (_, _, notes) in self._planned(project, list(runs)).items():
             lines += [f"# {run_name}: {note}" for note in notes]
         return "\n".join([added, *lines])
@@ -112,6 +116,53 @@ class Predictor:
                 notes.append("It does not cool down, so expect a higher loss.")
             planned[name] = (float(size), float(config.curve.steps * config.batch_tokens), notes)
         return planned
+
+
+def mixture_advice(summary: Summary, law: MixtureLaw, as_json: bool) -> str:
+    """Say which mixture a law advises, and how far to trust it."""
+    if as_json:
+        return _json({"mixture_law": law.model_dump(exclude={"rankings"})})
+    answer = mixture_answer(summary, law)
+    return "\n".join([f"{answer.headline}.", *answer.lines, f"In params.yaml: mixture: {flow(law.best.mixture)}"])
+
+
+def add_mixture_runs(
+    project: Project, summary: Summary, law: MixtureLaw, budgets: Sequence[str], name: str | None
+) -> str:
+    """Write the advised mixture and the equal one into params.yaml, as larger runs than those of the law."""
+    like = law.points[0].models[0]
+    model = summary.models[like]
+    member = Member.of(model)
+    if model.kind not in ("run", "cooldown") or summary.models[model.parent or like].kind != "run" or member is None:
+        advice = f"Copy {like}, with `mixture: {flow(law.best.mixture)}`."
+        raise LehrError(f"--add: lehr cannot resize a phase, or plug-in layers. {advice}")
+    if len(budgets) > 1:
+        raise LehrError("--compute: a mixture is checked at one budget at a time.")
+    flops = model.flops or 1
+    times = math.sqrt(_flops(budgets[0], flops) / flops) if budgets else LARGER
+    if times <= 1:
+        raise LehrError(f"--compute: the check must be larger than the small runs, of {flops:.2g} FLOPs each.")
+    shape = ShapeFamily({like: member}).shape_for(times * (model.parameters or 0))
+    tokens = int(float(f"{times * law.tokens:.3g}"))
+    best = law.best
+    if max(best.epochs.values()) * tokens / best.tokens > 1.05 * best.most_epochs:
+        raise LehrError(
+            f"--compute: the advice is for {short(best.tokens)} tokens, and would repeat its text too often in "
+            f"{short(tokens)}. Set `report.target_tokens: {tokens}`, and run the pipeline again."
+        )
+    label = f"l{shape.layers}w{shape.width}-{short(tokens).replace('.', 'p')}"
+    mixtures = {
+        name or f"advised-{label}": best.mixture,
+        f"{name}-equal" if name else f"equal-{label}": dict.fromkeys(law.sources, 1),
+    }
+    sizes = {"model": sizes_of(shape), "tokens": tokens}
+    decay = decay_share(model.settings)
+    runs = {
+        run: resized_run(project, model.parent or like, sizes | {"mixture": mixture}, decay and round(decay, 2))
+        for run, mixture in mixtures.items()
+    }
+    added = add_models(project, runs, {}, dry_run=False)
+    return f"{added}\n# Run the pipeline again, and the report says whether the advice held."
 
 
 def _json(values: dict[str, Any]) -> str:

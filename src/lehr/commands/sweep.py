@@ -1,4 +1,4 @@
-"""`lehr sweep`: a grid of runs, and for a scaling ladder their cooldowns."""
+"""`lehr sweep`: a grid of runs, which may span the sources' mixtures, and for a scaling ladder their cooldowns."""
 
 import math
 import re
@@ -8,6 +8,8 @@ from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
 
+from lehr.analysis.laws import Member, ShapeFamily, sizes_of
+from lehr.analysis.mixture_fit import LARGER, least_mixtures, spanning_mixtures
 from lehr.commands.params_edit import add_entries, flow
 from lehr.commands.stage_time import training_size
 from lehr.console import short
@@ -16,6 +18,7 @@ from lehr.params.base import merged, parse_count
 from lehr.params.load import check_params, read_yaml
 from lehr.params.optimizer import snap
 from lehr.pipeline.plan.build import Plan, plan
+from lehr.pipeline.plan.media_specs import is_media
 from lehr.pipeline.project import Project
 from lehr.pipeline.store.sources_lock import Lock
 
@@ -28,7 +31,15 @@ _SIZE_KEYS = {"layers", "width", "heads", "feed_forward", "context"}
 _PLUGIN_KEYS = ("mixer", "mlp", "rule", "objective")
 
 
-def sweep(project: Project, axes: Sequence[str], origin: str | None, prefix: str, budgets: str, dry_run: bool) -> str:
+def sweep(
+    project: Project,
+    axes: Sequence[str],
+    origin: str | None,
+    prefix: str,
+    budgets: str,
+    dry_run: bool,
+    mixtures: int | None = None,
+) -> str:
     """Write a run for each cell of the grid into params.yaml, and return what to print.
 
     Nothing is written unless the whole file, with the new entries, can be planned.
@@ -36,14 +47,22 @@ def sweep(project: Project, axes: Sequence[str], origin: str | None, prefix: str
     values = read_yaml(project.root / "params.yaml")
     check_params(values)
     ladder = [budget.strip() for budget in budgets.split(",") if budget.strip()]
+    if mixtures is not None:
+        if ladder:
+            raise LehrError("--mixtures compares runs of one length. Give tokens=COUNT in place of --budgets.")
+        return add_models(project, _mixture_runs(project, values, axes, origin, prefix, mixtures), {}, dry_run)
+    if not axes:
+        raise LehrError("Say what to vary: KEY=A,B such as optimizer.lr=0.01,0.02, or --mixtures 12.")
     runs = _grid(axes, ladder, _base_run(values, origin), prefix or origin)
-    if any(axis.startswith(("tokenizer", "mixture")) for axis in axes):
+    if any(axis.startswith(("tokenizer", "mixture", "temperature")) for axis in axes):
         runs = _equally_sized(project, values, runs)
     cooldowns = _add_ladder(project, values, runs, ladder) if ladder else {}
     return add_models(project, runs, cooldowns, dry_run)
 
 
-def add_models(project: Project, runs: dict[str, Any], cooldowns: dict[str, Any], dry_run: bool) -> str:
+def add_models(
+    project: Project, runs: dict[str, Any], cooldowns: dict[str, Any], dry_run: bool, are_predicted: bool = False
+) -> str:
     """Write those of some runs and cooldowns into params.yaml that it lacks, and return what to print."""
     file = project.root / "params.yaml"
     values = read_yaml(file)
@@ -60,8 +79,9 @@ def add_models(project: Project, runs: dict[str, Any], cooldowns: dict[str, Any]
     plan = _plan(project, values, new)
     if not new:
         return "params.yaml has all of these runs already."
+    predicted = [*plan.params.report.predicted, *new.get("runs", ())]
     if not dry_run:
-        add_entries(file, new)
+        add_entries(file, new | ({"report": {"predicted": list(dict.fromkeys(predicted))}} if are_predicted else {}))
 
     lines, counts, flops = [], [], 0.0
     for section, entries in new.items():
@@ -73,12 +93,12 @@ def add_models(project: Project, runs: dict[str, Any], cooldowns: dict[str, Any]
 
 
 def resized_run(project: Project, origin: str, sizes: dict[str, Any], decay: float | None) -> dict[str, Any]:
-    """Return the settings of a project's run, with another `model` and `tokens`. `decay` is a share of those."""
+    """Return the settings of a project's run, with other values such as `tokens`. `decay` is a share of those."""
     values = read_yaml(project.root / "params.yaml")
     params = check_params(values)
     if origin not in params.runs:
         raise LehrError(f"params.yaml no longer has the run {origin}, whose settings the new run would take.")
-    run = merged(_base_run(values, origin), sizes)
+    run = merged(_base_run(values, origin), sizes, replace=("mixture",))
     # A trunk may give its decay in tokens, or leave it to its cooldowns.
     if decay and params.runs[origin].schedule.decay != decay:
         run = merged(run, {"schedule": {"decay": decay}})
@@ -114,6 +134,77 @@ def _equally_sized(project: Project, values: dict[str, Any], runs: dict[str, Any
             chosen["tokens"] = first.curve.steps * first.batch_tokens
         equal[name] = merged(chosen, run) if written.recipe == "auto" else run
     return equal
+
+
+def _mixture_runs(
+    project: Project, values: dict[str, Any], axes: Sequence[str], origin: str | None, prefix: str, count: int
+) -> dict[str, Any]:
+    """Return some runs for each cell of the grid, which differ in nothing but their mixtures."""
+    for axis in axes:
+        if axis.startswith(("mixture", "temperature")):
+            raise LehrError(f"--mixtures chooses the weights itself, so it cannot go with {axis}.")
+    base = _base_run(values, origin)
+    sources = _sources_to_mix(_plan(project, values, {}), origin)
+    if count < least_mixtures(len(sources)):
+        raise LehrError(f"--mixtures: a law of {len(sources)} sources needs {least_mixtures(len(sources))} or more.")
+    base.pop("temperature", None)
+    base["mixture"] = dict.fromkeys(sources, 1)
+    if (values.get("defaults") or {}).get("temperature"):
+        base["temperature"] = None
+    cells = _grid(axes, [], base, prefix or "mix")
+    if count * len(cells) > MOST_MODELS:
+        raise LehrError(f"that is {count * len(cells):,} models, and the limit is {MOST_MODELS:,} a sweep.")
+    return {
+        f"{name}-{number:02}": run | {"mixture": dict(zip(sources, weights, strict=True))}
+        for name, run in _small_runs(project, values, cells).items()
+        for number, weights in enumerate(spanning_mixtures(len(sources), count), 1)
+    }
+
+
+def _sources_to_mix(planned: Plan, origin: str | None) -> list[str]:
+    """Return those of the run that the sweep starts from, or else all of the project's text."""
+    configs = {name: info.training for name, info in planned.models.items() if info.training}
+    if origin in configs and len(configs[origin].mixture) > 1:
+        return list(configs[origin].mixture)
+    texts = {name: source for name, source in planned.params.sources.items() if not is_media(planned, name)}
+    if len(texts) < 2:
+        raise LehrError(f"--mixtures needs two sources of text or more, and params.yaml has {len(texts)}.")
+    # A source that nothing holds out or trains on is there for a tokenizer.
+    trained_on = {*planned.params.defaults.mixture, *(name for each in configs.values() for name in each.mixture)}
+    sources = [name for name, source in texts.items() if source.validation or name in trained_on]
+    return sources if len(sources) > 1 else list(texts)
+
+
+def _small_runs(project: Project, values: dict[str, Any], runs: dict[str, Any]) -> dict[str, Any]:
+    """Write out what `recipe: auto` would choose anew for each mixture, or the law would mistake that for its effect.
+
+    A size or a length that is left to lehr is a fraction of the usual one, to which `lehr predict --add` returns.
+    """
+    planned = _plan(project, {key: values[key] for key in _NEEDED_BY_A_RUN if key in values}, {"runs": runs})
+    small = dict(runs)
+    for name, run in runs.items():
+        written, info = planned.params.runs[name], planned.models[name]
+        config, profile = info.training, info.profile
+        if written.recipe != "auto":
+            continue
+        assert config is not None and config.model is not None
+        shape, is_sized = config.model, bool({"layers", "width"} & written.model.model_fields_set)
+        if profile and not (is_sized or shape.mixer or shape.mlp):
+            blocks = profile.non_embedding_parameters
+            family = ShapeFamily({name: Member(shape, blocks, profile.parameters - blocks)})
+            shape = family.shape_for(profile.parameters / LARGER)
+        sizes = {key: value for key, value in sizes_of(shape).items() if key not in written.model.model_fields_set}
+        if "context" not in written.model.model_fields_set:
+            sizes["context"] = shape.context
+        chosen: dict[str, Any] = {"model": sizes} if sizes else {}
+        if "tokens" not in written.model_fields_set:
+            chosen["tokens"] = int(float(f"{config.curve.steps * config.batch_tokens / LARGER:.2g}"))
+        if written.optimizer.name == "muon" and not (written.optimizer.rule or info.is_ternary or info.modalities):
+            run = run | {"recipe": "scaled", "counted_start": config.counted_start}  # Its rates follow `tokens`.
+        else:
+            chosen["batch_tokens"] = config.batch_tokens
+        small[name] = merged(chosen, run)
+    return small
 
 
 def _grid(axes: Sequence[str], ladder: list[str], base: dict[str, Any], prefix: str | None) -> dict[str, Any]:

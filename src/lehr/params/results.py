@@ -1,5 +1,6 @@
 """Settings of evaluations and of the report."""
 
+import math
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -162,6 +163,9 @@ class Eval(Reading):
         return {key: path for key, path in named.items() if path}
 
 
+Label = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
+
+
 class Reference(Settings):
     """An entry of `report.references`: someone else's result, shown in the table and never fitted."""
 
@@ -178,8 +182,19 @@ class Reference(Settings):
 class Report(Settings):
     """The `report` block."""
 
-    metric: str | None = None
-    """The text score that the table ranks by and laws are fitted to. The default is the mean over the sources."""
+    metric: str | dict[str, Positive] | None = None
+    """The text score that the table ranks by and laws are fitted to, or several with their weights, such as
+    `{en: 2, de: 1}`. The default is the mean over the sources."""
+    target_tokens: Count | None = None
+    """The length of the real run that a mixture is advised for, which decides how often its sources would repeat. The
+    default is the longest run's, and at least four times that of the small runs."""
+    predicted: list[Name] = []
+    """The runs that the report sets beside the scaling law's prediction. `lehr predict --add` lists its runs here."""
+    labels: dict[Label, Label] = {}
+    """What tables and figures call models, scores, settings and their values, such as `{optimizer.lr: Rate}`."""
+    columns: list[str] = []
+    """The columns of the table of scores: any scores and settings, and `metric`, `parameters`, `tokens`, `flops` or
+    `seeds`. The default is every score."""
     parameters: Literal["all", "non_embedding"] = "all"
     """Which parameters a law counts."""
     may_vary: list[str] = []
@@ -196,3 +211,19 @@ class Report(Settings):
     """What each model's samples start from."""
     sample_tokens: PositiveInt = 48
     """The length of a sample."""
+
+    @field_validator("metric", mode="before")
+    @classmethod
+    def _name_or_weights(cls, value: Any) -> Any:
+        """Say what is wrong here, since pydantic would report only that the weights are no name."""
+        if isinstance(value, list):
+            return dict.fromkeys(map(str, value), 1)
+        for score, weight in value.items() if isinstance(value, dict) else ():
+            if type(weight) not in (int, float) or not 0 < weight < math.inf:
+                raise ValueError(f"the weight of {score} must be a number above 0, not {weight!r}.")
+        return value
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """The scores that `metric` names, with their weights."""
+        return {self.metric: 1.0} if isinstance(self.metric, str) else self.metric or {}

@@ -123,6 +123,9 @@ class Training(Settings):
 
     mixture: dict[Name, Positive] = {}
     """Sources and their weights, as shares of the training sequences."""
+    temperature: Positive | None = None
+    """Multiply each weight by its source's size to the power 1 / temperature: 1 mixes by size, and more evens that out.
+    Without a `mixture`, it mixes all sources of text."""
     recipe: Literal["auto", "scaled"] | None = "auto"
     """How lehr chooses the settings that you leave out. `auto` suits them all to the text and the model. With `null`,
     each has the plain default listed here. `scaled` tunes a run's batch, rates and dropout to its `tokens`."""

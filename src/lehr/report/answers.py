@@ -10,10 +10,11 @@ from lehr.analysis.summary import LawFit, ScalingLaw, Summary
 from lehr.console import printable
 from lehr.report.before_and_after import gguf_sentence, parents_answer
 from lehr.report.layout import Answer, Table, escape_markdown, first_few, one_line
+from lehr.report.mixtures import mixture_answer
 from lehr.report.rankings import best_answer, sweep_answer
 from lehr.report.scaling import SIZE_NAMES, law_answer, law_lines
 from lehr.report.summary_file import revealed
-from lehr.report.tables import scaling_table, scores_table
+from lehr.report.tables import closing_table, scaling_table
 
 _MOST_ROWS = 10
 _MOST_FAILURES = 3
@@ -22,11 +23,13 @@ _MOST_FAILURES = 3
 def answers_of(summary: Summary) -> list[Answer]:
     """Return a study's answers, starting with the one that it was most likely run for. There is always one.
 
-    A setting that the user varied comes first, then a ladder, then the models that were trained further, and
-    then the best model.
+    A law of mixtures comes first, then any other setting that the user varied, then a ladder, then the models that
+    were trained further, and then the best model.
     """
-    found = [sweep_answer(summary, sweep) for sweep in summary.sweeps if sweep.factor not in SCALES]
-    found += [law_answer(law) for law in summary.laws[:1] if isinstance(law.fit, LawFit)]
+    sweeps = summary.open_sweeps()
+    found = [mixture_answer(summary, summary.mixture_law)] if summary.mixture_law else []
+    found += [sweep_answer(summary, sweep) for sweep in sweeps if sweep.factor not in SCALES]
+    found += [law_answer(summary, law) for law in summary.laws[:1] if isinstance(law.fit, LawFit)]
     is_ranked = bool(found)
     if tuned := parents_answer(summary):
         found.append(tuned)
@@ -36,18 +39,23 @@ def answers_of(summary: Summary) -> list[Answer]:
     has_rivals = len(set(parents)) < len(parents)
     if not is_ranked and (not tuned or has_rivals):
         found.append(best_answer(summary))
-    found += [sweep_answer(summary, sweep) for sweep in summary.sweeps if sweep.factor in SCALES]
+    found += [sweep_answer(summary, sweep) for sweep in sweeps if sweep.factor in SCALES]
     if not is_ranked and summary.laws and _is_meant_as_a_ladder(summary, summary.laws[0]):
-        found.append(law_answer(summary.laws[0]))
+        found.append(law_answer(summary, summary.laws[0]))
     return found
 
 
 def _is_meant_as_a_ladder(summary: Summary, law: ScalingLaw) -> bool:
-    """Whether runs that are too few for a law are a start on one. Two sizes at one budget are only a comparison."""
-    all_sizes = {model.parameters for model in summary.models.values() if model.parameters and model.percent_optimal}
-    sizes, budgets = ({getattr(summary.models[name], key) for name in law.models} for key in ("parameters", "tokens"))
-    has_a_range = len(all_sizes) > 2 and max(all_sizes) > 3 * min(all_sizes)
-    return has_a_range or (len(sizes) > 1 and len(budgets) > 1)
+    """Whether runs that are too few for a law are a start on one, and no mere comparison of some models."""
+    shapes = [(summary.models[name].parameters, summary.models[name].tokens) for name in law.models]
+    sizes, budgets = ({*each} for each in zip(*shapes, strict=True))
+    is_a_grid = len({*shapes}) > len(sizes) > 1 and len(budgets) > 1
+    has_a_series = any(
+        len(series.levels) > 2 for each in summary.sweeps if each.factor == "size" for series in each.series
+    )
+    # A ladder with a setting that is tuned for each size falls into several laws, until `may_vary` lists that.
+    has_several_series = len(budgets) > 1 and len({model.parameters for model in summary.models.values()}) > 2
+    return is_a_grid or has_a_series or (has_several_series and len(summary.groups()) > 5)
 
 
 def closing_text(summary: Summary) -> str:
@@ -55,7 +63,7 @@ def closing_text(summary: Summary) -> str:
     summary = revealed(summary)
     answers = _main_answers(summary)
     paragraphs = [[f"{one_line(each.headline)}.", *_table_lines(each.table), *each.lines] for each in answers]
-    scores = scores_table(summary, only_tasks=any(answer.table for answer in answers if answer.kind != "tuning"))
+    scores = closing_table(summary, only_tasks=any(answer.table for answer in answers if answer.kind != "tuning"))
     paragraphs += [_table_lines(scores, rest="results/scaling.md"), _remarks(summary, answers)]
     return printable("\n\n".join("\n".join(lines) for lines in paragraphs if lines))
 

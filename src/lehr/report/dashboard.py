@@ -96,6 +96,7 @@ def _as_json(value: Any) -> Any:
 def _study(summary: Summary) -> dict[str, Any]:
     # The answers and charts already have what is left out here, which would make up most of a large study's page.
     left_out = {"sweeps": True, "ranking": {"__all__": {"behind"}}, "models": {"__all__": {"curve", "blocks"}}}
+    left_out |= {"rankings": True, "mixture_law": True}
     slim = summary.model_dump(exclude=left_out)  # type: ignore[arg-type]
     for model in slim["models"].values():
         if model["kind"] == "cooldown":
@@ -117,6 +118,8 @@ def _with_charts(summary: Summary, answer: Answer) -> dict[str, Any]:
     if answer.kind == "sweep":
         (sweep,) = [each for each in summary.sweeps if each.factor == answer.factor]
         shown["charts"] = list(charts.sweep_charts(summary, sweep).items())
+    elif answer.kind == "mixture":
+        shown["charts"] = charts.mixture_charts(summary)
     elif answer.kind == "tuning":
         shown["charts"] = charts.fine_tune_charts(summary)
         shown["models"] = [
@@ -128,10 +131,12 @@ def _with_charts(summary: Summary, answer: Answer) -> dict[str, Any]:
 
 def _law(summary: Summary, number: int) -> dict[str, Any]:
     law = summary.laws[number - 1]
-    shown = vars(scaling.law_answer(law)) | {"charts": charts.law_charts(summary, number)}
+    shown = vars(scaling.law_answer(summary, law)) | {"charts": charts.law_charts(summary, number)}
+    shown["predicted"] = scaling.check_sentences(summary, law)
     if isinstance(law.fit, LawFit) and law.fit.verdict == "pinned":
         ahead = [optimum for optimum in law.frontier if optimum.times > 0.99]
-        shown["budgets"] = [{"times": optimum.times, "lines": scaling.advice_lines(optimum)} for optimum in ahead]
+        largest = scaling.largest_run(summary, law)
+        shown["budgets"] = [{"times": each.times, "lines": scaling.advice_lines(each, True, largest)} for each in ahead]
         shown |= {"formula": scaling.formula(law.fit), "checks": scaling.check_lines(law.fit)}
     return shown
 

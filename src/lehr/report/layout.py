@@ -1,33 +1,26 @@
 """What the report is made of: answers, figures as people read them, and tables.
 
-A table is defined once, and written for a terminal, for the dashboard, and as CSV, Markdown and LaTeX.
+A table is defined once, and written for a terminal, for the dashboard, and as CSV and Markdown. latex.py
+fits it to a page.
 """
 
 import csv
 import io
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
+from lehr.analysis.recipe import as_ratio
 from lehr.analysis.scores import MEASURES, UNITS
-from lehr.analysis.summary import HELD_OUT
+from lehr.analysis.summary import BEST, HELD_OUT, UNTESTED, WEIGHTED, Summary
 
 Record = dict[str, Any]
+Mark = Literal["best", "tie"]
 
-_LATEX_ESCAPES = {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "|": r"\textbar{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "±": r"$\pm$",
-    "×": r"$\times$",
-    # At the start of a row, these would be read as options of the line break before it.
-    **{character: f"{{{character}}}" for character in "[]*"},
-    **{character: f"\\{character}" for character in "&%$#_{}"},
-}
+MARKS = "The best is in bold, and those that are not clearly behind it are underlined."
+_MARKS_BY_VERDICT: dict[str | None, Mark] = {BEST: "best", "no clear difference": "tie", UNTESTED: "tie"}
+_MARKDOWN_MARKS = {"best": "**{}**", "tie": "<ins>{}</ins>", None: "{}"}
 
 
 @dataclass(frozen=True)
@@ -38,6 +31,23 @@ class Column:
     key: str
     """The value that the column sorts by. A record without it gets a dash."""
     write: Callable[[Record], str] | None = None
+    verdict: str = ""
+    """The key of a record's verdict on this figure, by which the best and its ties are marked."""
+    is_optional: bool = False
+    """Whether a printed table may go without it, to fit the page."""
+
+    def optional(self) -> "Column":
+        """Return this column as one that a printed table may go without."""
+        return replace(self, is_optional=True)
+
+    def mark(self, record: Record) -> Mark | None:
+        """Return how one record's cell stands out."""
+        return _MARKS_BY_VERDICT.get(record.get(self.verdict))
+
+    def typeset(self, record: Record) -> str:
+        """Return one record's cell with true minus signs, which a terminal may lack."""
+        text = self.text(record)
+        return re.sub(r"(?<!\w)-(?=\d)", "−", "–" if text == "-" else text) if self.write else text
 
     def text(self, record: Record) -> str:
         """Return one record's cell, on one line."""
@@ -87,33 +97,40 @@ class Table:
         return ["  ".join(map(format, row, formats)).rstrip() for row in rows]
 
     def csv(self) -> str:
-        """Write every value of the records, unrounded."""
+        """Write every value of the records, unrounded. Excel reads all but ASCII wrong without a byte-order mark."""
         keys = dict.fromkeys(key for record in self.records for key in record) or [each.key for each in self.columns]
         text = io.StringIO()
         writer = csv.writer(text, lineterminator="\n")
         for row in (keys, *([record.get(key) for key in keys] for record in self.records)):
             writer.writerow(_not_a_formula(value) if isinstance(value, str) else value for value in row)
-        return text.getvalue()
+        return text.getvalue() if text.getvalue().isascii() else f"\ufeff{text.getvalue()}"
+
+    @property
+    def full_caption(self) -> str:
+        """Its caption where the best is marked, as it is everywhere but in a terminal."""
+        has_marks = any(column.mark(record) for column in self.columns for record in self.records)
+        return one_line(f"{self.caption} {MARKS if has_marks else ''}")
 
     def markdown(self) -> str:
         """Write the table in Markdown, with its caption below it."""
-        headings, *body = ([escape_markdown(cell) for cell in row] for row in self.cells())
+        headings = [escape_markdown(heading) for heading in self.cells()[0]]
         alignments = ["---:" if column.write else "---" for column in self.columns]
+        body = [
+            [_MARKDOWN_MARKS[each.mark(record)].format(escape_markdown(each.typeset(record))) for each in self.columns]
+            for record in self.records
+        ]
         table = "".join(f"| {' | '.join(row)} |\n" for row in (headings, alignments, *body))
-        return f"{table}\n{escape_markdown(self.caption)}\n" if self.caption else table
-
-    def latex(self) -> str:
-        """Write the table for a LaTeX document that uses booktabs. The caption is a comment."""
-        headings, *body = (" & ".join(map(_escape_latex, row)) + r" \\" for row in self.cells())
-        alignments = "".join("r" if column.write else "l" for column in self.columns)
-        comments = [f"% {one_line(self.caption)}"] if self.caption else []
-        lines = [rf"\begin{{tabular}}{{{alignments}}}", r"\toprule", headings, r"\midrule", *body, r"\bottomrule"]
-        return "\n".join([*comments, *lines, r"\end{tabular}"]) + "\n"
+        return f"{table}\n{escape_markdown(self.full_caption)}\n" if self.caption else table
 
     def for_page(self) -> dict[str, Any]:
         """Return what the dashboard's script needs to draw, sort and copy the table."""
-        columns = [{"heading": each.heading, "key": each.key, "left": not each.write} for each in self.columns]
-        return {"columns": columns, "cells": self.cells()[1:], "records": list(self.records), "caption": self.caption}
+        return {
+            "columns": [{"heading": each.heading, "key": each.key, "left": not each.write} for each in self.columns],
+            "cells": [[each.typeset(record) for each in self.columns] for record in self.records],
+            "marks": [[each.mark(record) or 0 for each in self.columns] for record in self.records],
+            "records": list(self.records),
+            "caption": self.full_caption,
+        }
 
 
 @dataclass(frozen=True)
@@ -121,7 +138,7 @@ class Answer:
     """The answer to one of a study's questions."""
 
     kind: str
-    """`experiments`, `sweep`, `scaling`, `tuning` or `best`."""
+    """`experiments`, `mixture`, `sweep`, `scaling`, `tuning` or `best`."""
     headline: str
     lines: list[str] = field(default_factory=list)
     table: Table | None = None
@@ -139,10 +156,22 @@ def written_range(low: float | None, high: float | None, measure: str, sign: str
     return absent if low is None or high is None else f"{written(low, measure, sign)} to {written(high, measure, sign)}"
 
 
-def score_title(score: str | None, measure: str) -> str:
+def score_name(summary: Summary, score: str) -> str:
+    """Return a score's label. Without one, a weighted mean goes by its weights."""
+    if score == WEIGHTED and score not in summary.labels:
+        return f"the {WEIGHTED} {as_ratio(summary.metric.parts())}"
+    return summary.label(score)
+
+
+def score_title(score: str | None, measure: str, with_direction: bool = True) -> str:
     """Name a score with its unit, or else the unit alone, and say which way is better."""
     what = {None: UNITS[measure], HELD_OUT: f"{HELD_OUT}, {UNITS[measure]}"}.get(score, f"{UNITS[measure]} on {score}")
-    return f"{what} ({'higher' if MEASURES[measure] > 0 else 'lower'} is better)"
+    return f"{what} ({'higher' if MEASURES[measure] > 0 else 'lower'} is better)" if with_direction else what
+
+
+def capitalised(text: str) -> str:
+    """Return a text that can start a sentence. Unlike `str.capitalize`, it leaves the names in it alone."""
+    return text[:1].upper() + text[1:]
 
 
 def first_few(names: Sequence[str], most: int = 5) -> str:
@@ -169,7 +198,3 @@ def _not_a_formula(text: str) -> str:
 def escape_markdown(text: str) -> str:
     """Return Markdown that shows a text as it is."""
     return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", text)
-
-
-def _escape_latex(text: str) -> str:
-    return "".join(_LATEX_ESCAPES.get(character, character) for character in text)

@@ -59,9 +59,14 @@ def read_points(
     """Read the points of a table, or of one of a summary's laws. The last three name other columns or scores."""
     if not path.exists():
         raise LehrError(f"{path} does not exist. Run the pipeline first, or name a table of runs.")
-    if path.is_dir() or (path.suffix == ".json" and b'"format"' in path.read_bytes()[:200]):
+    if is_summary(path):
         return _from_summary(path, law or 1, loss, size)
     return _from_table(path, law or 1, loss, size, tokens)
+
+
+def is_summary(path: Path) -> bool:
+    """Whether a path is that of a summary or of its folder, and not of a table."""
+    return path.is_dir() or (path.suffix == ".json" and path.is_file() and b'"format"' in path.read_bytes()[:200])
 
 
 def _from_summary(path: Path, law_number: int, loss: str | None, size: str | None) -> Points:

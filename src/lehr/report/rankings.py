@@ -2,19 +2,32 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from lehr.analysis.checks import FORGOT
 from lehr.analysis.comparisons import ONE_SEED, SCALES
-from lehr.analysis.recipe import factors, shown
+from lehr.analysis.ladder import listed
+from lehr.analysis.recipe import factors, value_label
 from lehr.analysis.scores import MEASURES, UNITS
-from lehr.analysis.summary import BEST, NOT_RANKED, UNTESTED, Change, Place, Summary, Sweep, own_scores
-from lehr.analysis.verdict import Candidate, Group, challengers, group_of, mean_of, rank
+from lehr.analysis.summary import BEST, NOT_RANKED, UNTESTED, Change, Place, Rival, Summary, Sweep, Trend, own_scores
+from lehr.analysis.verdict import Candidate, Group, Parts, challengers, group_of, mean_of, rank, score_names
+from lehr.console import short
 from lehr.params.methods import METHODS
-from lehr.report.layout import Answer, Column, Record, Table, first_few, score_title, written, written_range
+from lehr.report.layout import Answer, Column, Record, Table, first_few, score_name, score_title, written, written_range
 
 _MOST_DIFFERENCES = 3
 _MOST_CHARACTERS = 40  # Of one value, which may be a whole template.
+_MOST_TRENDS = 3
+_FATES = {
+    "holds": "holds at scale",
+    "grows": "holds at scale, and grows",
+    "shrinks": "shrinks at scale",
+    "reverses": "reverses at scale",
+    "emerges": "is clear only at the largest size",
+    "unclear": "is no longer clear at scale, though it has not clearly shrunk",
+    "absent": "is unclear at the smallest size and at the largest",
+}
 
 
 class _Outcome(NamedTuple):
@@ -52,7 +65,7 @@ class _Outcome(NamedTuple):
 
 
 def _row(place: Place, **labels: Any) -> Record:
-    """Return a place's row. `labels` are its other cells."""
+    """Return a place's row. `labels` are its other cells, and `run` is what params.yaml calls its first model."""
     behind = place.behind.model_dump() if place.behind else {}
     return {
         **labels,
@@ -62,14 +75,18 @@ def _row(place: Place, **labels: Any) -> Record:
         "against_best": behind.get("verdict"),
         **{key: behind.get(key) for key in ("low", "high", "unseen", "seen")},
         "over": " and ".join(behind.get("over", [])),
+        "run": place.models[0],
     }
 
 
-def _table(rows: Sequence[Record], score: str | None, before: Sequence[Column], after: Column) -> Table:
+def _table(rows: Sequence[Record], what: str, score: str | None, before: Sequence[Column], after: Column) -> Table:
     """Return the table of some rows, with further columns before and after those that every ranking has."""
-    columns = [Column.figure("seeds", str), Column.score("mean", "mean")]
-    columns += [Column.score("from the best", "difference", "+"), Column.interval("+"), Column("verdict", "verdict")]
-    caption = f"Scores are {score_title(score, next(each['measure'] for each in rows if each.get('measure')))}."
+    verdict = Column("verdict", "verdict")
+    if all(row["verdict"] in (BEST, row.get("against_best")) for row in rows):  # The marks say as much.
+        verdict = verdict.optional()
+    columns = [Column.figure("seeds", str).optional(), replace(Column.score("mean", "mean"), verdict="verdict")]
+    columns += [Column.score("from the best", "difference", "+"), Column.interval("+"), verdict]
+    caption = f"{what} in {score_title(score, next(each['measure'] for each in rows if each.get('measure')))}."
     over = max((each.get("over", "") for each in rows), key=len)
     if over:
         caption += f" Intervals are paired, over {over}."
@@ -77,25 +94,28 @@ def _table(rows: Sequence[Record], score: str | None, before: Sequence[Column], 
     if leaked:
         total = leaked["seen"] + leaked["unseen"]
         caption += f" Of {total:,} items, only the {leaked['unseen']:,} count that none of these models trained on."
-    return Table([*before, *columns, after], rows, caption)
+    return Table([*before, *columns, after.optional()], rows, caption)
 
 
-def _differences(first: Candidate, other: Candidate) -> str:
+def _differences(summary: Summary, first: Candidate, other: Candidate) -> str:
     """List the choices in which a model differs from the first of its ranking."""
 
     def origin(candidate: Candidate) -> str:
         kind, parent = candidate.recipe[-1].kind, candidate.model.parent
         return {"pretraining": "from scratch", "pretrained": "downloaded"}.get(kind, f"{kind} of {parent}")
 
-    def brief(value: Any) -> str:
-        text = shown(value)
+    def brief(key: str, value: Any) -> str:
+        text = summary.label(value_label(key, value))
         return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}…"
 
     step, first_step = other.recipe[-1], first.recipe[-1]
     found = [f"{origin(other)}, not {origin(first)}"] if origin(other) != origin(first) else []
     if step.kind == first_step.kind:
         choices = factors((step,), (first_step,))
-        found += [f"{key} {brief(own)}, not {brief(theirs)}" for key, (own, theirs) in choices.items()]
+        found += [
+            f"{summary.label(key)} {brief(key, own)}, not {brief(key, theirs)}"
+            for key, (own, theirs) in choices.items()
+        ]
     if not found and step.seeds != first_step.seeds:
         found = ["seeds"]
     if len(found) > _MOST_DIFFERENCES:
@@ -112,10 +132,11 @@ def ranking_table(summary: Summary) -> Table | None:
         return None
     firsts = group_of(summary, [place.models[0] for place in summary.ranking])
     rows = [
-        _row(place, model=summary.group_name(place.models), changes=_differences(firsts[0], first))
+        _row(place, model=summary.group_name(place.models), changes=_differences(summary, firsts[0], first))
         for place, first in zip(summary.ranking, firsts, strict=True)
     ]
-    return _table(rows, summary.metric.name, Column.texts("model"), Column("differs in", "changes"))
+    score = score_name(summary, summary.metric.name or "")
+    return _table(rows, "All recipes, ranked", score, Column.texts("model"), Column("differs in", "changes"))
 
 
 def best_answer(summary: Summary) -> Answer:
@@ -134,7 +155,9 @@ def best_answer(summary: Summary) -> Answer:
         mean = mean_of(summary, place.models, metric)
         if mean and mean.low is not None:
             lines.append(f"Lower is better. The 95% interval, over {mean.over}, is {mean.low:.3f} to {mean.high:.3f}.")
-        return Answer("best", f"{outcome.winner} scores {place.mean:.3f} bits per byte on {metric}", lines)
+        return Answer(
+            "best", f"{outcome.winner} scores {place.mean:.3f} bits per byte on {score_name(summary, metric)}", lines
+        )
     if outcome.rival and all(len(place.models) == 1 for place in summary.ranking):
         lines.append(ONE_SEED)
     return Answer("best", outcome.headline("model", f"{outcome.winner} is the best"), lines, table)
@@ -153,6 +176,81 @@ def _why_none_is_best(summary: Summary) -> str:
     return f"{summary.group_name(first.models)} is not sound: {first.reason}"
 
 
+# Every score
+
+
+def scores_table(summary: Summary) -> Table:
+    """Return a row for each recipe and a column for each score, or else the columns that `report.columns` names."""
+    groups = list(dict.fromkeys([*(tuple(place.models) for place in summary.ranking), *map(tuple, summary.groups())]))
+    firsts = [summary.models[names[0]] for names in groups]
+    scales = [key for key in ("parameters", "tokens") if len({getattr(model, key) for model in firsts}) > 1]
+    scores = score_names(summary)
+    keys = summary.columns or [*scales, *scores]
+    keys = [summary.metric.name or key if key == "metric" else key for key in keys]
+    # An entry of `evals` may give several scores, such as one for each language.
+    keys = [name for key in keys for name in [each for each in scores if each.startswith(f"{key}.")] or [key]]
+
+    records = []
+    for names, model in zip(map(list, groups), firsts, strict=True):
+        record: Record = {"model": summary.group_name(names), "run": names[0], "seeds": len(names)}
+        record |= {key: getattr(model, key) for key in keys if key in ("parameters", "tokens", "flops")}
+        settings = [key for key in keys if key in model.settings and key not in (*record, *scores)]
+        record |= {key: summary.label(value_label(key, model.settings[key])) for key in settings}
+        records.append(record | score_cells(summary, names, summary.rankings, [key for key in keys if key in scores]))
+
+    styles = {"parameters": short, "tokens": short, "flops": "{:.2e}".format, "seeds": str}
+    columns = Column.texts("model")
+    for key in keys:
+        if key in scores:
+            columns.append(score_column(summary, key))
+        else:
+            heading = summary.labels.get(key, "FLOPs" if key == "flops" else key)
+            columns.append(Column.figure(key, styles[key], heading) if key in styles else Column(heading, key))
+    return Table(columns, records, f"Each recipe's scores. {scores_caption(records)}")
+
+
+def score_cells(
+    summary: Summary, names: list[str], rankings: Mapping[str, Sequence[Rival]], scores: Sequence[str]
+) -> Record:
+    """Return a recipe's means on some scores, and its verdicts in their rankings."""
+    record: Record = {}
+    for score in scores:
+        rivals = [rival for rival in rankings.get(score, ()) if rival.mean is not None]
+        place = next((rival for rival in rivals if rival.models == names), None)
+        if place:  # Its mean is on the items that no rival saw.
+            value, measure, verdict = place.mean, place.measure, place.verdict if len(rivals) > 1 else None
+        elif mean := mean_of(summary, names, score):
+            value, measure, verdict = mean.value, mean.measure, NOT_RANKED if rivals else None
+        else:
+            continue
+        record |= {f"evals.{score}": value, f"measure.{score}": measure, f"verdict.{score}": verdict}
+    return record
+
+
+def score_column(summary: Summary, score: str) -> Column:
+    """Return the column of one score in the records of `score_cells`."""
+
+    def write(record: Record) -> str:
+        text = written(record[f"evals.{score}"], record[f"measure.{score}"])
+        return f"({text})" if record[f"verdict.{score}"] == NOT_RANKED else text
+
+    return Column(summary.label(score), f"evals.{score}", write, f"verdict.{score}")
+
+
+def scores_caption(records: Sequence[Record]) -> str:
+    """Say what the figures of `score_cells` are."""
+    measures = dict.fromkeys(value for each in records for key, value in each.items() if key.startswith("measure."))
+    sentences = [f"They are in {' or '.join(score_title(None, measure) for measure in measures)}."] if measures else []
+    seeds = sorted({record["seeds"] for record in records})
+    if seeds == [1]:
+        sentences.append("Each has one seed.")
+    elif seeds:
+        sentences.append(f"Each is the mean of {seeds[0] if len(seeds) == 1 else f'up to {seeds[-1]}'} seeds.")
+    if any(value == NOT_RANKED for record in records for value in record.values()):
+        sentences.append("A score in brackets cannot be ranked with the others.")
+    return " ".join(sentences)
+
+
 # A sweep
 
 
@@ -161,11 +259,16 @@ def sweep_table(summary: Summary, sweep: Sweep) -> Table:
     rows = []
     for series in sweep.series:
         for level, place in zip(series.levels, series.places(sweep.score), strict=True):
-            labels = {"with": series.label, "value": level.label, "model": summary.group_name(level.models)}
+            labels = {
+                "with": series.label,
+                "value": summary.label(level.label),
+                "model": summary.group_name(level.models),
+            }
             rows.append(_row(place, **labels))
         rows += [{"with": series.label, "value": label, "verdict": "diverged"} for label in series.failed]
     before = Column.texts("with") if len(sweep.series) > 1 else []
-    return _table(rows, sweep.score, [*before, Column(sweep.factor, "value")], Column("model", "model"))
+    factor, score = summary.label(sweep.factor), score_name(summary, sweep.score)
+    return _table(rows, f"The effect of {factor},", score, [*before, Column(factor, "value")], Column("model", "model"))
 
 
 def sweep_answer(summary: Summary, sweep: Sweep) -> Answer:
@@ -173,10 +276,37 @@ def sweep_answer(summary: Summary, sweep: Sweep) -> Answer:
     outcomes = []
     for series in sweep.series:
         # Quotes set a label apart from the sentence around it. A number needs none.
-        labels = [f'"{level.label}"' if level.value is None else level.label for level in series.levels]
+        labels = [summary.label(level.label) for level in series.levels]
+        labels = [
+            f'"{label}"' if each.value is None else label for label, each in zip(labels, series.levels, strict=True)
+        ]
         outcomes.append(_Outcome.of(dict(zip(labels, series.places(sweep.score), strict=True))))
     notes = [] if sweep.factor in SCALES else _sweep_notes(summary, sweep, outcomes)
-    return Answer("sweep", _sweep_headline(sweep.factor, outcomes), notes, sweep_table(summary, sweep), sweep.factor)
+    trends = [_trend_sentence(summary, sweep.factor, trend) for trend in sweep.trends[:_MOST_TRENDS]]
+    headline = _sweep_headline(_noun(summary, sweep.factor), outcomes)
+    return Answer("sweep", headline, [*trends, *notes], sweep_table(summary, sweep), sweep.factor)
+
+
+def _noun(summary: Summary, factor: str) -> str:
+    """Return a factor's name in a form that `the best ... is` can take."""
+    if factor in summary.labels or not factor.endswith("s"):
+        return summary.label(factor)
+    return "number of tokens" if factor == "tokens" else f"value of {factor}"
+
+
+def _trend_sentence(summary: Summary, factor: str, trend: Trend) -> str:
+    """Say whether a factor's effect holds as the models grow."""
+    leads = []
+    for effect in trend.effects:
+        change, sign = effect.change, -MEASURES[effect.change.measure]
+        ends = [] if change.low is None or change.high is None else sorted([sign * change.low, sign * change.high])
+        interval = written_range(ends[0], ends[1], change.measure) if ends else "no interval"
+        size = f"{short(effect.parameters)}{'' if leads else ' parameters'}"
+        leads.append(f"{written(sign * change.value, change.measure)} ({interval}) at {size}")
+    first, second = summary.label(trend.first), summary.label(trend.second)
+    subject = f"With {trend.label}, the" if trend.label else "The"
+    fate = _FATES[trend.verdict]
+    return f"{subject} effect of {summary.label(factor)} {fate}: {first} leads {second} by {listed(leads)}."
 
 
 def _sweep_headline(factor: str, outcomes: list[_Outcome]) -> str:
@@ -238,14 +368,19 @@ def experiments_answer(summaries: Mapping[str, Summary]) -> Answer:
     winner = next(iter(places))
     best, rows = groups[winner][0], []
     for label, place in places.items():
-        model, changes = summaries[label].group_name(place.models), _differences(best, groups[label][0])
+        model, changes = (
+            summaries[label].group_name(place.models),
+            _differences(summaries[label], best, groups[label][0]),
+        )
         rows.append(_row(place, experiment=label, model=model, changes=changes, score=score))
     judged_by = "the best of the models in which the experiments differ" if changed else "its best model"
     lines.append(f"Each experiment is judged by {judged_by}.")
     if all(len(place.models) == 1 for place in places.values()):
         lines.append(ONE_SEED)
     lines += [f"In {winner}, {flag.explained(best.name)}" for flag in best.model.flags if flag.label == FORGOT]
-    table = _table(rows, score, Column.texts("experiment", "model"), Column("differs in", "changes"))
+    table = _table(
+        rows, "The experiments, ranked", score, Column.texts("experiment", "model"), Column("differs in", "changes")
+    )
     headline = _Outcome.of(places).headline("experiment", f"{winner} wins")
     if places[winner].verdict == BEST and not any(row["difference"] for row in rows):
         headline = "These experiments have the same best score"
@@ -266,15 +401,15 @@ def _changed_models(summaries: Mapping[str, Summary]) -> set[str]:
     return edited | added_or_removed if edited else set()
 
 
-def _deciding_score(summaries: Mapping[str, Summary], changed: set[str]) -> tuple[str | None, list[str]]:
+def _deciding_score(summaries: Mapping[str, Summary], changed: set[str]) -> tuple[str | None, Parts]:
     """Return the score to rank by, and its parts. Where only fine-tunes changed, it is what the earliest is for."""
     models = [model for each in summaries.values() for name, model in each.models.items() if name in changed]
     if models and all(model.is_fine_tune for model in models):
         score = min(models, key=lambda model: list(METHODS).index(model.kind)).own_score
-        return score, [score]
-    metrics = Counter((each.metric.name, tuple(each.metric.scores)) for each in summaries.values())
+        return score, {score: 1.0}
+    metrics = Counter((each.metric.name, tuple(each.metric.parts().items())) for each in summaries.values())
     name, parts = max(metrics, key=lambda metric: (metric[0] is not None, metrics[metric]))
-    return name, list(parts)
+    return name, dict(parts)
 
 
 def _contenders(summary: Summary, changed: set[str], with_fine_tunes: bool) -> dict[str, Group]:

@@ -2,31 +2,51 @@
 
 from collections.abc import Callable
 
-from lehr.analysis.summary import Estimate, LawFit, NoFit, Optimum, Prediction, ScalingLaw, SizeHoldout
+from lehr.analysis.summary import Estimate, LawFit, NoFit, Optimum, Prediction, ScalingLaw, SizeHoldout, Summary
 from lehr.console import short
 from lehr.params.scaled_recipe import HARMLESS_EPOCHS
-from lehr.report.layout import Answer, Column, Table
+from lehr.report.layout import Answer, Column, Table, score_name
 
 SIZE_NAMES = {"all": "parameters", "non_embedding": "non-embedding parameters"}
 _EXTRAPOLATION = 1.05  # A prediction at more than this many times the largest fitted run says so.
 _LIMITED = "The text is too short for a longer run. With more text, a smaller model on more tokens would score better."
 
 
-def law_answer(law: ScalingLaw) -> Answer:
+def law_answer(summary: Summary, law: ScalingLaw) -> Answer:
     """Set a law's prediction of its largest size beside the real scores, and say what to train next."""
     fit = law.fit
     if isinstance(fit, NoFit):
         return Answer("scaling", "There is no scaling law yet", [*fit.reasons, *law.notes, *fit.advice])
-    table = _left_out_table(fit.holdout, law.metric, fit.sizes) if fit.holdout else None
-    cautions = [*fit.cautions, *law.notes]
+    table = _left_out_table(fit.holdout, score_name(summary, law.metric), fit.sizes) if fit.holdout else None
+    cautions = [*check_sentences(summary, law), *fit.cautions, *law.notes]
     if fit.verdict == "loose" or fit.holdout is None:
         headline = f"The {fit.points} runs of {fit.sizes} sizes cannot tell what to train next"
         return Answer("scaling", headline, [*fit.reasons, *cautions, _what_would_help(fit)], table)
 
     optimum = min(law.frontier, key=lambda each: abs(each.times - 10))
+    advice = advice_lines(optimum, largest=largest_run(summary, law))
     command = ["To add that run to params.yaml: lehr predict --add"] if optimum.run else []
     headline = f"The smaller models predict the largest to within {fit.holdout.worst_error:.2%}"
-    return Answer("scaling", headline, [*advice_lines(optimum), *command, *cautions], table)
+    return Answer("scaling", headline, [*advice, *command, *cautions], table)
+
+
+def largest_run(summary: Summary, law: ScalingLaw) -> str:
+    """Name the run whose compute the advice takes multiples of."""
+    return max(law.models, key=lambda name: summary.models[name].flops or 0)
+
+
+def check_sentences(summary: Summary, law: ScalingLaw) -> list[str]:
+    """Set each run that `lehr predict --add` wrote beside its prediction."""
+    sentences = []
+    for check in law.checks:
+        expected = check.predicted
+        place = "inside" if expected.low <= check.measured <= expected.high else "outside"
+        sentences.append(
+            f"{summary.label(check.model)} was predicted to score {expected.value:.3f}, and scored "
+            f"{check.measured:.3f} ({check.measured / expected.value - 1:+.2%}). "
+            f"That is {place} the 95% interval, {_ends(expected)}."
+        )
+    return sentences
 
 
 def _left_out_table(holdout: SizeHoldout, metric: str, sizes: int) -> Table:
@@ -83,9 +103,10 @@ def number_lines(fit: LawFit) -> list[str]:
     return lines
 
 
-def advice_lines(optimum: Optimum, pinned: bool = True) -> list[str]:
+def advice_lines(optimum: Optimum, pinned: bool = True, largest: str = "") -> list[str]:
     """Say what to train with a compute budget, what that will score, and how well the best size is known."""
-    budget = f"{short(optimum.times)} times the compute of the largest run ({optimum.flops:.2g} FLOPs)"
+    times = "" if short(optimum.times) == "1" else f"{short(optimum.times)} times "
+    budget = f"{times}the compute of the largest run{largest and f', {largest}'} ({optimum.flops:.2g} FLOPs)"
     if not pinned:
         return [f"These runs cannot tell what to train with {budget}."]
     run, sizes, tokens = optimum.run, optimum.parameters, optimum.tokens

@@ -14,11 +14,24 @@ from lehr.analysis.checks import check, diverged_seeds, older_scoring
 from lehr.analysis.comparisons import comparisons, replicates, sweeps
 from lehr.analysis.intervals import pooled
 from lehr.analysis.laws import add_laws
+from lehr.analysis.mixtures import mixture_law
 from lehr.analysis.parents import against_parent, forgetting_flags, weigh
 from lehr.analysis.recipe import Lineage, Recipe, Step, identity, sources_of
 from lehr.analysis.scores import Scores
-from lehr.analysis.summary import FORMAT, HELD_OUT, MEAN, Compute, Curve, Facts, Metric, Model, Summary, own_scores
-from lehr.analysis.verdict import Candidate, names_of, rank_study, units
+from lehr.analysis.summary import (
+    FORMAT,
+    HELD_OUT,
+    MEAN,
+    WEIGHTED,
+    Compute,
+    Curve,
+    Facts,
+    Metric,
+    Model,
+    Summary,
+    own_scores,
+)
+from lehr.analysis.verdict import Candidate, names_of, rank_by_score, rank_study, units
 from lehr.params.methods import METHODS
 from lehr.params.results import Report
 from lehr.params.training import TrainingConfig
@@ -79,6 +92,8 @@ def summarise(stages: Mapping[str, Stage], sections: Mapping[str, str], report: 
         tokens_per_parameter=report.tokens_per_parameter,
         may_vary=report.may_vary,
         references={name: reference.full() for name, reference in report.references.items()},
+        labels=report.labels,
+        columns=report.columns,
         sources=sources,
         tokenizers=_tokenizers(stages),
         exports=_facts_under("exports/", stages),
@@ -104,12 +119,14 @@ def _judge(summary: Summary, recipes: Mapping[str, Recipe], scores: Mapping[str,
     groups = replicates(list(candidates.values()))
     summary.replicates = [names_of(group) for group in groups if len(group) > 1]
     rank_study(summary, groups)
+    summary.rankings = rank_by_score(summary, groups)
     # A model that is another one again stands in no group, and shares that one's place.
     reasons = {identity(group[0].recipe): group[0].model.not_ranked for group in groups}
     for candidate in candidates.values():
         candidate.model.not_ranked = reasons[identity(candidate.recipe)]
 
-    add_laws(summary, recipes, report.parameters)
+    add_laws(summary, recipes, report.parameters, report.predicted)
+    summary.mixture_law = mixture_law(summary, groups, report.target_tokens)
     compared = comparisons(summary, groups)
     summary.comparisons = [comparison for _, comparison in compared]
     diverged = {name: recipes[name] for name, model in summary.models.items() if model.status == "diverged"}
@@ -153,10 +170,12 @@ def _tokenizers(stages: Mapping[str, Stage]) -> dict[str, Facts]:
 
 def _metric(report: Report, sources: list[str], scores: Mapping[str, Scores]) -> Metric:
     """Choose what to rank by: the user's `metric`, or else the sources' scores, or else the first text score."""
+    if len(weights := report.weights) > 1:
+        return Metric(name=WEIGHTED, scores=list(weights), weights=list(weights.values()))
     figures = [each for own in scores.values() for each in own.evals.items() if "bpb" in each[1].figures]
     # A text that every model trained on can rank none of them.
     texts = [name for name, score in figures if score.figures["bpb"] is not None] or [name for name, _ in figures]
-    names = [report.metric] if report.metric else [source for source in sources if source in texts] or texts[:1]
+    names = list(weights) or [source for source in sources if source in texts] or texts[:1]
     return Metric(name=MEAN if len(names) > 1 else next(iter(names), None), scores=names)
 
 
@@ -224,9 +243,10 @@ def _add_scores(model: Model, scores: Scores, metric: Metric) -> None:
     values: list[Any] = [model.evals.get(name, {}).get("bpb") for name in metric.scores]
     errors: list[Any] = [model.evals.get(name, {}).get("stderr") for name in metric.scores]
     if values and None not in values:
-        model.bpb = fmean(values)
+        weights = list(metric.parts().values())
+        model.bpb = fmean(values, weights)
         if None not in errors:  # The sets are independent, so their variances add.
-            model.bpb_stderr = math.hypot(*errors) / len(errors)
+            model.bpb_stderr = math.hypot(*(error * weight for error, weight in zip(errors, weights, strict=True)))
     for name in (*metric.scores, *own_scores()):
         score = scores.evals.get(name)
         if score and score.items is not None and (sums := units(score)).size:

@@ -8,9 +8,12 @@ from lehr.analysis.scores import UNITS, measure_of
 from lehr.analysis.summary import Model, Summary
 from lehr.analysis.verdict import mean_of, score_names
 from lehr.console import short
+from lehr.report import latex
 from lehr.report.before_and_after import parents_table
-from lehr.report.layout import Column, Record, Table, file_name, written, written_range
-from lehr.report.rankings import ranking_table, sweep_table
+from lehr.report.charts import all_charts
+from lehr.report.layout import Column, Record, Table, file_name, score_name, written, written_range
+from lehr.report.mixtures import mixtures_table
+from lehr.report.rankings import ranking_table, scores_table, sweep_table
 from lehr.report.summary_file import revealed
 
 _MOST_TASKS = 6  # In the terminal.
@@ -18,25 +21,35 @@ _COUNTS = ("parameters", "non_embedding_parameters", "tokens", "bytes_seen")
 _SCORES = ("percent_optimal", "bpb", "bpb_stderr")
 _FIGURES = ("model", "kind", "status", "cooled", *_COUNTS, "flops", *_SCORES, "law", "note")
 _SIZE_COLUMNS = (Column.figure("parameters", short), Column.figure("tokens", short))
-_GROUP_COLUMNS = (Column("model", "model"), Column.figure("seeds", str), *_SIZE_COLUMNS)
+_GROUP_COLUMNS = (
+    Column("model", "model"),
+    *(each.optional() for each in (Column.figure("seeds", str), *_SIZE_COLUMNS)),
+)
 
 
 def table_files(summary: Summary) -> dict[str, str]:
     """Return the text of each table in each format, by its path under results/."""
-    tables = {"means": _means(summary), "differences": _differences(summary), "tasks": _tasks(summary)}
-    tables |= {file_name("sweep", sweep.factor): sweep_table(summary, sweep) for sweep in summary.sweeps}
-    optional = {"ranking": ranking_table(summary), "parents": parents_table(summary)}
-    optional["groups"] = groups_table(revealed(summary))  # Git ignores this folder.
-    tables |= {name: table for name, table in optional.items() if table and table.records}
+    optional = {
+        "mixtures": mixtures_table(summary),
+        "scores": scores_table(summary),
+        "ranking": ranking_table(summary),
+        **{file_name("sweep", sweep.factor): sweep_table(summary, sweep) for sweep in summary.sweeps},
+        "parents": parents_table(summary),
+        "groups": groups_table(revealed(summary)),  # Git ignores this folder.
+    }
+    tables = {name: table for name, table in optional.items() if table and table.records}
+    tables |= {"tasks": _tasks(summary), "means": _means(summary), "differences": _differences(summary)}
     files = {
         "scaling.csv": Table(Column.texts(*_FIGURES), _figures(summary)).csv(),
-        "scaling.tex": scaling_table(summary).latex(),
         "curves.csv": _curves(summary).csv(),
     }
     for name, table in tables.items():
         files |= {f"tables/{name}.csv": table.csv(), f"tables/{name}.md": table.markdown()}
-        files[f"tables/{name}.tex"] = table.latex()
-    return files
+    printed = {"scaling.tex": scaling_table(summary)} | {f"tables/{name}.tex": table for name, table in tables.items()}
+    files |= {path: latex.tabular(table) for path, table in printed.items()}
+    figures = {f"figures/{chart.name}.pdf": chart.full_caption for chart in all_charts(summary)}
+    with_rows = {path: table for path, table in printed.items() if table.records}
+    return files | {"tables/report.tex": latex.document(with_rows, figures)}
 
 
 # A row for each model
@@ -53,7 +66,7 @@ def _rows(summary: Summary) -> list[Record]:
         row["percent_optimal"] = 100 * tokens / (summary.tokens_per_parameter * parameters)
         row["note"] = f"outside reference: {reference['note']}" if reference["note"] else "outside reference"
         rows.append(row)
-    return rows
+    return [row | {"label": summary.label(row["model"])} for row in rows]
 
 
 def _note_on(model: Model, ranked_by: list[str]) -> str:
@@ -92,17 +105,19 @@ def _flag_labels(model: Model, ranked_by: list[str]) -> list[str]:
 def scaling_table(summary: Summary) -> Table:
     """Return each model's size, training and score, for people."""
     columns = [
-        Column("model", "model"),
+        Column("model", "label"),
         *_SIZE_COLUMNS,
-        Column.figure("flops", "{:.2e}".format, "FLOPs"),
-        Column.figure("percent_optimal", lambda value: f"{value:.{0 if value >= 10 else 1}f}", "% of optimal"),
+        Column.figure("flops", "{:.2e}".format, "FLOPs").optional(),
+        Column.figure("percent_optimal", lambda each: f"{each:.{0 if each >= 10 else 1}f}", "% of optimal").optional(),
         Column("bits per byte", "bpb", _score_and_error),
         Column("note", "note"),
     ]
     captions = []
     if metric := summary.metric.name:
-        captions.append(f"Bits per byte on {metric} (lower is better), ± one standard error over documents.")
-        captions.append(f"100% of optimal is {summary.tokens_per_parameter:g} tokens a parameter.")
+        captions.append(
+            f"Bits per byte on {score_name(summary, metric)} (lower is better), ± one standard error over documents."
+        )
+        captions.append(f"The optimal budget is taken to be {summary.tokens_per_parameter:g} tokens a parameter.")
     spent, saved = summary.compute.flops, summary.compute.saved_by_branching
     if saved:
         share = saved / (saved + spent)
@@ -187,7 +202,8 @@ def groups_table(summary: Summary) -> Table:
         for score, figures in model.evals.items():
             for label, own in (figures.get("groups") or {}).items():
                 measure = measure_of(own)
-                record = {"model": name, "score": score, "group": label, "measure": measure, "value": own.get(measure)}
+                record = {"model": summary.label(name), "score": summary.label(score), "group": label}
+                record |= {"measure": measure, "value": own.get(measure)}
                 records.append(record | {key: own.get(key) for key in ("items", "low", "high")})
     columns = [*Column.texts("model", "score", "group"), Column.figure("items", str)]
     columns += [Column.score("value", "value"), Column.interval()]
@@ -203,10 +219,10 @@ def _means(summary: Summary) -> Table:
     for score in score_names(summary):
         for names in summary.groups():
             if mean := mean_of(summary, names, score):
-                records.append(_recipe_row(summary, names) | {"score": score} | mean._asdict())
+                records.append(_recipe_row(summary, names) | {"score": summary.label(score)} | mean._asdict())
     columns = [*_GROUP_COLUMNS, Column("score", "score"), Column.score("mean", "value"), Column.interval()]
-    caption = f"{_units(records)} With one seed, the interval is over documents or questions."
-    return Table([*columns, Column("over", "over")], records, caption)
+    caption = f"Each recipe's mean over its seeds. {_units(records)} With one seed, the interval is over the items."
+    return Table([*columns, Column("over", "over").optional()], records, caption)
 
 
 def _differences(summary: Summary) -> Table:
@@ -214,15 +230,18 @@ def _differences(summary: Summary) -> Table:
     records = []
     for comparison in summary.comparisons:
         first, second = comparison.first, comparison.second
-        pair = {"factor": comparison.factor, "from": first.label, "to": second.label}
+        names = {"factor": comparison.factor, "from": first.label, "to": second.label}
+        pair = {key: summary.label(name) for key, name in names.items()}
         pair |= {"from_model": summary.group_name(first.models), "to_model": summary.group_name(second.models)}
         for score, change in comparison.differences.items():
             figures = {key: getattr(change, key) for key in ("measure", "first", "second", "value", "low", "high")}
             verdict = {"unseen": change.unseen, "over": " and ".join(change.over), "verdict": change.verdict}
-            records.append({**pair, "score": score, **figures, **verdict})
-    columns = [*Column.texts("factor", "from", "to"), Column("starting at", "from_model"), Column("score", "score")]
-    columns += [Column.score("change", "value", "+"), Column.interval("+"), *Column.texts("over", "verdict")]
-    return Table(columns, records, f"{_units(records)} Both sides are scored on the same items, and paired by them.")
+            record = {**pair, "score": summary.label(score), **figures, **verdict}
+            records.append(record | {"pair": "{from_model} to {to_model}: {factor} {from} to {to}".format(**pair)})
+    columns = [Column("comparison", "pair"), Column("score", "score"), Column.score("change", "value", "+")]
+    columns += [Column.interval("+"), Column("verdict", "verdict").optional(), Column("over", "over").optional()]
+    caption = f"The change that one factor makes. {_units(records)} Both sides are paired on the same items."
+    return Table(columns, records, caption)
 
 
 def _units(records: list[Record]) -> str:
@@ -235,11 +254,12 @@ def _tasks(summary: Summary) -> Table:
     tasks = _task_names(summary)
     records = [_recipe_row(summary, names, tasks) for names in summary.groups()]
     records = [record for record in records if any(f"evals.{task}" in record for task in tasks)]
-    caption = "Means over seeds, with 95% intervals over seeds or, for one seed, over unseen items."
-    return Table([*_GROUP_COLUMNS, *(_task_column(task, with_interval=True) for task in tasks)], records, caption)
+    columns = [_task_column(summary, task, with_interval=True) for task in tasks]
+    caption = "Each task's mean over seeds, with its 95% interval over seeds or, for one seed, over unseen items."
+    return Table([*_GROUP_COLUMNS, *columns], records, caption)
 
 
-def scores_table(summary: Summary, only_tasks: bool) -> Table:
+def closing_table(summary: Summary, only_tasks: bool) -> Table:
     """Return the best recipes with their tasks. After an answer that has the scores, only tasks are still news."""
     metric = summary.metric.name
     all_tasks = [name for name in _task_names(summary) if name != metric]
@@ -260,12 +280,12 @@ def scores_table(summary: Summary, only_tasks: bool) -> Table:
     captions = []
     if metric:
         columns.append(Column.figure("bpb", "{:.4f}".format, "bits per byte"))
-        captions.append(f"Bits per byte are on {metric}, and lower is better.")
+        captions.append(f"Bits per byte are on {score_name(summary, metric)}, and lower is better.")
     if len(all_tasks) > len(tasks):
         captions.append(f"results/tables/tasks.md has all {len(all_tasks)} tasks.")
     elif tasks:
         captions.append("results/tables/tasks.md has the tasks' intervals.")
-    columns += [*(_task_column(task, with_interval=False) for task in tasks), Column("", "note")]
+    columns += [*(_task_column(summary, task, with_interval=False) for task in tasks), Column("", "note")]
     return Table(columns, records, " ".join(captions))
 
 
@@ -287,10 +307,10 @@ def _recipe_row(summary: Summary, names: list[str], tasks: Sequence[str] = ()) -
     return record
 
 
-def _task_column(task: str, with_interval: bool) -> Column:
+def _task_column(summary: Summary, task: str, with_interval: bool) -> Column:
     def write(record: Record) -> str:
         value, low, high, measure = (record[f"evals.{task}{key}"] for key in ("", ".low", ".high", ".measure"))
-        interval = f" ({written_range(low, high, measure)})" if with_interval and low is not None else ""
-        return written(value, measure) + interval
+        interval = f" ({written_range(low, high, measure, absent='no interval')})"
+        return written(value, measure) + (interval if with_interval else "")
 
-    return Column(task, f"evals.{task}", write)
+    return Column(summary.label(task), f"evals.{task}", write)

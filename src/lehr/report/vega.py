@@ -4,6 +4,7 @@ A user's text goes into a chart only as data or as a title. It is never a field'
 """
 
 import math
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,12 @@ INK = "currentColor"
 """Black in a file, and the colour of the text on the page, which may be dark."""
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Their yellow is too pale, and grey stands in.
 COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#888888"]
-MOST_IN_LEGEND = 14
+_MORE_COLOURS = ["#6f4fb8", "#8c564b", "#999933", "#d6246e", "#117777", "#b0a0e0", "#44cc88"]
+MOST_IN_LEGEND = len(COLOURS) + len(_MORE_COLOURS)
+WIDTH = 340
+"""Of a whole figure, in pixels. At a column's 3.25 inches, its letters are then 8 points. A phone is about as wide."""
+_LETTER = 6.5  # Pixels.
+LETTERS_A_LINE = 38
 COUNTS = {"format": ".3~s", "labelExpr": "replace(datum.label, 'G', 'B')", "grid": False}
 """An axis's labels for tokens or parameters, as in 2.5B."""
 POWERS = {"format": ".0e", "labelExpr": "replace(datum.label, '+', '')"}
@@ -36,17 +42,16 @@ _CONFIG = {
         "labelSeparation": 8,
         "labelLimit": 0,
     },
-    "legend": {
-        "orient": "bottom",
-        "labelFontSize": 12,
-        "titleFontSize": 12,
-        "titleFontWeight": "normal",
-        "labelLimit": 0,
-        "titleLimit": 0,
-        "columns": 5,
-        "symbolOpacity": 1,
-        "layout": {"bottom": {"direction": "vertical", "margin": 6}},
-    },
+}
+_LEGEND = {
+    "orient": "bottom",
+    "labelFontSize": 12,
+    "titleFontSize": 12,
+    "titleFontWeight": "normal",
+    "labelLimit": 0,
+    "titleLimit": 0,
+    "symbolOpacity": 1,
+    "layout": {"bottom": {"direction": "vertical", "margin": 6}},
 }
 
 
@@ -60,13 +65,27 @@ class Chart:
     caption: str
     spec: Spec
 
+    @property
+    def full_caption(self) -> str:
+        """Its title and its caption, as they stand below a printed figure."""
+        return one_line(f"{self.title}. {self.caption}")
 
-def layered(layers: Sequence[Spec], readout: dict[str, str], height: int = 300, **more: Any) -> Spec:
+
+def layered(layers: Sequence[Spec], readout: dict[str, str], height: int = 230, **more: Any) -> Spec:
     """Return a whole chart. `readout` labels the fields that the page shows of a point, beside its `name`."""
     # The page finds the layers to read by their names, which have to differ.
     named = [layer | {"name": f"readable{index}"} if "name" in layer else layer for index, layer in enumerate(layers)]
-    frame = {"width": 480, "height": height, "config": _CONFIG}
-    return {**frame, "usermeta": {"readout": readout}, "layer": named, **more}
+    legends = [each["encoding"]["color"] for each in layers if each["encoding"].get("color", {}).get("legend")]
+    longest = max((len(name) for legend in legends for name in legend["scale"]["domain"]), default=0)
+    entry = 30 + _LETTER * min(max(longest, 3), LETTERS_A_LINE)  # The page has other widths, and fits its own columns.
+    config = _CONFIG | {"legend": _LEGEND | {"columns": max(1, int((WIDTH - 60) / entry))}}
+    frame = {"width": WIDTH, "height": height, "autosize": {"type": "fit-x", "contains": "padding"}, "config": config}
+    return {**frame, "usermeta": {"readout": readout, "entry": entry}, "layer": named, **more}
+
+
+def wrapped(text: str) -> list[str]:
+    """Break a text into lines that fit a figure. Names from a sweep differ at their ends, so none is ever cut."""
+    return textwrap.wrap(one_line(text), LETTERS_A_LINE) or [""]
 
 
 def layer(mark: Spec, rows: Sequence[dict[str, Any]] | None = None, readable: bool = False, **encoding: Any) -> Spec:
@@ -81,7 +100,7 @@ def layer(mark: Spec, rows: Sequence[dict[str, Any]] | None = None, readable: bo
 
 def number(field: str, title: str, **scale: Any) -> Spec:
     """Return a linear axis, which need not start at zero."""
-    return {"field": field, "type": "quantitative", "title": one_line(title), "scale": {"zero": False, **scale}}
+    return {"field": field, "type": "quantitative", "title": wrapped(title), "scale": {"zero": False, **scale}}
 
 
 def logarithmic(field: str, title: str, ticks: Sequence[float], labels: Spec) -> Spec:
@@ -105,9 +124,13 @@ def distinct(rows: Sequence[Spec], field: str) -> list[Any]:
 def series(rows: Sequence[Spec], field: str, title: str | None = None, shapes: bool = True) -> Spec:
     """Return the channels that tell rows apart by a field. With shapes too, no meaning rests on colour alone."""
     names = distinct(rows, field)
-    legend: Spec | None = {} if 1 < len(names) <= MOST_IN_LEGEND else None
+    legend: Spec | None = None
+    if 1 < len(names) <= MOST_IN_LEGEND:
+        starts = range(0, max(map(len, names)), LETTERS_A_LINE)
+        lines = ", ".join(f"substring(datum.label, {start}, {start + LETTERS_A_LINE})" for start in starts)
+        legend = {"labelExpr": f"[{lines}]" if len(starts) > 1 else "datum.label"}
     channel = {"field": field, "type": "nominal", "title": title, "legend": legend}
-    channels = {"color": channel | {"scale": {"domain": names, "range": COLOURS}}}
+    channels = {"color": channel | {"scale": {"domain": names, "range": COLOURS + _MORE_COLOURS}}}
     if shapes:
         channels["shape"] = channel | {"scale": {"domain": names, "range": _SHAPES}}
     return channels

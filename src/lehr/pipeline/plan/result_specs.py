@@ -4,6 +4,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from lehr.analysis.summary import own_scores
 from lehr.data.io.files import is_remote, list_files
 from lehr.data.io.text_stream import BadRow
 from lehr.errors import LehrError, about, nearest
@@ -11,8 +12,9 @@ from lehr.evaluate.harness_files import OwnTasks, built_in_names, harness_versio
 from lehr.params.data import OVERLAP_WORDS
 from lehr.params.methods import METHODS
 from lehr.params.results import Eval
+from lehr.params.root import Params
 from lehr.params.runtime import Runtime
-from lehr.params.training import Run
+from lehr.params.training import Phase, Run
 from lehr.pipeline.plan import data_specs, media_specs, workloads
 from lehr.pipeline.plan.draft import Plan, problem, require
 from lehr.pipeline.project import REPORT
@@ -23,6 +25,7 @@ _DOWNLOADED_CONTEXT = 2048  # Many claim 128,000 tokens, which a small machine c
 _READ_IN_FULL = 5_000_000  # Bytes. The plan checks only the start of an evaluation's files if they are larger.
 # The evaluations read these settings of the `report` block, and the report reads the others.
 _FOR_SCORING = {"validation_bytes", "context", "prompts", "sample_tokens"}
+_MODEL_COLUMNS = ("metric", "parameters", "tokens", "flops", "seeds")
 
 Pins = dict[str, dict[str, Any]]
 
@@ -153,10 +156,16 @@ def _lineage(plan: Plan, model: str) -> tuple[dict[str, Any], dict[str, Need]]:
 def add_report(plan: Plan) -> None:
     """Add the last stage, which reads every other stage's manifest."""
     params, report = plan.params, plan.params.report
-    if report.metric is not None:
-        texts = [name for name, entry in params.evals.items() if entry.task == "text"]
-        languages = [f"{name}.{language}" for name, entry in params.evals.items() for language in entry.languages]
-        require("report.metric", report.metric, "text score", [*params.sources, *texts, *languages])
+    languages = [f"{name}.{language}" for name, entry in params.evals.items() for language in entry.languages]
+    texts = [*params.sources, *(name for name, entry in params.evals.items() if entry.task == "text"), *languages]
+    for score in report.weights:
+        require("report.metric", score, "text score", texts)
+    if report.columns:
+        known = [*_MODEL_COLUMNS, *texts, *params.evals, *own_scores(), *_settings_of(params)]
+        for column in report.columns:
+            entry = params.evals.get(column.partition(".")[0])
+            if not (entry and entry.task == "lm_eval"):  # Only the harness knows the tasks of a group.
+                require("report.columns", column, "score or setting", known)
     for key in report.may_vary:
         require("report.may_vary", key, "setting", _recipe_keys(params.defaults))
     needs = {stage: Need(stage, logs=True) for stage in plan.specs}
@@ -185,6 +194,12 @@ def _recipe_keys(run: Run) -> list[str]:
     blocks = {"model": run.model, "optimizer": run.optimizer, "schedule": run.schedule}
     inner = [f"{name}.{key}" for name, block in blocks.items() for key in type(block).model_fields]
     return [*inner, *blocks, "batch_tokens", "shuffle_shards", "keep_optimizer"]
+
+
+def _settings_of(params: Params) -> list[str]:
+    """Return the keys of the settings that a model can have."""
+    classes = [Run, Phase, *(method.settings for method in METHODS.values())]
+    return [*_recipe_keys(params.defaults), *(key for each in classes for key in each.model_fields)]
 
 
 def _without(values: dict[str, Any], keys: set[str]) -> dict[str, Any]:

@@ -94,11 +94,33 @@ def add_phase(plan: Plan, name: str, phase: Phase) -> ModelInfo:
 def _with_mixture(plan: Plan, key: str, entry: Entry) -> Entry:
     """Check the mixture of a run or a phase, and return the entry with it. A project's only source needs no naming."""
     sources = plan.params.sources
-    if not entry.mixture and len(sources) != 1:
+    if not entry.mixture and len(sources) != 1 and not entry.temperature:
         raise problem(f"{key}.mixture", f"is required. Give weights to some of the sources: {', '.join(sources)}")
     for source in entry.mixture:
         require(f"{_key_as_written(plan, key, 'mixture', entry)}.{source}", source, "source", sources)
-    return entry.model_copy(update={"mixture": entry.mixture or dict.fromkeys(sources, 1.0)})
+    texts = [name for name in sources if not media_specs.is_media(plan, name)]
+    mixture = entry.mixture or dict.fromkeys(texts or sources, 1.0)
+    if entry.temperature:
+        mixture = _tempered(plan, _key_as_written(plan, key, "temperature", entry), mixture, entry.temperature)
+    return entry.model_copy(update={"mixture": mixture})
+
+
+def _tempered(plan: Plan, key: str, mixture: dict[str, float], temperature: float) -> dict[str, float]:
+    """Return the shares that a temperature gives. Sizes are those of the files, so no tokenizer changes them."""
+    sizes = {}
+    for name in mixture:
+        if media_specs.is_media(plan, name):
+            raise problem(key, f"is for sources of text, and {name} has none. Give weights alone.")
+        estimate = plan.specs[f"sources/{name}"].estimate
+        sizes[name] = estimate.get("text_bytes") or estimate.get("bytes") or 1  # A remote one may not be pinned yet.
+    largest = max(sizes.values())
+    weights = {name: weight * (sizes[name] / largest) ** (1 / temperature) for name, weight in mixture.items()}
+    if min(weights.values()) < 1e-9 * max(weights.values()):
+        raise problem(key, f"{temperature:g} leaves {min(weights, key=weights.__getitem__)} no share. Try 1 to 5.")
+    # Three digits can be written out by hand, and do not hang on a machine's last bit of `**`.
+    shares = {name: float(f"{weight / sum(weights.values()):.3g}") for name, weight in weights.items()}
+    plan.notes.append(f"{key}: the mixture is {', '.join(f'{name} {share:.1%}' for name, share in shares.items())}")
+    return shares
 
 
 def _check_phase(key: str, phase: Phase, parent: ModelInfo) -> None:

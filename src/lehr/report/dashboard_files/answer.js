@@ -4,6 +4,9 @@
 const sentence = (text) => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? h("code", part) : part));
 const sentences = (lines) => lines.map((line) => h("p", sentence(line)));
 
+const seedNote = ({ summary }) => summary.ranking.length > 0 && !summary.replicates.length &&
+  h("p.lede", "This study has one seed for each recipe. Another seed would give somewhat different scores.");
+
 /** What did not go as planned. It stands above the study's first answer, which may rest on it. */
 function alerts({ error }, models) {
   const unfinished = models.filter(isUnfinished);
@@ -28,13 +31,18 @@ function alerts({ error }, models) {
 function answerSections(study, models) {
   return study.answers.map((answer) => {
     const [id, title, draw] = {
-      sweep: [`sweep-${answer.factor}`, `By ${answer.factor}`, () => sweepAnswer(answer)],
+      mixture: ["mixture", "Mixture", () => mixtureAnswer(answer)],
+      sweep: [`sweep-${answer.factor}`, `By ${labelOf(study.summary, answer.factor)}`, () => sweepAnswer(answer)],
       scaling: ["scaling", "Scaling", () => scalingAnswer(study)],
       tuning: ["tuning", "Before and after", () => tuningAnswer(answer, models)],
       best: ["best", "Best model", () => bestAnswer(answer, study.summary, models)],
     }[answer.kind];
     return { id, title, heading: answer.headline, draw };
   });
+}
+
+function mixtureAnswer({ charts, table: mixtures, lines }) {
+  return [card(null, sentences(lines)), h("div.grid.halves", charts.map((each) => card(null, chart(each)))), card(null, writtenTable("mixtures", mixtures))];
 }
 
 function sweepAnswer({ factor, charts, table: levels, lines }) {
@@ -45,7 +53,7 @@ function sweepAnswer({ factor, charts, table: levels, lines }) {
 }
 
 function experimentsAnswer({ charts, table: ranking, lines }) {
-  return [card(null, ranking && writtenTable("experiments", ranking), list(lines)), charts.map((each) => card(null, chart(each)))];
+  return [card(null, ranking && writtenTable("experiments", ranking, { linked: false }), list(lines)), charts.map((each) => card(null, chart(each)))];
 }
 
 function bestAnswer({ lines, table: ranking }, summary, models) {
@@ -59,7 +67,7 @@ function bestAnswer({ lines, table: ranking }, summary, models) {
       ["Model", [h("b", summary.best.replicates.join(", ")), " ", statusBadge(model)]],
       ["Size", `${short(model.parameters)} parameters`],
       model.tokens && ["Trained on", `${short(model.tokens)} tokens${model.bytes_seen ? `, ${bytes(model.bytes_seen)}` : ""}`],
-      counts.every(isNumber) && ["Guessing by token counts", `${fixed(counts.reduce((a, b) => a + b) / counts.length)} bits per byte`],
+      counts.every(isNumber) && counts.length > 0 && ["Guessing by token counts", `${fixed(mean(counts, summary.metric.weights))} bits per byte`],
     ]),
     ranking && writtenTable("ranking", ranking),
     sentences(lines));

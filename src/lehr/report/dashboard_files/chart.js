@@ -38,17 +38,9 @@ function chart({ name, title, caption, spec }) {
 /** A copy of a chart that fills a width, with as many columns in its legend as fit. */
 function fitted(spec, width) {
   const copied = structuredClone(spec);
-  const entries = spec.layer.flatMap((layer) => layer.encoding.color?.scale.domain ?? []);
-  const room = width - 60;
-  // Names from a sweep differ at their ends, so a long one wraps and is never cut.
-  const letters = Math.floor((room - 20) / 6.5);
-  const lines = (count) => Array.from({ length: count }, (_, line) => `substring(datum.label, ${line * letters}, ${(line + 1) * letters})`);
-  const longest = most([1, ...entries.map((entry) => entry.length)]);
-  copied.config.legend.columns = Math.max(1, Math.floor(room / (30 + 7 * Math.max(6, longest))));
-  for (const channel of copied.layer.flatMap(({ encoding }) => [encoding.color, encoding.shape])) {
-    if (channel?.legend && longest > letters) channel.legend.labelExpr = `[${lines(Math.ceil(longest / letters))}]`;
-  }
-  return { ...copied, width, autosize: { type: "fit-x", contains: "padding" } };
+  copied.config.legend.columns = Math.max(1, Math.floor((width - 60) / spec.usermeta.entry));
+  const hasRows = "yOffset" in (spec.encoding ?? {});
+  return { ...copied, width, height: hasRows || width < 440 ? spec.height : 300 };
 }
 
 /** Save a chart as results/figures/ has it, whatever the page's width and theme. */

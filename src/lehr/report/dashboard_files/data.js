@@ -73,16 +73,18 @@ function sample(each) {
   ];
 }
 
+// A fine-tune is not made to go on with free text. Its replies stand beside its parent's, further up.
+const hasFreeText = (model) => model.samples?.length > 0 && !model.against_parent?.replies.length;
+
 function samplesSection(summary, models) {
   const asked = unique(models.flatMap((model) => Object.keys(model.evals ?? {}).filter((name) => model.evals[name].examples)));
-  // A fine-tune is not made to go on with free text. Its replies stand beside its parent's, further up.
-  const freeText = (model) => (model.against_parent?.replies.length ? [] : model.samples);
+  const freeText = (model) => (hasFreeText(model) ? model.samples : []);
   const kinds = [["free text", freeText], ...asked.map((name) => [`answers to ${name}`, (model) => own(model.evals, name)?.examples])]
     .filter(([, of]) => models.some((model) => of(model)?.length));
   if (!kinds.length) return null;
   return [
     h("p.lede", "The prompt is in bold. Models come in the order of their scores."),
     chooser("Show", "samples", kinds, (of) => firstFew(h("div.grid.fill"), ranked(summary, models).filter((model) => of(model)?.length), 3, (model) =>
-      h("div.card", h("div.head", h("h3", model.name), statusBadge(model), h("span.small.muted", isNumber(model.bpb) && fixed(model.bpb))), of(model).map(sample)))),
+      h("div.card", { "data-model": model.name }, h("div.head", h("h3", labelOf(summary, model.name)), statusBadge(model), h("span.small.muted", isNumber(model.bpb) && fixed(model.bpb))), of(model).map(sample)))),
   ];
 }

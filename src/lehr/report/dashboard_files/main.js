@@ -33,30 +33,30 @@ function render() {
   const sections = [...answerSections(study, models), ...details]
     .map((section) => ({ ...section, whose, content: drawSafely(section.draw) }))
     .filter((section) => section.content);
-  if (sections.length) sections[0].content = [drawSafely(() => alerts(study, models)), sections[0].content];
+  if (sections.length) sections[0].content = [seedNote(study), drawSafely(() => alerts(study, models)), sections[0].content];
   if (RANKING) sections.unshift({ id: "experiments", title: "Experiments", heading: RANKING.headline, content: experimentsAnswer(RANKING) });
 
   const [lead, ...rest] = sections.map(({ id, heading, whose, content }, index) =>
     h("section", { id, tabindex: -1 }, whose && h("p.whose", whose), h(index ? "h2" : "h1", heading), content));
   refill(document.getElementById("main"), h("div", { id: "answer" }, lead ?? alerts(study, [])), rest);
-  refill(document.getElementById("nav"), sections.map(({ id, title }) =>
-    h("a", { href: urlWith({ section: id }), "data-section": id, click: () => goTo(id) }, title)));
+  refill(document.getElementById("nav"), sections.map(({ id, title }) => link({ section: id }, title)));
 }
 
-function goTo(id) {
-  const section = document.getElementById(id);
-  section?.scrollIntoView();
-  section?.focus({ preventScroll: true });
+/** Go where the URL points. The charts above that place grow as they are drawn. */
+function arrive() {
+  const place = Object.fromEntries(choices);
+  goTo(place);
+  requestAnimationFrame(() => setTimeout(() => drawing.then(() => goTo(place))));
 }
 
 /** Follow a link, or the browser's buttons. A choice that the page has made itself is on show already. */
 function followUrl() {
   const [before, after] = [choices, readChoices()];
   if (String(before) === String(after)) return;
-  const view = (each) => String(new URLSearchParams([...each].filter(([key]) => key !== "section")));
+  const view = (each) => String(new URLSearchParams([...each].filter(([key]) => key !== "section" && key !== "model")));
   choices = after;
   if (view(before) !== view(after)) showAll();
-  goTo(after.get("section"));
+  arrive();
 }
 
 function switchTheme() {
@@ -75,8 +75,4 @@ document.getElementById("theme").addEventListener("click", switchTheme);
 addEventListener("hashchange", followUrl);
 addEventListener("beforeprint", () => document.querySelectorAll(".table button.more").forEach((button) => button.click()));
 showAll();
-if (choices.has("section")) {
-  goTo(choices.get("section"));
-  // The charts above it grow as they are drawn.
-  requestAnimationFrame(() => setTimeout(() => drawing.then(() => goTo(choices.get("section")))));
-}
+if (choices.size) arrive();

@@ -1,5 +1,9 @@
 // The table of models, their comparisons, their scores and their lineage.
 
+/** A model's label, which leads to its settings. */
+const modelLink = (summary, { name, kind }) => (kind === "reference" ? name : link({ section: "lineage", model: name }, labelOf(summary, name)));
+const samplesLink = (model) => hasFreeText(model) && link({ section: "samples", model: model.name }, "samples");
+
 function modelsSection(summary, models) {
   const references = Object.entries(summary.references).map(([name, each]) => ({
     ...each, name, kind: "reference", flops: 6 * each.parameters * each.tokens,
@@ -13,7 +17,7 @@ function modelsSection(summary, models) {
   const bestLabel = winners.length > 1 ? "★ lowest mean" : "★ lowest";
   const remark = (row) => (row.kind === "reference" ? badge("outside reference") : [isBest(row) && badge(bestLabel, "good"), statusBadge(row)]);
   const columns = used([
-    { label: "model", value: (row) => row.name, cell: (row) => [row.name, " ", remark(row)] },
+    { label: "model", value: (row) => row.name, cell: (row) => [modelLink(summary, row), " ", remark(row)] },
     { label: "bits per byte", value: (row) => (isVoid(row, summary.metric.scores) ? null : row.bpb), cell: (row) => MEASURES.bpb.write(row.bpb) },
     { label: "± std. error", value: (row) => row.bpb_stderr, write: MEASURES.bpb.write },
     column("parameters", (row) => row.parameters, short),
@@ -23,16 +27,17 @@ function modelsSection(summary, models) {
     column("of optimal", (row) => row.percent_optimal, orDash((value) => `${digits(value, value < 100 ? 2 : 3)}%`)),
     column("own time", (row) => row.train_seconds, clock),
     { label: "kind", value: (row) => row.kind, left: true },
+    { label: "", value: (row) => (hasFreeText(row) ? "" : null), cell: samplesLink, numbers: () => ({}) },
     { label: "note", value: (row) => row.note || null, write: (note) => note, left: true },
   ], rows);
   const body = h("div");
   const filter = () => choices.get("filter") ?? "";
-  const show = () => refill(body, table("models", columns, rows.filter((row) => row.name.toLowerCase().includes(filter().toLowerCase())), { count: 20 }));
+  const show = () => refill(body, table("models", columns, rows.filter((row) => `${row.name} ${labelOf(summary, row.name)}`.toLowerCase().includes(filter().toLowerCase())), { count: 20 }));
   const input = ({ target }) => {
     remember("filter", target.value || null);
     show();
   };
-  const search = h("input", { type: "search", placeholder: "Filter by name", "aria-label": "Filter by name", value: filter(), input });
+  const search = h("input", { type: "search", "data-key": "filter", placeholder: "Filter by name", "aria-label": "Filter by name", value: filter(), input });
   const { flops, saved_by_branching: saved, train_seconds: seconds } = summary.compute;
   show();
   return [
@@ -79,7 +84,7 @@ function scoresSection(summary, models, { groups }) {
   const names = unique(scored.flatMap((model) => Object.keys(model.evals)));
   const example = (name) => scored.map((model) => own(model.evals, name)).find(measureOf) ?? {};
   const sets = groupBy(names, (name) => (example(name).language ? name.split(".")[0] : ""));
-  const first = { label: "model", value: (model) => model.name, cell: (model) => [model.name, " ", statusBadge(model)] };
+  const first = { label: "model", value: (model) => model.name, cell: (model) => [modelLink(summary, model), " ", statusBadge(model)] };
 
   function scoreColumn(name, title, key = measureOf(example(name)), write = MEASURES[key]?.write, error = "stderr") {
     const { chance, sampled, limit, bytes: size, items } = example(name);
@@ -99,7 +104,7 @@ function scoresSection(summary, models, { groups }) {
   }
 
   const plain = (name) => [
-    scoreColumn(name, name),
+    scoreColumn(name, labelOf(summary, name)),
     isNumber(example(name).accuracy_normalized) && scoreColumn(name, `${name}, by length`, "accuracy_normalized", percent, "stderr_normalized"),
     example(name).task === "last_word" && scoreColumn(name, `${name}, perplexity`, "perplexity", short, null),
   ].filter(Boolean);
@@ -129,10 +134,10 @@ function lineageSection(summary, models) {
   function node(model) {
     const about = [model.kind, model.branch_tokens && `from ${model.parent} at ${short(model.branch_tokens)}`, model.tokens && `${short(model.tokens)} tokens`];
     const toggle = ({ target }) => target.children.length === 1 && target.append(h("div.grid",
-      h("div", h("h3", "Settings"), pairs([...flat(model.settings), ["seeds", shown(model.seeds)]])),
+      h("div", h("h3", "Settings"), pairs([...flat(model.settings), ["seeds", shown(model.seeds)]]), h("p.small", samplesLink(model))),
       h("div", h("h3", "Facts"), pairs(flat({ reason: model.reason, law: model.law ?? (model.not_fitted && `none, since ${model.not_fitted}`), ...model.facts })))));
     return [
-      h("details", { toggle }, h("summary", h("b", model.name), " ", h("span.small.muted", about.filter(Boolean).join(" · ")), " ", statusBadge(model))),
+      h("details", { toggle, "data-model": model.name }, h("summary", h("b", model.name), " ", h("span.small.muted", about.filter(Boolean).join(" · ")), " ", statusBadge(model))),
       children.has(model.name) && h("div.tree", children.get(model.name).map(node)),
     ];
   }

@@ -40,6 +40,10 @@ const most = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
 /** A key of the user's choosing, such as a model named `constructor`, must not find what objects inherit. */
 const own = (object, key) => (object && Object.hasOwn(object, key) ? object[key] : undefined);
 
+const labelOf = (summary, name) => own(summary.labels, name) ?? name;
+const sum = (values) => values.reduce((a, b) => a + b, 0);
+const mean = (values, weights) => sum(values.map((value, index) => value * (weights[index] ?? 1))) / (sum(weights) || values.length);
+
 function groupBy(items, key) {
   const groups = new Map();
   for (const item of items) (groups.get(key(item)) ?? groups.set(key(item), []).get(key(item))).push(item);

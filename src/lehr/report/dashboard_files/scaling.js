@@ -10,6 +10,7 @@ function scalingAnswer({ summary, laws }) {
     const check = shownLaw.table && [h("h3", "Predicted and measured"), writtenTable("prediction", shownLaw.table)];
     return [
       index > 0 && h("p.medium", shownLaw.headline),
+      shownLaw.budgets && shownLaw.predicted.length > 0 && card("Runs that the law advised", sentences(shownLaw.predicted)),
       h("div.grid.halves", first, card(null, check, shownLaw.budgets ? nextRun(law, shownLaw.budgets) : sentences(shownLaw.lines))),
       second && h("div.grid.halves", second, lawCard(law, shownLaw)),
     ];
@@ -23,9 +24,15 @@ function nextRun({ fit, notes, frontier }, budgets) {
   const start = Math.max(0, indexOf(Number(choices.get("compute")) || 10));
   const canBeAdded = frontier.some((optimum) => optimum.run);
 
+  const readout = h("b");
+  const slider = h("input", { type: "range", min: 0, max: budgets.length - 1, value: start, input });
+
   function show(index) {
     const { times, lines: [advice, ...rest] } = budgets[index];
     const command = `lehr predict --add${index === indexOf(10) ? "" : ` --compute ${digits(times)}x`}`;
+    const amount = `${digits(times)} × the largest run's`;
+    refill(readout, amount);
+    slider.setAttribute("aria-valuetext", amount);
     refill(body, h("p", h("b", advice)), sentences(rest), canBeAdded && h("p.small.muted", h("code", command), " adds that run to params.yaml."));
   }
 
@@ -37,7 +44,7 @@ function nextRun({ fit, notes, frontier }, budgets) {
   show(start);
   return [
     h("h3.more", "What to train next"),
-    h("input", { type: "range", min: 0, max: budgets.length - 1, value: start, "aria-label": "Compute budget", input }),
+    h("label.small", { "data-key": "compute" }, "Compute budget: ", readout, slider),
     body,
     [...fit.cautions, ...notes].map((caution) => h("p.small.caution", caution)),
   ];

@@ -1,5 +1,7 @@
 // Tables that sort by any column, and give their numbers to a spreadsheet.
 
+const BYTE_ORDER_MARK = "\ufeff"; // Without it, Excel garbles α and ±.
+
 /**
  * A column has a `label` and a `value(row)`, by which it sorts. It may have `write(value)` or `cell(row)` for what it
  * shows, `left`, and `numbers(row)`, an object of what to copy in place of the value.
@@ -56,16 +58,22 @@ function table(name, columns, rows, { count = 12, numbers } = {}) {
   const text = (separator) => delimited(sorted().map(numbersOf), separator);
   const scroller = h("div.scroll", { tabindex: 0, role: "group", "aria-label": `Table: ${name}` }, h("table", h("thead", h("tr", heads)), body));
   show();
-  return h("div.table", scroller, h("div.tools",
+  return h("div.table", { "data-key": `sort-${name}` }, scroller, h("div.tools",
     shownCount < rows.length && h("button.more", { click: showAll }, `Show all ${rows.length}`),
     h("button", { click: ({ target }) => copy(text("\t"), target) }, "Copy"),
-    h("button", { click: () => download(`${name}.csv`, new Blob([text(",")], { type: "text/csv" })) }, "Save CSV")));
+    h("button", { click: () => download(`${name}.csv`, new Blob([BYTE_ORDER_MARK, text(",")], { type: "text/csv" })) }, "Save CSV")));
 }
 
 /** A table whose text was written with the page, as `Table.for_page` gives it. */
-function writtenTable(name, { columns, cells, records, caption }) {
+function writtenTable(name, { columns, cells, marks, records, caption }, { linked = true } = {}) {
+  function cell(row, place) {
+    const [text, { run }] = [cells[row][place], records[row]];
+    if (marks[row][place]) return h(marks[row][place] === "best" ? "b" : "u", text);
+    return linked && run && columns[place].key === "model" ? link({ section: "lineage", model: run }, text) : text;
+  }
+
   const shownColumns = columns.map(({ heading, key, left }, place) =>
-    ({ label: heading, left, value: (row) => records[row][key], cell: (row) => cells[row][place] }));
+    ({ label: heading, left, value: (row) => records[row][key], cell: (row) => cell(row, place) }));
   return [table(name, shownColumns, [...records.keys()], { numbers: (row) => records[row] }), h("p.small.muted", caption)];
 }
 

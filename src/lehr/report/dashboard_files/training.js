@@ -8,7 +8,7 @@ function trainingSection(summary, models, { curves }) {
 function trainingCharts([loss, rate, ...validation]) {
   const runs = [["all", null], ...loss.spec.usermeta.runs.map((run) => [run, run])];
   const axes = [["linear", "linear"], ["logarithmic", "log"]];
-  const sources = validation.map((each) => [each.title.replace("Validation on ", ""), each]);
+  const sources = validation.map((each) => [each.spec.usermeta.source, each]);
   const [top, bottom] = [h("div.grid.halves"), h("div")];
 
   function asChosen(definition) {
@@ -29,7 +29,7 @@ function trainingCharts([loss, rate, ...validation]) {
 
   draw();
   return [
-    h("div.controls", runs.length > 2 && menu("Single out and label", "run", runs, draw), menu("Tokens", "tokens", axes, draw)),
+    h("div.controls", runs.length > 2 && menu("Single out", "run", runs, draw), menu("Tokens", "tokens", axes, draw)),
     top,
     sources.length > 0 && card(null, h("div.controls", menu("Source", "source", sources, drawValidation)), bottom),
   ];
