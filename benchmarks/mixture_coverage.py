@@ -2,7 +2,7 @@
 
 Simulates the runs of `lehr sweep --mixtures` with known scores, noise that a run's scores share and noise of each
 score's own, and a fresh draw of held-out documents for each study. Only the first truth has the law's own form.
-About 0.1 s a study, on one core.
+About 0.04 s a study, on one core.
 """
 
 import numpy as np
@@ -46,7 +46,7 @@ STUDIES = (
 
 def coverage(truth, slope_range, sources, mixtures, noise, studies):
     """Return the shares of intervals that hold the true gain, and that claim a gain where there is none."""
-    random = np.random.default_rng(1)
+    random = np.random.default_rng(2)
     shares = np.array(spanning_mixtures(sources, mixtures), float)
     shares /= shares.sum(1, keepdims=True)
     budget, equal = Budget(1e6, np.full(sources, 1e9)), np.full(sources, 1 / sources)

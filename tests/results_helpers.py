@@ -7,6 +7,7 @@ import zlib
 import numpy as np
 
 from lehr.analysis.intervals import standard_error
+from lehr.analysis.mixture_fit import spanning_mixtures
 from lehr.analysis.scores import Score, Scores
 from lehr.params.load import check_params
 from lehr.params.training import TrainingConfig
@@ -156,3 +157,37 @@ def lossy(root):
         return scores | ({"notes": Score({"bpb": 0.008, "lost_text": 0.94})} if name == "cheat" else {})
 
     return simulate(root, study((32,), runs={"cheat": {"tokenizer": "bytes", "model": {"width": 32}}}), extra=extra)
+
+
+SLOPES = {"en": 0.3, "de": 0.2, "hi": 0.1, "zh": 0.1}
+
+
+def mixture_params(**sections):
+    """The params of a project in four languages, with no runs yet."""
+    return {
+        "sources": {name: {"path": "notes.txt"} for name in SLOPES},
+        "tokenizers": {"bpe": {"train_on": ["en"], "vocab_size": 512}},
+        "defaults": {"model": {"layers": 1, "width": 32, "heads": 2, "context": 64}, "tokens": 128_000, "recipe": None},
+        **sections,
+    }
+
+
+def spanning_runs(count=12):
+    mixtures = spanning_mixtures(len(SLOPES), count)
+    return {f"mix-{n:02}": {"mixture": dict(zip(SLOPES, each, strict=True))} for n, each in enumerate(mixtures, 1)}
+
+
+def mixed(root, values, slopes=lambda name: SLOPES, noise=0.001, **options):
+    """A summary in which each source's score falls with the logarithm of its share, by a model's `slopes`."""
+
+    def extra(name):
+        weights = values["runs"][name]["mixture"]
+        random, scores = np.random.default_rng(zlib.crc32(name.encode())), {}
+        for source, slope in slopes(name).items():
+            share = weights.get(source, 0) / sum(weights.values())
+            bits = 2 - slope * math.log(share + 0.001) + random.normal(0, noise) + random.normal(0, 0.002, 30)
+            figures = {"bpb": bits.mean(), "stderr": bits.std() / 30**0.5, "bytes": 3000}
+            scores[source] = Score(figures, np.stack([100 * bits, np.full(30, 100.0)]))
+        return scores
+
+    return simulate(root, values, extra=extra, **options)

@@ -1,6 +1,7 @@
 # yaml-language-server: $schema=workflow/params.schema.json
 # A tokenizer × mixture study, after XScript-Pretraining: five languages alone and English with each of the others,
 # under a tokenizer of hundreds of languages and one of five. Each cell is 30B tokens on about 1B parameters.
+# Thirteen small runs add little to the cost, and give a law of mixtures, which advises the weights of all five.
 # With one seed a cell, a difference may be luck: `lehr sweep seed=0,1,2` adds replicates.
 # FLORES+ is gated, so accept its terms on the Hub and log in. `lehr smoke` checks the whole job first, at a tiny size.
 
@@ -76,6 +77,21 @@ runs:
   five-en-fr: {tokenizer: five, mixture: {en: 1, fr: 1}}
   five-en-ar: {tokenizer: five, mixture: {en: 1, ar: 1}}
   five-en-zh: {tokenizer: five, mixture: {en: 1, zh: 1}}
+  # The usual guess, by the sources' sizes. The others are from `lehr sweep --mixtures 12 --from mix-by-size`.
+  # After the report, `lehr predict --add` sets the advised mixture against the equal one at four times this size.
+  mix-by-size: {tokenizer: five, mixture: {en: 1, de: 1, fr: 1, ar: 1, zh: 1}, temperature: 3, model: {layers: 6, width: 512, heads: 4, feed_forward: 1408}, tokens: 2B, schedule: {warmup: 100M, decay: 0.2}, branch_points: []}
+  mix-01: {tokenizer: five, mixture: {en: 1, de: 1, fr: 1, ar: 1, zh: 1}, model: {layers: 6, width: 512, heads: 4, feed_forward: 1408}, tokens: 2B, schedule: {warmup: 100M, decay: 0.2}, branch_points: []}
+  mix-02: {tokenizer: five, mixture: {en: 12, de: 2.7, fr: 5.7, ar: 26, zh: 54}, model: {layers: 6, width: 512, heads: 4, feed_forward: 1408}, tokens: 2B, schedule: {warmup: 100M, decay: 0.2}, branch_points: []}
+  mix-03: {tokenizer: five, mixture: {en: 54, de: 12, fr: 2.7, ar: 5.7, zh: 26}, model: {layers: 6, width: 512, heads: 4, feed_forward: 1408}, tokens: 2B, schedule: {warmup: 100M, decay: 0.2}, branch_points: []}
+  mix-04: {tokenizer: five, mixture: {en: 26, de: 54, fr: 12, ar: 2.7, zh: 5.7}, model: {layers: 6, width: 512, heads: 4, feed_forward: 1408}, tokens: 2B, schedule: {warmup: 100M, decay: 0.2}, branch_points: []}
+  mix-05: {tokenizer: five, mixture: {en: 5.7, de: 26, fr: 54, ar: 12, zh: 2.7}, model: {layers: 6, width: 512, heads: 4, feed_forward: 1408}, tokens: 2B, schedule: {warmup: 100M, decay: 0.2}, branch_points: []}
+  mix-06: {tokenizer: five, mixture: {en: 2.7, de: 5.7, fr: 26, ar: 54, zh: 12}, model: {layers: 6, width: 512, heads: 4, feed_forward: 1408}, tokens: 2B, schedule: {warmup: 100M, decay: 0.2}, branch_points: []}
+  mix-07: {tokenizer: five, mixture: {en: 10, de: 18, fr: 14, ar: 33, zh: 25}, model: {layers: 6, width: 512, heads: 4, feed_forward: 1408}, tokens: 2B, schedule: {warmup: 100M, decay: 0.2}, branch_points: []}
+  mix-08: {tokenizer: five, mixture: {en: 25, de: 10, fr: 18, ar: 14, zh: 33}, model: {layers: 6, width: 512, heads: 4, feed_forward: 1408}, tokens: 2B, schedule: {warmup: 100M, decay: 0.2}, branch_points: []}
+  mix-09: {tokenizer: five, mixture: {en: 33, de: 25, fr: 10, ar: 18, zh: 14}, model: {layers: 6, width: 512, heads: 4, feed_forward: 1408}, tokens: 2B, schedule: {warmup: 100M, decay: 0.2}, branch_points: []}
+  mix-10: {tokenizer: five, mixture: {en: 14, de: 33, fr: 25, ar: 10, zh: 18}, model: {layers: 6, width: 512, heads: 4, feed_forward: 1408}, tokens: 2B, schedule: {warmup: 100M, decay: 0.2}, branch_points: []}
+  mix-11: {tokenizer: five, mixture: {en: 18, de: 14, fr: 33, ar: 25, zh: 10}, model: {layers: 6, width: 512, heads: 4, feed_forward: 1408}, tokens: 2B, schedule: {warmup: 100M, decay: 0.2}, branch_points: []}
+  mix-12: {tokenizer: five, mixture: {en: 8.3, de: 26, fr: 46, ar: 4.7, zh: 15}, model: {layers: 6, width: 512, heads: 4, feed_forward: 1408}, tokens: 2B, schedule: {warmup: 100M, decay: 0.2}, branch_points: []}
 
 cooldowns:
   # A shorter budget from a trunk. To go further, raise `tokens` to 100B and `decay` to 20B: the trunks are reused,
@@ -92,3 +108,9 @@ evals:
       fr: "hf://datasets/openlanguagedata/flores_plus/devtest/fra_Latn.jsonl"
       ar: "hf://datasets/openlanguagedata/flores_plus/devtest/arb_Arab.jsonl"
       zh: "hf://datasets/openlanguagedata/flores_plus/devtest/cmn_Hans.jsonl"
+
+report:
+  metric: {en: 1, de: 1, fr: 1, ar: 1, zh: 1}   # Raise the weight of a language that matters more.
+  target_tokens: 30B               # The advice allows for the repeats of a run of this length.
+  columns: [tokenizer, en, de, fr, ar, zh, metric]
+  labels: {en: English, de: German, fr: French, ar: Arabic, zh: Chinese, weighted mean: mean}

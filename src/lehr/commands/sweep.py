@@ -98,7 +98,9 @@ def resized_run(project: Project, origin: str, sizes: dict[str, Any], decay: flo
     params = check_params(values)
     if origin not in params.runs:
         raise LehrError(f"params.yaml no longer has the run {origin}, whose settings the new run would take.")
-    run = merged(_base_run(values, origin), sizes, replace=("mixture",))
+    run = merged(_base_run(values, origin), sizes)
+    if "mixture" in sizes:
+        run = _with_mixture(values, run, sizes["mixture"])
     # A trunk may give its decay in tokens, or leave it to its cooldowns.
     if decay and params.runs[origin].schedule.decay != decay:
         run = merged(run, {"schedule": {"decay": decay}})
@@ -118,6 +120,12 @@ def _base_run(values: dict[str, Any], origin: str | None) -> dict[str, Any]:
     if (values.get("defaults") or {}).get("branch_points"):
         base["branch_points"] = []
     return base
+
+
+def _with_mixture(values: dict[str, Any], run: dict[str, Any], mixture: dict[str, Any]) -> dict[str, Any]:
+    """Return a run with these very weights, which no temperature changes."""
+    run = {key: value for key, value in run.items() if key != "temperature"} | {"mixture": mixture}
+    return run | ({"temperature": None} if (values.get("defaults") or {}).get("temperature") else {})
 
 
 def _equally_sized(project: Project, values: dict[str, Any], runs: dict[str, Any]) -> dict[str, Any]:
@@ -143,14 +151,10 @@ def _mixture_runs(
     for axis in axes:
         if axis.startswith(("mixture", "temperature")):
             raise LehrError(f"--mixtures chooses the weights itself, so it cannot go with {axis}.")
-    base = _base_run(values, origin)
     sources = _sources_to_mix(_plan(project, values, {}), origin)
     if count < least_mixtures(len(sources)):
         raise LehrError(f"--mixtures: a law of {len(sources)} sources needs {least_mixtures(len(sources))} or more.")
-    base.pop("temperature", None)
-    base["mixture"] = dict.fromkeys(sources, 1)
-    if (values.get("defaults") or {}).get("temperature"):
-        base["temperature"] = None
+    base = _with_mixture(values, _base_run(values, origin), dict.fromkeys(sources, 1))
     cells = _grid(axes, [], base, prefix or "mix")
     if count * len(cells) > MOST_MODELS:
         raise LehrError(f"that is {count * len(cells):,} models, and the limit is {MOST_MODELS:,} a sweep.")

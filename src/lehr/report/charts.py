@@ -339,7 +339,7 @@ def mixture_charts(summary: Summary) -> list[Chart]:
         | {"loss": vega.rounded(point.loss), "predicted": vega.rounded(point.predicted)}
         for point in law.points
     ]
-    values = [row[key] for row in points for key in ("loss", "predicted")]
+    values = [value for point in law.points for value in (point.loss, point.predicted)]
     ends = [{"loss": value, "predicted": value} for value in (min(values), max(values))]
     axes = {
         axis: vega.number(key, title, padding=12, nice=False) | {"axis": {"tickCount": 5}}

@@ -1,7 +1,7 @@
 """Rankings in words and as tables: of a study's models, of a sweep's values, and of several studies."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,6 +19,12 @@ from lehr.report.layout import Answer, Column, Record, Table, first_few, score_n
 _MOST_DIFFERENCES = 3
 _MOST_CHARACTERS = 40  # Of one value, which may be a whole template.
 _MOST_TRENDS = 3
+_FIGURES: dict[str, Callable[[Any], str]] = {
+    "parameters": short,
+    "tokens": short,
+    "flops": "{:.2e}".format,
+    "seeds": str,
+}
 _FATES = {
     "holds": "holds at scale",
     "grows": "holds at scale, and grows",
@@ -198,14 +204,13 @@ def scores_table(summary: Summary) -> Table:
         record |= {key: summary.label(value_label(key, model.settings[key])) for key in settings}
         records.append(record | score_cells(summary, names, summary.rankings, [key for key in keys if key in scores]))
 
-    styles = {"parameters": short, "tokens": short, "flops": "{:.2e}".format, "seeds": str}
     columns = Column.texts("model")
     for key in keys:
         if key in scores:
             columns.append(score_column(summary, key))
         else:
             heading = summary.labels.get(key, "FLOPs" if key == "flops" else key)
-            columns.append(Column.figure(key, styles[key], heading) if key in styles else Column(heading, key))
+            columns.append(Column.figure(key, _FIGURES[key], heading) if key in _FIGURES else Column(heading, key))
     return Table(columns, records, f"Each recipe's scores. {scores_caption(records)}")
 
 
@@ -296,7 +301,7 @@ def _noun(summary: Summary, factor: str) -> str:
 
 def _trend_sentence(summary: Summary, factor: str, trend: Trend) -> str:
     """Say whether a factor's effect holds as the models grow."""
-    leads = []
+    leads: list[str] = []
     for effect in trend.effects:
         change, sign = effect.change, -MEASURES[effect.change.measure]
         ends = [] if change.low is None or change.high is None else sorted([sign * change.low, sign * change.high])

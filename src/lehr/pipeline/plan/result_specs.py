@@ -9,6 +9,7 @@ from lehr.data.io.files import is_remote, list_files
 from lehr.data.io.text_stream import BadRow
 from lehr.errors import LehrError, about, nearest
 from lehr.evaluate.harness_files import OwnTasks, built_in_names, harness_version
+from lehr.params.base import Settings
 from lehr.params.data import OVERLAP_WORDS
 from lehr.params.methods import METHODS
 from lehr.params.results import Eval
@@ -198,7 +199,7 @@ def _recipe_keys(run: Run) -> list[str]:
 
 def _settings_of(params: Params) -> list[str]:
     """Return the keys of the settings that a model can have."""
-    classes = [Run, Phase, *(method.settings for method in METHODS.values())]
+    classes: list[type[Settings]] = [Run, Phase, *(method.settings for method in METHODS.values())]
     return [*_recipe_keys(params.defaults), *(key for each in classes for key in each.model_fields)]
 
 
