@@ -46,10 +46,10 @@ def test_every_control_works_and_its_choice_outlives_the_others(visit, summary):
     assert 'The best tokenizer is "bpe"' in answer and "wild diverged" in answer
 
     choose(tab, "Source", "more")
-    choose(tab, "Single out and label", "w64")
+    choose(tab, "Single out", "w64")
     assert tab.get_by_label("Source", exact=True).input_value() == "more"
-    labels = tab.locator("[data-name=pretraining-bpe-loss] .role-mark text").all_text_contents()
-    assert set(labels) - {""} == {"w64", "w64-1", "w64-2", "w64-4"}
+    lines = tab.locator("[data-name=pretraining-bpe-loss] .mark-line path")
+    assert lines.evaluate_all("(all) => all.filter((each) => getComputedStyle(each).opacity > 0.5).length") == 4
     ticks = tab.locator("[data-name=pretraining-bpe-validation-more] .role-axis-label").last.locator("text")
     assert len(set(ticks.all_text_contents())) == ticks.count()
 

@@ -197,7 +197,7 @@ def _dot_rows(rows: list[Row], scale: Spec) -> Spec:
     places = [*vega.distinct(headings, "series"), *names]
     offset = {"field": "series", "type": "nominal", "scale": {"domain": places}}
     x = scale | {"scale": scale["scale"] | {"padding": 12, "nice": False}, "axis": scale["axis"] | {"grid": False}}
-    text = {"type": "text", "x": 0, "align": "left", "fontSize": 12, "color": vega.INK}
+    text = {"type": "text", "x": 0, "align": "left", "color": vega.INK}
     layers = [
         vega.layer(text, headings, text={"field": "line"}),
         *_bars(rows, x=x | {"field": "low"}, x2={"field": "high"}, **vega.series(rows, "series", shapes=False)),

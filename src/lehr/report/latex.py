@@ -9,14 +9,14 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from lehr.report.layout import Column, Table, one_line
+from lehr.report.layout import Column, Record, Table, one_line
 
 # Widths are in ems of \small. An article's line has 35.6 of them at 12 points, and more at 10 and 11.
 _LINE = 35.4
 _GAP = 0.9
 _NARROWEST_TEXT = 6.0
 _COMFORTABLE_TEXT = 10.0  # Optional columns give way before text is wrapped to less than this.
-_LINES_A_PART = 44  # A tabular cannot break across pages, so a long table is several.
+_LINES_A_PART = 38  # A tabular cannot break across pages, so a long table is several.
 # Computer Modern's widths, rounded up. Digits and all else that is not listed count as 0.51 em or, beyond Latin, as 1.
 _WIDTHS = {
     **dict.fromkeys("il.,:;!|'[]", 0.28),
@@ -28,7 +28,7 @@ _WIDTHS = {
     **dict.fromkeys("m%#", 0.84),
     **dict.fromkeys("MW", 1.03),
 }
-_BOLD = 1.16
+_BOLD, _ITALIC = 1.16, 1.15
 _GREEK = {
     letter: rf"$\{unicodedata.name(letter).split()[-1].lower().replace('lamda', 'lambda')}$"
     for letter in "αβγδεζηθικλμνξπρστυφχψω"
@@ -74,6 +74,8 @@ def _pieces(text: str, room: float) -> list[str]:
 
 
 class _Cell(NamedTuple):
+    """Some LaTeX, such as a cell or a whole tabular, and the lines that it takes."""
+
     latex: str
     lines: int
 
@@ -123,6 +125,7 @@ def _fits(columns: Sequence[_Sized], most_for_text: float) -> bool:
 def _parts(table: Table) -> list[list[_Sized]]:
     """Return the columns of each part of a table."""
     shown = [each for each in table.columns if any(each.text(record) not in ("", "-") for record in table.records)]
+    shown = [each for each in shown if each.key != table.grouped_by]
     columns = [_Sized.of(column, table) for column in shown or table.columns]
     for optional in [each for each in reversed(columns) if each.column.is_optional]:
         if not _fits(columns, _COMFORTABLE_TEXT):
@@ -138,39 +141,55 @@ def _parts(table: Table) -> list[list[_Sized]]:
     return parts
 
 
-def _tabulars(table: Table, columns: list[_Sized]) -> list[str]:
+def _tabulars(table: Table, columns: list[_Sized]) -> list[_Cell]:
     most_for_text = next((half / 2 for half in range(200, 0, -1) if _fits(columns, half / 2)), 0)
     rooms = [(each.column, int(10 * each.room(most_for_text)) / 10) for each in columns]
     headings = [_wrapped(one_line(column.heading), room, "b", bool(column.write)) for column, room in rooms]
 
-    pages: list[list[str]] = [[]]
-    used = 0
+    heading = _row(headings)
+    pages: list[list[_Cell]] = [[]]
+    group = ""
     for record in table.records:
-        cells = []
-        for column, room in rooms:
-            if column.write:
-                figure = _POWER.sub(r"$\\times10^{\1\2}$", escape(column.typeset(record)))
-                cells.append(_Cell(_MARKS[column.mark(record)].format(figure), 1))
-            else:
-                cells.append(_wrapped(column.typeset(record), room, "t", is_figure=False))
-        lines = max(cell.lines for cell in cells)
-        if pages[-1] and used + lines > _LINES_A_PART - max(cell.lines for cell in headings):
-            pages, used = [*pages, []], 0
-        pages[-1].append(_row(cells))
-        used += lines
+        row = _row([_cell(column, record, room) for column, room in rooms])
+        previous, group = group, one_line(record.get(table.grouped_by) or "")
+        text = _wrapped(group, _LINE / _ITALIC, "t", is_figure=False)
+        title = _Cell(rf"\multicolumn{{{len(rooms)}}}{{@{{}}l@{{}}}}{{\itshape {text.latex}}} \\", text.lines)
+        rows = [title, row] if group != previous else [row]
+        if pages[-1] and _height([heading, *pages[-1], *rows]) > _LINES_A_PART:
+            pages.append([])
+            rows = [title, row] if group else [row]
+        pages[-1] += rows
 
     alignments = "".join("r" if column.write else "l" for column, _ in rooms)
-    head = [rf"\begin{{tabular}}{{@{{}}{alignments}@{{}}}}", r"\toprule", _row(headings), r"\midrule"]
-    return ["\n".join([*head, *rows, r"\bottomrule", r"\end{tabular}"]) for rows in pages]
+    head = [rf"\begin{{tabular}}{{@{{}}{alignments}@{{}}}}", r"\toprule", heading.latex, r"\midrule"]
+    foot = [r"\bottomrule", r"\end{tabular}"]
+    texts = ["\n".join([*head, *(row.latex for row in rows), *foot]) for rows in pages]
+    # The rules and the space below them take two lines.
+    return [_Cell(text, _height([heading, *rows]) + 2) for text, rows in zip(texts, pages, strict=True)]
 
 
-def _row(cells: Sequence[_Cell]) -> str:
-    return " & ".join(cell.latex for cell in cells) + r" \\"
+def _cell(column: Column, record: Record, room: float) -> _Cell:
+    if not column.write:
+        return _wrapped(column.typeset(record), room, "t", is_figure=False)
+    figure = _POWER.sub(r"$\\times10^{\1\2}$", escape(column.typeset(record)))
+    return _Cell(_MARKS[column.mark(record)].format(figure), 1)
+
+
+def _row(cells: Sequence[_Cell]) -> _Cell:
+    return _Cell(" & ".join(cell.latex for cell in cells) + r" \\", max(cell.lines for cell in cells))
+
+
+def _height(cells: Sequence[_Cell]) -> int:
+    return sum(cell.lines for cell in cells)
+
+
+def _laid_out(table: Table) -> list[_Cell]:
+    return [each for part in _parts(table) for each in _tabulars(table, part)]
 
 
 def tabular(table: Table) -> str:
     """Write a table for a document that uses booktabs. The caption is a comment."""
-    body = "\\par\\medskip\n\\noindent".join(text for part in _parts(table) for text in _tabulars(table, part))
+    body = "\\par\\medskip\n\\noindent".join(each.latex for each in _laid_out(table))
     comment = f"% {table.full_caption}\n" if table.caption else ""
     return f"{comment}{{\\small\\setlength{{\\tabcolsep}}{{{_GAP / 2}em}}%\n\\noindent{body}\\par}}\n"
 
@@ -189,8 +208,7 @@ def document(tables: Mapping[str, Table], figures: Mapping[str, str]) -> str:
         return r"\allowbreak{}".join(map(escape, _pieces(one_line(text), 20)))
 
     for path, table in tables.items():
-        # A float cannot hold a table of several pages.
-        is_short = len(table.records) * len(_parts(table)) <= 20 and len(tabular(table)) < 4000
+        is_short = _height(_laid_out(table)) <= _LINES_A_PART  # A float cannot hold a table of several pages.
         place, heading = ("table", r"\caption") if is_short else ("center", r"\captionof{table}")
         start = r"\begin{table}[htp]\centering" if is_short else r"\clearpage\begin{center}"
         lines += [start, f"{heading}{{{caption(table.full_caption)}}}", rf"\input{{{path}}}", rf"\end{{{place}}}"]

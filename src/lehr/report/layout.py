@@ -83,6 +83,8 @@ class Table:
     columns: Sequence[Column]
     records: Sequence[Record]
     caption: str = ""
+    grouped_by: str = ""
+    """The key of a column whose value a printed table gives once, in a line above its rows."""
 
     def cells(self) -> list[list[str]]:
         """Return the headings, and then each record's cells."""

@@ -13,9 +13,10 @@ from lehr.report.rankings import score_cells, score_column, scores_caption
 _OUTCOMES = {
     "better": "The advice held",
     "worse": "The advice did not hold",
-    "no clear difference": "The advice was not clearly better than equal weights",
+    "no clear difference": "The advice made no clear difference",
     UNTESTED: "The advice is untested",
 }
+_SETBACKS = {"worse": "lost to", "no clear difference": "was not clearly better than"}
 
 
 def mixture_answer(summary: Summary, law: MixtureLaw) -> Answer:
@@ -32,9 +33,9 @@ def mixture_answer(summary: Summary, law: MixtureLaw) -> Answer:
     else:
         headline = "No mixture is clearly better than equal weights"
         lines = [f"The law's best is {mixture}, with a gain of {amount}."]
-    if law.checks and law.checks[-1].change.verdict == "worse":
-        headline = "The advised mixture lost to equal weights at a larger size"
-        lines.insert(0, f"The small runs advise {mixture}.")
+    if law.checks and law.verdict == "pinned" and (verdict := law.checks[-1].change.verdict) in _SETBACKS:
+        headline = f"At a larger size, the advised mixture {_SETBACKS[verdict]} equal weights"
+        lines = [f"The small runs advise {mixture}, and there it gains {amount} over equal weights."]
     lines += [_check_sentence(summary, law, check) for check in law.checks]
     if law.checks and all(len(check.advised) == len(check.equal) == 1 for check in law.checks):
         lines.append(ONE_SEED)

@@ -16,6 +16,8 @@ from lehr.console import short
 from lehr.params.methods import METHODS
 from lehr.report.layout import Answer, Column, Record, Table, first_few, score_name, score_title, written, written_range
 
+Rankings = Mapping[str, Sequence[Rival]]
+
 _MOST_DIFFERENCES = 3
 _MOST_CHARACTERS = 40  # Of one value, which may be a whole template.
 _MOST_TRENDS = 3
@@ -100,7 +102,7 @@ def _table(rows: Sequence[Record], what: str, score: str | None, before: Sequenc
     if leaked:
         total = leaked["seen"] + leaked["unseen"]
         caption += f" Of {total:,} items, only the {leaked['unseen']:,} count that none of these models trained on."
-    return Table([*before, *columns, after.optional()], rows, caption)
+    return Table([*before, *columns, after.optional()], rows, caption, grouped_by="with")
 
 
 def _differences(summary: Summary, first: Candidate, other: Candidate) -> str:
@@ -196,13 +198,14 @@ def scores_table(summary: Summary) -> Table:
     # An entry of `evals` may give several scores, such as one for each language.
     keys = [name for key in keys for name in [each for each in scores if each.startswith(f"{key}.")] or [key]]
 
+    rankings: Rankings = {summary.metric.name or "": summary.ranking, **summary.rankings}
     records = []
     for names, model in zip(map(list, groups), firsts, strict=True):
         record: Record = {"model": summary.group_name(names), "run": names[0], "seeds": len(names)}
         record |= {key: getattr(model, key) for key in keys if key in ("parameters", "tokens", "flops")}
         settings = [key for key in keys if key in model.settings and key not in (*record, *scores)]
         record |= {key: summary.label(value_label(key, model.settings[key])) for key in settings}
-        records.append(record | score_cells(summary, names, summary.rankings, [key for key in keys if key in scores]))
+        records.append(record | score_cells(summary, names, rankings, [key for key in keys if key in scores]))
 
     columns = Column.texts("model")
     for key in keys:
@@ -214,9 +217,7 @@ def scores_table(summary: Summary) -> Table:
     return Table(columns, records, f"Each recipe's scores. {scores_caption(records)}")
 
 
-def score_cells(
-    summary: Summary, names: list[str], rankings: Mapping[str, Sequence[Rival]], scores: Sequence[str]
-) -> Record:
+def score_cells(summary: Summary, names: list[str], rankings: Rankings, scores: Sequence[str]) -> Record:
     """Return a recipe's means on some scores, and its verdicts in their rankings."""
     record: Record = {}
     for score in scores:

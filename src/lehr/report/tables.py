@@ -207,7 +207,9 @@ def groups_table(summary: Summary) -> Table:
                 records.append(record | {key: own.get(key) for key in ("items", "low", "high")})
     columns = [*Column.texts("model", "score", "group"), Column.figure("items", str)]
     columns += [Column.score("value", "value"), Column.interval()]
-    return Table(columns, records, "Each group's score is on the items that the model did not train on.")
+    return Table(
+        columns, records, "Each group's score is on the items that the model did not train on.", grouped_by="model"
+    )
 
 
 # A row for each recipe
@@ -222,7 +224,7 @@ def _means(summary: Summary) -> Table:
                 records.append(_recipe_row(summary, names) | {"score": summary.label(score)} | mean._asdict())
     columns = [*_GROUP_COLUMNS, Column("score", "score"), Column.score("mean", "value"), Column.interval()]
     caption = f"Each recipe's mean over its seeds. {_units(records)} With one seed, the interval is over the items."
-    return Table([*columns, Column("over", "over").optional()], records, caption)
+    return Table([*columns, Column("over", "over").optional()], records, caption, grouped_by="score")
 
 
 def _differences(summary: Summary) -> Table:
@@ -237,11 +239,11 @@ def _differences(summary: Summary) -> Table:
             figures = {key: getattr(change, key) for key in ("measure", "first", "second", "value", "low", "high")}
             verdict = {"unseen": change.unseen, "over": " and ".join(change.over), "verdict": change.verdict}
             record = {**pair, "score": summary.label(score), **figures, **verdict}
-            records.append(record | {"pair": "{from_model} to {to_model}: {factor} {from} to {to}".format(**pair)})
+            records.append(record | {"pair": "{factor} from {from} to {to}, starting at {from_model}".format(**pair)})
     columns = [Column("comparison", "pair"), Column("score", "score"), Column.score("change", "value", "+")]
     columns += [Column.interval("+"), Column("verdict", "verdict").optional(), Column("over", "over").optional()]
     caption = f"The change that one factor makes. {_units(records)} Both sides are paired on the same items."
-    return Table(columns, records, caption)
+    return Table(columns, records, caption, grouped_by="pair")
 
 
 def _units(records: list[Record]) -> str:

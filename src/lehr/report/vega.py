@@ -4,6 +4,7 @@ A user's text goes into a chart only as data or as a title. It is never a field'
 """
 
 import math
+import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +23,8 @@ MOST_IN_LEGEND = len(COLOURS) + len(_MORE_COLOURS)
 WIDTH = 340
 """Of a whole figure, in pixels. At a column's 3.25 inches, its letters are then 8 points. A phone is about as wide."""
 _LETTER = 6.5  # Pixels.
-LETTERS_A_LINE = 38
+_LETTERS_A_LINE = 38
+_LETTERS_IN_LEGEND = 32
 COUNTS = {"format": ".3~s", "labelExpr": "replace(datum.label, 'G', 'B')", "grid": False}
 """An axis's labels for tokens or parameters, as in 2.5B."""
 POWERS = {"format": ".0e", "labelExpr": "replace(datum.label, '+', '')"}
@@ -32,6 +34,7 @@ _CONFIG = {
     "background": None,
     "view": {"stroke": None},
     "mark": {"aria": False},  # The page reads points out itself, and a label on each of thousands would slow it down.
+    "text": {"fontSize": 12},
     "axis": {
         "labelFontSize": 12,
         "titleFontSize": 12,
@@ -77,7 +80,7 @@ def layered(layers: Sequence[Spec], readout: dict[str, str], height: int = 230, 
     named = [layer | {"name": f"readable{index}"} if "name" in layer else layer for index, layer in enumerate(layers)]
     legends = [each["encoding"]["color"] for each in layers if each["encoding"].get("color", {}).get("legend")]
     longest = max((len(name) for legend in legends for name in legend["scale"]["domain"]), default=0)
-    entry = 30 + _LETTER * min(max(longest, 3), LETTERS_A_LINE)  # The page has other widths, and fits its own columns.
+    entry = 30 + _LETTER * min(max(longest, 3), _LETTERS_IN_LEGEND)  # The page fits columns to its own width.
     config = _CONFIG | {"legend": _LEGEND | {"columns": max(1, int((WIDTH - 60) / entry))}}
     frame = {"width": WIDTH, "height": height, "autosize": {"type": "fit-x", "contains": "padding"}, "config": config}
     return {**frame, "usermeta": {"readout": readout, "entry": entry}, "layer": named, **more}
@@ -85,7 +88,10 @@ def layered(layers: Sequence[Spec], readout: dict[str, str], height: int = 230, 
 
 def wrapped(text: str) -> list[str]:
     """Break a text into lines that fit a figure. Names from a sweep differ at their ends, so none is ever cut."""
-    return textwrap.wrap(one_line(text), LETTERS_A_LINE) or [""]
+    text = one_line(text)
+    # A closing remark, such as `(lower is better)`, gets a line of its own.
+    parts = re.split(r" (?=\([^()]*\)$)", text) if len(text) > _LETTERS_A_LINE else [text]
+    return [line for part in parts for line in textwrap.wrap(part, _LETTERS_A_LINE)] or [""]
 
 
 def layer(mark: Spec, rows: Sequence[dict[str, Any]] | None = None, readable: bool = False, **encoding: Any) -> Spec:
@@ -126,8 +132,8 @@ def series(rows: Sequence[Spec], field: str, title: str | None = None, shapes: b
     names = distinct(rows, field)
     legend: Spec | None = None
     if 1 < len(names) <= MOST_IN_LEGEND:
-        starts = range(0, max(map(len, names)), LETTERS_A_LINE)
-        lines = ", ".join(f"substring(datum.label, {start}, {start + LETTERS_A_LINE})" for start in starts)
+        starts = range(0, max(map(len, names)), _LETTERS_IN_LEGEND)
+        lines = ", ".join(f"substring(datum.label, {start}, {start + _LETTERS_IN_LEGEND})" for start in starts)
         legend = {"labelExpr": f"[{lines}]" if len(starts) > 1 else "datum.label"}
     channel = {"field": field, "type": "nominal", "title": title, "legend": legend}
     channels = {"color": channel | {"scale": {"domain": names, "range": COLOURS + _MORE_COLOURS}}}
