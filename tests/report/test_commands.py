@@ -12,11 +12,13 @@ from lehr.analysis.laws import Member, ShapeFamily
 from lehr.cli import app
 from lehr.errors import LehrError
 from lehr.model.profiles import profile_of
+from lehr.params.load import read_yaml
 from lehr.params.model import Shape
 from lehr.pipeline.plan.build import make_plan
 from lehr.pipeline.project import Project
+from lehr.report.answers import closing_text
 from lehr.report.points import read_points
-from lehr.report.summary_file import write_summary
+from lehr.report.summary_file import load_summary, write_summary
 from lehr.report.tables import table_files
 
 PARAMS = """# My study.
@@ -111,6 +113,33 @@ def test_predict_adds_the_run_that_it_advises(finished, tmp_path, monkeypatch):
     assert prediction["notes"] == []
     assert prediction["loss"]["value"] == pytest.approx(true_loss(planned.parameters, tokens), rel=0.005)
     assert "already" in lehr("predict", "--add", "--name", "advised")
+
+
+def test_each_stop_of_the_pages_slider_is_the_run_that_its_command_adds(finished, monkeypatch):
+    monkeypatch.chdir(finished)
+    stops = [optimum for optimum in load_summary(finished / "results").laws[0].frontier if optimum.run]
+    budgets = [part for stop in stops for part in ("--compute", f"{stop.times:.3g}x")]
+    optima = json.loads(lehr("predict", "--json", *budgets))["optima"]
+    assert len(stops) == 13
+    assert [(each["run"]["model"], each["run"]["tokens"]) for each in optima] == [
+        (stop.run.model, stop.run.tokens) for stop in stops
+    ]
+    assert lehr("predict", "--compute", "1x").startswith("With the compute of the largest run, w256 (")
+
+
+def test_added_runs_stand_beside_what_was_predicted_even_if_they_are_not_the_largest(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    YAML().dump(study(), tmp_path / "params.yaml")
+    summary, predicted = simulate(tmp_path, study()), {}
+    for name, budget in (("small", "0.2x"), ("big", "3x")):
+        write_summary(tmp_path / "results/summary.json", summary)
+        lehr("predict", "--add", "--name", name, "--compute", budget)
+        predicted[name] = json.loads(lehr("predict", name, "--json"))["predictions"][0]["loss"]
+        summary = simulate(tmp_path, read_yaml(tmp_path / "params.yaml"))
+    checks = summary.laws[0].checks
+    assert {check.model: check.predicted.model_dump() for check in checks} == predicted
+    assert [check.measured for check in checks] == [summary.models[name].bpb for name in predicted]
+    assert f"small was predicted to score {predicted['small']['value']:.3f}" in closing_text(summary)
 
 
 def test_an_added_run_cools_down_even_if_the_ladders_trunks_leave_that_to_their_cooldowns(tmp_path, monkeypatch):

@@ -3,9 +3,11 @@
 import contextlib
 import json
 import math
+import re
 
 import numpy as np
 import pytest
+from helpers import REPOSITORY
 from results_helpers import SLOPES, mixed, mixture_params, simulate, spanning_runs, study
 from ruamel.yaml import YAML
 from scipy.optimize import minimize
@@ -68,6 +70,8 @@ def test_the_advice_is_the_true_optimum_and_the_gain_is_the_true_gain(summary, t
     assert len(summary.comparisons) == len(law.points) - 1
     write_summary(tmp_path / "summary.json", summary)
     assert load_summary(tmp_path).mixture_law == law
+    keys = {key for entry in (law, law.best, law.holdout, law.points[0], law.scores["en"]) for key, _ in entry}
+    assert keys <= set(re.findall(r"`(\w+)`", (REPOSITORY / "docs/summary.md").read_text()))
 
 
 def test_the_hold_out_error_is_that_of_a_fit_that_never_saw_the_mixture():

@@ -65,7 +65,7 @@ def test_a_mixture_study_names_mixtures_and_neither_seeds_nor_laws(tmp_path):
     sources = {name: {"path": "notes.txt"} for name in ("notes", "more")}
     values = study((), runs=runs, sources=sources, report={"metric": "notes"})
     text = closing_text(simulate(tmp_path, values, extra=scored(lambda name: 2 - 0.1 * name.startswith("both"))))
-    assert text.startswith('The best mixture is "more 50% + notes 50%", ahead of "notes" by 0.')
+    assert text.startswith('The best mixture is "more:notes 1:1", ahead of "notes" by 0.')
     assert "seed0" not in text and "law" not in text
 
 

@@ -185,7 +185,7 @@ def test_a_score_that_is_not_finite_is_null_and_stops_nothing(tmp_path):
 
 
 def test_a_later_releases_keys_and_measures_are_kept(summary, tmp_path):
-    stored = summary.model_dump() | {"mixture_law": {"error": 0.01}}
+    stored = summary.model_dump() | {"later_law": {"error": 0.01}}
     stored["models"]["w32"] |= {"kind": "later", "energy": 3}
     stored["comparisons"][0]["differences"]["notes"] |= {"measure": "reward", "chance": 0.5}
     (tmp_path / "summary.json").write_text(json.dumps(stored))

@@ -137,6 +137,7 @@ def _law(summary: Summary, number: int) -> dict[str, Any]:
         ahead = [optimum for optimum in law.frontier if optimum.times > 0.99]
         largest = scaling.largest_run(summary, law)
         shown["budgets"] = [{"times": each.times, "lines": scaling.advice_lines(each, True, largest)} for each in ahead]
+        shown["command"] = scaling.add_command(summary, law)
         shown |= {"formula": scaling.formula(law.fit), "checks": scaling.check_lines(law.fit)}
     return shown
 

@@ -25,9 +25,15 @@ def law_answer(summary: Summary, law: ScalingLaw) -> Answer:
 
     optimum = min(law.frontier, key=lambda each: abs(each.times - 10))
     advice = advice_lines(optimum, largest=largest_run(summary, law))
-    command = ["To add that run to params.yaml: lehr predict --add"] if optimum.run else []
+    command = [f"To add that run to params.yaml: {add_command(summary, law)}"] if optimum.run else []
     headline = f"The smaller models predict the largest to within {fit.holdout.worst_error:.2%}"
     return Answer("scaling", headline, [*advice, *command, *cautions], table)
+
+
+def add_command(summary: Summary, law: ScalingLaw) -> str:
+    """Return the command that adds a law's advised run. It needs no number for a study's only question."""
+    number = summary.laws.index(law) + 1
+    return "lehr predict --add" + (f" --law {number}" if number > 1 or summary.mixture_law else "")
 
 
 def largest_run(summary: Summary, law: ScalingLaw) -> str:

@@ -23,7 +23,7 @@ MOST_IN_LEGEND = len(COLOURS) + len(_MORE_COLOURS)
 WIDTH = 340
 """Of a whole figure, in pixels. At a column's 3.25 inches, its letters are then 8 points. A phone is about as wide."""
 _LETTER = 6.5  # Pixels.
-_LETTERS_A_LINE = 38
+_LETTERS_A_LINE = 40
 _LETTERS_IN_LEGEND = 32
 COUNTS = {"format": ".3~s", "labelExpr": "replace(datum.label, 'G', 'B')", "grid": False}
 """An axis's labels for tokens or parameters, as in 2.5B."""

@@ -11,14 +11,14 @@ function scalingAnswer({ summary, laws }) {
     return [
       index > 0 && h("p.medium", shownLaw.headline),
       shownLaw.budgets && shownLaw.predicted.length > 0 && card("Runs that the law advised", sentences(shownLaw.predicted)),
-      h("div.grid.halves", first, card(null, check, shownLaw.budgets ? nextRun(law, shownLaw.budgets) : sentences(shownLaw.lines))),
+      h("div.grid.halves", first, card(null, check, shownLaw.budgets ? nextRun(law, shownLaw) : sentences(shownLaw.lines))),
       second && h("div.grid.halves", second, lawCard(law, shownLaw)),
     ];
   });
 }
 
 /** The advice for a budget that the reader slides to. */
-function nextRun({ fit, notes, frontier }, budgets) {
+function nextRun({ fit, notes, frontier }, { budgets, command: addCommand }) {
   const body = h("div", { "aria-live": "polite" });
   const indexOf = (times) => budgets.findIndex((budget) => budget.times > 0.99 * times);
   const start = Math.max(0, indexOf(Number(choices.get("compute")) || 10));
@@ -29,7 +29,7 @@ function nextRun({ fit, notes, frontier }, budgets) {
 
   function show(index) {
     const { times, lines: [advice, ...rest] } = budgets[index];
-    const command = `lehr predict --add${index === indexOf(10) ? "" : ` --compute ${digits(times)}x`}`;
+    const command = `${addCommand}${index === indexOf(10) ? "" : ` --compute ${digits(times)}x`}`;
     const amount = `${digits(times)} × the largest run's`;
     refill(readout, amount);
     slider.setAttribute("aria-valuetext", amount);
