@@ -46,7 +46,7 @@ STUDIES = (
 
 def coverage(truth, slope_range, sources, mixtures, noise, studies):
     """Return the shares of intervals that hold the true gain, and that claim a gain where there is none."""
-    random = np.random.default_rng(2)
+    random = np.random.default_rng(3)
     shares = np.array(spanning_mixtures(sources, mixtures), float)
     shares /= shares.sum(1, keepdims=True)
     budget, equal = Budget(1e6, np.full(sources, 1e9)), np.full(sources, 1 / sources)
@@ -65,7 +65,7 @@ def coverage(truth, slope_range, sources, mixtures, noise, studies):
 
 if __name__ == "__main__":
     flags = parser(__doc__)
-    flags.add_argument("--studies", type=int, default=300, help="Simulated studies for each row.")
+    flags.add_argument("--studies", type=int, default=400, help="Simulated studies for each row.")
     studies = flags.parse_args().studies
     header("truth", "slopes", "sources", "mixtures", "noise", "covered", "false gains")
     for truth, (low, high), *design, noise in STUDIES:

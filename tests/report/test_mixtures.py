@@ -262,7 +262,10 @@ def test_an_effect_is_followed_across_sizes(tmp_path, small, large, verdict):
         )
         return {"notes": Score({"bpb": bits.mean()}, np.stack([100 * bits, np.full(30, 100.0)]))}
 
-    summary = simulate(tmp_path, study((), (), runs=runs), extra=extra)
+    def precision(name):
+        return {"runtime": {"precision": "bf16" if name.startswith("w128") else "fp32"}}
+
+    summary = simulate(tmp_path, study((), (), runs=runs), extra=extra, more_facts=precision)
     (trend,) = next(sweep for sweep in summary.sweeps if sweep.factor == "model.qk_norm").trends
     assert (trend.verdict, len(trend.effects)) == (verdict, 3)
     assert abs(trend.effects[-1].change.value) == pytest.approx(abs(large), abs=1e-9)

@@ -280,7 +280,8 @@ def _series(
 def _trends(summary: Summary, factor: str, score: str, all_series: list[dict[str, Group]]) -> list[Trend]:
     """Follow a factor's effect through the series that differ in scale alone. A series has its groups by value."""
     firsts = [next(iter(series.values()))[0] for series in all_series]
-    labels = _series_labels(summary, {factor, *SCALES, *summary.may_vary}, [first.recipe for first in firsts])
+    follow_the_scale = {*SCALES, *summary.may_vary, "runtime.precision"}  # A CPU takes bf16 only for a wide model.
+    labels = _series_labels(summary, {factor, *follow_the_scale}, [first.recipe for first in firsts])
     ladders: dict[str, dict[int, dict[str, Group]]] = defaultdict(dict)
     # Each size's longest runs stand for it.
     for index in sorted(range(len(firsts)), key=lambda index: firsts[index].model.tokens or 0):

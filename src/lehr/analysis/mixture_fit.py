@@ -147,8 +147,8 @@ class MixtureFit:
         """Return the best mixture for a run of the target's length. `items` has [mixtures, 2, units] for each score.
 
         The best of a noisy fit looks better than it is. So the fit and the choice are both repeated on simulated
-        scores, to see how far each draw's promise is off. That alone corrects too much, so those errors are pooled
-        with the advised mixture's own, as if it had been named beforehand. The pooling was set by simulation.
+        scores, to see how far each draw's promise is off. That alone corrects too much, so one draw in five keeps
+        the advised mixture, as if that had been named beforehand. That share was set by simulation.
         """
         sources = self.shares.shape[1]
         equal = np.full((1, sources), 1 / sources)
@@ -173,7 +173,7 @@ class MixtureFit:
 
         shares = best[0] / _UNITS
         of_documents = self._error_of_documents(np.vstack([equal, shares]), target, items)
-        errors = np.stack([as_chosen, as_named]) + of_documents * random.standard_normal(_DRAWS)
+        errors = np.where(np.arange(_DRAWS) % 5, as_chosen, as_named) + of_documents * random.standard_normal(_DRAWS)
         return Advice(shares, *(promised - np.quantile(errors, [0.5, 0.975, 0.025])).tolist())
 
     def _best_units(self, curves: Sequence[Curve], target: Budget, fresh_by_units: Array) -> Indices:

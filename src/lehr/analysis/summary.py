@@ -579,11 +579,12 @@ class Summary(Entry):
         if law is None:
             return self.sweeps
         answered = {*law.models, *(name for check in law.checks for name in (*check.advised, *check.equal))}
-        return [
-            sweep
-            for sweep in self.sweeps
-            if any(level.models[0] not in answered for series in sweep.series for level in series.levels)
-        ]
+
+        def is_answered(sweep: Sweep, series: Series) -> bool:
+            are_in_law = [level.models[0] in answered for level in series.levels]
+            return any(are_in_law) if sweep.factor.endswith("mixture") else all(are_in_law)
+
+        return [sweep for sweep in self.sweeps if not all(is_answered(sweep, series) for series in sweep.series)]
 
     def label(self, name: str) -> str:
         """Return what the user calls a model, a score, a setting or a setting's value."""

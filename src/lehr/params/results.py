@@ -194,7 +194,7 @@ class Report(Settings):
     """What tables and figures call models, scores, settings and their values, such as `{optimizer.lr: Rate}`."""
     columns: list[str] = []
     """The columns of the table of scores: any scores and settings, and `metric`, `parameters`, `tokens`, `flops` or
-    `seeds`. The default is every score."""
+    `seeds`. The default is what was varied, and every score."""
     parameters: Literal["all", "non_embedding"] = "all"
     """Which parameters a law counts."""
     may_vary: list[str] = []

@@ -371,7 +371,7 @@ def _by_share(summary: Summary, law: MixtureLaw) -> Chart:
             rows.append({"series": one_line(label), "share": share, **names, **figures})
         advised.append({"series": one_line(label), "share": law.best.mixture.get(curve.own, 0)})
     x = vega.number("share", "the source's share of the tokens", zero=True) | {"axis": {"format": "%", "grid": False}}
-    y = vega.number("excess", "bits per byte above that score's lowest", padding=8, nice=False)
+    y = vega.number("excess", "bits per byte above its lowest", padding=8, nice=False)
     rule = {"type": "rule", "strokeDash": [4, 3], "strokeWidth": 1.4}
     layers = [
         vega.layer(rule, advised, x=x, **vega.series(rows, "series", shapes=False)),
@@ -408,7 +408,7 @@ def _charts(summary: Summary, models: Mapping[str, Model], prefix: str, activity
     if any(model.kind == "cooldown" for model in models.values()):
         notes.append("A cooldown leaves its run part-way, and lets the learning rate decay from there.")
     if len(names := set(runs.values())) == 1:
-        notes.append(f"The run is {min(names)}.")
+        notes.append(f'The run is "{min(names)}".')
     elif len(names) > vega.MOST_IN_LEGEND:
         notes.append(f"The {len(names)} runs are too many for a legend.")
 

@@ -44,7 +44,7 @@ _ESCAPES = {
     "±": r"$\pm$",
     "×": r"$\times$",
     "−": "$-$",
-    "–": "--",
+    "–": r"\textendash{}",
     "≤": r"$\le$",
     "≥": r"$\ge$",
     "≈": r"$\approx$",
@@ -200,6 +200,7 @@ def document(tables: Mapping[str, Table], figures: Mapping[str, str]) -> str:
         "% Every table and figure, as it will be printed. In results/, run: pdflatex tables/report.tex",
         r"\documentclass{article}",
         r"\usepackage{booktabs,caption,graphicx}",
+        r"\captionsetup[table]{position=top}",
         r"\setlength{\emergencystretch}{\linewidth}",
         r"\begin{document}",
     ]

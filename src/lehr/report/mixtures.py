@@ -113,12 +113,12 @@ def mixtures_table(summary: Summary) -> Table | None:
     for point in sorted(law.points, key=lambda point: point.loss):
         shares = {f"share.{source}": point.mixture.get(source, 0.0) for source in law.sources}
         record = {"model": summary.group_name(point.models), "run": point.models[0], "seeds": len(point.models)}
-        record |= {"mixture": ":".join(map(_percent, shares.values())), **shares}
+        record |= {"mixture": " : ".join(map(_percent, shares.values())), **shares}
         records.append(
             record | score_cells(summary, point.models, law.rankings, scores) | {"predicted": point.predicted}
         )
     columns = [
-        Column(":".join(map(summary.label, law.sources)), "mixture"),
+        Column(" : ".join(map(summary.label, law.sources)), "mixture"),
         *(score_column(summary, score) for score in scores),
         Column.figure("predicted", "{:.4f}".format).optional(),
         Column("model", "model").optional(),

@@ -193,7 +193,12 @@ def scores_table(summary: Summary) -> Table:
     firsts = [summary.models[names[0]] for names in groups]
     scales = [key for key in ("parameters", "tokens") if len({getattr(model, key) for model in firsts}) > 1]
     scores = score_names(summary)
-    keys = summary.columns or [*scales, *scores]
+    varied = [sweep.factor for sweep in summary.sweeps if sweep.factor not in SCALES]
+    keys = summary.columns or [
+        *(key for key in varied if any(key in model.settings for model in firsts)),
+        *scales,
+        *scores,
+    ]
     keys = [summary.metric.name or key if key == "metric" else key for key in keys]
     # An entry of `evals` may give several scores, such as one for each language.
     keys = [name for key in keys for name in [each for each in scores if each.startswith(f"{key}.")] or [key]]
@@ -209,11 +214,12 @@ def scores_table(summary: Summary) -> Table:
 
     columns = Column.texts("model")
     for key in keys:
+        heading = summary.labels.get(key, "FLOPs" if key == "flops" else key)
         if key in scores:
             columns.append(score_column(summary, key))
         else:
-            heading = summary.labels.get(key, "FLOPs" if key == "flops" else key)
-            columns.append(Column.figure(key, _FIGURES[key], heading) if key in _FIGURES else Column(heading, key))
+            column = Column.figure(key, _FIGURES[key], heading) if key in _FIGURES else Column(heading, key)
+            columns.append(column if summary.columns else column.optional())
     return Table(columns, records, f"Each recipe's scores. {scores_caption(records)}")
 
 

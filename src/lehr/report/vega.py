@@ -53,6 +53,7 @@ _LEGEND = {
     "titleFontWeight": "normal",
     "labelLimit": 0,
     "titleLimit": 0,
+    "rowPadding": 4,
     "symbolOpacity": 1,
     "layout": {"bottom": {"direction": "vertical", "margin": 6}},
 }
