@@ -199,7 +199,8 @@ class MixtureFit:
         fitted = self.predict(self.shares, self.budget)
         count, sources = self.shares.shape
         degrees_of_freedom = count - sources - 2
-        noise = random.standard_normal((_DRAWS, count, count)) @ (self.losses - fitted)
+        root_of_covariance = np.linalg.qr(self.losses - fitted, mode="r")
+        noise = random.standard_normal((_DRAWS, count, len(root_of_covariance))) @ root_of_covariance
         # The size of the noise is itself an estimate, as in Student's t.
         return fitted + noise / np.sqrt(random.chisquare(degrees_of_freedom, (_DRAWS, 1, 1)))
 

@@ -17,7 +17,9 @@ from lehr.errors import LehrError, nearest
 from lehr.params.base import merged, parse_count
 from lehr.params.load import check_params, read_yaml
 from lehr.params.optimizer import snap
+from lehr.params.training import epoch_tokens
 from lehr.pipeline.plan.build import Plan, plan
+from lehr.pipeline.plan.data_specs import estimated_tokens
 from lehr.pipeline.plan.media_specs import is_media
 from lehr.pipeline.project import Project
 from lehr.pipeline.store.sources_lock import Lock
@@ -182,7 +184,7 @@ def _sources_to_mix(planned: Plan, origin: str | None) -> list[str]:
 def _small_runs(project: Project, values: dict[str, Any], runs: dict[str, Any]) -> dict[str, Any]:
     """Write out what `recipe: auto` would choose anew for each mixture, or the law would mistake that for its effect.
 
-    A size or a length that is left to lehr is a fraction of the usual one, to which `lehr predict --add` returns.
+    A size or a length that is left to lehr is a fraction of the usual one.
     """
     planned = _plan(project, {key: values[key] for key in _NEEDED_BY_A_RUN if key in values}, {"runs": runs})
     small = dict(runs)
@@ -202,7 +204,10 @@ def _small_runs(project: Project, values: dict[str, Any], runs: dict[str, Any]) 
             sizes["context"] = shape.context
         chosen: dict[str, Any] = {"model": sizes} if sizes else {}
         if "tokens" not in written.model_fields_set:
-            chosen["tokens"] = int(float(f"{config.curve.steps * config.batch_tokens / LARGER:.2g}"))
+            # Repeats would blur what each source is worth, so the equal mixture reads its text about once at most.
+            texts = {source: estimated_tokens(planned, info.tokenizer, source) or math.inf for source in config.mixture}
+            tokens = min(config.curve.steps * config.batch_tokens / LARGER, epoch_tokens(config.mixture, texts))
+            chosen["tokens"] = int(float(f"{tokens:.2g}"))
         if written.optimizer.name == "muon" and not (written.optimizer.rule or info.is_ternary or info.modalities):
             run = run | {"recipe": "scaled", "counted_start": config.counted_start}  # Its rates follow `tokens`.
         else:
