@@ -105,19 +105,28 @@ def test_a_source_that_would_repeat_gets_the_share_that_a_general_optimiser_give
         assert fit.advise(Budget(tokens, available)).shares == pytest.approx(best, abs=0.002)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("slopes", [(0.25, 0.2, 0.15, 0.1), (0.2, 0.2, 0.2, 0.2)])
-def test_the_interval_holds_the_true_gain_of_a_law_of_another_form(slopes):
+def simulated_advice(slopes):
+    """Yield the advice of many noisy studies whose truth is a power law, each with its true gain."""
+
     def truth(shares):
         return 1.4 + np.array(slopes) / 0.3 * (0.02 + 0.98 * shares) ** -0.3
 
     random, shares, budget, equal = np.random.default_rng(0), shares_of(4, 16), Budget(1e6, np.full(4, 1e9)), 0.25
-    held = []
     for _ in range(200):
         losses = truth(shares) * np.exp(random.normal(0, 0.002, (16, 1)) + random.normal(0, 0.004, (16, 4)))
         advice = MixtureFit(shares, losses, np.full(4, equal), range(4), budget).advise(budget)
-        held.append(advice.low <= (truth(equal) - truth(advice.shares)).mean() <= advice.high)
+        yield advice, (truth(equal) - truth(advice.shares)).mean()
+
+
+@pytest.mark.slow
+def test_the_interval_holds_the_true_gain_of_a_law_of_another_form():
+    held = [advice.low <= gain <= advice.high for advice, gain in simulated_advice((0.25, 0.2, 0.15, 0.1))]
     assert 0.9 <= np.mean(held) <= 0.98
+
+
+@pytest.mark.slow
+def test_no_gain_is_claimed_where_equal_weights_are_the_best():
+    assert np.mean([advice.low > 0 for advice, _ in simulated_advice((0.2, 0.2, 0.2, 0.2))]) <= 0.025
 
 
 def test_advice_that_is_no_better_than_equal_weights_or_rests_on_noise_says_so(tmp_path):

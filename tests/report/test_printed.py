@@ -23,13 +23,15 @@ LABELS = {"en": "English", "de": "German & Swiss", "hi": "Hindi", "zh": "Chinese
 # The texts of some drawings that leave their drawing, or that cover another text.
 MISPRINTS = """(drawings) => drawings.flatMap((drawing) => {
     const frame = drawing.getBoundingClientRect();
-    const texts = [...drawing.querySelectorAll("text")].filter((each) => each.textContent && getComputedStyle(each).opacity > 0);
+    const isShown = (text) => text.textContent && getComputedStyle(text).opacity > 0;
+    const texts = [...drawing.querySelectorAll("text")].filter(isShown);
     const boxes = texts.map((each) => each.getBoundingClientRect());
     const overlap = (a, b) => Math.min(
         Math.min(a.right, b.right) - Math.max(a.left, b.left), Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top));
-    const isCut = (box) => Math.max(frame.left - box.left, box.right - frame.right, frame.top - box.top, box.bottom - frame.bottom) > 1;
-    return texts.filter((_, index) => isCut(boxes[index]) || boxes.slice(0, index).some((box) => overlap(box, boxes[index]) > 2))
-        .map((each) => each.textContent);
+    const isCut = (box) =>
+        Math.max(frame.left - box.left, box.right - frame.right, frame.top - box.top, box.bottom - frame.bottom) > 1;
+    const covers = (index) => boxes.slice(0, index).some((box) => overlap(box, boxes[index]) > 2);
+    return texts.filter((_, index) => isCut(boxes[index]) || covers(index)).map((each) => each.textContent);
 })"""
 
 

@@ -35,7 +35,7 @@ def mixture_answer(summary: Summary, law: MixtureLaw) -> Answer:
         lines = [f"The law's best is {mixture}, with a gain of {amount}."]
     if law.checks and law.verdict == "pinned" and (verdict := law.checks[-1].change.verdict) in _SETBACKS:
         headline = f"At a larger size, the advised mixture {_SETBACKS[verdict]} equal weights"
-        lines = [f"The small runs advise {mixture}, and there it gains {amount} over equal weights."]
+        lines = [f"The small runs advise {mixture}, which gains {amount} over equal weights at their size."]
     lines += [_check_sentence(summary, law, check) for check in law.checks]
     if law.checks and all(len(check.advised) == len(check.equal) == 1 for check in law.checks):
         lines.append(ONE_SEED)
