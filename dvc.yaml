@@ -20,7 +20,7 @@ stages:
     outs:
       - .plan/specs
     meta:
-      checksum: cd7aa3cacc1a3a4b5f74f6312844a543
+      checksum: 10d07ba3eebdd659c857c36c2beb2ecc
 
   source:
     foreach: ${sources}
@@ -165,6 +165,17 @@ stages:
       outs:
         - results/models/${key}
 
+  synthetic:
+    foreach: ${synthetic}
+    do:
+      cmd: ${env} python -m lehr.launch --with-needs torchrun $(cat .plan/launch/synthetic/${key}.args) -m lehr.stage synthetic/${key}
+      deps:
+        - .plan/specs/synthetic/${key}.json
+        - results/sources/${item.source}
+      outs:
+        - results/synthetic/${key}
+      always_changed: true
+
   sft:
     foreach: ${sft}
     do:
@@ -172,6 +183,7 @@ stages:
       deps:
         - .plan/specs/models/${key}.json
         - results/models/${item.from}
+        - results/synthetic
       outs:
         - results/models/${key}
 
@@ -182,6 +194,30 @@ stages:
       deps:
         - .plan/specs/models/${key}.json
         - results/models/${item.from}
+        - results/synthetic
+      outs:
+        - results/models/${key}
+
+  grpo:
+    foreach: ${grpo}
+    do:
+      cmd: ${env} python -m lehr.launch torchrun $(cat .plan/launch/models/${key}.args) -m lehr.stage models/${key}
+      deps:
+        - .plan/specs/models/${key}.json
+        - results/models/${item.from}
+        - results/synthetic
+      outs:
+        - results/models/${key}
+
+  distill:
+    foreach: ${distill}
+    do:
+      cmd: ${env} python -m lehr.launch torchrun $(cat .plan/launch/models/${key}.args) -m lehr.stage models/${key}
+      deps:
+        - .plan/specs/models/${key}.json
+        - results/models/${item.from}
+        - results/synthetic
+        - results/models/${item.teacher}
       outs:
         - results/models/${key}
 
@@ -194,6 +230,7 @@ stages:
         - results/models/${key}
         - results/sources
         - results/shards
+        - results/synthetic
       outs:
         - results/evals/${key}
 
@@ -206,6 +243,7 @@ stages:
         - results/models/${key}
         - results/sources
         - results/shards
+        - results/synthetic
       outs:
         - results/evals/${key}
 
@@ -218,6 +256,7 @@ stages:
         - results/models/${key}
         - results/sources
         - results/shards
+        - results/synthetic
       outs:
         - results/evals/${key}
 
@@ -230,6 +269,7 @@ stages:
         - results/models/${key}
         - results/sources
         - results/shards
+        - results/synthetic
       outs:
         - results/evals/${key}
 
@@ -242,6 +282,7 @@ stages:
         - results/models/${key}
         - results/sources
         - results/shards
+        - results/synthetic
       outs:
         - results/evals/${key}
 
@@ -254,6 +295,33 @@ stages:
         - results/models/${key}
         - results/sources
         - results/shards
+        - results/synthetic
+      outs:
+        - results/evals/${key}
+
+  evaluate_grpo:
+    foreach: ${grpo}
+    do:
+      cmd: ${env} python -m lehr.launch torchrun $(cat .plan/launch/evals/${key}.args) -m lehr.stage evals/${key}
+      deps:
+        - .plan/specs/evals/${key}.json
+        - results/models/${key}
+        - results/sources
+        - results/shards
+        - results/synthetic
+      outs:
+        - results/evals/${key}
+
+  evaluate_distill:
+    foreach: ${distill}
+    do:
+      cmd: ${env} python -m lehr.launch torchrun $(cat .plan/launch/evals/${key}.args) -m lehr.stage evals/${key}
+      deps:
+        - .plan/specs/evals/${key}.json
+        - results/models/${key}
+        - results/sources
+        - results/shards
+        - results/synthetic
       outs:
         - results/evals/${key}
 
@@ -280,6 +348,7 @@ stages:
       - results/models
       - results/shards
       - results/sources
+      - results/synthetic
       - results/tokenizers
     outs:
       - results/manifest.json
@@ -298,7 +367,6 @@ stages:
           cache: false
       - results/scaling.tex:
           cache: false
-
 metrics: [results/metrics.json]
 
 plots:

@@ -34,14 +34,30 @@ ARCHITECTURES = {
     | {"shared_intermediate_size": 48, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8}
     | {"logits_scaling": 8.0, "embedding_multiplier": 12.0, "tie_word_embeddings": True},
 }
+REWARDS = """
+from lehr import plugin
+
+@plugin.reward
+def letters(reply, record, letter="e"):
+    return reply.count(letter) + len(reply) / 100
+
+@plugin.reward
+def broken(reply, record):
+    return None
+
+@plugin.reward
+def by_field(reply, record):
+    return record["bonus"] * len(reply)
+"""
 
 
-def tiny_pretrained(kind, **changes):
-    """A transformers model with seeded random weights."""
+def tiny_pretrained(kind, model_type=None, **changes):
+    """A transformers model with seeded random weights. A `model_type` takes the sizes of `kind`."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **_SMALL | ARCHITECTURES[kind] | changes))
+    config = AutoConfig.for_model(model_type or kind, **_SMALL | ARCHITECTURES[kind] | changes)
+    model = AutoModelForCausalLM.from_config(config)
     if (bias := model.get_output_embeddings().bias) is not None:
         torch.nn.init.normal_(bias)
     return model.eval()
@@ -79,6 +95,14 @@ def with_base(sandbox, kind="lehr", **sft):
     tuned = {"from": "base", "pairs": "data/pairs.jsonl"} | sft
     nothing = dict.fromkeys(("sources", "tokenizers", "defaults", "runs"))
     return sandbox.set(**nothing, pretrained={"base": {"from": "base"}}, sft={"tuned": tuned})
+
+
+def with_four_bits(sandbox, kind="llama", **sft):
+    """As `with_base`, under `quantize: nf4`, with a model whose rows are whole blocks of 64 weights."""
+    with_base(sandbox, kind, **{"quantize": "nf4"} | sft)
+    sizes = {"hidden_size": 64} | ({} if kind == "gpt2" else {"intermediate_size": 128})
+    tiny_pretrained(kind, **sizes, initializer_range=0.1).save_pretrained(sandbox.root / "base")
+    return sandbox
 
 
 def shake_adapters(model):

@@ -10,3 +10,6 @@ cooldowns: {}
 sft: {}
 dpo: {}
 exports: {}
+synthetic: {}
+grpo: {}
+distill: {}

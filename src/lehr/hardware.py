@@ -24,6 +24,8 @@ CACHED_VALUES = {"cpu": 1 << 28, "cuda": 1 << 30, "mps": 1 << 28}
 """The keys and values that a batch may hold while it generates: 1 GB in fp32, and on a GPU 2 GB in half precision."""
 HUGE_PAGES = ("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
 """Makes glibc ask for transparent huge pages, which saves a CPU up to a sixth of a step. It is read at start-up."""
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+"""The options of `mallopt`, from glibc's malloc.h."""
 _NARROWEST_COPIED = 256  # A narrower model's tokens take the time of Python, and not that of reading its weights.
 _LARGEST_COPIED = 2e9  # Parameters.
 _STREAM_FLOATS = 1 << 24  # A block keeps some 30 floats for each one of its residual stream.
@@ -114,6 +116,18 @@ def gpu_memory(name: str) -> int | None:
         profile = re.search(r"\.(\d+)gb", device.description)  # Such as 1g.10gb.
         return int(profile[1]) * 2**30 if profile else None
     return _memory_by_uuid().get(device.uuid)
+
+
+@cache
+def has_gpu_without_bf16() -> bool:
+    """Whether some GPU here is older than Ampere, as a T4 is."""
+    capabilities = _output("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+    return any(int(major) < 8 for major in re.findall(r"(?m)^(\d+)\.\d+\s*$", capabilities))
+
+
+def cluster_hosts() -> list[str]:
+    """List the machines of the Slurm job that this process is a part of."""
+    return _output("scontrol", "show", "hostnames").split()
 
 
 @cache

@@ -1,11 +1,14 @@
 """Every preset plans at its real size without a network, and runs shrunk."""
 
+import contextlib
 import json
 import re
+import runpy
 
 import numpy as np
 import pytest
 import torch
+from chat_helpers import bytes_tokenizer, read_examples
 from helpers import REPOSITORY, Sandbox, stories, write_jsonl
 from media.material import write_media
 from tuning_helpers import save_tokenizer, tiny_pretrained
@@ -36,11 +39,14 @@ def with_own_files(sandbox):
     (sandbox.root / "data/chat.jsonl").write_bytes((sandbox.root / "data/pairs.jsonl").read_bytes())
     pairs = [{"prompt": text, "chosen": "Yes.", "rejected": "No."} for text in stories(20, sentences=1)]
     write_jsonl(sandbox.root / "data/preferences.jsonl", pairs)
+    write_jsonl(sandbox.root / "data/documents/stories.jsonl", [{"text": text} for text in stories(30)])
+    with contextlib.chdir(sandbox.root):
+        runpy.run_path(presets()["reward"].with_suffix(".py"))
     return sandbox
 
 
 def test_the_presets_are_these():
-    assert set(presets()) == {*SIZES, "own-text", "long-sft", "assistant"}
+    assert set(presets()) == {*SIZES, "own-text", "long-sft", "assistant", "knowledge", "reward"}
 
 
 @pytest.mark.parametrize("name", presets())
@@ -193,3 +199,12 @@ def test_the_shipped_schema_and_reference_are_current_and_take_every_preset():
         validator.validate(read_yaml(file))
     with pytest.raises(jsonschema.ValidationError, match="widht"):
         validator.validate({"runs": {"small": {"model": {"widht": 64}}}})
+
+
+def test_long_sft_teaches_an_instruction_with_its_input(tmp_path):
+    tuned = read_yaml(presets()["long-sft"])["sft"]["tuned"]
+    reading = {key: tuned[key] for key in ("prompt", "completion", "chat", "bos")}
+    rows = [{"instruction": "Add.", "input": given, "output": "5", "file": None} for given in ("2 and 3", None)]
+    tokenizer = bytes_tokenizer(tmp_path / "tokenizer")
+    examples, _ = read_examples(tokenizer, tmp_path / "long.jsonl", rows, **reading)
+    assert [tokenizer.decode(each.ids[~each.loss].tolist()) for each in examples] == ["Add.\n\n2 and 3", "Add."]

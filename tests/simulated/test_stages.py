@@ -1,5 +1,6 @@
 """Every kind of stage on each simulated card, against the same project on the CPU."""
 
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -10,7 +11,7 @@ from media.test_phases import EVERYTHING, with_media
 from ruamel.yaml import YAML
 from simulated.cards import CARDS
 from simulated.process import ONE_WORKER, on_device
-from tuning_helpers import with_base
+from tuning_helpers import REWARDS, save_tokenizer, tiny_pretrained, with_base, with_four_bits
 
 import lehr
 
@@ -42,19 +43,31 @@ def media_study(sandbox, **shape):
     )
 
 
+def on_policy_study(sandbox):
+    (sandbox.root / "rewards.py").write_text(REWARDS)
+    entry = {"from": "base", "max_tokens": 4, **TUNE, "epochs": 4, "lr": 0.01}
+    entry["prompts"] = entry.pop("pairs")
+    with_base(sandbox, "llama").set(sft=None, plugins=["rewards.py"])
+    tiny_pretrained("llama", hidden_size=48).save_pretrained(save_tokenizer(sandbox.root / "large").folder)
+    sandbox.set(pretrained={"large": {"from": "large"}}, distill={"tuned": entry | {"teacher": "large"}})
+    sandbox.set(grpo={"solver": entry | {"reward": "letters", "samples": 3}})
+
+
 STUDIES = {
     "text": text_study,
     "media": media_study,
+    "own replies": on_policy_study,
     "ternary media": lambda sandbox: media_study(sandbox, weights="ternary", experts=3, expert_passes=2, codebook=16),
     "llama lora": lambda sandbox: with_base(sandbox, "llama", method="lora", **TUNE),
     "llama in full": lambda sandbox: with_base(sandbox, "llama", method="full", moments="fp32", packing=False, **TUNE),
+    "llama nf4": lambda sandbox: with_four_bits(sandbox, **TUNE),
     "gpt2 lora": lambda sandbox: with_base(sandbox, "gpt2", method="lora", **TUNE),
     "granite lora": lambda sandbox: with_base(sandbox, "granitemoehybrid", require_kernels=False, **TUNE),
 }
 QUICK = [("llama lora", "T4")]
 # The RTX differs from the H100 only in two kernels, which test_steps and test_ternary_and_experts cover.
 SLOW = [(study, card) for study in ("text", "media") for card in ("T4", "H100", "Mac")]
-SLOW += [("llama lora", "H100"), ("llama lora", "Mac")]
+SLOW += [("llama lora", "H100"), ("llama lora", "Mac"), ("llama nf4", "T4")]
 SLOW += [("ternary media", "T4"), ("ternary media", "Mac"), ("llama in full", "RTX")]
 SLOW += [("gpt2 lora", "H100"), ("granite lora", "H100")]
 CASES = [pytest.param(*case, marks=ONE_WORKER) for case in QUICK]
@@ -110,13 +123,27 @@ def build(watch, sandbox):
 @pytest.mark.parametrize(("study", "card"), CASES)
 def test_a_study_follows_the_cpu(tmp_path, on_cpu, study, card):
     sandbox = project(tmp_path / "project", study, "mps" if card == "Mac" else "auto")
-    kernels, operations = on_device(CARDS[card], build, sandbox)
+    kernels, operations = on_device(replace(CARDS[card], bitsandbytes="nf4" in study), build, sandbox)
+    assert ({"dequantize_4bit", "gemm_4bit"} <= operations) == ("nf4" in study)
     assert sandbox.facts("models/tuned")["runtime"]["device"] == CARDS[card].name
     assert figures(sandbox) == pytest.approx(on_cpu(study), rel=0.1 if "ternary" in study else 0.02)
     assert "math" not in kernels
     if card == "Mac":
         # The simulation's own stand-in for attention does not count.
         assert {name for name in operations - operators_of_mps() if "for_cpu" not in name} == set()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", ["T4", "H100"])
+def test_a_model_learns_from_its_own_replies(tmp_path, card):
+    """A GPU draws other samples than the CPU, so their losses cannot be compared."""
+    sandbox = project(tmp_path / "project", "own replies", "auto")
+    on_device(CARDS[card], build, sandbox)
+    models = sandbox.read("summary.json")["models"]
+    assert {models[name]["facts"]["runtime"]["device"] for name in ("tuned", "solver")} == {CARDS[card].name}
+    assert models["tuned"]["against_parent"]["held_out"]["value"] < 0
+    rewards = [row["reward"] for row in sandbox.rows("solver")]
+    assert sum(rewards[-4:]) > sum(rewards[:4])
 
 
 def operators_of_mps():
@@ -145,3 +172,19 @@ def test_passes_of_varying_shape_avoid_cudnn_and_those_of_one_shape_do_not(tmp_p
     sandbox = project(tmp_path / "project", "text", "auto").set(runs={"small": {"eval_every": None}})
     assert "cudnn" in on_device(CARDS["H100"], kernels_of_fine_tuning, sandbox.set(sft={"tuned": {"epochs": 2}}))
     assert "cudnn" not in on_device(CARDS["H100"], kernels_of_fine_tuning, sandbox.set(sft={"tuned": {"epochs": 1}}))
+
+
+def precision_of_fine_tuning(watch, sandbox):
+    sandbox.build("models/tuned")
+    return sandbox.facts("models/tuned")["runtime"]["precision"]
+
+
+@ONE_WORKER
+@pytest.mark.parametrize(("card", "precision"), [("T4", "fp32"), ("H100", "bf16")])
+def test_gemma_trains_in_a_precision_that_holds_its_activations(sandbox, card, precision):
+    with_base(sandbox, "gemma2", **TUNE, stop_after=2, replies=0).set(runtime={"peak_flops": 1e12})
+    gemma = tiny_pretrained("gemma2")
+    gemma.model.layers[0].post_feedforward_layernorm.weight.data.fill_(1e5)  # Gemma 3's stream reaches such values.
+    gemma.save_pretrained(sandbox.root / "base")
+    assert on_device(CARDS[card], precision_of_fine_tuning, sandbox) == precision
+    assert all(row["loss"] for row in sandbox.rows("tuned"))

@@ -134,16 +134,21 @@ def test_a_toy_runs_under_both_engines(with_toy, tmp_path):
     with_toy(use_both_engines, tmp_path)
 
 
-def test_only_its_module_its_row_and_its_data_shapes_name_a_method():
+@pytest.mark.parametrize("method", ["dpo", "grpo", "distill"])
+def test_only_its_module_its_row_and_its_data_shapes_name_a_method(method):
     files = [file for suffix in ("py", "js") for file in SOURCE.glob(f"lehr/**/*.{suffix}")]
-    naming = {file.relative_to(SOURCE / "lehr") for file in files if re.search(r"(?i)\bdpo\b", file.read_text())}
+    naming = {file.relative_to(SOURCE / "lehr") for file in files if re.search(rf"(?i)\b{method}\b", file.read_text())}
     others = {str(file) for file in naming if file.parts[0] not in ("data", "methods", "migrations")}
     assert others == {"params/methods.py"}
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_stop_after_of_one_is_a_step_and_of_one_point_zero_the_whole_run(sandbox, method):
-    entry = {"from": "base", "pairs": "data/pairs.jsonl", "batch_examples": 1}
+    entry = {
+        "from": "base",
+        METHODS[method].settings.model_fields["pairs"].alias or "pairs": "data/pairs.jsonl",
+        "batch_examples": 1,
+    }
     entry |= dict.fromkeys(METHODS[method].other_models, "base")
     if "chosen_template" in METHODS[method].settings.model_fields:
         entry |= {"chosen": "{completion}", "rejected": " no"}
@@ -164,6 +169,7 @@ class FromTheWeights(Disturbed, OnPolicyFeed):
 
     def sample(self, model, step):
         self.calls.append(("sample", step, model.training, float(model.head_weight().sum())))
+        return {}
 
     def batches(self, items, micro_batch):
         self.calls.append(("batches", items[0] // self.sequences))

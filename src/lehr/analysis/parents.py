@@ -5,8 +5,10 @@ from dataclasses import replace
 from lehr.analysis.checks import BELOW_COUNTS, FORGOT, NOT_COOLED, Flag
 from lehr.analysis.intervals import Difference
 from lehr.analysis.recipe import sources_of
+from lehr.analysis.scores import MEASURES, measure_of
 from lehr.analysis.summary import HELD_OUT, UNTESTED, AgainstParent, Change, Model, own_scores
 from lehr.analysis.verdict import Candidate, compare
+from lehr.params.results import OPEN_BOOK
 
 # With many items, a change of any size is clear. A loss that falls by less than this share has gained too little to
 # tell: a few steps take a few percent off a held-out loss by learning how replies end.
@@ -22,19 +24,26 @@ def against_parent(child: Candidate, parent: Candidate) -> AgainstParent:
         if parent.scores[name].figures.get("chat_template") != child.scores[name].figures.get("chat_template"):
             change.note = f"{parent.name} has no chat template, and was asked in raw text."
     replies = child.model.facts.get("replies", [])
-    return AgainstParent(held_out=_own_change(child.model), scores=scores, withheld=withheld, replies=replies)
+    with_passages = {name.removesuffix(OPEN_BOOK): each for name, each in parent.scores.items() if OPEN_BOOK in name}
+    open_book, _ = compare([replace(parent, scores=with_passages)], [_for_one_step(child)])
+    held_out = _own_change(child.model)
+    return AgainstParent(held_out=held_out, scores=scores, withheld=withheld, open_book=open_book, replies=replies)
 
 
 def _for_one_step(candidate: Candidate) -> Candidate:
     """Cooling matters only when two recipes are ranked, and each step holds out examples of its own."""
     flags = [flag for flag in candidate.model.flags if flag.label != NOT_COOLED]
-    scores = {name: score for name, score in candidate.scores.items() if name not in own_scores()}
+    scores = {
+        name: each for name, each in candidate.scores.items() if name not in own_scores() and OPEN_BOOK not in name
+    }
     return replace(candidate, model=candidate.model.model_copy(update={"flags": flags}), scores=scores)
 
 
 def _own_change(model: Model) -> Change | None:
     """Return what a fine-tune did to its own held-out examples, as its method measured that."""
     score = model.evals.get(model.own_score)
+    if score and "change" in score:
+        return Change.of(measure_of(score) or "", score["before"], Difference(**score["change"]), unseen=score["items"])
     if score:
         # The parent is the method's reference, and so tells no answer from another. That counts as chance.
         chance = score.get("chance") or 0
@@ -66,6 +75,8 @@ def weigh(model: Model, parent: Model) -> None:
         forgot = []
 
     not_measured = []
+    # Questions that the parent mostly answers already show what is lost, and not what is learnt.
+    asked = [name for name in asked if changes[name].first < _ANSWERS_WELL or name in gained]
     tests = [change for name, change in changes.items() if name in aims or name in asked]
     if all(change.verdict == UNTESTED for change in tests) and tasks.isdisjoint(gained):
         not_measured.append("learnt")
@@ -79,7 +90,7 @@ def weigh(model: Model, parent: Model) -> None:
     if not (_below_counts(model) - _below_counts(parent)).isdisjoint(heavy):
         against.outcome = "damaged"
     elif not (aims | tasks).isdisjoint(gained):
-        against.outcome = "trade-off" if heavy else "improves"
+        against.outcome = "trade-off" if heavy else "format" if _is_only_format(model) else "improves"
     elif "learnt" in not_measured:
         against.outcome = UNTESTED
     elif heavy or any(changes[name].verdict == "worse" for name in aims & changes.keys()):
@@ -88,13 +99,20 @@ def weigh(model: Model, parent: Model) -> None:
         against.outcome = "unclear"
 
 
+def _is_only_format(model: Model) -> bool:
+    """Whether its gain on its own prompts lies in the format of its replies, and not clearly in their answers."""
+    score = model.evals.get(model.own_score, {})
+    in_answers, in_format = (score.get(key, {}).get("low") or 0 for key in ("change_in_answers", "change_in_format"))
+    return in_answers <= 0 < in_format
+
+
 def _is_gain(change: Change) -> bool:
     return change.verdict == "better" and abs(change.value) >= _LEAST_GAIN.get(change.measure, 0) * change.first
 
 
 def _is_heavy_loss(change: Change) -> bool:
     """A large rise counts even where the items are too few to make it certain."""
-    return change.verdict == "worse" if change.measure == "accuracy" else change.value > _HEAVY_LOSS * change.first
+    return change.verdict == "worse" if MEASURES[change.measure] > 0 else change.value > _HEAVY_LOSS * change.first
 
 
 def _below_counts(model: Model) -> set[str]:

@@ -5,17 +5,16 @@ import random
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice, zip_longest
 from string import ascii_uppercase
 from typing import Any, TypeVar
 
+from lehr.data.answers import answers_in, contains, list_in_text
 from lehr.data.io.files import File
 from lehr.data.io.formats import format_of
 from lehr.data.io.text_stream import BadRow
-from lehr.data.records import Reader, Record, as_text, fields_in, only_names_a_field, read_lines
-from lehr.data.sft.messages import Unusable, parse_cell
+from lehr.data.records import Reader, Record, as_text, fields_in, read_lines
 from lehr.errors import LehrError
 from lehr.params.data import Reading
 from lehr.params.results import Eval
@@ -48,6 +47,11 @@ class Question:
     """What is its own in the prompt, without such framing as "Q:". Training data is searched for this."""
     statements: tuple[str, ...] = ()
     """The question and its answer in one text: with that framing, without it, and as the bare fields."""
+
+    @property
+    def answers(self) -> tuple[str, ...]:
+        """All that count as right."""
+        return (self.answer, *self.other_answers)
 
     def alternatives(self, separator: str) -> list[tuple[str, str]]:
         """Return for each choice the text that the model reads, and the text that is scored after it."""
@@ -119,7 +123,7 @@ class EvalSet:
                 yield item, group
 
     def _sample(self, grouped: Iterable[tuple[T, str]]) -> list[T]:
-        chosen = list(grouped) if self.entry.limit is None else _spread(grouped, self.entry.limit)
+        chosen = list(grouped) if self.entry.limit is None else spread(grouped, self.entry.limit)
         if not chosen:
             shots = f", after {self.entry.shots} shots" if self.entry.shots else ""
             raise LehrError(f"params.yaml: {self.key}: there is nothing to score{shots}.")
@@ -188,7 +192,7 @@ def _group(record: Record, field: str | None) -> str:
     return as_text(record.get(field)).strip() if field else ""
 
 
-def _spread(items: Iterable[T], count: int) -> list[T]:
+def spread(items: Iterable[T], count: int) -> list[T]:
     """Return `count` of some items, in order, at nearly even distances. A larger count adds to the same sample.
 
     Multiples of the golden section fill a range evenly, and fall in step with no pattern such as alternating labels.
@@ -294,41 +298,17 @@ def _asked_question(entry: Eval, record: Record, label: Record | None) -> Questi
 def _answers(entry: Eval, record: Record, choices: Sequence[str]) -> list[str]:
     """Return a record's right answers. A template that is just one field gives each entry, if that holds a list."""
     templates = entry.answer if isinstance(entry.answer, list) else [entry.answer or "{answer}"]
-    in_table = record.from_header or bool(entry.columns)  # Then every cell is text.
     answers = []
     for template in templates:
         whole = record.fill(template)
-        entries = _entries(record.get(template[1:-1]), in_table) if only_names_a_field(template) else None
-        if entries is None or whole in choices:
-            answers.append(whole)
-            continue
+        entries = [whole] if whole in choices else answers_in(record, template, entry)
         answers += entries
-        if entries and entry.task == "generate":  # The task may be to write that very list.
+        if entries and whole not in entries and entry.task == "generate":  # The task may be to write that very list.
             answers.append(whole)
     answers = [answer for answer in answers if answer.strip()]
     if not answers:
         raise BadRow(f"{record.where}: the answer is empty.", "no answer")
     return answers
-
-
-def _entries(value: Any, in_table: bool) -> list[str] | None:
-    """Return the answers that a field holds, or None if its text is the only one."""
-    if isinstance(value, float) and value.is_integer():  # pandas saves 4 as 4.0 in a column with gaps or fractions.
-        return [str(int(value))]
-    if isinstance(value, list):
-        return [as_text(entry) for entry in value]
-    listed = _list_in_text(value) if in_table and isinstance(value, str) else None
-    # A cell such as [1, 2, 3] is more likely one answer than three.
-    if isinstance(listed, list) and listed and all(isinstance(entry, str) for entry in listed):
-        return listed
-    return None
-
-
-def _list_in_text(text: str) -> Any:
-    """Return the list that a table's cell spells out, or else None."""
-    with suppress(Unusable):
-        return parse_cell(text, "the cell") if text.lstrip().startswith("[") else None
-    return None
 
 
 def _generation_question(entry: Eval, prompt: str, answers: Sequence[str], where: str) -> Question:
@@ -356,6 +336,14 @@ def extracted(entry: Eval, text: str) -> str | None:
     return (answer or "").strip()
 
 
+def is_right(entry: Eval, reply: str, answers: Sequence[str]) -> bool:
+    """Whether a reply matches any of a question's answers."""
+    given, accepted = extracted(entry, reply), [extracted(entry, answer) or "" for answer in answers]
+    if given is None or entry.matching == "exact":
+        return given in accepted
+    return any(contains(given, answer) for answer in accepted)
+
+
 def _choices(entry: Eval, record: Record) -> tuple[str, ...]:
     """Return a record's choices. The `choices` setting is a list of templates, or names a field that holds a list."""
     if isinstance(entry.choices, list):
@@ -363,7 +351,7 @@ def _choices(entry: Eval, record: Record) -> tuple[str, ...]:
     else:
         field = str(entry.choices).strip("{}")
         value = record.get(field)
-        choices = _list_in_text(value) if isinstance(value, str) else value
+        choices = list_in_text(value) if isinstance(value, str) else value
         if not isinstance(choices, list) or len(choices) < 2:
             raise BadRow(f"{record.where}: the field '{field}' must hold a list of two choices or more.", "no choices")
     if any(choice is None or choice == "" for choice in choices):

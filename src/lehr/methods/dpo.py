@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from lehr.analysis.intervals import Array, Scored, difference, uncertainty
 from lehr.analysis.scores import Score
@@ -24,12 +24,12 @@ from lehr.data.sft.examples import Example
 from lehr.data.sft.preferences import PreferencePair
 from lehr.disk import digest, read_json, write_json
 from lehr.errors import LehrError
-from lehr.methods.fine_tuning import FineTuning
+from lehr.methods.fine_tuning import FineTuning, disable_dropout
 from lehr.model.language_model import Batch, LanguageModel
 from lehr.model.loss import differentiable_losses, rows_at_once
 from lehr.params.methods import Dpo
 from lehr.pipeline.context import Context
-from lehr.train.job import Evaluator
+from lehr.train.job import Evaluator, idle_loss
 from lehr.train.loaders.pairs_feed import PairsFeed, collate, example_losses, pack
 
 _LR_SHARE = 0.1  # Of a supervised fine-tune's. The loss is of sums over replies, so a small change moves it far.
@@ -47,16 +47,6 @@ def run(context: Context) -> dict[str, Any]:
     rewards = Rewards(tuning, settings.beta, feed)
     facts = tuning.tune(feed, partial(dpo_loss, beta=settings.beta), rewards, _LR_SHARE)
     return facts | {"reference_seconds": round(rewards.reference_seconds, 3)}
-
-
-def disable_dropout(model: LanguageModel) -> None:
-    """Switch off a downloaded model's own dropout, as TRL does. Its noise would drown the rewards."""
-    for module in model.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = 0.0
-        for name, value in vars(module).items():
-            if name.endswith("dropout") and isinstance(value, float):  # Attention keeps its rate as a number.
-                setattr(module, name, 0.0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,8 +112,8 @@ class PreferenceFeed(PairsFeed):
 
 def dpo_loss(model: LanguageModel, batch: Batch, beta: float) -> tuple[Tensor, dict[str, Tensor]]:
     """The objective: the summed loss of a batch's pairs, and the sums of their rewards for the log."""
-    if not isinstance(batch, PreferenceBatch):  # An idle pass, whose loss is zero.
-        loss = model(batch)
+    if not isinstance(batch, PreferenceBatch):
+        loss = idle_loss(model, batch)
         return loss, dict.fromkeys(_FIGURES, loss.detach())
     rewards = beta * (_reply_log_probabilities(model, batch)[batch.sides] - batch.reference)  # [pairs, 2]
     chosen, rejected = rewards.unbind(1)
@@ -202,7 +192,7 @@ class Rewards(Evaluator):
         examples = _digest_of([side for pair in pairs for side in pair.sides])
         # These decide how the sums round, and a cached result must be the one that this run would compute.
         rounding = [ranks.device.type, tuning.precision, tuning.settings.method, tuning.packed, torch.get_num_threads()]
-        key = digest([context.digest("model"), examples, rounding])
+        key = digest([context.digest("model"), tuning.settings.quantize, examples, rounding])
         file = context.project.work / "cache" / f"reference-{key}.json"
         cached = ranks.lead(lambda: read_json(file) if file.exists() else None)
         if cached is not None:

@@ -14,14 +14,15 @@ from lehr.analysis.scores import Score, finite
 from lehr.console import say, warn
 from lehr.data.sft.chat import listed_stops
 from lehr.data.sft.examples import Encoder, Example
-from lehr.data.tokens.tokenizer import Tokenizer, require_embeddings
-from lehr.disk import write_json
+from lehr.data.tokens.tokenizer import Tokenizer, require_embeddings, vocabulary_digest
+from lehr.disk import read_json, write_json
 from lehr.errors import LehrError, about
 from lehr.hardware import example_tokens
 from lehr.inference.generate import Completion, complete
+from lehr.model.devices import DTYPES
 from lehr.model.language_model import LanguageModel
 from lehr.model.load_model import load_model
-from lehr.params.methods import FineTune, method_of
+from lehr.params.methods import OTHER_TOKENIZER, FineTune, method_of
 from lehr.params.optimizer import COOLED_SHARE, OptimizerSettings
 from lehr.pipeline.context import Context
 from lehr.pipeline.stages.shared.inputs import example_files, pieces
@@ -30,6 +31,7 @@ from lehr.train.job import Evaluator, Objective
 from lehr.train.loaders.pairs_feed import PairsFeed, example_losses, packed_width
 from lehr.train.optim.fine_tuning import require_mamba_kernels
 
+_SMALL_WIDTH = 576  # That of the model on which `Pace.lr_factor` was tried. A wider one takes a lower rate.
 _MAX_TOKENS = 64  # Of a reply for the report.
 _SPARE_TOKENS = 8  # A reply is cut at twice the length of the wanted one, and this many more.
 
@@ -44,17 +46,19 @@ class FineTuning(Trainer):
     def __init__(self, context: Context, settings: FineTune) -> None:
         super().__init__(context, settings, context.need("model").folder, f"{context.spec.kind}.{context.spec.name}")
         self.method = method_of(settings)
-        self.is_sharded = context.runtime.parallelism == "fsdp" and context.ranks.size > 1
-        if not self.is_sharded:  # FSDP moves the model to the device a block at a time.
-            self.model.to(context.ranks.device)
+        self.move_to_device()
         if settings.require_kernels:
             require_mamba_kernels(self.model, context.ranks.device)
-        self.packed = packed_width(self.model) if settings.packing else 0
+        self.other_models = {setting: self._other_model(setting) for setting in self.method.other_models}
+        """Such as a teacher, frozen. They read the same batches."""
+        models = [self.model, *self.other_models.values()]
+        self.packed = min(map(packed_width, models)) if settings.packing else 0
         """The longest packed row, or 0 for no packing."""
 
-        max_length = settings.max_length or self.model.context
+        max_length = min(settings.max_length or self.model.context, *(model.context for model in models))
         self.encoder: Encoder[Any] = self.method.encoder_class()(settings, self.tokenizer, max_length)
         self.training, self.held_out = self._read()
+        self.pace = settings.pace(len(self.training), fmean(item.sides[0].loss.sum() for item in self.training))
         # Its FLOPs, and so its utilisation, go by the examples' length, which is mostly far below the context.
         self.model.training_length = round(fmean(len(side.ids) for item in self.training for side in item.sides))
         sequences = (side.ids for item in self.training + self.held_out for side in item.sides)
@@ -65,7 +69,7 @@ class FineTuning(Trainer):
     def _read(self) -> tuple[list[Any], list[Any]]:
         """Return the training set and the validation set."""
         context, key, settings, encoder = self.context, self.key, self.settings, self.encoder
-        listed, validation_files = example_files(context.project, context.spec, settings)
+        listed, validation_files = example_files(context, context.spec, settings)
         deciding = [context.spec.kind, context.code.hash, context.digest("model"), context.spec.files]
         deciding.append(context.settings | {"stop_after": None})
         training, validation = encoder.sets(listed, validation_files, replace(pieces(context), salt=deciding))
@@ -85,14 +89,18 @@ class FineTuning(Trainer):
         with about(f"params.yaml: {self.key}"):
             self.encoder.reader.require_most()
 
-    def other_model(self, setting: str) -> LanguageModel:
-        """Load one of the method's `other_models`, frozen, on this rank's device."""
-        return load_model(self.context.need(setting).folder).requires_grad_(False).to(self.context.ranks.device)
+    def _other_model(self, setting: str) -> LanguageModel:
+        folder = self.context.need(setting).folder
+        if vocabulary_digest(read_json(folder / "tokenizer.json")) != vocabulary_digest(
+            read_json(self.origin / "tokenizer.json")
+        ):
+            raise LehrError(f"params.yaml: {self.key}.{setting}: {OTHER_TOKENIZER}")
+        model = load_model(folder, DTYPES[self.precision], self.settings.quantize_of(setting))
+        return model.requires_grad_(False).to(self.context.ranks.device)
 
     def feed(self, feed_class: type[FeedOfExamples], **more: Any) -> FeedOfExamples:
         """Make a feed of the training examples, with `more` for a subclass that takes more arguments."""
-        settings = self.settings
-        return feed_class(self.training, settings.epochs, settings.batch_examples, settings.seed, self.packed, **more)
+        return feed_class(self.training, self.pace.epochs, self.pace.batch, self.settings.seed, self.packed, **more)
 
     def tune(
         self, feed: PairsFeed, objective: Objective, evaluator: Evaluator, lr_share: float = 1.0
@@ -101,16 +109,22 @@ class FineTuning(Trainer):
         context, settings, model, encoder = self.context, self.settings, self.model, self.encoder
         ranks = context.ranks
         counts = f"{len(self.training):,} examples, {len(self.held_out):,} held out"
+        if feed.replayed:
+            counts += f", and {feed.replayed:,} of its own replies in each epoch"
         say(f"{context.spec.name}: {counts}; {feed.steps:,} steps")
         if ranks.device.type == "cpu" and context.runtime.micro_batch == "auto":
             feed.most = example_tokens(len(model.layers()), model.head_weight().shape[1])
         asks = ranks.leader and not self.is_sharded  # A model that needs sharding fits no one device.
         prompts = [item.sides[0] for item in self.held_out]
         replies = Replies(prompts, settings.replies if asks else 0, self.tokenizer, encoder.stops())
+        if settings.samples_a_prompt:  # What the data has is only the answer, and not the whole reply.
+            replies.limits = [_MAX_TOKENS] * len(replies.limits)
         replies.ask(model, "before")
 
         if settings.lora:
             self.add_lora(settings.lora.model_copy(update={"embeddings": self._adapts_embeddings()}))
+        if settings.lr == "auto" and model.profile.transformers:  # lehr's own models have a high rate in any case.
+            lr_share *= max(1, self.pace.lr_factor * min(1, _SMALL_WIDTH / model.profile.width) ** 0.5)
         lr = settings.lr if isinstance(settings.lr, float) else self.tuning_rate(lr_share, capped=settings.lr == "auto")
         optimizer = OptimizerSettings(
             name="adamw", lr=lr, betas=settings.betas, weight_decay=settings.weight_decay, clip=settings.clip
@@ -137,6 +151,7 @@ class FineTuning(Trainer):
             **self._example_facts(facts["out_of_memory"]),
             "planned_steps": feed.steps,
             "lr": lr,
+            "pace": {"epochs": self.pace.epochs, "batch_examples": self.pace.batch, "replayed": feed.replayed},
             "packed": bool(self.packed),
         }
 
@@ -151,7 +166,7 @@ class FineTuning(Trainer):
     def _example_facts(self, out_of_memory: Sequence[int]) -> dict[str, Any]:
         """Count the records and the examples, and stop if too few were taught. `out_of_memory` indexes `training`."""
         reader = self.encoder.reader
-        unfit = [self.training[index].sides[0].where for index in out_of_memory]
+        unfit = [self.training[index].sides[0].where for index in out_of_memory if index < len(self.training)]
         for where in dict.fromkeys(unfit):
             reader.drop("out of memory", f"{where}.")
         self._require_most()
@@ -168,6 +183,16 @@ class FineTuning(Trainer):
         if self.context.ranks.leader:
             stored = {"format": 1, "figures": finite(score.figures), "items": score.items.tolist()}
             write_json(self.context.out / self.method.score_file, stored, indent=None)
+
+
+def disable_dropout(model: LanguageModel) -> None:
+    """Switch off a downloaded model's own dropout, as TRL does. Its noise would drown what is learnt."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+        for name, value in vars(module).items():
+            if name.endswith("dropout") and isinstance(value, float):  # Attention keeps its rate as a number.
+                setattr(module, name, 0.0)
 
 
 class CompletionLoss(Evaluator):

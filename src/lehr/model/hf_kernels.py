@@ -8,15 +8,16 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.pytorch_utils import Conv1D
 
 from lehr.model.cache import Cache
+from lehr.model.four_bit import FourBitLinear
 from lehr.model.kernels.fused import is_eager_cpu, rms_norm
-from lehr.model.kernels.matmul import linear
-from lehr.model.lora import with_update
+from lehr.model.kernels.matmul import linear, with_update
 from lehr.model.mixers.attention import attend, attend_with_cache, can_share_keys
 
 Forward = Callable[..., Tensor]
@@ -39,6 +40,7 @@ def use_fast_kernels(model: nn.Module) -> None:
     forwards |= {type(each): _norm for each in model.modules() if each not in in_blocks and _is_plain_rms_norm(each)}
     module: Any
     for module in model.modules():
+        module.takes_lehrs_attention = True
         is_adapted = type(module).__name__ == "Linear" and hasattr(module, "lora_A")
         forward = _adapted if is_adapted else forwards.get(type(module))
         if forward and not hasattr(module, "own_forward"):
@@ -68,12 +70,22 @@ def _adapted(module: Any, x: Tensor) -> Tensor:
         return module.own_forward(x)
     down, up = module.lora_A["default"].weight, module.lora_B["default"].weight
     narrow = linear(module.lora_dropout["default"](x), down.to(x.dtype)) * module.scaling["default"]
-    return with_update(module.base_layer(x), narrow, up)
+    base = module.base_layer
+    # In half precision, a small update would vanish if it were added to outputs that are rounded already. So it goes
+    # into the frozen product, which sums in fp32.
+    if isinstance(base, FourBitLinear):
+        return base(x, linear(narrow, up.to(narrow.dtype)))
+    if not (hasattr(base, "own_forward") and base.weight.dtype == narrow.dtype != torch.float32):
+        return with_update(base(x), narrow, up)
+    update = F.linear(narrow, up.to(narrow.dtype), base.bias)
+    matrix = base.weight if isinstance(base, Conv1D) else base.weight.T
+    return torch.addmm(update.flatten(0, -2), x.flatten(0, -2), matrix).view(update.shape)
 
 
 def _norm(module: Any, hidden_states: Tensor) -> Tensor:
-    if is_eager_cpu(hidden_states) and hidden_states.dtype == module.weight.dtype and module.weight.ndim == 1:
-        return rms_norm(hidden_states, module.weight, module.variance_epsilon)
+    gain = getattr(module, "weight", None)  # Some of Gemma 3n's have none.
+    if gain is not None and is_eager_cpu(hidden_states) and hidden_states.dtype == gain.dtype and gain.ndim == 1:
+        return rms_norm(hidden_states, gain, module.variance_epsilon)
     return module.own_forward(hidden_states)
 
 
@@ -95,6 +107,8 @@ def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, *rest: Any, **options: Any
 ) -> Any:
     """Stand in for transformers' `sdpa`: with lehr's cache while it decodes, and on a CPU with lehr's kernels."""
+    if not getattr(module, "takes_lehrs_attention", False):  # The caller's other models may have padded rows.
+        return sdpa_attention_forward(module, query, key, value, attention_mask, *rest, **options)
     # The compiler cannot trace a context variable, and never decodes.
     if not torch.compiler.is_compiling() and (reading := decoding.get()):
         if attention_mask is not None and query.shape[2] == 1:  # No causal mask or window has a use for one token.

@@ -5,18 +5,41 @@ engines, its estimates, `lehr smoke`, `lehr examples`, the report and the model 
 reads this file, so a row names its code in strings, and imports no torch.
 """
 
+import math
 from dataclasses import dataclass
 from pkgutil import resolve_name
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from lehr.params.base import Count, Fraction, KeyProblem, Positive, Seed, Span, length_of
+from lehr.params.base import Count, Fraction, KeyProblem, Name, Positive, Seed, Span, length_of
 from lehr.params.data import Reading, Validation
 from lehr.params.optimizer import LearningRateCurve, Schedule
-from lehr.params.plugin_use import Use
+from lehr.params.plugin_use import Rewards, Use
+from lehr.params.results import Eval, Matching
 from lehr.params.runtime import Runtime
-from lehr.params.training import Guards, Moments, StepMarks, Tuning
+from lehr.params.synthetic import synthetic_name
+from lehr.params.training import REPLAY_SHARE, Guards, Moments, StepMarks, Tuning
+
+OTHER_TOKENIZER = (
+    "it has another tokenizer than the model that it would teach, so their tokens do not correspond. Let it write "
+    "examples instead, as the `teacher` of an entry of `synthetic`, and train on those by `sft`."
+)
+_PLENTY = 10_000  # From so many examples on, one epoch at the usual rate is enough.
+_SHORT_REPLY = 12  # Tokens.
+_MOST_FACTS = 300  # A fact must be met some dozen times, however many others there are.
+_MOST_REPLAYED = 4096  # Examples in a whole run. With more, each of the few hundred replies would be learnt by heart.
+
+
+class Pace(NamedTuple):
+    """How a fine-tune goes through its examples."""
+
+    epochs: float = 1
+    batch: int = 16
+    lr_factor: float = 1
+    """How far above the usual rate a small download can train. `lr: auto` takes it."""
+    replayed: int = 0
+    """The parent's own replies that are added to each epoch."""
 
 
 class FineTune(Tuning, Reading):
@@ -61,7 +84,8 @@ class FineTune(Tuning, Reading):
     """AdamW's moments. `auto` is `8bit` in full tuning of a transformers model on a GPU without FSDP, else `fp32`."""
     lr: Positive | Literal["auto"] | None = "auto"
     """AdamW's peak rate. `null` is the model's usual one: for a transformers model 2e-4 with LoRA and 1e-5 in full, and
-    for lehr's own 0.005 and 0.001, times (width / 128)^-0.5. `auto` is that, but at most 0.003."""
+    for lehr's own 0.005 and 0.001, times (width / 128)^-0.5. `auto` is at most 0.003, and under `sft` it is higher for
+    few examples."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
     """AdamW's betas."""
     weight_decay: float = Field(0.0, ge=0)
@@ -72,10 +96,10 @@ class FineTune(Tuning, Reading):
     """Steps of warm-up, or up to 1.0 a share of the run. A cosine follows."""
     floor: float = Field(0.1, ge=0, le=1)
     """The final rate, as a share of the peak."""
-    epochs: float = Field(1, gt=0, le=10_000)
-    """Passes over the examples. It may be a fraction."""
-    batch_examples: PositiveInt = 16
-    """Examples per step, over all ranks."""
+    epochs: Annotated[float, Field(gt=0, le=10_000)] | Literal["auto"] = "auto"
+    """Passes over the examples. It may be a fraction. `auto` is 1, and under `sft` up to 10 for few examples."""
+    batch_examples: PositiveInt | Literal["auto"] = "auto"
+    """Examples per step, over all ranks. `auto` is 16, and under `sft` from 8 to 32 by the number of examples."""
     stop_after: Span | None = None
     """Stop after this many steps, or up to 1.0 this share, of the full schedule. Raise or remove it to go on."""
     packing: bool = True
@@ -113,6 +137,17 @@ class FineTune(Tuning, Reading):
             raise KeyProblem("stop_after", "must be above 0.")
         return self
 
+    def pace(self, examples: float, reply_tokens: float = 0) -> Pace:
+        """Return how it trains on so many examples, whose replies have that mean length, with each `auto` resolved."""
+        usual = self._usual_pace(max(1, examples), reply_tokens)
+        epochs = usual.epochs if self.epochs == "auto" else self.epochs
+        return usual._replace(
+            epochs=epochs, batch=usual.batch if self.batch_examples == "auto" else self.batch_examples
+        )
+
+    def _usual_pace(self, examples: float, reply_tokens: float) -> Pace:
+        return Pace()
+
     def last_step(self, planned_steps: int) -> int:
         """Return the step at which `stop_after` ends a schedule of so many steps."""
         stop = length_of(self.stop_after or planned_steps, planned_steps)
@@ -129,6 +164,15 @@ class FineTune(Tuning, Reading):
         intervals = {"checkpoints": self.checkpoint_every, "snapshots": self.snapshot_every, "evals": self.eval_every}
         tables = {key: [(every, None)] for key, every in intervals.items() if every}  # One row each, with no end.
         return StepMarks.model_validate(tables | {"keep_snapshots": self.keep_snapshots})
+
+    @property
+    def samples_a_prompt(self) -> int:
+        """The replies that the model writes for each example as it trains."""
+        return 0
+
+    def quantize_of(self, other_model: str) -> str | None:
+        """Return the `quantize` of one of its method's `other_models`."""
+        return self.quantize
 
     @property
     def pairs_key(self) -> str:
@@ -166,6 +210,28 @@ class Sft(FineTune):
     """The field that holds a conversation, if it is neither `messages` nor `conversations`."""
     objective: Use | None = None
     """An objective from `plugins`, in place of the cross-entropy."""
+    replay: Fraction | Literal["auto"] = "auto"
+    """The share of the training examples that are the parent's own replies to ordinary prompts, which keep it able to
+    chat. `auto` is 0.2 if the parent chats, and less in a run of over 16,000 examples."""
+
+    def pace(self, examples: float, reply_tokens: float = 0) -> Pace:
+        """Return how it trains on so many examples, with its replay."""
+        pace = super().pace(examples, reply_tokens)
+        share = REPLAY_SHARE if self.replay == "auto" else self.replay
+        replayed = examples * share / (1 - share)
+        if self.replay == "auto":
+            replayed = min(replayed, _MOST_REPLAYED / max(1, pace.epochs))
+        return pace._replace(replayed=math.ceil(round(replayed, 6)))
+
+    def _usual_pace(self, examples: float, reply_tokens: float) -> Pace:
+        """Few examples give few steps, and so need more passes, smaller batches and a higher rate to be learnt."""
+        batch = 8 if examples < _PLENTY / 4 else 16 if examples < 4 * _PLENTY else 32
+        # A long reply counts as several examples. It shows a manner more than a fact, and would be learnt by heart.
+        count = examples * max(1, reply_tokens / _SHORT_REPLY)
+        if synthetic_name(self.pairs):
+            count = min(examples, _MOST_FACTS)
+        epochs = min(10, max(1, round(0.8 * math.sqrt(_PLENTY / count))))
+        return Pace(epochs, batch, lr_factor=min(5, max(1, (_PLENTY / count) ** (1 / 3))))
 
     @model_validator(mode="after")
     def _one_way_to_read(self) -> Self:
@@ -205,6 +271,92 @@ class Dpo(FineTune):
         return [*super().templates, self.chosen_template, self.rejected_template]
 
 
+class OnPolicy(FineTune):
+    """The settings of the methods in which a model trains on its own replies."""
+
+    EXAMPLE_FIELDS = (*FineTune.EXAMPLE_FIELDS, "reasoning")
+
+    pairs: str = Field(alias="prompts")
+    """The prompts: a file, a folder, a glob or a URL, in any shape that examples have. A record needs no reply."""
+    max_tokens: Count = 128
+    """The most tokens in a reply."""
+    temperature: Positive = 1.0
+    """That of the replies, and of the loss."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Sample only from the likeliest tokens whose probabilities add up to this."""
+    reasoning: bool = False
+    """Let a model reason before it answers, if its template can."""
+
+    @property
+    def samples_a_prompt(self) -> int:
+        """The replies that the model writes for each prompt."""
+        return 1
+
+    @property
+    def answer_template(self) -> str | None:
+        """The template of the right answer, if one is given."""
+        return None
+
+    @property
+    def needs_answers(self) -> bool:
+        """Whether each record must have a right answer."""
+        return False
+
+    def stop_texts(self, chats: bool) -> list[str]:
+        """Return the strings that end a reply."""
+        return []
+
+
+class Grpo(Matching, OnPolicy):
+    """An entry of `grpo`. `batch_examples` counts prompts, and `auto` is 8."""
+
+    EXAMPLE_FIELDS = (*OnPolicy.EXAMPLE_FIELDS, "answer", *Matching.model_fields)
+
+    answer: str | None = Field(None, min_length=1)
+    """A template for the right answer. The default is the field `answer`, or an example's reply. Of a list, any is."""
+    reward: Rewards = Field("answer", validate_default=True)  # type: ignore[assignment]
+    """`answer`, which is 1 for a reply that matches and else 0, or a reward from `plugins`. Several are added up: give
+    their weights as in `{answer: 1, brevity: 0.2}`, or a list of blocks with a `name`, a `weight` and settings."""
+    samples: int = Field(8, ge=2, le=256)
+    """The replies to each prompt."""
+
+    @property
+    def samples_a_prompt(self) -> int:
+        """The replies that the model writes for each prompt."""
+        return self.samples
+
+    @property
+    def answer_template(self) -> str | None:
+        """The template of the right answer, if one is given."""
+        return self.answer
+
+    @property
+    def needs_answers(self) -> bool:
+        """Whether each record must have a right answer."""
+        return any(use.is_built_in for use in self.reward)
+
+    def as_eval(self, chats: bool) -> Eval:
+        """Return the evaluation that matches replies as its reward does."""
+        matching = {key: getattr(self, key) for key in Matching.model_fields}
+        return Eval(task="generate", path=self.pairs, prompt="{prompt}", chat=chats, **matching)
+
+    def _usual_pace(self, examples: float, reply_tokens: float) -> Pace:
+        return Pace(batch=8)
+
+
+class Distill(OnPolicy):
+    """An entry of `distill`."""
+
+    teacher: Name
+    """The model to learn from. It must have the same tokenizer."""
+    quantize_teacher: Literal["nf4"] | None = None
+    """Hold the teacher in 4 bits. The default is `quantize`."""
+
+    def quantize_of(self, other_model: str) -> str | None:
+        """Return the teacher's."""
+        return self.quantize_teacher or self.quantize
+
+
 @dataclass(frozen=True, kw_only=True)
 class Method:
     """A way to fine-tune a model on examples."""
@@ -229,10 +381,10 @@ class Method:
     reference_passes: int = 0
     """For estimates of time: how often each training example is scored without gradients."""
     score: str | None = None
-    """The name of the accuracy on its held-out examples, if its stage writes one into `score_file`. Without one, it is
+    """The name of the score on its held-out examples, if its stage writes one into `score_file`. Without one, it is
     judged by its loss on their completions."""
     score_label: str = "held-out loss"
-    """What the report calls that accuracy, or that loss."""
+    """What the report calls that score, or that loss."""
 
     @property
     def score_file(self) -> str | None:
@@ -264,7 +416,29 @@ _ROWS = (
         sequences=2,
         reference_passes=1,
         score="preferences",
-        score_label="held-out pairs ranked right",
+        score_label="the share of held-out pairs ranked right",
+    ),
+    Method(
+        name="grpo",
+        settings=Grpo,
+        module="lehr.methods.grpo",
+        title="Reinforcement learning",
+        description="Fine-tunes on the rewards of the model's own replies, by group relative policy optimisation.",
+        encoder="lehr.data.sft.prompts:PromptEncoder",
+        score="rewards",
+        score_label="the score on held-out prompts",
+    ),
+    Method(
+        name="distill",
+        settings=Distill,
+        module="lehr.methods.distill",
+        title="Distillation",
+        description="Fine-tunes towards a teacher, on the model's own replies.",
+        encoder="lehr.data.sft.prompts:PromptEncoder",
+        other_models=("teacher",),
+        reference_passes=1,
+        score="divergence",
+        score_label="the held-out divergence from the teacher",
     ),
 )
 METHODS = {method.name: method for method in _ROWS}

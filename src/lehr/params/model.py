@@ -230,6 +230,7 @@ class Profile(Settings):
     ternary_group: int | None = None
     """The weights that share a scale, if they are ternary."""
     transformers: bool = False
+    overflows_fp16: bool = False
     media: bool = False
     """Whether it has adapters for images, audio or video."""
 
@@ -237,6 +238,11 @@ class Profile(Settings):
     def activations(self) -> int:
         """The values that a token saves for the backward pass: the inputs and outputs of the blocks' matrices."""
         return sum(each.used * (each.rows + each.columns) for each in self.matrices)
+
+    @property
+    def takes_four_bits(self) -> bool:
+        """Whether `quantize: nf4` is open to it. bitsandbytes has no layer for transformers' stacks of experts."""
+        return self.transformers and self.active_parameters == self.parameters
 
     def attention_flops(self, length: int) -> int:
         """Count the training FLOPs per token of attention, in sequences of this length."""

@@ -9,6 +9,8 @@ from pydantic import BeforeValidator, NonNegativeInt, PositiveInt, WithJsonSchem
 from lehr.params.base import Count, KeyProblem, Name, Positive, Settings, Size
 from lehr.params.data import Reading
 
+OPEN_BOOK = ".open-book"
+"""What ends the name of a score on questions that come with their passages."""
 _ASKING = {"prompt", "answer", "labels", "shots", "boundary", "chat", "system", "group_by"}
 # The settings that only some tasks read, and those that each task cannot do without.
 _READS = {
@@ -16,7 +18,7 @@ _READS = {
     "parallel": {"field", "stride", "languages"},
     "last_word": {"field", "boundary", "group_by"},
     "choice": {*_ASKING, "choices", "continuation", "blank", "first_label", "answer_is", "separator"},
-    "generate": {*_ASKING, "separator", "max_tokens", "stop", "pattern", "ignore"},
+    "generate": {*_ASKING, "separator", "max_tokens", "stop", "pattern", "ignore", "match", "reasoning", "passage"},
     "lm_eval": {"tasks", "include_path", "shots", "boundary", "chat", "system"},
 }
 _REQUIRES = {
@@ -37,7 +39,42 @@ def _number_as_text(value: Any) -> Any:
 Template = Annotated[str, BeforeValidator(_number_as_text), WithJsonSchema({"type": ["string", "integer"]})]
 
 
-class Eval(Reading):
+class Matching(Settings):
+    """How a generated reply is compared with its answer."""
+
+    stop: list[str] | None = None
+    """Strings that end a generated answer. The default is a line break, and under a chat template none."""
+    match: Literal["exact", "contains"] | None = None
+    """Whether a reply must be the answer, or only have its words. The default is `contains` under `chat` without a
+    `pattern`, and else `exact`."""
+    pattern: str | None = None
+    """A regular expression whose last match, or its first group, is compared. It applies to both sides."""
+    ignore: str | None = None
+    """A regular expression for what to delete from both sides first, such as `[,$]`."""
+
+    @field_validator("pattern", "ignore")
+    @classmethod
+    def _compiles(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise ValueError(f"is not a regular expression: {error}.") from None
+        return pattern
+
+    @field_validator("stop")
+    @classmethod
+    def _none_empty(cls, stop: list[str] | None) -> list[str] | None:
+        if "" in (stop or ()):
+            raise ValueError("holds an empty string, which would end every answer at once.")
+        return stop
+
+    def stop_texts(self, chats: bool) -> list[str]:
+        """Return the strings that end a reply."""
+        default = [] if chats else ["\n"]
+        return default if self.stop is None else self.stop
+
+
+class Eval(Matching, Reading):
     """An entry of `evals`."""
 
     task: Literal["text", "parallel", "choice", "last_word", "generate", "lm_eval"] = "text"
@@ -84,12 +121,10 @@ class Eval(Reading):
     one, as in lm-eval."""
     max_tokens: Count = 64
     """The most tokens to generate for an answer."""
-    stop: list[str] = ["\n"]
-    """Strings that end a generated answer."""
-    pattern: str | None = None
-    """A regular expression whose last match, or its first group, is compared. It applies to both sides."""
-    ignore: str | None = None
-    """A regular expression for what to delete from both sides first, such as `[,$]`."""
+    reasoning: bool = False
+    """With `chat`, let a model reason before it answers, if its template can. That counts towards `max_tokens`."""
+    passage: str | None = None
+    """A template for the text that answers a question. It goes before each prompt in a score `NAME.open-book`."""
     chat: bool = False
     """Ask each question as a user's message, under the chat template of each model that has one."""
     system: str | None = None
@@ -104,15 +139,6 @@ class Eval(Reading):
     def _one_or_many(cls, value: Any) -> Any:
         """The harness's command line takes names with commas between them."""
         return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
-
-    @field_validator("pattern", "ignore")
-    @classmethod
-    def _compiles(cls, pattern: str | None) -> str | None:
-        try:
-            re.compile(pattern or "")
-        except re.error as error:
-            raise ValueError(f"is not a regular expression: {error}.") from None
-        return pattern
 
     @model_validator(mode="after")
     def _fits_its_task(self) -> Self:
@@ -141,8 +167,6 @@ class Eval(Reading):
             raise KeyProblem("labels", "takes the place of `answer`. Give one of the two.")
         if isinstance(self.choices, list) and len(self.choices) < 2:
             raise KeyProblem("choices", "needs two templates or more. For a field that holds a list, give its name.")
-        if "" in self.stop:
-            raise KeyProblem("stop", "holds an empty string, which would end every answer at once.")
         return self
 
     def chosen(self) -> dict[str, Any]:
@@ -156,6 +180,15 @@ class Eval(Reading):
         if self.task == "lm_eval" and "shots" not in self.model_fields_set:
             del values["shots"]
         return values
+
+    @property
+    def matching(self) -> str:
+        """Its `match`, or the default."""
+        return self.match or ("contains" if self.chat and not self.pattern else "exact")
+
+    def with_passage(self) -> "Eval":
+        """Return the same questions, asked after their passages."""
+        return self.model_copy(update={"prompt": f"{self.passage}\n\n{self.prompt}", "passage": None})
 
     def paths(self) -> dict[str, str]:
         """Its files, by the key below the entry that names them."""
@@ -206,7 +239,7 @@ class Report(Settings):
     validation_bytes: Size = 2_000_000
     """The most text that is scored of each source's validation split. Of a larger one, a fixed sample is taken."""
     context: Count | None = None
-    """The longest window to score in. The default is each model's own, and at most 2,048 for a downloaded one."""
+    """The longest window to score in. The default is each model's own, but 2,048 for a download on whole texts."""
     prompts: list[str] = ["The"]
     """What each model's samples start from."""
     sample_tokens: PositiveInt = 48

@@ -17,6 +17,7 @@ _QUOTED_CHARACTERS = 80
 _OUTCOMES = {
     "improves": ("{name} improves on {parent}", "improved"),
     "trade-off": ("{name} gains on {parent} at a high cost", "gained at a high cost"),
+    "format": ("{name} has learnt a format, and knows no more answers than {parent} did", "learnt only a format"),
     "unclear": ("{name} shows no real gain on {parent}", "showed no real gain"),
     "untested": ("What {name} learnt beyond {parent} is untested", "went untested"),
     "worse": ("{name} is worse than {parent}", "got worse"),
@@ -91,18 +92,35 @@ def parents_table(summary: Summary) -> Table:
 
 
 def caveats(against: AgainstParent) -> list[str]:
-    """Say what is not known of a model against its parent."""
+    """Say what would serve in place of training, and what is not known of a model against its parent."""
     withheld = [f"{score} is not compared: {reason}" for score, reason in against.withheld.items()]
-    return withheld + [_NOT_MEASURED[gap][1] for gap in against.not_measured]
+    gaps = [_NOT_MEASURED[gap][1] for gap in against.not_measured]
+    return [_open_book(score, change) for score, change in against.open_book.items()] + withheld + gaps
+
+
+def _open_book(score: str, change: Change) -> str:
+    """Say whether training was worth it, where looking each answer up is the other way."""
+    if change.verdict == "better":
+        advice = "Training beats even a retrieval that never misses"
+    elif change.value <= 0:
+        advice = "That is at least as good, so retrieval would serve without any training"
+    else:
+        advice = "That is not clearly worse, so retrieval may serve as well"
+    looked_up, known = written(change.first, "accuracy"), written(change.second, "accuracy")
+    difference = _with_interval(change.model_dump(), "accuracy")
+    return (
+        f"{score}: with the right passage in its prompt, the untrained parent answers {looked_up}, against {known} "
+        f"from memory, a difference of {difference}. {advice}."
+    )
 
 
 def own_estimates(model: Model) -> list[str]:
     """Give the other means with an interval that a fine-tune's method recorded in its score, such as a margin."""
     lines = []
     for key, each in model.evals.get(model.own_score, {}).items():
-        if isinstance(each, dict) and {"value", "low", "high"} <= each.keys() and each["value"] is not None:
+        if isinstance(each, dict) and key != "change" and each.get("value") is not None and "low" in each:
             interval = "no interval" if each["low"] is None else f"{each['low']:+.3f} to {each['high']:+.3f}"
-            lines.append(f"The mean {key} is {each['value']:+.3f} ({interval}).")
+            lines.append(f"The mean {key.replace('_', ' ')} is {each['value']:+.3f} ({interval}).")
     return lines
 
 
@@ -125,7 +143,7 @@ def _details(name: str, model: Model, against: AgainstParent) -> list[str]:
 
 
 def _name(model: Model, score: str) -> str:
-    return f"the share of {own_label(model)}" if score == model.own_score != HELD_OUT else score
+    return own_label(model) if score == model.own_score != HELD_OUT else score
 
 
 def _from_to(change: Change, decimals: int, with_unit: bool = True) -> str:
@@ -152,4 +170,9 @@ def gguf_sentence(file: Mapping[str, Any]) -> str:
     if cost and cost["value"] is not None:
         change = _with_interval(cost, "bpb")
         sentence += f" Quantising changes its {cost['before']:.4f} bits per byte on {cost['text']} by {change}."
+    for score, each in file.get("accuracy", {}).items():
+        right = written(each["accuracy"], "accuracy")
+        interval = written_range(each["low"], each["high"], "accuracy", absent="no interval")
+        sentence += f" Of {each['items']:,} questions of {score}, it answers {right} ({interval})"
+        sentence += f", and unquantised {written(each['unquantised'], 'accuracy')}." if "unquantised" in each else "."
     return sentence

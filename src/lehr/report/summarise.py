@@ -96,6 +96,7 @@ def summarise(stages: Mapping[str, Stage], sections: Mapping[str, str], report: 
         columns=report.columns,
         sources=sources,
         tokenizers=_tokenizers(stages),
+        synthetic=_facts_under("synthetic/", stages),
         exports=_facts_under("exports/", stages),
     )
     _judge(summary, {name: recipes[name] for name in sections}, scores, report)

@@ -22,11 +22,14 @@ from lehr.train.checkpoint.checkpointer import Checkpointer, RunFolders
 from lehr.train.checkpoint.on_disk import LOG, Checkpoint
 from lehr.train.checkpoint.timeline import Timeline
 from lehr.train.job import Job
+from lehr.train.loaders.feed import OnPolicyFeed
 from lehr.train.log import REMEDY, Row, TrainingLog
 from lehr.train.ranks import Ranks
 from lehr.train.sharded import gather_on_leader
 from lehr.train.step import Stepper
 from lehr.train.trackers import Trackers
+
+_PATIENCE = 10  # The first steps, of which one must have something to learn from.
 
 
 class Interrupted(LehrError):
@@ -175,6 +178,9 @@ class Loop:
                 last_row["evals"] = {name: _finite(score) for name, score in evaluator.scores(model).items()}
             last_row["eval_size"] = evaluator.size
         self.log.add(rows)
+        feed = self.job.feed
+        if not self.log.had_signal and isinstance(feed, OnPolicyFeed) and self.step >= min(_PATIENCE, feed.steps):
+            raise LehrError(feed.why_no_signal())
         if "evals" in last_row:
             self._warn_of_upturn()
         self._show_progress(last_row)
@@ -205,6 +211,8 @@ class Loop:
 
     def _show_progress(self, row: Row) -> None:
         loss = "loss not finite" if row["loss"] is None else f"loss {row['loss']:.3f}"
+        if "reward" in row:  # A policy's loss says nothing.
+            loss = f"reward {row['reward']:.3f}  length {row['length']:.0f}  no signal {row['no_signal']:.0%}"
         detail = f"step {self.step}/{self.timeline.last}  {loss}  {short(row['tokens_per_second'])} tokens/s"
         if self.log.latest_scores:
             detail += f"  validation {named_scores(self.log.latest_scores)}"
@@ -286,6 +294,8 @@ class Loop:
         if log.divergence:
             saved = f"The checkpoint of step {max(kept)} is kept. " if kept else ""
             remedy = "Try a lower optimizer.lr, a longer schedule.warmup, or optimizer.clip: 1."
+            if stepper.precision == "fp16":
+                remedy += " Some models overflow fp16 at any rate, and need runtime.precision: fp32."
             warn(f"{job.name} DIVERGED: {log.divergence}. {saved}{remedy}")
         else:
             skips = f", and skipped {log.skipped} steps that were not finite" if log.skipped else ""

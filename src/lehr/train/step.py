@@ -22,6 +22,7 @@ from lehr.train.compiler import BlockCompiler, blames_compiler, compile_repays
 from lehr.train.ddp import DataParallel
 from lehr.train.job import Job
 from lehr.train.loaders.feed import OnPolicyFeed, Prefetcher
+from lehr.train.loaders.pairs_feed import PairsFeed
 from lehr.train.optim.average import WeightAverage
 from lehr.train.precision import LossScaler, allow_tf32, autocast, choose_precision
 from lehr.train.ranks import Ranks
@@ -108,7 +109,7 @@ class Stepper:
         """
         devices.seed_generators(self.ranks.device, seed + step)  # This spares checkpoints the generators' state.
         self._regularise(step)
-        self._sample(step)
+        sampled = self._sample(step)
         items = self.feed.items(step)
         planned_weight = self.feed.weight(items) or 1
         loss_scale: Any = self.scaler.scale if self.scaler else 1.0
@@ -129,6 +130,7 @@ class Stepper:
         if self.average:
             self.average.update(step + 1)
         figures |= self.model.statistics()
+        figures |= {name: weight.new_full((), float(value)) for name, value in sampled.items()}
         if self.scaler:
             figures["loss_scale"] = self.scaler.scale.clone()
             self.scaler.update(figures["skipped"])
@@ -181,10 +183,11 @@ class Stepper:
             self.model.set_dropout(now.dropout, now.embedding_dropout, now.dropout_seed)
             self.optimizer.set_decays(now.weight_decay, now.embedding_decay)
 
-    def _sample(self, step: int) -> None:
-        if isinstance(self.feed, OnPolicyFeed):
-            with self.scoring() as model:
-                self.feed.sample(model, step)
+    def _sample(self, step: int) -> dict[str, float]:
+        if not isinstance(self.feed, OnPolicyFeed):
+            return {}
+        with self.scoring() as model:
+            return self.feed.sample(model, step)
 
     def _share(self, step: int) -> Sequence[int]:
         return self.ranks.share(self.feed.items(step))
@@ -201,6 +204,9 @@ class Stepper:
 
     def _fit_micro_batch(self, share: Sequence[int]) -> None:
         """Find a size that fits a GPU, in eager mode, which needs more memory than compiled graphs do."""
+        has_examples = isinstance(self.feed, PairsFeed) and not isinstance(self.feed, OnPolicyFeed)
+        if has_examples and not self.parallelism.can_redo_a_pass:  # No later pass may be larger than the trials'.
+            share = [self.feed.longest_item] * len(share)  # type: ignore[attr-defined]
         if self.runtime.micro_batch != "auto":
             self._trial(share)
             return

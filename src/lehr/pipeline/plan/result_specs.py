@@ -1,5 +1,6 @@
 """The stages that measure models and report on them."""
 
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,9 @@ from lehr.params.methods import METHODS
 from lehr.params.results import Eval
 from lehr.params.root import Params
 from lehr.params.runtime import Runtime
+from lehr.params.synthetic import synthetic_name
 from lehr.params.training import Phase, Run
-from lehr.pipeline.plan import data_specs, media_specs, workloads
+from lehr.pipeline.plan import data_specs, media_specs, synthetic_specs, workloads
 from lehr.pipeline.plan.draft import Plan, problem, require
 from lehr.pipeline.project import REPORT
 from lehr.pipeline.spec import Need, Spec
@@ -46,6 +48,10 @@ def _pin_eval(plan: Plan, name: str, entry: Eval) -> Pins:
         require(f"evals.{name}.models", model, "model", plan.models)
     if entry.task == "lm_eval":
         return _pin_harness(plan, name, entry)
+    if synthetic_name(entry.path) is not None:  # They are a need, and no outside files.
+        if entry.task != "generate" or entry.labels:
+            raise problem(f"evals.{name}.task", f"must be `generate` for {entry.path}, and without `labels`.")
+        return {}
     paths = {f"evals.{name}.{key}": path for key, path in entry.paths().items()}
     pins = {key: plan.lock.pin(key, path) for key, path in paths.items()}
     all_here = not any(is_remote(path) or key in plan.lock.absent for key, path in paths.items())
@@ -69,7 +75,7 @@ def _pin_harness(plan: Plan, name: str, entry: Eval) -> Pins:
         with about(f"params.yaml: {where}"):
             own = OwnTasks(plan.lock.project.home / Path(entry.include_path).expanduser())
         own_names = set(own.by_name)
-        for task, paths in own.data_files(entry.tasks).items():
+        for task, paths in own.data_files(entry.tasks, plan.lock.project.home).items():
             for path in paths:
                 place = f"{where}, task {task}, {masked_url(path)}"
                 pins[place] = plan.lock.pin(place, path)
@@ -102,6 +108,13 @@ def _add_evaluation(plan: Plan, model: str, runtime: Runtime, pins_by_eval: dict
     for key in sorted(_FOR_SCORING):
         settings[key] = getattr(params.report, key)
     settings["context"] = context
+    asks_questions = any(entry.task not in ("text", "parallel") for entry in evals.values())
+    if asks_questions and context < info.max_context and not params.report.context:
+        settings["prompt_context"] = info.max_context  # It costs nothing unless a prompt is that long.
+    if _is_used_in_four_bits_alone(plan, model):
+        settings["quantize"] = "nf4"
+        info = replace(info, four_bit=True)
+        plan.notes.append(f"{model} is scored in 4 bits, as all that is tuned from it holds it so")
 
     needs = {"model": Need(f"models/{model}")}
     for source in text_sources:
@@ -111,8 +124,10 @@ def _add_evaluation(plan: Plan, model: str, runtime: Runtime, pins_by_eval: dict
     for source in media_sources:
         needs[f"clips:{source}"] = Need(f"sources/{source}")
     files: Pins = {}
-    for name in evals:
+    for name, entry in evals.items():
         files |= pins_by_eval[name]
+        if synthetic_name(entry.path) is not None:
+            needs |= synthetic_specs.need_of(plan, f"evals.{name}.path", str(entry.path), for_scoring=True)
 
     workload = workloads.of(info, "score", length=context)
     lineage = settings["trained_on"]
@@ -125,11 +140,26 @@ def _add_evaluation(plan: Plan, model: str, runtime: Runtime, pins_by_eval: dict
     workloads.add_evaluation(plan, spec, len(media_sources))
 
 
+def _is_used_in_four_bits_alone(plan: Plan, model: str) -> bool:
+    """Whether every stage that trains or teaches with a model of floats rounds it to 4 bits, as it may not fit else."""
+    info, stage = plan.models[model], f"models/{model}"
+    rounded = [
+        spec.settings.get("quantize") or spec.settings.get(f"quantize_{role}")
+        for spec in plan.specs.values()
+        for role, need in spec.needs.items()
+        if need.stage == stage and spec.kind in ("pretrain", "synthetic", *METHODS)
+    ]
+    is_of_floats = info.shape is None and not info.four_bit
+    is_download = plan.specs[stage].kind == "pretrained"  # What was trained here in floats does fit in them.
+    return is_download and is_of_floats and bool(rounded) and all(rounded)
+
+
 def _lineage(plan: Plan, model: str) -> tuple[dict[str, Any], dict[str, Need]]:
     """Return what a model and its ancestors are trained on, and the needs by which its evaluation can search that."""
     gates_by_source: dict[str, list[str]] = {}
     fine_tunes = []
     unchecked = []
+    retold = set()
     needs = {}
     spec: Spec | None = plan.specs[f"models/{model}"]
     while spec is not None:
@@ -138,6 +168,10 @@ def _lineage(plan: Plan, model: str) -> tuple[dict[str, Any], dict[str, Need]]:
         if spec.kind in METHODS:
             fine_tunes.append(spec.name)
             needs[f"tuned:{spec.name}"] = Need(spec.id)
+            for role, need in spec.needs.items():
+                if role.startswith("synthetic:"):
+                    needs[role] = need
+                    retold.add(plan.specs[need.stage].settings["source"])
         if "gate" in spec.needs:
             gate = plan.specs[spec.needs["gate"].stage]
             needs[f"gate:{gate.name}"] = Need(gate.id)
@@ -151,7 +185,8 @@ def _lineage(plan: Plan, model: str) -> tuple[dict[str, Any], dict[str, Need]]:
     sources = {name: plan.params.sources[name] for name in gates_by_source}
     unchecked += [f"sources/{name}" for name, source in sources.items() if source.overlap == "ignore"]
     words = min((source.overlap_words for source in sources.values()), default=OVERLAP_WORDS)
-    return {"sources": gates_by_source, "fine_tunes": fine_tunes, "unchecked": unchecked, "words": words}, needs
+    lineage = {"sources": gates_by_source, "fine_tunes": fine_tunes, "unchecked": unchecked, "words": words}
+    return lineage | ({"retold": sorted(retold)} if retold else {}), needs
 
 
 def add_report(plan: Plan) -> None:

@@ -58,10 +58,10 @@ def _positions(row: Row, width: int) -> np.ndarray:
 
 def passes(examples: Iterable[Example], rows: int, tokens: int, packed_width: int) -> Iterator[Batch]:
     """Yield batches of at most `rows` rows and `tokens` tokens. Examples up to `packed_width` long are packed."""
-    return map(collate, _layouts(examples, rows, tokens, packed_width))
+    return map(collate, layouts(examples, rows, tokens, packed_width))
 
 
-def _layouts(examples: Iterable[Example], rows: int, tokens: int, packed_width: int) -> Iterator[list[Row]]:
+def layouts(examples: Iterable[Example], rows: int, tokens: int, packed_width: int) -> Iterator[list[Row]]:
     """Yield the rows of each batch of `passes`."""
     longest_first = sorted(examples, key=_length, reverse=True)
     width = min(packed_width, tokens)
@@ -144,19 +144,37 @@ class PairsFeed:
     most = 1 << 30
     """A limit on the tokens in a pass of several items, beside the micro-batch."""
 
-    def __init__(self, examples: Sequence[Any], epochs: float, batch: int, seed: int, packed: int = 0) -> None:
-        """`batch` is the examples in a step. `packed` is the longest packed row, or 0 for no packing."""
-        self.examples = examples
+    def __init__(
+        self,
+        examples: Sequence[Any],
+        epochs: float,
+        batch: int,
+        seed: int,
+        packed: int = 0,
+        replay: Sequence[Any] = (),
+        replayed: int = 0,
+    ) -> None:
+        """`batch` is the examples in a step. `packed` is the longest packed row, or 0 for no packing.
+
+        Each epoch also has the next `replayed` examples of `replay`, which starts again when it runs out.
+        """
+        self.examples = [*examples, *replay]
         self.packed = packed
-        self.count = len(examples)
+        self.replayed = replayed if replay else 0
+        self.count = len(examples) + self.replayed
         self.batch = batch
-        permutations = [permutation(self.count, seed, epoch) for epoch in range(math.ceil(epochs))]
+        permutations = []
+        for epoch in range(math.ceil(epochs)):
+            of_replay = np.arange(epoch * self.replayed, (epoch + 1) * self.replayed) % max(1, len(replay))
+            items = np.concatenate([np.arange(len(examples)), len(examples) + of_replay])
+            permutations.append(items[permutation(self.count, seed, epoch)])
         # Without the rounding, 0.07 epochs of 100 examples would come to 8.
         total = max(1, math.ceil(round(epochs * self.count, 6)))
         self.order = np.concatenate(permutations)[:total]
         self.steps = math.ceil(len(self.order) / batch)
-        lengths = [sum(len(side.ids) for side in example.sides) for example in examples]
+        lengths = [sum(len(side.ids) for side in example.sides) for example in self.examples]
         self.length = max(lengths)
+        self.longest_item = lengths.index(self.length)
         self.cumulative_tokens = np.concatenate([[0], np.array(lengths)[self.order].cumsum()])
 
     def items(self, step: int) -> Sequence[int]:
@@ -196,7 +214,7 @@ def example_losses(
     """
     index_of = {id(example): index for index, example in enumerate(examples)}
     max_tokens = _SCORED_AT_ONCE[ranks.device.type]
-    batches = list(_layouts(examples, max_tokens, max_tokens, packed))
+    batches = list(layouts(examples, max_tokens, max_tokens, packed))
     found: dict[int, float] = {}
     for rows in batches[ranks.rank :: ranks.size]:
         found |= {index_of[id(example)]: nats for example, nats in _scored(model, rows, ranks.device)}

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from lehr.data.model_files import width_of
 from lehr.data.tokens.tokenizer import Tokenizer, copy_tokenizer
 from lehr.disk import read_json, write_text
 from lehr.errors import about
 from lehr.model.devices import DTYPES
+from lehr.model.four_bit import four_bit_layers
 from lehr.model.language_model import LanguageModel
 from lehr.model.load_model import load_model, merged
 from lehr.model.lora import Lora, add_adapters
@@ -32,11 +32,11 @@ from lehr.pipeline.workload import moments_precision, weight_precision
 from lehr.train.checkpoint.checkpointer import RunFolders
 from lehr.train.checkpoint.on_disk import LOG
 from lehr.train.job import Job
-from lehr.train.loaders.feed import Feed
+from lehr.train.loaders.feed import Feed, OnPolicyFeed
 from lehr.train.log import read_rows
 from lehr.train.loop import train
 from lehr.train.optim.fine_tuning import adapter_optimizer, eight_bit_optimizer
-from lehr.train.precision import choose_precision
+from lehr.train.precision import choose_precision, precision_of_stored
 
 SAVE_REQUEST = "save-request"
 """The file beside a running stage's `partial` by which `lehr generate` asks it for a checkpoint."""
@@ -65,13 +65,20 @@ class Trainer:
         self.lora: Lora | None = None
         torch.manual_seed(settings.seed)
         dtype = DTYPES[weight_precision(settings.lora is not None, self.precision, context.runtime)]
-        self.model: LanguageModel = Transformer(shape, self.tokenizer.size) if shape else load_model(origin, dtype)
+        self.model: LanguageModel
+        if shape:
+            self.model = Transformer(shape, self.tokenizer.size)
+        else:
+            self.model = load_model(origin, dtype, settings.quantize)
 
     def _precision(self, shape: Shape | None) -> str:
         """Resolve `runtime.precision`."""
         asked, ranks = self.context.runtime.precision, self.context.ranks
         config = {} if shape else read_json(self.origin / "config.json")
-        chosen = choose_precision(asked, ranks.device, shape.width if shape else width_of(config))
+        device = ranks.device
+        chosen = (
+            choose_precision(asked, device, shape.width) if shape else precision_of_stored(asked, device, self.origin)
+        )
         if asked != "auto" or ranks.device.type != "cpu":
             return chosen
         # fp32 is all that the author of a plug-in may have tried.
@@ -90,6 +97,16 @@ class Trainer:
         else:
             mark.unlink(missing_ok=True)
         return chosen
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether it trains under FSDP, and so may fit no one device."""
+        return self.context.runtime.parallelism == "fsdp" and self.context.ranks.size > 1
+
+    def move_to_device(self) -> None:
+        """Move the model there for work ahead of the loop. A sharded one stays on the CPU until then."""
+        if not self.is_sharded:
+            self.model.to(self.context.ranks.device)
 
     def add_lora(self, settings: LoraSettings) -> None:
         """Freeze the model, and give it adapters. Its checkpoints then hold only those."""
@@ -127,7 +144,7 @@ class Trainer:
 
         curve, marks = settings.schedule(steps)
         if self.lora:
-            fields["build_optimizer"] = adapter_optimizer(curve.steps)
+            fields["build_optimizer"] = adapter_optimizer(curve.steps, may_idle=isinstance(feed, OnPolicyFeed))
         elif self.moments() == "8bit":
             fields["build_optimizer"] = eight_bit_optimizer
         job = Job(
@@ -184,4 +201,5 @@ class Trainer:
         moments = self.moments()
         if moments == "8bit":
             moments += f", by bitsandbytes {metadata.version('bitsandbytes')}"
-        return {"lora": asdict(self.lora) if self.lora else None, "moments": moments}
+        facts = {"lora": asdict(self.lora) if self.lora else None, "moments": moments}
+        return facts | ({"four_bit": True} if four_bit_layers(self.model) else {})
