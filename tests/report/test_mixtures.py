@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import re
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -147,6 +148,13 @@ def test_runs_that_failed_or_are_too_few_give_no_wrong_law(tmp_path):
         "de:en:hi:zh 1:1:1:1",
         "de:en:hi:zh 64:24:9:3",
     }
+
+
+def test_mixtures_that_leave_sources_out_share_a_law_too(tmp_path):
+    pairs = {"-".join(two): {"mixture": dict.fromkeys(two, 1)} for two in combinations(SLOPES, 2)}
+    alone = {source: {"mixture": {source: 1}} for source in SLOPES}
+    law = mixed(tmp_path, mixture_params(runs=pairs | alone)).mixture_law
+    assert list(law.best.mixture.values()) == pytest.approx([slope / 0.7 for slope in SLOPES.values()], abs=0.01)
 
 
 def test_weights_decide_the_ranking_its_intervals_and_the_advice(tmp_path):
