@@ -2,7 +2,7 @@
 
 Runs `lehr sweep --mixtures 16` on English, German, Hindi and Chinese, and prints how well the law predicts mixtures
 that it was not fitted to, beside RegMix's linear model and the exponential of Ye et al. For two metrics, it then trains
-the runs of `lehr predict --add` and the best of the 16 at that size, with three seeds each. About 15 core-minutes.
+the runs of `lehr predict --add` and the best of the 16 at that size, with three seeds each. About 7 core-minutes.
 """
 
 import tempfile

@@ -126,10 +126,11 @@ def _parts(table: Table) -> list[list[_Sized]]:
     """Return the columns of each part of a table."""
     shown = [each for each in table.columns if any(each.text(record) not in ("", "-") for record in table.records)]
     shown = [each for each in shown if each.key != table.grouped_by]
-    columns = [_Sized.of(column, table) for column in shown or table.columns]
-    for optional in [each for each in reversed(columns) if each.column.is_optional]:
-        if not _fits(columns, _COMFORTABLE_TEXT):
-            columns.remove(optional)
+    all_columns = [_Sized.of(column, table) for column in shown or table.columns]
+    columns = [each for each in all_columns if not each.column.is_optional]
+    for optional in (each for each in all_columns if each.column.is_optional):
+        if _fits([*columns, optional], _COMFORTABLE_TEXT):
+            columns = [each for each in all_columns if each in columns or each is optional]
     if _fits(columns, _NARROWEST_TEXT):
         return [columns]
     first, *others = columns
