@@ -14,7 +14,7 @@ from ruamel.yaml import YAML
 from scipy.optimize import minimize
 from typer.testing import CliRunner
 
-from lehr.analysis.mixture_fit import Budget, MixtureFit, spanning_mixtures
+from lehr.analysis.mixture_fit import Budget, MixtureFit, determine_a_law, spanning_mixtures
 from lehr.analysis.scores import Score
 from lehr.cli import app
 from lehr.errors import LehrError
@@ -52,11 +52,12 @@ def summary(tmp_path_factory):
     return mixed(tmp_path_factory.mktemp("mixed"), mixture_params(runs=spanning_runs()))
 
 
-@pytest.mark.parametrize("sources", [2, 3, 4, 7, 30])
+@pytest.mark.parametrize("sources", [2, 3, 4, 5, 6, 7, 8, 12, 30])
 def test_the_mixtures_differ_span_every_source_and_can_be_extended(sources):
     shares = shares_of(sources, sources + 3)
     assert shares[0] == pytest.approx(1 / sources)
-    assert len(np.unique(shares.round(4), axis=0)) == sources + 3 and np.linalg.matrix_rank(shares) == sources
+    assert len(np.unique(shares.round(4), axis=0)) == sources + 3
+    assert all(determine_a_law(shares_of(sources, sources + more)) for more in (3, 4, 20))
     assert (shares.max(0) / shares.min(0) > 15).all()
     assert spanning_mixtures(sources, 40)[: sources + 3] == spanning_mixtures(sources, sources + 3)
 
@@ -150,10 +151,12 @@ def test_runs_that_failed_or_are_too_few_give_no_wrong_law(tmp_path):
     }
 
 
-def test_mixtures_that_leave_sources_out_share_a_law_too(tmp_path):
+def test_mixtures_that_leave_sources_out_share_a_law_if_they_show_its_bends(tmp_path):
     pairs = {"-".join(two): {"mixture": dict.fromkeys(two, 1)} for two in combinations(SLOPES, 2)}
     alone = {source: {"mixture": {source: 1}} for source in SLOPES}
-    law = mixed(tmp_path, mixture_params(runs=pairs | alone)).mixture_law
+    assert mixed(tmp_path / "a", mixture_params(runs=pairs | alone)).mixture_law is None
+    law = mixed(tmp_path / "b", mixture_params(runs=pairs | alone | spanning_runs(5))).mixture_law
+    assert len(law.points) == 15
     assert list(law.best.mixture.values()) == pytest.approx([slope / 0.7 for slope in SLOPES.values()], abs=0.01)
 
 

@@ -36,6 +36,15 @@ def least_mixtures(sources: int) -> int:
     return sources + 3
 
 
+def determine_a_law(shares: Array) -> bool:
+    """Whether some [mixtures, sources] are enough for a law, and vary enough."""
+    sources = shares.shape[1]
+    # Through three shares of a source, any ε fits equally well. Two sources in a fixed ratio cannot be told apart.
+    show_each_bend = all(len(np.unique(column.round(3))) > 3 for column in shares.T)
+    are_independent = np.linalg.matrix_rank(shares, tol=1e-3) == sources
+    return bool(len(np.unique(shares, axis=0)) >= least_mixtures(sources) and show_each_bend and are_independent)
+
+
 def spanning_mixtures(sources: int, count: int) -> list[list[float]]:
     """Return the weights of some mixtures, starting with the equal one. A longer list starts with a shorter one.
 

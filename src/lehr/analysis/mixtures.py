@@ -9,7 +9,7 @@ import numpy as np
 
 from lehr.analysis.intervals import Array
 from lehr.analysis.laws import shared_part
-from lehr.analysis.mixture_fit import LARGER, Budget, MixtureFit, least_mixtures
+from lehr.analysis.mixture_fit import LARGER, Budget, MixtureFit, determine_a_law, least_mixtures
 from lehr.analysis.recipe import Recipe, identity, is_chosen, shares_of
 from lehr.analysis.summary import (
     AdviceCheck,
@@ -41,9 +41,7 @@ def mixture_law(summary: Summary, groups: Sequence[Group], target_tokens: int | 
         members = [comparable[name] for name in by_name if name in comparable]
         sources = [name for name in summary.sources if any(name in _mixture(group) for group in members)]
         shares = np.array([_shares(group, sources) for group in members])
-        are_enough = len(sources) > 1 and len(np.unique(shares, axis=0)) >= least_mixtures(len(sources))
-        # Two sources that always come in one ratio cannot be told apart.
-        if are_enough and np.linalg.matrix_rank(shares, tol=1e-3) == len(sources):
+        if len(sources) > 1 and determine_a_law(shares):
             law = _fitted(summary, members, sources, shares, target_tokens)
             law.checks = _checks(summary, law, members[0], list(families.values()))
             return law
