@@ -10,7 +10,7 @@ from helpers import Sandbox
 from tuning_helpers import steps_taken, with_base
 
 from lehr.commands.cleanup import discard
-from lehr.data.answers import contains
+from lehr.data.sft.answers import contains
 from lehr.data.sft.chat import Chat
 from lehr.data.sft.chat_templates import CHATML, ChatTemplate, past_reasoning, with_fixed_date
 from lehr.data.sft.examples import Example

@@ -9,8 +9,8 @@ import pytest
 from helpers import write_jsonl
 from tuning_helpers import tiny_native, with_base
 
-from lehr.data.answers import contains
 from lehr.data.io import network
+from lehr.data.sft.answers import contains
 from lehr.data.sft.chat_templates import CHATML
 from lehr.data.synthetic.passages import Corpus, passages_of
 from lehr.data.synthetic.prompts import pairs_in

@@ -10,11 +10,11 @@ from itertools import islice, zip_longest
 from string import ascii_uppercase
 from typing import Any, TypeVar
 
-from lehr.data.answers import answers_in, contains, list_in_text
 from lehr.data.io.files import File
 from lehr.data.io.formats import format_of
 from lehr.data.io.text_stream import BadRow
 from lehr.data.records import Reader, Record, as_text, fields_in, read_lines
+from lehr.data.sft.answers import answers_in, contains, list_in_text
 from lehr.errors import LehrError
 from lehr.params.data import Reading
 from lehr.params.results import Eval

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from lehr.analysis.intervals import Array
 from lehr.console import printable, say
-from lehr.data.answers import KnownAnswers
+from lehr.data.sft.answers import KnownAnswers
 from lehr.data.sft.prompts import Prompt
 from lehr.errors import LehrError
 from lehr.evaluate.items import extracted, is_right

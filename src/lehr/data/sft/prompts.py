@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lehr.data.answers import answers_in
 from lehr.data.records import Record, as_text, fields_in
+from lehr.data.sft.answers import answers_in
 from lehr.data.sft.examples import Encoder, Example
 from lehr.data.sft.labels import Labelled
 from lehr.data.sft.messages import Conversation, Unusable, exchange, is_blank, read_messages, reply

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lehr.console import printable
-from lehr.data.answers import answers_in, contains, spaced
 from lehr.data.hashing import content_hash
 from lehr.data.io.files import File
 from lehr.data.records import Reader, Record
+from lehr.data.sft.answers import answers_in, contains, spaced
 from lehr.data.sft.messages import Message, Unusable, is_blank
 from lehr.data.sft.shapes import CHAT_FIELDS, ExampleReader
 from lehr.data.synthetic.passages import Corpus, Passage

@@ -9,8 +9,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from lehr.data.answers import UNSPACED_CHARACTER, Word, contains, words_of
 from lehr.data.corpus.documents import cut
+from lehr.data.sft.answers import UNSPACED_CHARACTER, Word, contains, words_of
 
 # In bytes, which measure the facts in a text better than characters do across scripts.
 _SHORTEST, _LONGEST = 120, 600
