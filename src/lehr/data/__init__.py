@@ -6,6 +6,7 @@ documents, such as PDF and Word files, from `extraction`. Then:
 - `corpus` turns a source's records into documents, removes duplicates and holds out the validation set.
 - `tokens` has the tokenizer, writes the documents as shards of token ids, and streams shuffled windows of them.
 - `sft` turns prompts and conversations into examples for fine-tuning.
+- `synthetic` has a teacher write examples from documents.
 - `media` does the reading and encoding for images, audio and video.
 
 These share `pieces`, which caches the work on each file and runs it in parallel, and `hashing`. `model_files` finds

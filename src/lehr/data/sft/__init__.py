@@ -13,5 +13,6 @@ From messages to labelled tokens, with no knowledge of files:
 - labels.py finds the replies in what the template wrote, and checks that no part of a record was lost.
 - span_tokenizer.py gives the ids of text of which some spans carry loss.
 
-preferences.py has the shapes and the encoder of preference pairs.
+preferences.py has the shapes and the encoder of preference pairs, and prompts.py those of prompts without replies.
+answers.py finds a right answer in a reply, and ordinary_prompts.py has what a fine-tune replays.
 """
