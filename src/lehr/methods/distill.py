@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from lehr.analysis.intervals import Array
-from lehr.console import say
+from lehr.analysis.scores import Score
 from lehr.data.sft.prompts import Prompt
 from lehr.methods.fine_tuning import FineTuning, disable_dropout
-from lehr.methods.on_policy import MOST_HELD_OUT, RepliesFeed, Weighted, Writer, loss_of_logits, paired_score
+from lehr.methods.on_policy import HeldOutReplies, RepliesFeed, Weighted, Writer, loss_of_logits, paired_score
 from lehr.model.language_model import Batch, LanguageModel
 from lehr.model.loss import rows_at_once
 from lehr.params.methods import Distill
 from lehr.pipeline.context import Context
-from lehr.train.job import Evaluator, idle_loss
+from lehr.train.job import idle_loss
 from lehr.train.loaders.pairs_feed import collate
 
 
@@ -66,35 +66,22 @@ def distillation_loss(
     return loss_of_logits(model, batch, loss), {}
 
 
-class HeldOut(Evaluator):
+class HeldOut(HeldOutReplies):
     """The divergence on the student's own replies to held-out prompts, in nats a token."""
 
     def __init__(self, writer: Writer, teacher: LanguageModel) -> None:
-        self.writer = writer
+        super().__init__(writer)
         self.teacher = teacher
-        self.tuning = writer.tuning
-        self.prompts = sorted(self.tuning.held_out, key=lambda prompt: prompt.key)[:MOST_HELD_OUT]
-        self.size = len(self.tuning.scored_in_training)
-        self.untrained: Array = np.empty(0)
-
-    def before(self, model: LanguageModel) -> None:
-        """Measure the student as it was given."""
-        self.untrained = self._divergences(model, self.prompts)
 
     def scores(self, model: LanguageModel) -> dict[str, float]:
         """Measure it on the fixed sample."""
-        return {"divergence": float(self._divergences(model, self.tuning.scored_in_training).mean())}
+        return {"divergence": float(self.measure(model, self.tuning.scored_in_training).mean())}
 
-    def after(self, model: LanguageModel) -> dict[str, Any]:
-        """Write the score. The evaluation could not take it, as it lacks the teacher."""
-        if self.prompts:
-            before, after = self.untrained, self._divergences(model, self.prompts)
-            change = f"{before.mean():.4f} to {after.mean():.4f} nats a token"
-            say(f"{self.tuning.context.spec.name}: its held-out divergence from the teacher went from {change}")
-            self.tuning.write_score(paired_score("nats_per_token", before, after))
-        return {}
+    def score(self, before: Array, after: Array) -> Score:
+        """Each prompt counts alike, since its two replies differ in length."""
+        return paired_score("nats_per_token", before, after)
 
-    def _divergences(self, model: LanguageModel, prompts: Sequence[Prompt]) -> Array:
+    def measure(self, model: LanguageModel, prompts: Sequence[Prompt]) -> Array:
         """Return the mean over each prompt's reply."""
         ranks = self.tuning.context.ranks
         replies = self.writer.replies(model, prompts, self.writer.seeds("held out", count=len(prompts)))

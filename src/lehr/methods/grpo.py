@@ -13,11 +13,11 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from lehr.analysis.intervals import Array
-from lehr.console import printable, say
+from lehr.analysis.scores import Score
+from lehr.console import printable
 from lehr.data.sft.answers import KnownAnswers
 from lehr.data.sft.prompts import Prompt
 from lehr.errors import LehrError
@@ -25,7 +25,7 @@ from lehr.evaluate.items import extracted, is_right
 from lehr.inference.generate import Sampler
 from lehr.methods.fine_tuning import FineTuning, disable_dropout
 from lehr.methods.on_policy import (
-    MOST_HELD_OUT,
+    HeldOutReplies,
     RepliesFeed,
     Reply,
     Weighted,
@@ -40,7 +40,7 @@ from lehr.params.methods import Grpo
 from lehr.params.plugin_use import RewardUse
 from lehr.pipeline.context import Context
 from lehr.registry.lookup import blaming, find
-from lehr.train.job import Evaluator, idle_loss
+from lehr.train.job import idle_loss
 
 # Of a supervised fine-tune's rate, which for lehr's own models is high. At a quarter of it, a tiny one collapsed.
 _LR_SHARE_OF_DOWNLOAD, _LR_SHARE_OF_OWN = 0.25, 0.04
@@ -171,20 +171,12 @@ def policy_loss(model: LanguageModel, batch: Batch, sampler: Sampler) -> tuple[T
     return loss_of_logits(model, batch, loss), {}
 
 
-class HeldOut(Evaluator):
+class HeldOut(HeldOutReplies):
     """Scores the greedy replies to held-out prompts, and tells a gain in their answers from one in their format."""
 
     def __init__(self, writer: Writer, judge: Judge) -> None:
-        self.writer = writer
+        super().__init__(writer)
         self.judge = judge
-        self.tuning = writer.tuning
-        self.prompts = sorted(self.tuning.held_out, key=lambda prompt: prompt.key)[:MOST_HELD_OUT]
-        self.size = len(self.tuning.scored_in_training)
-        self.untrained: Array = np.empty(0)
-
-    def before(self, model: LanguageModel) -> None:
-        """Mark the parent's replies."""
-        self.untrained = self._marks(model, self.prompts)
 
     def scores(self, model: LanguageModel) -> dict[str, float]:
         """Return the fixed sample's mean reward, negated since a lower score is better."""
@@ -193,30 +185,21 @@ class HeldOut(Evaluator):
         rewards = [self.judge.reward(prompt, reply.text) for prompt, reply in zip(prompts, replies, strict=True)]
         return {"minus reward": self.tuning.context.ranks.lead(lambda: -float(np.mean(rewards)))}
 
-    def after(self, model: LanguageModel) -> dict[str, Any]:
-        """Write the score: the accuracy if the entry has answers, and else the reward."""
-        if not self.prompts:
-            return {}
-        (reward_before, right_before, known_before), (reward, right, known) = (
-            self.untrained,
-            self._marks(model, self.prompts),
-        )
+    def score(self, before: Array, after: Array) -> Score:
+        """Return the accuracy if the entry has answers, and else the reward."""
+        (reward_before, right_before, known_before), (reward, right, known) = before, after
         settings = self.writer.settings
-        if (settings.needs_answers or settings.answer_template) and all(prompt.answers for prompt in self.prompts):
-            parts = {"change_in_answers": paired_change(known_before, known)}
-            parts["change_in_format"] = paired_change(right_before - known_before, right - known)
-            if not np.array_equal([reward_before, reward], [right_before, right]):
-                parts["change_in_reward"] = paired_change(reward_before, reward)
-            score = paired_score("accuracy", right_before, right, **parts)
-            change = f"accuracy went from {right_before.mean():.1%} to {right.mean():.1%}"
-        else:
-            score = paired_score("reward", reward_before, reward)
-            change = f"reward went from {reward_before.mean():.3f} to {reward.mean():.3f}"
-        say(f"{self.tuning.context.spec.name}: on {len(right):,} held-out prompts, its {change}")
-        self.tuning.write_score(score)
-        return {}
+        if not (settings.needs_answers or settings.answer_template) or not all(each.answers for each in self.prompts):
+            return paired_score("reward", reward_before, reward)
+        parts = {
+            "change_in_answers": paired_change(known_before, known),
+            "change_in_format": paired_change(right_before - known_before, right - known),
+        }
+        if not np.array_equal([reward_before, reward], [right_before, right]):
+            parts["change_in_reward"] = paired_change(reward_before, reward)
+        return paired_score("accuracy", right_before, right, **parts)
 
-    def _marks(self, model: LanguageModel, prompts: Sequence[Prompt]) -> Array:
+    def measure(self, model: LanguageModel, prompts: Sequence[Prompt]) -> Array:
         """Return [3, prompts]: the reward, whether the reply is right, and whether it has the answer in any form."""
         judge, replies = self.judge, self.writer.replies(model, prompts, None)
         cut_off = [number for number, reply in enumerate(replies) if reply.is_cut_off and prompts[number].answers]
@@ -227,4 +210,4 @@ class HeldOut(Evaluator):
             is_right = judge.is_right(prompt, reply.text)
             knows = is_right or any(judge.has_answer(prompt, each.text) for each in (reply, longer.get(number, reply)))
             marks.append((judge.reward(prompt, reply.text), is_right, knows))
-        return torch.tensor(marks, dtype=torch.float64).view(-1, 3).T.numpy()
+        return np.array(marks, dtype=float).reshape(-1, 3).T

@@ -1,5 +1,6 @@
 """What the methods share that train a model on its own replies: writing those, and a loss over their logits."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor
 
 from lehr.analysis.intervals import Array, Scored, difference, uncertainty
-from lehr.analysis.scores import Score
+from lehr.analysis.scores import Score, measure_of
+from lehr.console import say
 from lehr.data.hashing import content_hash
 from lehr.data.sft.chat_templates import past_reasoning
 from lehr.data.sft.examples import Example
@@ -19,11 +21,11 @@ from lehr.methods.fine_tuning import FineTuning
 from lehr.model.language_model import Batch, LanguageModel
 from lehr.model.loss import summed_loss
 from lehr.params.methods import OnPolicy
+from lehr.train.job import Evaluator
 from lehr.train.loaders.feed import OnPolicyFeed
 from lehr.train.loaders.pairs_feed import PairsFeed, collate, layouts
 
-MOST_HELD_OUT = 1024
-"""The held-out prompts that are answered before and after training."""
+_MOST_HELD_OUT = 1024
 
 
 @dataclass(frozen=True)
@@ -144,6 +146,38 @@ class RepliesFeed(PairsFeed, OnPolicyFeed):
         sequences = [sequence for item in items for sequence in self.taught[item]]
         max_tokens = min(micro_batch * self.length, self.most)
         return map(weighted_batch, layouts(sequences, micro_batch, max_tokens, self.packed))
+
+
+class HeldOutReplies(Evaluator, ABC):
+    """Has the model reply to the same held-out prompts before and after training, so that the change can be paired."""
+
+    def __init__(self, writer: Writer) -> None:
+        self.writer = writer
+        self.tuning = writer.tuning
+        self.prompts = sorted(self.tuning.held_out, key=lambda prompt: prompt.key)[:_MOST_HELD_OUT]
+        self.size = len(self.tuning.scored_in_training)
+        self.untrained: Array = np.empty(0)
+
+    @abstractmethod
+    def measure(self, model: LanguageModel, prompts: Sequence[Prompt]) -> Array:
+        """Return the figures of each prompt's reply, along the last axis."""
+
+    @abstractmethod
+    def score(self, before: Array, after: Array) -> Score:
+        """Return the `paired_score` of those figures."""
+
+    def before(self, model: LanguageModel) -> None:
+        """Measure the model as it was given."""
+        self.untrained = self.measure(model, self.prompts)
+
+    def after(self, model: LanguageModel) -> dict[str, Any]:
+        """Write the score. The evaluation could not take it, as it has neither the rewards nor a teacher."""
+        if self.prompts:
+            score = self.score(self.untrained, self.measure(model, self.prompts))
+            self.tuning.write_score(score)
+            change = f"{score.figures['before']:.3f} to {score.figures[measure_of(score.figures) or '']:.3f}"
+            say(f"{self.tuning.context.spec.name}: {self.tuning.method.score_label} went from {change}")
+        return {}
 
 
 def loss_of_logits(model: LanguageModel, batch: Batch, loss: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
