@@ -10,7 +10,16 @@ import torch
 from chat_helpers import bytes_tokenizer, reply, user
 from helpers import stories, write_jsonl
 from train.harness import on_ranks
-from tuning_helpers import REWARDS, save_tokenizer, steps_taken, tiny_model, tiny_native, train_on, with_base
+from tuning_helpers import (
+    ARCHITECTURES,
+    REWARDS,
+    save_tokenizer,
+    steps_taken,
+    tiny_model,
+    tiny_native,
+    train_on,
+    with_base,
+)
 
 from lehr.commands.cleanup import discard
 from lehr.data.io.files import list_files
@@ -23,6 +32,7 @@ from lehr.methods.distill import distillation_loss
 from lehr.methods.on_policy import Weighted, weighted_batch
 from lehr.params.methods import Grpo
 from lehr.pipeline.plan.build import make_plan
+from lehr.train.loaders.pairs_feed import branched_layouts
 
 ENTRY = {"from": "base", "prompts": "data/pairs.jsonl", "max_tokens": 5, "batch_examples": 8, "lr": 0.01}
 OWN = {"grpo": {"reward": "letters", "samples": 4}, "distill": {"teacher": "large"}}
@@ -131,6 +141,28 @@ def test_the_gradient_is_that_of_the_distribution_that_was_sampled(monkeypatch, 
     ]
     loss, _ = grpo.policy_loss(model, weighted_batch(rows), sampler)
     assert torch.allclose(gradient(model, loss), gradient(model, naive), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["lehr", *ARCHITECTURES])
+def test_replies_that_share_their_prompt_in_a_row_give_the_same_gradient(kind):
+    model = tiny_model(kind)
+    assert model.takes_branches == (kind not in ("gemma2", "gpt_oss", "mamba", "granitemoehybrid"))
+    groups = [
+        [
+            Weighted.after(prompt, range(first, first + length), first / 10 - 1)
+            for first, length in ((3, 4), (9, 1), (20, 7))
+        ]
+        for prompt in ([5, 6, 7, 8], [9], [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13])
+    ]
+
+    def gradient_of(layouts):
+        return gradient(model, sum(grpo.policy_loss(model, weighted_batch(rows), Sampler(1))[0] for rows in layouts))
+
+    if model.takes_branches:
+        layouts = list(branched_layouts(groups, rows=4, tokens=100, width=20))
+        assert sorted(len(row) for rows in layouts for row in rows) == [1, 2, 3, 3]
+        apart = gradient_of([[[each] for group in groups for each in group]])
+        assert torch.allclose(gradient_of(layouts), apart, atol=1e-3, rtol=1e-3)
 
 
 def test_distillation_is_the_reverse_kl_and_never_has_all_logits(monkeypatch):

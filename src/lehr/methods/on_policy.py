@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ from lehr.model.loss import summed_loss
 from lehr.params.methods import OnPolicy
 from lehr.train.job import Evaluator
 from lehr.train.loaders.feed import OnPolicyFeed
-from lehr.train.loaders.pairs_feed import PairsFeed, collate, layouts
+from lehr.train.loaders.pairs_feed import PairsFeed, branched_layouts, collate, layouts
 
 _MOST_HELD_OUT = 1024
 
@@ -117,6 +118,7 @@ class RepliesFeed(PairsFeed, OnPolicyFeed):
         self.samples = writer.settings.samples_a_prompt
         self.length = min(self.length + writer.settings.max_tokens, writer.tuning.encoder.limit)
         self.cumulative_tokens *= self.samples
+        self.branches = self.samples > 1 and self.packed and writer.tuning.model.takes_branches
         self.sampled_tokens: dict[int, int] = {}
         self.taught: dict[int, list[Weighted]] = {}
 
@@ -143,9 +145,11 @@ class RepliesFeed(PairsFeed, OnPolicyFeed):
 
     def batches(self, items: Sequence[int], micro_batch: int) -> Iterator[Batch]:
         """Yield batches that are no larger than `micro_batch` rows of the longest possible sequence."""
-        sequences = [sequence for item in items for sequence in self.taught[item]]
-        max_tokens = min(micro_batch * self.length, self.most)
-        return map(weighted_batch, layouts(sequences, micro_batch, max_tokens, self.packed))
+        groups = [self.taught[item] for item in items]
+        limits = micro_batch, min(micro_batch * self.length, self.most), self.packed
+        if self.branches:
+            return map(weighted_batch, branched_layouts(groups, *limits))
+        return map(weighted_batch, layouts(chain.from_iterable(groups), *limits))
 
 
 class HeldOutReplies(Evaluator, ABC):

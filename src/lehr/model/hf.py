@@ -31,6 +31,7 @@ from lehr.model.kernels.matmul import linear
 from lehr.model.language_model import Batch, LanguageModel
 from lehr.model.lora import Lora, stack_names, stores_transposed
 from lehr.model.measure import measure
+from lehr.model.mixers.attention import packing_mask
 from lehr.params.model import USUAL_LENGTH, Profile
 
 try:
@@ -98,6 +99,8 @@ class Pretrained(LanguageModel):
         """Return what the head reads, times the model's scale of the logits."""
         # transformers sees packing in restarted positions only when it has neither a cache nor a mask.
         packing = {} if batch.positions is None else {"position_ids": batch.positions}
+        if batch.has_branches:
+            packing["attention_mask"] = packing_mask(packing["position_ids"])
         try:
             with self.head.register_forward_pre_hook(_stop_at_head):
                 self.inner(input_ids=batch.inputs, use_cache=False, **packing)
@@ -107,6 +110,13 @@ class Pretrained(LanguageModel):
                 states = F.pad(states, (0, _BIAS_COLUMNS), value=1.0)
             return states if self.scale == 1 else states * self.scale
         raise AssertionError("_after_head has seen the model call its head")
+
+    @cached_property
+    def takes_branches(self) -> bool:  # type: ignore[override]
+        """A mask of lehr's takes the place of all of the model's own, so that may have no window."""
+        config = self.inner.config.get_text_config()
+        has_window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
+        return self.isolates and self._takes_our_cache and not has_window
 
     def new_cache(self) -> Cache:
         """Return lehr's cache if the model can use it, and else one that holds the model's own."""

@@ -37,6 +37,8 @@ class Batch:
     """For a sampled softmax, the only tokens that get logits, in rising order."""
     log_chances: Tensor | None = None
     """The logarithm of each candidate's chance of being one."""
+    has_branches: bool = False
+    """Whether `positions` also step back to other places than 0, where several replies follow one prompt."""
 
     @classmethod
     def padded(cls, inputs: Sequence[Any], targets: Sequence[Any]) -> Self:
@@ -86,6 +88,8 @@ class LanguageModel(nn.Module, ABC):
     """The length of the sequences that its FLOPs are counted for."""
     isolates: bool = False
     """Whether it honours `Batch.positions`, so that packed examples cannot see each other."""
+    takes_branches: bool = False
+    """Whether it also honours `Batch.has_branches`."""
     softmax: Softmax = staticmethod(loss.softmax_gradient)
     """The loss's inner kernel, which training may swap for a compiled one."""
     cap: float | None = None

@@ -98,6 +98,7 @@ class Transformer(LanguageModel):
         self.vocab_size = vocab_size
         self.context = self.training_length = shape.context
         self.isolates = set(shape.mixers) <= _KEEP_PACKED_EXAMPLES_APART
+        self.takes_branches = set(shape.mixers) == {"A"}  # A window goes by columns, and not by positions.
         self.parts = LayerFactory(shape)
         self.dropout = self.embedding_dropout = 0.0
         self.dropout_seed: int | None = None

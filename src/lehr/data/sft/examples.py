@@ -55,6 +55,8 @@ class Example:
     """The hash of its prompt."""
     question: str = ""
     """The end of what its last reply answers, for a report to quote."""
+    start: int = 0
+    """The position of its first id. A branch starts later, and reads what lies before that in its row."""
 
     @classmethod
     def of(

@@ -52,9 +52,12 @@ class Positions:
 
 
 def packing_mask(positions: Tensor) -> Tensor:
-    """Return which token may see which, [rows, 1, length, length], where each position of 0 starts an example."""
-    example = (positions == 0).cumsum(1)
-    return (example[:, None, :, None] == example[:, None, None, :]).tril()
+    """Return which token may see which, [rows, 1, length, length]. A token hides the earlier ones from its position on.
+
+    So a position of 0 starts a new example, and any other step back starts a branch that shares what lies before it.
+    """
+    hides = (positions[:, :, None] <= positions[:, None, :]).tril(-1)
+    return (hides.cumsum(1, dtype=torch.int32) == 0).tril()[:, None]
 
 
 def can_share_keys(query: Tensor, mask: Tensor | None) -> bool:

@@ -42,7 +42,8 @@ def collate(rows: Sequence[Row]) -> Batch:
     if all(len(row) == 1 for row in rows):
         return batch
     positions = np.stack([_positions(row, batch.inputs.shape[1]) for row in rows])
-    return replace(batch, positions=torch.from_numpy(positions))
+    has_branches = any(example.start for row in rows for example in row)
+    return replace(batch, positions=torch.from_numpy(positions), has_branches=has_branches)
 
 
 def _targets(example: Example) -> np.ndarray:
@@ -51,9 +52,8 @@ def _targets(example: Example) -> np.ndarray:
 
 def _positions(row: Row, width: int) -> np.ndarray:
     """Number each example's tokens from 0. The padding counts as one more, so that no position passes the context."""
-    lengths = [_length(example) for example in row]
-    padding = width - sum(lengths)
-    return np.concatenate([np.arange(length) for length in (*lengths, padding)])
+    positions = [example.start + np.arange(_length(example)) for example in row]
+    return np.concatenate([*positions, np.arange(width - _row_length(row))])
 
 
 def passes(examples: Iterable[Example], rows: int, tokens: int, packed_width: int) -> Iterator[Batch]:
@@ -70,6 +70,21 @@ def layouts(examples: Iterable[Example], rows: int, tokens: int, packed_width: i
     short_examples = [example for example in longest_first if _length(example) <= width]
     if short_examples:
         yield from _batch_rows(pack(short_examples, width), rows, tokens)
+
+
+def branched_layouts(groups: Iterable[Sequence[Example]], rows: int, tokens: int, width: int) -> Iterator[list[Row]]:
+    """Do what `layouts` does for groups of replies to one prompt, which a row then holds only once."""
+    laid_out: list[list[Example]] = []
+    for group in groups:
+        row: list[Example] = []
+        for example in group:
+            start = int(example.loss.argmax()) - 1  # Each branch reads the prompt's last token, to predict its first.
+            branch = replace(example, ids=example.ids[start:], loss=example.loss[start:], start=start)
+            if row and _row_length(row) + _length(branch) <= min(width, tokens):
+                row.append(branch)
+            else:
+                laid_out.append(row := [example])
+    return _batch_rows(sorted(laid_out, key=_row_length, reverse=True), rows, tokens)
 
 
 def _length(example: Example) -> int:
