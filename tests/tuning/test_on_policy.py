@@ -92,6 +92,7 @@ def test_the_default_reward_needs_an_answer(tmp_path):
         ({"chat": True}, "It is 4, 5, 6 or 7.", False, False),  # Listing them all earns nothing.
         ({"chat": True}, "It is 15.", False, False),
         ({}, " 5", True, True),
+        ({}, "2 or 3", False, False),
         ({}, "2+3 is 5, and 3+4 is 7", False, True),
         ({"pattern": r"(?:#### |^)(\d+)$"}, "So #### 5", True, True),
         ({"pattern": r"(?:#### |^)(\d+)$"}, "It is 5.", False, True),

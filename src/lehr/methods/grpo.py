@@ -87,11 +87,13 @@ class Judge:
         return not named or self.known.is_among(named[-1], self._accepted(prompt))
 
     def has_answer(self, prompt: Prompt, reply: str) -> bool:
-        """Whether a reply gives the answer in any form: as the first or the last that it names beside the prompt's."""
-        asked = self.known.named_in(prompt.example.question)
-        named = self.known.named_in(reply)
-        new = [answer for answer in named if answer not in asked]
-        return any(self.known.is_among(each, self._accepted(prompt)) for each in (*named[:1], *new[:1], *named[-1:]))
+        """Whether a reply gives the answer in any form: as the last that it names, or the first that is news.
+
+        Of the prompt's own candidates only the last counts, or naming both of two would pass for knowing.
+        """
+        asked, named = self.known.named_in(prompt.example.question), self.known.named_in(reply)
+        news = [answer for answer in named if answer not in asked]
+        return any(self.known.is_among(each, self._accepted(prompt)) for each in (*news[:1], *named[-1:]))
 
 
 def _plugin(use: RewardUse) -> Callable[[Prompt, str], float]:
