@@ -16,7 +16,7 @@ TOOLS_OF_TARGET = {
     "test-slow": ["pytest"],
     "lint": ["ruff", "ruff", "mypy", "lint-imports", "snakemake"],
     "docs": ["lehr", "lehr", "lehr"],
-    "bench": ["python"] * 4,
+    "bench": ["python"] * 5,
 }
 
 

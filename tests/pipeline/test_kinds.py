@@ -26,6 +26,9 @@ EVERY_KIND = {
     "pretrained": {"stored": {"from": str(STORED / "results/models/plain")}},
     "sft": {"tuned": {"from": "stored", "pairs": "data/pairs.jsonl"}},
     "dpo": {"liked": {"from": "tuned", "pairs": "data/pairs.jsonl", "chosen": "{completion}", "rejected": " no"}},
+    "synthetic": {"asked": {"source": "notes", "teacher": "http://127.0.0.1:1/v1"}},
+    "grpo": {"solver": {"from": "tuned", "prompts": "synthetic://asked"}},
+    "distill": {"pupil": {"from": "stored", "teacher": "tuned", "prompts": "data/pairs.jsonl"}},
     "exports": {"out": {"from": "tuned"}},
 }
 """A project with a stage for every rule. A new kind of stage needs an entry here."""

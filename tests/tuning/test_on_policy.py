@@ -19,6 +19,7 @@ from tuning_helpers import (
     tiny_native,
     train_on,
     with_base,
+    with_four_bits,
 )
 
 from lehr.commands.cleanup import discard
@@ -256,6 +257,17 @@ def test_rewards_are_weighted_and_see_the_record(sandbox):
     assert "rubric" not in (sandbox.results / "summary.json").read_text()
     with pytest.raises(LehrError, match=r"broken in rewards\.py .*None for .*pairs\.jsonl"):
         first_reward({"broken": 1})
+
+
+def test_a_teacher_in_four_bits_teaches_nearly_the_same(sandbox):
+    def first_loss(**settings):
+        sandbox.set(distill={"tuned": ENTRY | {"from": "small", "teacher": "base", "stop_after": 1} | settings}).build()
+        return sandbox.rows("tuned")[0]["loss"]
+
+    tiny_native().save(save_tokenizer(sandbox.root / "small").folder)
+    with_four_bits(sandbox).set(sft=None, pretrained={"small": {"from": "small"}})
+    in_floats, in_four_bits = first_loss(), first_loss(quantize_teacher="nf4")
+    assert in_floats != in_four_bits == pytest.approx(in_floats, rel=0.1)
 
 
 def test_the_plan_refuses_a_teacher_with_another_tokenizer(sandbox):

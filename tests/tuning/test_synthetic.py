@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from helpers import write_jsonl
-from tuning_helpers import tiny_native, with_base
+from tuning_helpers import tiny_native, with_base, with_four_bits
 
 from lehr.data.io import network
 from lehr.data.sft.answers import contains
@@ -282,6 +282,16 @@ def test_a_stopped_stage_and_a_new_document_ask_only_for_what_is_missing(sandbox
     (sandbox.root / "data/guide.md").write_text(f"{GUIDE}\n\nThe room Oak has 249 seats. {PLEASE} {PLEASE}")
     sandbox.build("synthetic/questions")
     assert len(teacher.requests) == 5
+
+
+def test_the_whole_path_runs_in_four_bits(sandbox, teacher):
+    params = knowledge(sandbox, teacher.url).set(sources={"guide": {"validation": 0}}).params
+    with_four_bits(sandbox).set(**params).set(sft={"tuned": {"quantize": "nf4", "replay": 0.2}})
+    sandbox.set(
+        exports={"out": {"from": "tuned", "formats": ["gguf"], "quantize": "q8_0", "scored_bytes": 500}}
+    ).build()
+    assert sandbox.facts("models/tuned")["pace"]["replayed"] > 0
+    assert sandbox.facts("exports/out")["gguf"]["accuracy"]["facts"]["items"] == len(ROOMS)
 
 
 def own_pairs(sandbox, wordings):
