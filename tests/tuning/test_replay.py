@@ -23,10 +23,10 @@ from lehr.train.loaders.pairs_feed import PairsFeed
 @pytest.mark.parametrize(
     ("examples", "pairs", "expected"),
     [
-        (100, "a", (8, 8, 4.64, 25)),
+        (100, "a", (12, 8, 4.64, 25)),
         (1000, "a", (3, 8, 2.15, 250)),
         (100_000, "a", (1, 32, 1, 4096)),
-        (10_000, "synthetic://a", (5, 16, 3.22, 820)),
+        (10_000, "synthetic://a", (7, 16, 3.22, 586)),
     ],
 )
 def test_few_examples_and_facts_get_more_passes_at_a_higher_rate(examples, pairs, expected):

@@ -97,7 +97,7 @@ class FineTune(Tuning, Reading):
     floor: float = Field(0.1, ge=0, le=1)
     """The final rate, as a share of the peak."""
     epochs: Annotated[float, Field(gt=0, le=10_000)] | Literal["auto"] = "auto"
-    """Passes over the examples. It may be a fraction. `auto` is 1, and under `sft` up to 10 for few examples."""
+    """Passes over the examples. It may be a fraction. `auto` is 1, and under `sft` up to 12 for few examples."""
     batch_examples: PositiveInt | Literal["auto"] = "auto"
     """Examples per step, over all ranks. `auto` is 16, and under `sft` from 8 to 32 by the number of examples."""
     stop_after: Span | None = None
@@ -230,7 +230,7 @@ class Sft(FineTune):
         count = examples * max(1, reply_tokens / _SHORT_REPLY)
         if synthetic_name(self.pairs):
             count = min(examples, _MOST_FACTS)
-        epochs = min(10, max(1, round(0.8 * math.sqrt(_PLENTY / count))))
+        epochs = min(12, max(1, round((_PLENTY / count) ** 0.54)))
         return Pace(epochs, batch, lr_factor=min(5, max(1, (_PLENTY / count) ** (1 / 3))))
 
     @model_validator(mode="after")

@@ -16,7 +16,7 @@ from lehr.disk import digest, read_json, write_json
 from lehr.inference.generate import Completion, Sampler, complete
 from lehr.pipeline.stages.shared.trainer import Trainer
 
-_MAX_TOKENS = 48
+_MAX_TOKENS = 32  # The loss is a mean over tokens, so longer replies would drown short examples.
 _SAMPLER = Sampler(temperature=0.7)  # Greedy replies would teach it to repeat itself.
 _AT_ONCE = 64
 
