@@ -14,12 +14,12 @@ from statistics import median
 
 from workers import child, serve, write_rows
 
-RANK, PROMPTS, SAMPLES, MAX_TOKENS, STEPS = 16, 4, 8, 48, 4
+RANK, PROMPTS, SAMPLES, MAX_TOKENS, STEPS = 16, 4, 8, 48, 3
 BATCH = {"grpo": PROMPTS, "distill": PROMPTS * 4}
 REWARD = "from lehr import plugin\n\n@plugin.reward\ndef length(reply, record):\n    return len(reply)\n"
 # The type of the weights, the attention, and the rows of a pass. TRL's gradient checkpointing is off.
 TRL_SETTINGS = [("bfloat16", "sdpa", 8), ("bfloat16", "eager", 8)]
-SLOWER_SETTINGS = [("float32", "sdpa", 8), ("bfloat16", "eager", 16), ("bfloat16", "eager", 2)]
+OTHER_SETTINGS = [("float32", "sdpa", 8), ("bfloat16", "eager", 16), ("bfloat16", "eager", 2)]
 
 
 def lehr_worker(folder, model, threads, method):
@@ -94,7 +94,7 @@ def main():
     flags.add_argument("--methods", nargs="+", default=list(BATCH), choices=BATCH)
     flags.add_argument("--threads", type=int, default=os.cpu_count())
     flags.add_argument("--trl", help="the python of an environment with TRL; by default one is made in .peers/")
-    flags.add_argument("--all", action="store_true", help="also run three settings of TRL that are slower")
+    flags.add_argument("--all", action="store_true", help="also run three other settings of TRL")
     options = flags.parse_args()
     python = options.trl or peer_python("trl", "trl", "peft")
     lines = next(Path(options.data, "gsm8k").glob("*.jsonl")).read_text(encoding="utf-8").splitlines()
@@ -105,7 +105,7 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             write_rows(Path(folder, "prompts.jsonl"), [{"prompt": each} for each in questions[: STEPS * BATCH[method]]])
             runs = []
-            for setting in (None, *TRL_SETTINGS, *(SLOWER_SETTINGS if options.all else ())):
+            for setting in (None, *TRL_SETTINGS, *(OTHER_SETTINGS if options.all else ())):
                 job = (folder, options.model, options.threads, method)
                 worker = (
                     (python, __file__, "trl", *job, *setting) if setting else (sys.executable, __file__, "lehr", *job)

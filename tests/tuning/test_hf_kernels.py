@@ -1,6 +1,7 @@
 """lehr's kernels in a transformers model, against transformers' and peft's own."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -42,3 +43,13 @@ def test_other_models_of_the_process_keep_their_own_attention():
     other, ids, mask = tiny_pretrained("llama"), torch.tensor([[0, 0, 5, 6]]), torch.tensor([[0, 0, 1, 1]])
     use_fast_kernels(tiny_pretrained("llama"))
     assert torch.allclose(other(ids, mask).logits[:, 2:], other(ids[:, 2:]).logits, atol=1e-4)
+
+
+@pytest.mark.hub
+def test_a_real_model_in_bf16_batches_prompts_of_any_length():
+    from huggingface_hub import snapshot_download
+
+    from lehr.model.load_model import load_model
+
+    folder = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"])
+    assert load_model(Path(folder), torch.bfloat16).new_cache().separable

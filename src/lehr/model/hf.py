@@ -170,7 +170,8 @@ class Pretrained(LanguageModel):
         ropes = str([getattr(module, "rope_type", None) for module in self.modules()])
         if "longrope" in ropes or "dynamic" in ropes:
             return False
-        ids = torch.arange(1, 5, device=self.head.weight.device)[None] % self.vocab_size
+        # The first ids are special tokens, after which bf16 alone changed SmolLM2's logits by a fifth.
+        ids = (self.vocab_size // 100 + torch.arange(1, 5, device=self.head.weight.device)[None]) % self.vocab_size
         cache = Cache(separable=True, takes_padding=True)
         try:
             self.decode(ids[:, :-1], cache)

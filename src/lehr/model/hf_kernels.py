@@ -55,7 +55,7 @@ def _subclass(original: Any, forward: Forward) -> type:
 def _linear(module: Any, input: Tensor) -> Tensor:
     if not input.is_cpu:
         return module.own_forward(input)
-    outputs = linear(input, module.weight)
+    outputs = linear(input.contiguous(), module.weight)  # Given a slice, torch would copy the weight for each row.
     return outputs if module.bias is None else outputs + module.bias
 
 
