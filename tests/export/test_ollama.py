@@ -73,7 +73,8 @@ def test_the_preset_takes_smollm_through_both_engines_into_ollama(ollama, tmp_pa
     write_jsonl(sandbox.root / "data/chat.jsonl", [{"messages": [user(q), reply(a)]} for q, a, _ in sums])
     keys = ("prompt", "chosen", "rejected")
     write_jsonl(sandbox.root / "data/preferences.jsonl", [dict(zip(keys, row, strict=True)) for row in sums])
-    brief = {"replies": 0, "batch_examples": 8, "epochs": 1}
+    # One step at a higher rate leaves it to chance how long the model's replies become.
+    brief = {"replies": 0, "batch_examples": 8, "epochs": 1, "lr": 1e-5}
     sandbox.set(runtime={"threads": 1}, sft={"tuned": brief}, dpo={"liked": brief}, sources=None, evals=None)
     sandbox.set(report={"sample_tokens": 2}, exports={"liked": {"scored_bytes": 500}})
     sandbox.snakemake("results/models/tuned/manifest.json")
