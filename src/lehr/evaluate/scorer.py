@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,6 +75,18 @@ class Ending(NamedTuple):
     after_reasoning: bool = False
     """Whether the answer starts only where any reasoning has ended."""
 
+    def answer(self, tokenizer: Tokenizer, completion: Completion) -> tuple[str, bool]:
+        """Return a completion's answer so far, and whether one of the `texts` has ended it."""
+        text = tokenizer.decode(completion.ids)
+        if self.after_reasoning:
+            text = past_reasoning(tokenizer.decode(completion.prompt[-8:]), text)
+        end = min((text.find(stop) for stop in self.texts if stop in text), default=None)
+        return text[:end], end is not None
+
+    def has_stop_text(self, tokenizer: Tokenizer, completion: Completion) -> bool:
+        """Whether one of the `texts` has ended the answer. Without any, nothing is decoded."""
+        return bool(self.texts) and self.answer(tokenizer, completion)[1]
+
 
 class Window(NamedTuple):
     """A row of a forward pass. It reads a sequence's ids from `begin`, and scores those from `start` to `stop`."""
@@ -138,22 +150,10 @@ class Scorer:
         room = self.context + 1 - min(ending.max_tokens, (self.context + 1) // 2)
         kept = [ids[-room:] for ids in prompts]
 
-        def answer_of(completion: Completion) -> str:
-            text = self.tokenizer.decode(completion.ids)
-            return (
-                past_reasoning(self.tokenizer.decode(completion.prompt[-8:]), text) if ending.after_reasoning else text
-            )
-
-        def end_of(text: str) -> int | None:
-            return min((text.find(stop) for stop in ending.texts if stop in text), default=None)
-
-        def has_stop_text(completion: Completion) -> bool:
-            return bool(ending.texts) and end_of(answer_of(completion)) is not None
-
         def answer_batch(numbers: list[int]) -> list[str]:
             batch = [completions[number] for number in numbers]
-            complete(self.model, batch, ending.tokens, is_complete=has_stop_text)
-            return [text[: end_of(text)] for text in map(answer_of, batch)]
+            complete(self.model, batch, ending.tokens, is_complete=partial(ending.has_stop_text, self.tokenizer))
+            return [ending.answer(self.tokenizer, completion)[0] for completion in batch]
 
         completions = [Completion(ids, min(ending.max_tokens, self.context + 1 - len(ids))) for ids in kept]
         by_length = sorted(range(len(kept)), key=lambda number: -len(kept[number]))

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -14,9 +15,9 @@ from lehr.analysis.intervals import Array, Scored, difference, uncertainty
 from lehr.analysis.scores import Score, measure_of
 from lehr.console import say
 from lehr.data.hashing import content_hash
-from lehr.data.sft.chat_templates import past_reasoning
 from lehr.data.sft.examples import Example
 from lehr.data.sft.prompts import Prompt
+from lehr.evaluate.scorer import Ending
 from lehr.inference.generate import Completion, Sampler, complete
 from lehr.methods.fine_tuning import FineTuning
 from lehr.model.language_model import Batch, LanguageModel
@@ -81,32 +82,25 @@ class Writer:
     ) -> list[Reply]:
         """Return a reply to each prompt, sampled by its seed or, without seeds, greedy."""
         tuning, ranks = self.tuning, self.tuning.context.ranks
+        encoder = tuning.encoder
+        ending = Ending(max_tokens or self.settings.max_tokens, encoder.stops(), self.stop_texts, encoder.chatted)
         mine = []
         for number in ranks.share(range(len(prompts))):
             ids = prompts[number].ids
-            room = min(max_tokens or self.settings.max_tokens, tuning.encoder.limit - len(ids))
+            room = min(ending.max_tokens, encoder.limit - len(ids))
             mine.append(Completion(ids, room, seeds[number] if seeds else 0))
         sampler = self.sampler if seeds else Sampler()
-        complete(model, mine, tuning.encoder.stops(), sampler, self._has_stop_text if self.stop_texts else None)
-        rows: list[Any] = [[each.with_stop, *self._answer(each)] for each in mine]
+        complete(model, mine, ending.tokens, sampler, partial(ending.has_stop_text, tuning.tokenizer))
+        rows: list[Any] = []
+        for each in mine:
+            text, has_stop_text = ending.answer(tuning.tokenizer, each)
+            rows.append([each.with_stop, text, not has_stop_text and each.stop is None])
         numbered = ranks.gather(list(zip(ranks.share(range(len(prompts))), rows, strict=True)))
         return [Reply(*row) for _, row in sorted(pair for of_rank in numbered for pair in of_rank)]
 
     def seeds(self, *occasion: object, count: int) -> list[int]:
         """Return seeds that follow from the run's, so that neither a resume nor the number of ranks changes them."""
         return [content_hash(repr([self.settings.seed, *occasion, number])) >> 1 for number in range(count)]
-
-    def _has_stop_text(self, completion: Completion) -> bool:
-        return not self._answer(completion)[1]
-
-    def _answer(self, completion: Completion) -> tuple[str, bool]:
-        """Return a completion's answer, and whether that has no end yet."""
-        decode = self.tuning.tokenizer.decode
-        text = decode(completion.ids)
-        if self.tuning.encoder.chatted:
-            text = past_reasoning(decode(completion.prompt[-8:]), text)
-        end = min((text.find(stop) for stop in self.stop_texts if stop in text), default=None)
-        return text[:end], end is None and completion.stop is None
 
 
 class RepliesFeed(PairsFeed, OnPolicyFeed):
