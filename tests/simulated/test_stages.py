@@ -6,64 +6,14 @@ from unittest import mock
 
 import pytest
 import torchgen
-from helpers import EVALS, Sandbox, stories, write_jsonl
-from media.test_phases import EVERYTHING, with_media
+from device_studies import TUNE, assert_learnt_from_own_replies, figures, project
 from ruamel.yaml import YAML
 from simulated.cards import CARDS
 from simulated.process import ONE_WORKER, on_device
-from tuning_helpers import REWARDS, save_tokenizer, tiny_pretrained, with_base, with_four_bits
+from tuning_helpers import tiny_pretrained, with_base
 
 import lehr
 
-TUNE = {"pairs": "data/pairs.jsonl", "epochs": 1, "limit": 24, "validation": 0.25, "batch_examples": 6}
-
-
-def text_study(sandbox):
-    lines = stories(4, seed=5, sentences=1)
-    (sandbox.root / "data/more.txt").write_text("\n".join(lines))
-    (sandbox.root / "data/upper.txt").write_text("\n".join(lines).upper())
-    rows = [{"q": f"{line[:-1].rsplit(' ', 3)[0]} by the", "a": "fox", "b": "river", "answer": 1} for line in lines]
-    write_jsonl(sandbox.root / "data/quiz.jsonl", rows)
-    sandbox.set(
-        runs={"small": {"model": {"kv_heads": 1}, "eval_every": 256}},
-        cooldowns={"short": {"from": "small", "tokens": 256}},
-        phases={"later": {"from": "short", "tokens": 256, "freeze": ["embed"]}},
-        sft={"tuned": {"from": "small", **TUNE}, "whole": {"from": "small", "method": "full", **TUNE}},
-        dpo={"liked": {"from": "tuned", "chosen": "{completion}", "rejected": " mill", **TUNE}},
-        evals={name: each | {"models": ["small"]} for name, each in EVALS.items()},
-        exports={"tuned": {"from": "tuned", "formats": ["hf", "gguf"]}},
-    )
-
-
-def media_study(sandbox, **shape):
-    with_media(sandbox).set(
-        runs={"small": {"model": shape}},
-        phases={"all": {"from": "small", "mixture": EVERYTHING, "tokens": 512, "eval_every": 512}},
-        sft={"tuned": {"from": "all", **TUNE}},
-    )
-
-
-def on_policy_study(sandbox):
-    (sandbox.root / "rewards.py").write_text(REWARDS)
-    entry = {"from": "base", "max_tokens": 4, **TUNE, "epochs": 4, "lr": 0.01}
-    entry["prompts"] = entry.pop("pairs")
-    with_base(sandbox, "llama").set(sft=None, plugins=["rewards.py"])
-    tiny_pretrained("llama", hidden_size=48).save_pretrained(save_tokenizer(sandbox.root / "large").folder)
-    sandbox.set(pretrained={"large": {"from": "large"}}, distill={"tuned": entry | {"teacher": "large"}})
-    sandbox.set(grpo={"solver": entry | {"reward": "letters", "samples": 3}})
-
-
-STUDIES = {
-    "text": text_study,
-    "media": media_study,
-    "own replies": on_policy_study,
-    "ternary media": lambda sandbox: media_study(sandbox, weights="ternary", experts=3, expert_passes=2, codebook=16),
-    "llama lora": lambda sandbox: with_base(sandbox, "llama", method="lora", **TUNE),
-    "llama in full": lambda sandbox: with_base(sandbox, "llama", method="full", moments="fp32", packing=False, **TUNE),
-    "llama nf4": lambda sandbox: with_four_bits(sandbox, **TUNE),
-    "gpt2 lora": lambda sandbox: with_base(sandbox, "gpt2", method="lora", **TUNE),
-    "granite lora": lambda sandbox: with_base(sandbox, "granitemoehybrid", require_kernels=False, **TUNE),
-}
 QUICK = [("llama lora", "T4")]
 # The RTX differs from the H100 only in two kernels, which test_steps and test_ternary_and_experts cover.
 SLOW = [(study, card) for study in ("text", "media") for card in ("T4", "H100", "Mac")]
@@ -72,28 +22,6 @@ SLOW += [("ternary media", "T4"), ("ternary media", "Mac"), ("llama in full", "R
 SLOW += [("gpt2 lora", "H100"), ("granite lora", "H100")]
 CASES = [pytest.param(*case, marks=ONE_WORKER) for case in QUICK]
 CASES += [pytest.param(*case, marks=pytest.mark.slow) for case in SLOW]
-
-
-def project(folder, study, accelerator):
-    sandbox = Sandbox(folder).set(
-        runtime={"accelerator": accelerator, "peak_flops": 1e12},
-        defaults={"tokens": 512, "schedule": {"warmup": 128}},
-        runs={"small": {"branch_points": []}},
-        report={"sample_tokens": 3, "validation_bytes": 1000},
-    )
-    STUDIES[study](sandbox)
-    return sandbox
-
-
-def figures(sandbox):
-    """Each model's losses, and each of its scores that is a mean over many tokens."""
-    found = {}
-    for name, model in sandbox.read("summary.json")["models"].items():
-        if model["kind"] != "pretrained":
-            found |= {f"{name} step {row['step']}": row["loss"] for row in sandbox.rows(name)}
-        for task, score in model["evals"].items():
-            found |= {f"{name} {task} {key}": score[key] for key in ("bpb", "nats_per_token", "mse") if key in score}
-    return found
 
 
 @pytest.fixture(scope="module")
@@ -136,14 +64,11 @@ def test_a_study_follows_the_cpu(tmp_path, on_cpu, study, card):
 @pytest.mark.slow
 @pytest.mark.parametrize("card", ["T4", "H100"])
 def test_a_model_learns_from_its_own_replies(tmp_path, card):
-    """A GPU draws other samples than the CPU, so their losses cannot be compared."""
     sandbox = project(tmp_path / "project", "own replies", "auto")
     on_device(CARDS[card], build, sandbox)
     models = sandbox.read("summary.json")["models"]
     assert {models[name]["facts"]["runtime"]["device"] for name in ("tuned", "solver")} == {CARDS[card].name}
-    assert models["tuned"]["against_parent"]["held_out"]["value"] < 0
-    rewards = [row["reward"] for row in sandbox.rows("solver")]
-    assert sum(rewards[-4:]) > sum(rewards[:4])
+    assert_learnt_from_own_replies(sandbox)
 
 
 def operators_of_mps():

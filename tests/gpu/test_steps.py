@@ -1,4 +1,4 @@
-"""What only a GPU can show."""
+"""What only a real GPU can show of a training step."""
 
 import pytest
 import torch
