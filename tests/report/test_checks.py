@@ -50,6 +50,19 @@ def test_the_card_says_so(summary):
     assert "190 of the 240" in partly_seen.text("transformers")
 
 
+@pytest.mark.parametrize("figure", ["truncated", "fewer_shots"])
+def test_a_score_on_cut_prompts_is_never_shown_as_one_on_whole_ones(tmp_path, figure):
+    cut = {"accuracy": 0.5, "context": 32, figure: 1234}
+    scores = {"quiz": Score(cut), "whole": Score(cut | {figure: 0})}
+    summary = simulate(tmp_path, study((32,)), extra=lambda _: scores)
+    assert [(flag.label, flag.scores) for flag in summary.models["w32"].flags] == [("cut prompts", ["quiz"])]
+    lineage = [{"name": "w32", "section": "runs", "settings": {}, "data": {}}]
+    card = Card("w32", lineage, {"facts": {"parameters": 1}, "versions": {}}, {"quiz": cut})
+    for text in (closing_text(summary), scaling_markdown(summary), card.text("transformers")):
+        assert "1,234" in text
+    assert "cut prompts (quiz)" in tables.table_files(summary)["scaling.tex"]
+
+
 def test_a_flag_on_another_score_leaves_the_ranking_alone_but_bars_a_law_of_that_score(tmp_path):
     summary = simulate(tmp_path, study((32,)), extra=lambda _: {"greek": Score({"bpb": 0.1, "lost_text": 0.5})})
     assert (summary.best.model, summary.best.unranked) == ("w32", [])

@@ -19,6 +19,7 @@ BELOW_COUNTS = "worse than token counts"
 NOT_COOLED = "not cooled"
 PARTLY_SEEN = "partly seen"
 FORGOT = "forgot"
+CUT_PROMPTS = "cut prompts"
 
 Ranked = Literal["never", "among_alike", "last", "yes"]
 Figures = Mapping[str, dict[str, Any]]
@@ -48,7 +49,12 @@ class Flag:
 
     def is_notable(self, shown: Collection[str]) -> bool:
         """Whether it is grave, or on a score that is `shown`. Token counts may beat a model on text it never read."""
-        return self.ranked != "yes" or (self.label != BELOW_COUNTS and bool(flags_on([self], shown)))
+        return self.is_grave or (self.label != BELOW_COUNTS and bool(flags_on([self], shown)))
+
+    @property
+    def is_grave(self) -> bool:
+        """Whether such a score would be taken for something that it is not."""
+        return self.ranked != "yes" or self.label == CUT_PROMPTS
 
 
 def check(
@@ -67,7 +73,7 @@ def check(
     flags += _below_counts(valid, own_texts or valid)
     if upturn is not None and scores:
         flags.append(Flag("OVERFITTED", "yes", list(scores), str(upturn), REMEDY))
-    return [*flags, *_trained_on(valid), *_unchecked(valid), *_no_interval(valid)]
+    return [*flags, *_cut_prompts(valid), *_trained_on(valid), *_unchecked(valid), *_no_interval(valid)]
 
 
 def older_scoring(scores: Collection[str]) -> Flag:
@@ -101,6 +107,19 @@ def _trained_on(scores: Figures) -> Iterator[Flag]:
             yield Flag("trained on", "never", [name], reason, "Score it on other text than it trains on.")
         else:
             yield Flag(PARTLY_SEEN, "yes", [name], f"{seen}, so only the other {figures['unseen']:,} count")
+
+
+def _cut_prompts(scores: Figures) -> Iterator[Flag]:
+    """Such a score is still ranked, since a short context is a real weakness of a model."""
+    losses = {"fewer_shots": "with fewer shots", "truncated": "without their start"}
+    clauses = {}
+    for name, figures in scores.items():
+        if counts := [f"{figures[key]:,} {loss}" for key, loss in losses.items() if figures.get(key)]:
+            clauses[name] = f"of the prompts of {name}, it read {' and '.join(counts)}"
+    if clauses:
+        context = min(scores[name]["context"] for name in clauses)
+        reason = f"its context of {context:,} tokens is too short: {'; '.join(clauses.values())}"
+        yield Flag(CUT_PROMPTS, "yes", list(clauses), reason, "Whole prompts may score otherwise.")
 
 
 def _unchecked(scores: Figures) -> Iterator[Flag]:

@@ -116,7 +116,7 @@ class Card:
         cooled = None if "kept_step" in self._facts else self._facts.get("cooled")  # A best step counts as finished.
         own_texts = [source for model in self.lineage if "tokens" in model for source in model["data"]]
         flags = check(self.scores, cooled, own_texts=own_texts)
-        return [f"Note that {flag.reason}." for flag in flags if flag.ranked != "yes" or flag.label == PARTLY_SEEN]
+        return [f"Note that {flag.reason}." for flag in flags if flag.is_grave or flag.label == PARTLY_SEEN]
 
     def _score_rows(self) -> Iterator[tuple[str, str, float | None]]:
         if self.snapshot:  # The finished model's scores would say nothing of it.

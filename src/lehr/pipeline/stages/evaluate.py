@@ -86,9 +86,6 @@ def run(context: Context) -> dict[str, Any]:
         with varying_shapes():
             score = evaluation.score(name, data[name], seen[name]) if name in data else known.get(key)
             score = score or jobs[name].compute()
-        if score and score.figures.get("truncated"):
-            lost = f"{score.figures['truncated']:,} prompts lose their start"
-            warn(f"{context.spec.name} on {name}: {lost}, as they exceed {score.figures['context']:,} tokens.")
         if score:
             scores.evals[name] = _tagged(score, unchecked=training.unchecked) if score.seen is not None else score
             scores.keys[name] = key

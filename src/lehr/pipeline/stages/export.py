@@ -152,7 +152,8 @@ def _quantising_cost(
 def _accuracies(context: Context, model: LanguageModel, tokenizer: Tokenizer) -> dict[str, Any]:
     """Ask a model some of the unseen questions of each evaluation that it has to answer in its own words."""
     scores = context.need("scores")
-    scorer = Scorer(model, tokenizer, Ranks(), scores.settings["context"], f"{context.spec.id}, answering")
+    longest = scores.settings.get("prompt_context", scores.settings["context"])
+    scorer = Scorer(model, tokenizer, Ranks(), longest, f"{context.spec.id}, answering")
     found = {}
     for name, stored in Scores.read(scores.folder).evals.items():
         if name not in context.settings["evals"] or stored.figures["accuracy"] is None:
