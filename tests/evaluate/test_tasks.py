@@ -17,7 +17,7 @@ from lehr.data.tokens.tokenizer import Tokenizer, require_fit, train_bpe
 from lehr.errors import LehrError
 from lehr.evaluate.items import EvalSet, Question, extracted, sample_of
 from lehr.evaluate.scorer import Scorer, score_text, windows
-from lehr.evaluate.tasks import Subsets, choice_score, generation_score, last_word_score, text_score
+from lehr.evaluate.tasks import QUESTION_TASKS, Subsets, choice_score, generation_score, last_word_score, text_score
 from lehr.inference.generate import generate
 from lehr.model.load_model import load_model
 from lehr.model.transformer import Transformer
@@ -145,6 +145,49 @@ def test_batched_answers_are_those_of_one_prompt_at_a_time(scorer):
     assert generation_score(scorer, entry, [Question(TEXTS[2], "x")]).figures["truncated"] == 1
 
 
+@pytest.mark.parametrize("chat", [False, True])
+@pytest.mark.parametrize("task", ["choice", "generate"])
+def test_a_long_prompt_drops_whole_shots_before_its_question_loses_anything(scorer, tmp_path, monkeypatch, task, chat):
+    asked = {"choice": CHOICE, "generate": {"prompt": "{q}", "max_tokens": 2}}[task]
+    asked = asked | {"task": task} | ({"chat": True, "system": "Go."} if chat else {"boundary": True})
+    rows = [{"q": q, "a": "ran", "b": "sat", "answer": "ran"} for q in ("A cat", "An owl", "A fox")]
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|endoftext|>{% endfor %}"
+    template += "{% if add_generation_prompt %}assistant: {% endif %}"
+    monkeypatch.setattr("lehr.evaluate.scorer.own_template", lambda tokenizer: template)
+    read = []
+    monkeypatch.setattr("lehr.evaluate.scorer.require_embeddings", lambda *arguments: read.append(arguments[-1]))
+
+    def scored(rows, context):
+        items = eval_set(tmp_path, rows, shots=len(rows) - 1, **asked)
+        short = Scorer(model, scorer.tokenizer, Ranks(), context)
+        figures = QUESTION_TASKS[task](short, items.entry, items.questions()).figures
+        return list(map(list, read[-1])), figures.get("fewer_shots", 0), figures["truncated"]
+
+    model = Transformer(Shape(layers=1, width=16, heads=2, context=256), 300).eval().requires_grad_(False)
+    (one_shot, *counts), (no_shot, *_) = scored(rows[1:], 256), scored(rows[2:], 256)
+    assert counts == [0, 0]
+    just_enough = max(map(len, one_shot)) - 1 + asked.get("max_tokens", 0)
+    assert scored(rows, just_enough) == (one_shot, 1, 0)
+    assert scored(rows, just_enough - 1) == (no_shot, 1, 0)
+    assert scored(rows, 2) == (no_shot, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "reply", "is_right"),
+    [
+        ("Which is larger, Lyon or Paris? Be brief.", "Paris is larger than Lyon.", True),
+        ("Which is larger, Lyon or Paris?", "Lyon is larger than Paris.", False),
+        ("Name the larger of Lyon and Paris.", "Lyon or Paris", False),
+        ("Paris is larger than Lyon.\n\nWhich city is the largest?", "Paris, and then Lyon.", True),
+    ],
+)
+def test_naming_all_that_a_question_offers_is_no_answer(scorer, tmp_path, monkeypatch, prompt, reply, is_right):
+    rows = [{"q": prompt, "answer": "Paris"}, {"q": "Where else?", "answer": "Lyon"}]
+    items = eval_set(tmp_path, rows, task="generate", prompt="{q}", match="contains")
+    monkeypatch.setattr(Scorer, "answers", lambda *_: ([reply], 0))
+    assert generation_score(scorer, items.entry, items.questions()[:1]).items[0].tolist() == [is_right]
+
+
 def test_a_pattern_picks_the_last_number_from_both_sides():
     entry = Eval(task="generate", path="x", prompt="x", pattern=r"-?\d+(?:\.\d+)?", ignore="[,$]")
     assert extracted(entry, "3 + 4 = 7\n#### 1,080") == extracted(entry, " So she has $1080.") == "1080"
@@ -156,7 +199,7 @@ def test_answers_are_numbers_letters_texts_or_lines_of_a_file(tmp_path):
     assert [each.right for each in eval_set(tmp_path, rows, **CHOICE).questions()] == [1] * 4
     (tmp_path / "labels.lst").write_bytes(b"\xef\xbb\xbf1\r\n2\r\n2\r\n1\r\n\r\n")
     found = eval_set(tmp_path, labels="labels.lst", first_label=1, shots=1, limit=2, **CHOICE).questions()
-    assert [(each.prompt, each.right) for each in found] == [("? yes\n\n?", 1)] * 2
+    assert [(each.in_raw_text(" ").prompt, each.right) for each in found] == [("? yes\n\n?", 1)] * 2
     rows = [{"q": "?", "choices": {"text": ["x", "y", "z"]}, "answer": "C"}]
     assert eval_set(tmp_path, rows, **CHOICE | {"choices": "choices.text"}).questions()[0].answer == "z"
 
@@ -301,7 +344,7 @@ def test_a_choice_between_contexts_scores_only_what_follows_them(scorer, tmp_pat
     hits = choice_score(scorer, items.entry, items.questions()).items[0].tolist()
     assert hits == [first_wins(row, False) for row in rows] != [first_wins(row, True) for row in rows]
     after_a_shot = eval_set(tmp_path, task="choice", shots=1, **settings).questions()[0]
-    assert after_a_shot.alternatives(" ")[0] == ("The fox ran.\n\nThe fox", " sat down.")
+    assert after_a_shot.in_raw_text(" ").alternatives(" ")[0] == ("The fox ran.\n\nThe fox", " sat down.")
 
 
 @pytest.mark.parametrize(

@@ -106,6 +106,37 @@ def test_a_right_format_is_told_from_a_right_answer(tmp_path, settings, text, is
     assert (judge.reward(prompts[0], text), judge.has_answer(prompts[0], text)) == (is_right, has_answer)
 
 
+@pytest.mark.parametrize(
+    ("question", "text", "given"),
+    [
+        *(
+            (f"Which is smaller, {first} or {second}?", text, given)
+            for first, second in [(28, 42), (42, 28)]
+            for text, given in {
+                "28 is smaller than 42.": 28,
+                "42 is smaller than 28.": 42,
+                "28 < 42": 28,
+                "The smaller of 42 and 28 is 28.": 28,
+                "Of 28 and 42, 28 is smaller.": 28,
+                "42 is larger, so 28.": 28,
+                "28. 28 is smaller than 42.": 28,
+                "28 or 42": None,
+                "28, 42": None,
+                "To find the smaller of 42 and 28, we": None,
+            }.items()
+        ),
+        ("What is 12 + 16?", "28 is the sum of 12 and 16.", 28),
+        ("What is 56 - 28?", "56 - 28 = 28", 28),
+        ("What is 12 + 16?", "28, or perhaps 29", None),
+    ],
+)
+def test_a_reply_earns_the_reward_for_one_answer_at_most(tmp_path, question, text, given):
+    for answer in (28, 42):  # The other is no answer of the task.
+        (prompt,), encoder, entry = prompts_of(tmp_path, [{"question": question, "answer": answer}], chat=True)
+        judge = grpo.Judge(SimpleNamespace(encoder=encoder, training=[prompt], held_out=[]), entry)
+        assert judge.reward(prompt, text) == (answer == given)
+
+
 def test_the_article_is_not_the_choice_a(tmp_path):
     prompts, encoder, entry = prompts_of(
         tmp_path, [{"question": f"Q{each}?", "answer": each} for each in "ABCD"], chat=True

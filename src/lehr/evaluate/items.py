@@ -14,7 +14,7 @@ from lehr.data.io.files import File
 from lehr.data.io.formats import format_of
 from lehr.data.io.text_stream import BadRow
 from lehr.data.records import Reader, Record, as_text, fields_in, read_lines
-from lehr.data.sft.answers import answers_in, contains, list_in_text
+from lehr.data.sft.answers import KnownAnswers, answers_in, contains, list_in_text
 from lehr.errors import LehrError
 from lehr.params.data import Reading
 from lehr.params.results import Eval
@@ -25,6 +25,7 @@ _POOL_FACTOR = 32  # A sample of a large split is drawn from this many times its
 _GOLDEN_SECTION = (3 - 5**0.5) / 2
 _CLAUSE = re.compile(r"(?:\{[^{}]*\}|[^.:?!。：？！\n])+[.:?!。：？！]*")
 _WHOLE_TEXT = re.compile(r".{48}|.*[.?!。？！؟]\s*$", re.DOTALL)  # It is long, or it ends as a sentence does.
+_SENTENCE_END = re.compile(r"(?<=[.?!؟])\s+|(?<=[。？！])(?!$)|\n")
 _NUMBER = re.compile(r"\d{1,9}(\.\d*)?([eE]\+?\d{1,2})?")  # NumPy saves the label 1 as 1.000e+00.
 
 
@@ -42,7 +43,9 @@ class Question:
     continuation: str | None = None
     """In a choice between contexts, the text that is scored after the prompt and each choice."""
     shots: tuple["Question", ...] = ()
-    """Under a chat template, the solved questions that come first, as earlier turns."""
+    """The solved questions that come first. Under a chat template, they are earlier turns."""
+    offered: tuple[str, ...] = ()
+    """The answers between which it asks to choose, as in "Paris or Rome?". A reply that has them all is not right."""
     wording: tuple[str, ...] = ()
     """What is its own in the prompt, without such framing as "Q:". Training data is searched for this."""
     statements: tuple[str, ...] = ()
@@ -52,6 +55,11 @@ class Question:
     def answers(self) -> tuple[str, ...]:
         """All that count as right."""
         return (self.answer, *self.other_answers)
+
+    def in_raw_text(self, separator: str) -> "Question":
+        """Return it with its shots written into its prompt."""
+        preamble = "".join(f"{shot.solved(separator)}\n\n" for shot in self.shots)
+        return replace(self, prompt=preamble + self.prompt, shots=())
 
     def alternatives(self, separator: str) -> list[tuple[str, str]]:
         """Return for each choice the text that the model reads, and the text that is scored after it."""
@@ -98,10 +106,10 @@ class EvalSet:
         questions = self._items()
         shots = tuple(question for question, _ in islice(questions, entry.shots))
         scored = self._sample(questions)
-        if entry.chat:
-            return [replace(question, shots=shots) for question in scored]
-        preamble = "".join(f"{shot.solved(entry.separator)}\n\n" for shot in shots)
-        return [replace(question, prompt=preamble + question.prompt) for question in scored]
+        if entry.task == "generate" and entry.matching == "contains":
+            known = KnownAnswers(answer for question in scored for answer in accepted(entry, question.answers))
+            scored = [replace(question, offered=_offered(entry, question, known)) for question in scored]
+        return [replace(question, shots=shots) for question in scored]
 
     def _items(self, language: str | None = None) -> Iterator[tuple[Any, str]]:
         """Yield each text or question, with the label of its group. A bad row is counted or raised."""
@@ -336,12 +344,24 @@ def extracted(entry: Eval, text: str) -> str | None:
     return (answer or "").strip()
 
 
-def is_right(entry: Eval, reply: str, answers: Sequence[str]) -> bool:
-    """Whether a reply matches any of a question's answers."""
-    given, accepted = extracted(entry, reply), [extracted(entry, answer) or "" for answer in answers]
+def accepted(entry: Eval, answers: Sequence[str]) -> list[str]:
+    """Return the parts of some right answers that a reply is compared with."""
+    return [part for answer in answers if (part := extracted(entry, answer))]
+
+
+def is_right(entry: Eval, reply: str, answers: Sequence[str], rivals: KnownAnswers, question: str) -> bool:
+    """Whether a reply matches any of a question's answers, and does not give one of `rivals` instead."""
+    given, right = extracted(entry, reply), accepted(entry, answers)
     if given is None or entry.matching == "exact":
-        return given in accepted
-    return any(contains(given, answer) for answer in accepted)
+        return given in right
+    return any(contains(given, answer) for answer in right) and not rivals.gives_another(given, question, right)
+
+
+def _offered(entry: Eval, question: Question, known: KnownAnswers) -> tuple[str, ...]:
+    """Return the answers that a prompt names where it asks, if a right one is among them. A passage offers none."""
+    *earlier, last = _SENTENCE_END.split(question.prompt.strip())
+    named = known.named_in(" ".join([*(each for each in earlier if each.endswith(("?", "？", "؟"))), last]))
+    return tuple(named) if any(known.is_among(each, accepted(entry, question.answers)) for each in named) else ()
 
 
 def _choices(entry: Eval, record: Record) -> tuple[str, ...]:

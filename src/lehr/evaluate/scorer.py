@@ -142,12 +142,9 @@ class Scorer:
         return np.concatenate([[], *self._run(_token_nats, rows, sequences)])
 
     def answers(self, prompts: list[list[int]], ending: Ending) -> tuple[list[str], int]:
-        """Return the greedy answer to each prompt, and how many prompts were cut.
-
-        A long prompt loses its start, to leave the answer `max_tokens` or half of the context, whichever is less.
-        """
+        """Return the greedy answer to each prompt, and how many prompts lost their start to fit into `room`."""
         require_embeddings(self.tokenizer, self.model.vocab_size, prompts)
-        room = self.context + 1 - min(ending.max_tokens, (self.context + 1) // 2)
+        room = self.room(ending.max_tokens)
         kept = [ids[-room:] for ids in prompts]
 
         def answer_batch(numbers: list[int]) -> list[str]:
@@ -160,9 +157,16 @@ class Scorer:
         batches = [by_length[start : start + _PROMPTS_AT_ONCE] for start in range(0, len(kept), _PROMPTS_AT_ONCE)]
         return self._on_all_ranks(answer_batch, batches), sum(len(ids) > room for ids in prompts)
 
+    def room(self, answer_tokens: int = 0) -> int:
+        """Return the most ids that fit before an answer, which gets its tokens or half of the room, whichever is less.
+
+        A sequence's last id is only a target, so it takes none of the context.
+        """
+        return self.context + 1 - min(answer_tokens, (self.context + 1) // 2)
+
     def is_overlong(self, ids: Sequence[int]) -> bool:
-        """Whether a sequence does not fit the context. Its last id is only a target, so it takes no room."""
-        return len(ids) > self.context + 1
+        """Whether a sequence does not fit the context."""
+        return len(ids) > self.room()
 
     def lost_share(self, texts: Iterable[str]) -> float:
         """Return the share of some texts' bytes that the tokenizer cannot write."""

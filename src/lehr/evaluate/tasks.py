@@ -2,8 +2,10 @@
 
 import math
 from array import array
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate, chain, compress, islice, pairwise
 from typing import Any, NamedTuple
 
@@ -13,11 +15,12 @@ from numpy.typing import NDArray
 from lehr.analysis.intervals import Array, uncertainty
 from lehr.analysis.scores import Score, enough_unseen
 from lehr.data.corpus.leaks import batched
+from lehr.data.sft.answers import KnownAnswers
 from lehr.data.sft.chat import Chat, listed_stops
 from lehr.data.sft.messages import Message, exchange
 from lehr.data.tokens.tokenizer import Tokenizer, lost_bytes
-from lehr.evaluate.items import Question, extracted, is_right
-from lehr.evaluate.scorer import Ending, Scorer, text_figures
+from lehr.evaluate.items import Question, accepted, extracted, is_right
+from lehr.evaluate.scorer import Ending, Scorer, Sequences, text_figures
 from lehr.evaluate.seen import CutText
 from lehr.params.results import Eval
 
@@ -25,6 +28,9 @@ _EXAMPLES_SHOWN = 3  # Generated answers that are kept to look at.
 _ENCODED_AT_ONCE = 1000
 
 _OF_THE_MODEL = ("bpb", "nats_per_token", "perplexity", "bits_per_document", "accuracy_normalized", "stderr_normalized")
+
+_Encoded = tuple[list[Sequence[int]], list[int]]
+"""Sequences, and where the scored ids of each start."""
 
 
 class Subsets(NamedTuple):
@@ -131,13 +137,13 @@ def _encoded(tokenizer: Tokenizer, texts: Sequence[str], cut: CutText) -> tuple[
 def choice_score(scorer: Scorer, entry: Eval, questions: Sequence[Question], subsets: Subsets = _WHOLE) -> Score:
     """Score how often the right choice is the likeliest: by its whole loss, and by its loss per character."""
 
-    def pairs() -> Iterator[tuple[str, str]]:
-        return (pair for question in questions for pair in question.alternatives(entry.separator))
+    def encoded(some: Sequence[Question]) -> _Encoded:
+        if entry.chat and scorer.chat:
+            return _replies(scorer.chat, entry, some)
+        return _continuations(scorer, entry, _alternatives(entry, (each.in_raw_text(entry.separator) for each in some)))
 
-    if entry.chat and scorer.chat:
-        sequences, firsts = _replies(scorer.chat, entry, questions)
-    else:
-        sequences, firsts = _continuations(scorer, entry, pairs())
+    questions, shots = _with_shots_that_fit(questions, lambda some: encoded(some)[0], scorer.room())
+    sequences, firsts = encoded(questions)
     (nats,) = scorer.measure(sequences, firsts)
 
     correct = []
@@ -159,8 +165,13 @@ def choice_score(scorer: Scorer, entry: Eval, questions: Sequence[Question], sub
         stderr_normalized=normalized["stderr"],
         chance=float(np.mean([len(_right_choices(question)) / len(question.choices) for question in counted])),
         truncated=truncated,
-        **_reading(scorer, entry, (context + scored for context, scored in pairs())),
+        **shots,
+        **_reading(scorer, entry, (context + scored for context, scored in _alternatives(entry, questions))),
     )
+
+
+def _alternatives(entry: Eval, questions: Iterable[Question]) -> Iterator[tuple[str, str]]:
+    return (pair for question in questions for pair in question.alternatives(entry.separator))
 
 
 def _right_choices(question: Question) -> set[int]:
@@ -200,16 +211,24 @@ def last_word_score(scorer: Scorer, entry: Eval, questions: Sequence[Question], 
 
 def generation_score(scorer: Scorer, entry: Eval, questions: Sequence[Question], subsets: Subsets = _WHOLE) -> Score:
     """Score how often the greedy answer matches."""
-    if entry.chat and scorer.chat:
-        prompts = [scorer.chat.prompt(_turns(entry, question), direct=not entry.reasoning) for question in questions]
-        ending = Ending(entry.max_tokens, scorer.chat.stops(), entry.stop_texts(chats=True), after_reasoning=True)
-    else:
-        prompts = _with_start(scorer, entry, scorer.tokenizer.encode_all([question.prompt for question in questions]))
-        ending = Ending(entry.max_tokens, listed_stops(scorer.tokenizer), entry.stop_texts(chats=False))
-    generated, truncated = scorer.answers(prompts, ending)
+    chat = scorer.chat if entry.chat else None
 
-    accepted = [{extracted(entry, answer) for answer in question.answers} for question in questions]
-    correct = [is_right(entry, text, question.answers) for text, question in zip(generated, questions, strict=True)]
+    def prompts(some: Sequence[Question]) -> list[list[int]]:
+        if chat:
+            return [chat.prompt(_turns(entry, question), direct=not entry.reasoning) for question in some]
+        texts = [question.in_raw_text(entry.separator).prompt for question in some]
+        return _with_start(scorer, entry, scorer.tokenizer.encode_all(texts))
+
+    stops = chat.stops() if chat else listed_stops(scorer.tokenizer)
+    ending = Ending(entry.max_tokens, stops, entry.stop_texts(chats=bool(chat)), after_reasoning=bool(chat))
+    questions, shots = _with_shots_that_fit(questions, prompts, scorer.room(entry.max_tokens))
+    generated, truncated = scorer.answers(prompts(questions), ending)
+
+    right = [set(accepted(entry, question.answers)) for question in questions]
+    correct = [
+        is_right(entry, text, question.answers, KnownAnswers(question.offered), "\n".join(question.offered))
+        for text, question in zip(generated, questions, strict=True)
+    ]
     counted = subsets.counted(len(questions))
     examples = [
         {"prompt": question.prompt[-300:], "text": generated[index], "answer": extracted(entry, question.answer)}
@@ -218,8 +237,9 @@ def generation_score(scorer: Scorer, entry: Eval, questions: Sequence[Question],
     return _accuracy(
         correct,
         subsets,
-        chance=_majority_baseline(list(compress(accepted, counted))),
+        chance=_majority_baseline(list(compress(right, counted))),
         truncated=truncated,
+        **shots,
         match=entry.matching,
         **_reading(scorer, entry, [question.solved(entry.separator) for question in questions]),
         examples=examples,
@@ -229,9 +249,31 @@ def generation_score(scorer: Scorer, entry: Eval, questions: Sequence[Question],
 QUESTION_TASKS = {"choice": choice_score, "last_word": last_word_score, "generate": generation_score}
 
 
-def _continuations(
-    scorer: Scorer, entry: Eval, pairs: Iterable[tuple[str, str]]
-) -> tuple[list[Sequence[int]], list[int]]:
+def _with_shots_that_fit(
+    questions: Sequence[Question], encode: Callable[[Sequence[Question]], Sequences], room: int
+) -> tuple[list[Question], dict[str, int]]:
+    """Drop each question's first shots until its sequences fit into `room`, and return the figure that counts those.
+
+    A cut would leave half of a shot, and would take the start token and the system message first.
+    """
+
+    def fitted(question: Question) -> Question:
+        def without(count: int) -> Question:
+            return replace(question, shots=question.shots[count:])
+
+        def fits(dropped: int) -> bool:
+            return max(map(len, encode([without(dropped)]))) <= room
+
+        if not question.shots or fits(0):
+            return question
+        return without(bisect_left(range(len(question.shots)), True, lo=1, key=fits))
+
+    kept = list(map(fitted, questions))
+    fewer = sum(after is not before for before, after in zip(questions, kept, strict=True))
+    return kept, {"fewer_shots": fewer} if fewer else {}
+
+
+def _continuations(scorer: Scorer, entry: Eval, pairs: Iterable[tuple[str, str]]) -> _Encoded:
     """Return each prompt's ids followed by its continuation's, and where the continuation's start.
 
     Space at a prompt's end belongs to the next word. The two are tokenised together, since some tokenizers mark the
@@ -269,7 +311,7 @@ def _turns(entry: Eval, question: Question) -> list[Message]:
     return [*turns, {"role": "user", "content": question.prompt}]
 
 
-def _replies(chat: Chat, entry: Eval, questions: Sequence[Question]) -> tuple[list[Sequence[int]], list[int]]:
+def _replies(chat: Chat, entry: Eval, questions: Sequence[Question]) -> _Encoded:
     """Return `_continuations` for choices that are the start of the assistant's reply."""
     sequences: list[Sequence[int]] = []
     firsts = []
@@ -296,7 +338,7 @@ def _accuracy(correct: Any, subsets: Subsets, **other_figures: Any) -> Score:
     return score_of("accuracy", np.stack([hits, np.ones(len(hits))]), subsets, figures)
 
 
-def _majority_baseline(accepted: Sequence[set[Any]]) -> float:
+def _majority_baseline(right: Sequence[set[Any]]) -> float:
     """Return the accuracy of always giving the commonest answer, given each question's right ones."""
-    counts = Counter(chain.from_iterable(accepted))
-    return max(counts.values()) / len(accepted)
+    counts = Counter(chain.from_iterable(right))
+    return max(counts.values()) / len(right)

@@ -21,7 +21,7 @@ from lehr.console import printable
 from lehr.data.sft.answers import KnownAnswers
 from lehr.data.sft.prompts import Prompt
 from lehr.errors import LehrError
-from lehr.evaluate.items import extracted, is_right
+from lehr.evaluate.items import accepted, is_right
 from lehr.inference.generate import Sampler
 from lehr.methods.fine_tuning import FineTuning, disable_dropout
 from lehr.methods.on_policy import (
@@ -73,27 +73,24 @@ class Judge:
         self.known = KnownAnswers(answer for prompt in prompts for answer in self._accepted(prompt))
 
     def _accepted(self, prompt: Prompt) -> list[str]:
-        return [part for answer in prompt.answers if (part := extracted(self.matching, answer))]
+        return accepted(self.matching, prompt.answers)
 
     def reward(self, prompt: Prompt, reply: str) -> float:
         """Return the weighted sum of the rewards."""
         return sum(weight * reward(prompt, reply) for weight, reward in self.rewards)
 
     def is_right(self, prompt: Prompt, reply: str) -> bool:
-        """Match as an evaluation does. Under `contains`, listing all the answers would pay, so the last one counts."""
-        if not is_right(self.matching, reply, prompt.answers):
-            return False
-        named = self.known.named_in(reply) if self.matching.matching == "contains" else []
-        return not named or self.known.is_among(named[-1], self._accepted(prompt))
+        """Match as an evaluation does. Under `contains`, listing all the answers would pay, so only one counts."""
+        return is_right(self.matching, reply, prompt.answers, self.known, prompt.example.question)
 
     def has_answer(self, prompt: Prompt, reply: str) -> bool:
-        """Whether a reply gives the answer in any form: as the last that it names, or the first that is news.
-
-        Of the prompt's own candidates only the last counts, or naming both of two would pass for knowing.
-        """
-        asked, named = self.known.named_in(prompt.example.question), self.known.named_in(reply)
-        news = [answer for answer in named if answer not in asked]
-        return any(self.known.is_among(each, self._accepted(prompt)) for each in (*news[:1], *named[-1:]))
+        """Whether a reply has the answer in any form: as the one that it gives, or the first that is news."""
+        known, question = self.known, prompt.example.question
+        asked = known.named_in(question)
+        news = [answer for answer in known.named_in(reply) if answer not in asked]
+        return any(
+            known.is_among(each, self._accepted(prompt)) for each in (*news[:1], known.given_in(reply, question))
+        )
 
 
 def _plugin(use: RewardUse) -> Callable[[Prompt, str], float]:

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from lehr.data.corpus.leaks import UNSPACED_ALPHABETS, UNSPACED_SCRIPTS
@@ -19,6 +20,8 @@ _UNSPACED = "".join(
 UNSPACED_CHARACTER = re.compile(f"[{_UNSPACED}]")
 _THOUSANDS = r"[,\u00a0\u202f](?=\d{3}(?!\d))"
 _IDLE_IN_A_NUMBER = re.compile(rf"{_THOUSANDS}|^0+(?=\d)|\.0+$|(?<=\.\d)0+$|(?<=\.\d\d)0+$")
+_CLAUSE_END = re.compile(r"[,;:.!?\n，；：。！？]")
+_IN_A_LIST = re.compile(r"[ ,/，、]*(\w+ ?)?")  # Between two entries stands at most one word, such as "or".
 
 
 class Word(NamedTuple):
@@ -59,6 +62,10 @@ def _with_letters(text: str) -> tuple[str, ...]:
     )
 
 
+def _is_number(words: tuple[str, ...]) -> bool:
+    return len(words) == 1 and words[0][-1].isdigit()
+
+
 def spaced(text: str) -> str:
     """Return a text's words with a space on both sides of each, so that `in` finds only whole words."""
     return f" {' '.join(word.text for word in words_of(text))} "
@@ -74,25 +81,59 @@ def contains(reply: str, answer: str) -> bool:
 
 
 class KnownAnswers:
-    """The right answers of all of a task's questions, to tell which of them a reply names."""
+    """The right answers of all of a task's questions, to tell which of them a reply gives.
+
+    If they are all numbers, any number is taken for one of them.
+    """
 
     def __init__(self, answers: Iterable[str]) -> None:
-        phrases = set(map(_with_letters, answers))
-        self._phrases = phrases - {()}
+        self._phrases = set(map(_with_letters, answers)) - {()}
         self._lengths = sorted({len(phrase) for phrase in self._phrases}, reverse=True)
+        self._are_numbers = bool(self._phrases) and all(map(_is_number, self._phrases))
 
     def named_in(self, text: str) -> list[str]:
         """Return those that a text names, in order. Of two that start at one word, the longer counts."""
-        words, named, place = _with_letters(text), [], 0
+        return [mention.text for mention in self._mentions(text)]
+
+    def _mentions(self, text: str) -> list[Word]:
+        spans, words, mentions, place = words_of(text), _with_letters(text), [], 0
         while place < len(words):
             starts = (words[place : place + length] for length in self._lengths)
-            phrase = next((start for start in starts if start in self._phrases), ())
-            named += [" ".join(phrase)] if phrase else []
+            phrase = next(filter(self._is_known, starts), ())
+            if phrase:
+                mentions.append(Word(" ".join(phrase), spans[place].start, spans[place + len(phrase) - 1].end))
             place += len(phrase) or 1
-        return named
+        return mentions
+
+    def _is_known(self, phrase: tuple[str, ...]) -> bool:
+        return phrase in self._phrases or (self._are_numbers and _is_number(phrase))
+
+    def given_in(self, reply: str, question: str) -> str | None:
+        """Return the one answer that a reply gives: the last that it names, unless that only restates the question.
+
+        The first mention of one of the question's own gives way to what its clause names before. So "5 is the sum of 2
+        and 3" gives 5, "28 is smaller than 42" gives 28, and a mere list of them, such as "28 or 42", gives none. The
+        right answer plays no part in this, so no reply can do better than a single guess.
+        """
+        mentions, asked = self._mentions(reply), self.named_in(question)
+        named = [mention.text for mention in mentions]
+        gaps = [reply[first.end : second.start] for first, second in pairwise(mentions)]
+        is_listed = False
+        for place in reversed(range(len(named))):
+            if named[place] not in asked or named[place] in named[:place]:
+                return named[place]
+            follows_in_list = place > 0 and bool(_IN_A_LIST.fullmatch(gaps[place - 1]))
+            if place == 0 or (_CLAUSE_END.search(gaps[place - 1]) and not follows_in_list):
+                return None if is_listed else named[place]
+            is_listed = follows_in_list
+        return None
+
+    def gives_another(self, reply: str, question: str, answers: Iterable[str]) -> bool:
+        """Whether a reply names some of them, and yet the one that it gives is none of `answers`."""
+        return bool(self.named_in(reply)) and not self.is_among(self.given_in(reply, question), answers)
 
     @staticmethod
-    def is_among(named: str, answers: Iterable[str]) -> bool:
+    def is_among(named: str | None, answers: Iterable[str]) -> bool:
         """Whether one that was named is any of some answers."""
         return any(named == " ".join(_with_letters(answer)) for answer in answers)
 
