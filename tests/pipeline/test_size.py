@@ -181,6 +181,18 @@ def test_size_fits_the_length_of_any_entry_that_trains(sandbox, laptop, section,
     assert set(read_yaml(sandbox.root / "params.yaml")[section]["later"]) == {*entry, key}
 
 
+@pytest.mark.parametrize(("section", "own"), [("grpo", {}), ("distill", {"teacher": "small"})])
+def test_prompts_are_not_used_up_as_examples_are(sandbox, laptop, section, own):
+    on_policy = {"from": "small", "prompts": "data/pairs.jsonl", "max_tokens": 8} | own
+    sandbox.set(sft={"taught": {"from": "small", "pairs": "data/pairs.jsonl"}}, **{section: {"later": on_policy}})
+    with contextlib.chdir(sandbox.root):
+        said = {name: size(sandbox.project, name, "1min", dry_run=False, afresh=False) for name in ("taught", "later")}
+    assert "examples are used up" in said["taught"] and "used up" not in said["later"]
+    plan = make_plan(sandbox.project)
+    assert plan.specs["models/later"].settings["epochs"] > 1
+    assert stage_seconds(plan, plan.specs["models/later"]) == pytest.approx(60, rel=0.1)
+
+
 def test_size_the_plan_and_the_stage_give_the_same_repeats(sandbox, laptop, capsys):
     write_jsonl(sandbox.root / "data/notes.jsonl", [{"text": text} for text in stories(30)])
     sandbox.set(runs={"small": {"branch_points": []}})

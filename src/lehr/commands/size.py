@@ -32,7 +32,7 @@ _SPAN = re.compile(r"(\d+(?:\.\d+)?)\s*(s|secs?|seconds?|m|mins?|minutes?|h|hrs?
 _SHORTEST_RUN = 20_000  # Tokens.
 _MOST_EPOCHS = 0.8 * MOST_EPOCHS_WITH_DROPOUT  # Of a run.
 _FEWEST_STEPS = 8  # Of a phase or a cooldown.
-_FEWEST_EPOCHS = 0.001  # Of a fine-tune.
+_FEWEST_EPOCHS, _MOST_TUNING_EPOCHS = 0.001, 10_000  # Of a fine-tune.
 _LITTLE_TEXT = 2_500_000  # Tokens, or about 10 MB.
 _DOWNLOAD = "HuggingFaceTB/SmolLM2-135M"
 _DOWNLOADED_SHAPE = Shape(layers=30, width=576, heads=9, kv_heads=3, feed_forward=1536, tied_embeddings=True)
@@ -244,7 +244,8 @@ def size(project: Project, name: str, time: str, dry_run: bool, afresh: bool) ->
     reason = f"{subject} {length} takes about {rough_duration(sizer.seconds(values))} here."
     lines = [f"{name}: {reason}"]
     if has_spare_time:
-        lines.append("More time would not help, as the text is used up. More text would.")
+        data, verb = ("examples", "are") if isinstance(sizer.entry, FineTune) else ("text", "is")
+        lines.append(f"More time would not help, as the {data} {verb} used up. More {data} would.")
     if sizer.chooses_shape and sizer.text_tokens < _LITTLE_TEXT:
         lines += ["", *_going_on_from_a_download(sizer)]
     if dry_run:
@@ -257,7 +258,9 @@ def _length(sizer: Sizer, seconds: float) -> tuple[auto.Values, bool]:
     """Return the length that fits in the time, and whether that is all that the entry can use."""
     entry = sizer.entry
     if isinstance(entry, FineTune):
-        low, high = _FEWEST_EPOCHS, max(1, usual_epochs(sizer.plan, sizer.name))
+        # A model that trains on its own replies writes new ones in each epoch, so it does not use its prompts up.
+        high = _MOST_TUNING_EPOCHS if entry.samples_a_prompt else max(1, usual_epochs(sizer.plan, sizer.name))
+        low = _FEWEST_EPOCHS
 
         def settings(length: float) -> auto.Values:
             return {"epochs": float(f"{length:.2g}")}
