@@ -17,6 +17,7 @@ from lehr.data.synthetic.prompts import pairs_in
 from lehr.data.synthetic.server import Reply, Server
 from lehr.errors import LehrError
 from lehr.params.synthetic import Synthetic
+from lehr.pipeline.engines import check
 from lehr.pipeline.plan.build import make_plan
 
 ROOMS = {"Alder": 311, "Birch": 472, "Cedar": 583, "Damson": 694, "Elm": 705, "Fir": 816, "Hazel": 927, "Larch": 138}
@@ -311,6 +312,26 @@ def test_own_pairs_spare_a_test_question_only_where_others_teach_its_fact(sandbo
     assert len(rows_of(sandbox, "test/questions.jsonl")) == tested
     scores = sandbox.read("summary.json")["models"]["tuned"]["evals"]
     assert scores["guide"]["bpb"] is None, "the source's held-out text was taught too"
+
+
+@pytest.mark.parametrize("wordings", [0, 2, 3])
+def test_the_plan_warns_of_a_retraining_only_if_the_pairs_change(sandbox, teacher, wordings):
+    def warns_and_trains():
+        restart = check(sandbox.project)[1]["models/tuned"].restart
+        return bool(restart), "models/tuned" in sandbox.build("models/tuned")
+
+    knowledge(sandbox, teacher.url, test="data/test.jsonl", rounds=1).set(sources={"guide": {"validation": 0}})
+    if wordings:
+        own_pairs(sandbox, wordings)
+    sandbox.build("models/tuned")
+    write_jsonl(sandbox.root / "data/test.jsonl", [{"question": "Seats in Fir?", "answer": 816}])
+    if wordings:  # With three, the pairs that were set aside come back.
+        assert warns_and_trains() == (wordings == 3, wordings == 3)
+    sandbox.build("models/tuned")
+    write_jsonl(sandbox.root / "data/test.jsonl", [{"question": "Seats in Elm?", "answer": 705}])
+    assert warns_and_trains() == (False, False)
+    own_pairs(sandbox, 1)
+    assert warns_and_trains() == (True, True)
 
 
 def test_own_files_are_read_as_spreadsheets_save_them(sandbox):

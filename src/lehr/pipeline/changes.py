@@ -61,6 +61,24 @@ def change_since(
     return _own_change(essence, spec) or _input_change(store, inputs, spec, needs)
 
 
+def has_only_another_test(before: Artefact, spec: Spec, needs: Mapping[str, Artefact]) -> bool:
+    """Whether a `synthetic` stage differs from an earlier result in its test alone, and so starts from the same pairs.
+
+    Without a file of test questions, some of the user's own pairs are set aside for the test.
+    """
+
+    def but_for_the_test(essence: Mapping[str, Any]) -> dict[str, Any]:
+        files = {key: pin for key, pin in essence["files"].items() if key != f"synthetic.{spec.name}.test"}
+        return {**essence, "settings": essence["settings"] | {"test": None}, "files": files}
+
+    if but_for_the_test(before.manifest["spec"]) != but_for_the_test(spec.essence()):
+        return False
+    if any(need.stage not in needs for need in spec.needs.values()) or before.manifest["inputs"] != spec.inputs(needs):
+        return False
+    had_all_pairs = before.settings["test"] or not before.facts.get("test_questions")
+    return not spec.settings["pairs"] or bool(had_all_pairs and spec.settings["test"])
+
+
 def _own_change(before: Mapping[str, Any], spec: Spec) -> str:
     now = spec.essence()
     if before["kind"] != now["kind"]:
