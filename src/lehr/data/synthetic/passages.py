@@ -1,7 +1,7 @@
 """Documents in passages, and whether a passage supports an answer.
 
 Support is judged by words, and not by a model, so it costs nothing and does not share the teacher's mistakes. It finds
-invented names and numbers, and those that are taken from the wrong sentence. It cannot see a dropped "not".
+invented names and numbers, those that are taken from the wrong sentence, and a dropped or an added "not".
 """
 
 import re
@@ -18,6 +18,15 @@ _TITLE_CHARACTERS = 100
 _TITLES = r"(?<!\b[A-Z])(?<!\b[A-Z][a-z])(?<!\bMrs)(?<!\bProf)"  # As in "Dr. Okafor" and "J. Smith".
 # A line break may be only a wrap. It ends a sentence before a list's item, a table's row or a heading.
 _SENTENCE_END = re.compile(rf"{_TITLES}\.\s+|[!?]\s+|[。！？।؟]|\n(?=\s*(?:[-*•#|]|\d+[.)] ))")
+# A bare comma ends no clause, since one "not" covers all of "Do not smoke, eat or drink".
+_CLAUSE_END = re.compile(rf"{_SENTENCE_END.pattern}|[;；]|\s(?=but\s)|,\s+(?=(?:and|so|which|who|while|because)\s)")
+_NEGATIONS = (
+    r"\w+n['’]t|cannot|not(?! only)|never|neither|nor|none|nobody|nothing",
+    r"nicht|niemals|nie|kein(?:e[mnrs]?)?|niet|geen|nooit",  # German and Dutch.
+    r"pas|jamais|aucune?|non|nunca|não",  # French, Italian, Spanish and Portuguese.
+    r"не|нет|никогда|नहीं|لا|لم|لن|ليس",  # Russian, Hindi and Arabic.
+)
+_NO = r"no(?!\.? ?\d)"  # As in "No. 5". In Portuguese it means "in the".
 _CAPITALISED_NOUNS = 0.2  # If this share of all words look like names, as in German, capitals tell little.
 _STEM_LETTERS = 5  # Words that start with the same so many count as one, as "employs" and "employees" do.
 _LEAST_SUPPORT = 0.5  # The share of an answer's new words that its passage must have.
@@ -118,6 +127,8 @@ class Corpus:
         sample = "\n".join(passage.text for passage in self.passages[:50])
         capitals = sum(word[0].isupper() for sentence in _SENTENCE_END.split(sample) for word in sentence.split()[1:])
         self._capitalises_nouns = capitals > _CAPITALISED_NOUNS * len(sample.split())
+        negations = "|".join(_NEGATIONS if "não" in self._having else (*_NEGATIONS, _NO))
+        self._negation = re.compile(rf"(?<![\w-])(?:{negations})(?![\w-])|不|没有?|沒有?", re.IGNORECASE)
 
     def _telling(self, text: str) -> set[str]:
         return _stems(text) - self._common
@@ -133,6 +144,8 @@ class Corpus:
         stated = new & _stems(passage.text)
         if not stated or not names <= known or (len(stated) < _LEAST_SUPPORT * len(new) and not stated & names):
             return False
+        if any(self._contradicts(passage, question, clause) for clause in _CLAUSE_END.split(answer) if clause.strip()):
+            return False
         # The sentences that the question is about must not give another name or number than the answer does.
         asked, facts = self._telling(question) - _stems(passage.title), stated & names
         about = [sentence for sentence in _SENTENCE_END.split(passage.text) if _stems(sentence) & asked]
@@ -140,6 +153,36 @@ class Corpus:
             return True
         rivals = {name for sentence in about for name in _names(sentence)} - _stems(question) - self._common
         return {name[-1].isdigit() for name in rivals}.isdisjoint(name[-1].isdigit() for name in facts)
+
+    def _contradicts(self, passage: Passage, question: str, statement: str) -> bool:
+        """Whether a statement or the passage's clause that is most like it denies a word that the other one affirms.
+
+        The question counts with the statement, since "Dogs" may answer "What is not allowed?".
+        """
+        new, claim = self._telling(statement) - _stems(question), f"{question}\n{statement}"
+        stems, clauses = _stems(claim), _CLAUSE_END.split(passage.text)
+        clause = max(clauses, key=lambda each: (len(_stems(each) & new), len(_stems(each) & stems)))
+        denial = statement if self._negation.search(statement) else question
+        return self._denies(clause, claim) or self._denies(denial, clause)
+
+    def _denies(self, text: str, other: str) -> bool:
+        """Whether another text has no negation, and has a word that one in `text` applies to.
+
+        That is the next telling word of its clause, or else the one before.
+        """
+        if self._negation.search(other):
+            return False
+        affirmed = {stem for stem in _stems(other) if len(stem.encode()) > 2}
+        for clause in _CLAUSE_END.split(text):
+            for negation in self._negation.finditer(clause):
+                if clause.startswith(",", negation.end()):  # As in "No, cats are allowed".
+                    continue
+                near = [*_units(clause[negation.end() :]), *reversed(_units(clause[: negation.start()]))]
+                telling = (word.text for word in near if len(word.text.encode()) > 2 and word.text not in self._common)
+                denied = next(telling, None)
+                if denied and any(stem.startswith(denied) or denied.startswith(stem) for stem in affirmed):
+                    return True
+        return False
 
     def key(self, passage: Passage, question: str, answer: str) -> str | None:
         """Return the few words by which a reply can be marked: an answer's name or number, or all of a short answer."""
