@@ -67,7 +67,7 @@ def test_the_policy_loss(tmp_path, kind, temperature):
         trl.GRPOTrainer, trl.GRPOConfig, tmp_path, kind, options, reward_funcs=length
     )
     weights = np.concatenate([advantages(group) for group in np.reshape(rewards, (PROMPTS, SAMPLES))])
-    sequences = list(map(Weighted.after, prompts, replies, weights))
+    sequences = [Weighted.after(*ids, weight=weight) for *ids, weight in zip(prompts, replies, weights, strict=True)]
     assert_agrees(lambda model, batch: policy_loss(model, batch, Sampler(temperature)), kind, sequences, *theirs)
 
 

@@ -170,7 +170,8 @@ def test_the_gradient_is_that_of_the_distribution_that_was_sampled(monkeypatch, 
                 assert log_probability.item() == pytest.approx(each.log_probabilities[place], abs=1e-3)
             naive -= weight * log_probability
     rows = [
-        [Weighted.after(each.prompt, each.with_stop, weight)] for each, weight in zip(written, weights, strict=True)
+        [Weighted.after(each.prompt, each.with_stop, weight=weight)]
+        for each, weight in zip(written, weights, strict=True)
     ]
     loss, _ = grpo.policy_loss(model, weighted_batch(rows), sampler)
     assert torch.allclose(gradient(model, loss), gradient(model, naive), atol=1e-4, rtol=1e-3)
@@ -182,7 +183,7 @@ def test_replies_that_share_their_prompt_in_a_row_give_the_same_gradient(kind):
     assert model.takes_branches == (kind not in ("gemma2", "gpt_oss", "mamba", "granitemoehybrid"))
     groups = [
         [
-            Weighted.after(prompt, range(first, first + length), first / 10 - 1)
+            Weighted.after(prompt, range(first, first + length), weight=first / 10 - 1)
             for first, length in ((3, 4), (9, 1), (20, 7))
         ]
         for prompt in ([5, 6, 7, 8], [9], [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13])

@@ -132,6 +132,42 @@ def test_support_is_judged_in_other_layouts_and_languages(text, question, right,
     assert corpus.key(passage, question, right) == key
 
 
+RULES = (
+    "Dogs are not allowed in the lab, but cats are allowed. The firm doesn't pay for taxis. Staff may work from home. "
+    "Meals must not exceed 45 euros. Guests may never enter the archive, which opens at 9. Room No. 5 has a piano."
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "question", "right", "wrong"),
+    [
+        (RULES, "Are dogs allowed?", "No, dogs are not allowed in the lab.", "Yes, dogs are allowed in the lab."),
+        (RULES, "Which pets are allowed in the lab?", "Cats.", "Dogs."),
+        (RULES, "What is not allowed in the lab?", "Dogs.", "Cats aren't allowed."),
+        (RULES, "Are cats banned?", "No, cats are allowed.", "Cats are never allowed."),
+        ("Do not smoke, eat or drink.", "What is the rule?", "You may not eat.", "You may smoke."),
+        (RULES, "What is the rule on taxis?", "The firm does not pay for them.", "The firm pays for them."),
+        (RULES, "Where may staff work?", "They may work from home.", "They may not work from home."),
+        (RULES, "What is the limit for meals?", "At most 45 euros.", "Meals must exceed 45 euros."),
+        (RULES, "When does the archive open?", "It opens at 9.", "It never opens at 9."),
+        (RULES, "Which room has a piano?", "Room 5.", "Room 5 has no piano."),
+        (
+            RULES,
+            "What are the rules?",
+            "Staff may work from home. Guests cannot enter the archive.",
+            "Dogs are not allowed in the lab. Guests may enter the archive.",
+        ),
+        ("Die Firma zahlt Taxis nicht.", "Was gilt?", "Die Firma zahlt keine Taxis.", "Die Firma zahlt Taxis."),
+        ("A sede fica no Porto. Não há filiais.", "Onde fica a sede?", "Porto", "A sede não fica no Porto."),
+        ("实验室不允许带狗。", "有什么规定？", "实验室不允许带狗。", "实验室允许带狗。"),
+    ],
+)
+def test_a_dropped_or_an_added_not_is_not_supported(text, question, right, wrong):
+    corpus = Corpus(passages_of(text))
+    (passage,) = corpus.passages
+    assert corpus.supports(passage, question, right) and not corpus.supports(passage, question, wrong)
+
+
 @pytest.mark.parametrize("text", [GUIDE, "word " * 3000, "字" * 2000, "Short.", "a\n\n\n\nb\r\n\r\n" * 200])
 def test_passages_are_short_and_lose_no_text(text):
     passages = [passage.text for passage in passages_of(text)]
@@ -378,17 +414,21 @@ def with_own_teacher(sandbox):
     return sandbox.set(sft={"wise": {"from": "base", "pairs": "data/pairs.jsonl", "stop_after": 1, "replay": 0}})
 
 
-def test_a_model_of_the_project_can_teach(sandbox, monkeypatch):
+def test_a_model_of_the_project_can_teach_and_is_loaded_once(sandbox, monkeypatch):
     def write(model, completions, *_):
         for completion in completions:
             completion.ids, completion.stop = tokenizer.encode("Q: Seats in Alder?\nA: It has 311."), 0
+        models.append(model)
+        if len(models) > 1:  # The first call wrote the test.
+            completion.ids = tokenizer.encode("Q: What does Alder seat?\nA: It has 311.")
 
     from lehr.data.tokens.tokenizer import Tokenizer
 
     tokenizer = Tokenizer(with_own_teacher(sandbox).set(sources={"guide": {"validation": 0}}).root / "base")
-    write_jsonl(sandbox.root / "data/test.jsonl", [{"question": "Seats in Fir?", "answer": 816}])
+    models = []
     monkeypatch.setattr("lehr.pipeline.stages.synthetic.complete", write)
-    sandbox.set(synthetic={"questions": {"test": "data/test.jsonl"}}).build("synthetic/questions")
+    sandbox.build("synthetic/questions")
+    assert len(models) == 2 and models[0] is models[1]
     assert [row["completion"] for row in rows_of(sandbox, "pairs.jsonl")] == ["It has 311."]
 
 

@@ -222,24 +222,36 @@ class Scorer:
 
     @torch.no_grad()
     def _on_all_ranks(self, work: Callable[[list[int]], list[Any]], batches: list[list[int]]) -> list[Any]:
-        """Return the result of every index in some batches, in order. The ranks take the batches in turn.
+        def idle() -> None:  # A sharded model's forward pass needs every rank.
+            self.model(Batch.idle().to(self.ranks.device), per_token=True)
 
-        The batches do not depend on the number of ranks, so neither does a score.
-        """
-        ranks = self.ranks
-        progress = Progress(self.label or "", len(batches))
-        results: dict[int, Any] = {}
-        for first in range(0, len(batches), ranks.size):
-            if first + ranks.rank < len(batches):
-                batch = batches[first + ranks.rank]
-                results.update(zip(batch, work(batch), strict=True))
-            else:  # A sharded model's forward pass needs every rank.
-                self.model(Batch.idle().to(ranks.device), per_token=True)
-            if self.label:
-                progress.update(first + ranks.size)
-        for from_one_rank in ranks.gather(results):
-            results |= from_one_rank
-        return [results[index] for index in range(sum(map(len, batches)))]
+        return in_turns(self.ranks, work, batches, self.label, idle)
+
+
+def in_turns(
+    ranks: Ranks,
+    work: Callable[[list[int]], list[Any]],
+    batches: list[list[int]],
+    label: str | None,
+    idle: Callable[[], None] = lambda: None,
+) -> list[Any]:
+    """Return the result of every index in some batches, in order. The ranks take the batches in turn.
+
+    The batches do not depend on the number of ranks, so neither does a result. A rank with none left calls `idle`.
+    """
+    progress = Progress(label or "", len(batches))
+    results: dict[int, Any] = {}
+    for first in range(0, len(batches), ranks.size):
+        if first + ranks.rank < len(batches):
+            batch = batches[first + ranks.rank]
+            results.update(zip(batch, work(batch), strict=True))
+        else:
+            idle()
+        if label:
+            progress.update(first + ranks.size)
+    for from_one_rank in ranks.gather(results):
+        results |= from_one_rank
+    return [results[index] for index in range(sum(map(len, batches)))]
 
 
 def _similar_length_batches(lengths: Sequence[int], tokens_per_batch: int) -> list[list[int]]:

@@ -133,7 +133,8 @@ class GroupFeed(RepliesFeed):
             weights: dict[tuple[int, ...], float] = defaultdict(float)
             for reply, advantage in zip(group, advantages(rewards[item]), strict=True):
                 weights[tuple(reply.ids)] += advantage
-            taught[item] = [Weighted.after(prompts[item].ids, ids, weight) for ids, weight in weights.items() if weight]
+            prompt = prompts[item].ids
+            taught[item] = [Weighted.after(prompt, ids, weight=weight) for ids, weight in weights.items() if weight]
             self.last_reply = prompts[item], group[0]
         no_signal = [not sequences for sequences in taught.values()]
         return taught, {"reward": np.mean([rewards[item] for item in groups]), "no_signal": np.mean(no_signal)}

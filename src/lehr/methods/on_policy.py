@@ -47,12 +47,6 @@ class Weighted(Example):
 
     weight: float = 1.0
 
-    @classmethod
-    def after(cls, prompt: Sequence[int], reply: Sequence[int], weight: float = 1.0) -> "Weighted":
-        """The mask goes by position, so an end token counts even where it is also the padding."""
-        ids = np.array([*prompt, *reply], np.int32)
-        return cls(ids, np.arange(len(ids)) >= len(prompt), weight=weight)
-
 
 @dataclass(frozen=True, kw_only=True)
 class WeightedBatch(Batch):

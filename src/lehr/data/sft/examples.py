@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 
@@ -65,6 +65,12 @@ class Example:
         """Make an example from lists, which take several times the memory."""
         quoted = question if len(question) <= _QUOTED_CHARACTERS else f"…{question[-_QUOTED_CHARACTERS:]}"
         return cls(np.fromiter(ids, np.int32), np.fromiter(loss, bool), where, key, quoted)
+
+    @classmethod
+    def after(cls, prompt: Sequence[int], reply: Sequence[int], **fields: Any) -> Self:
+        """Teach a reply. The mask goes by position, so an end token counts even where it is also the padding."""
+        ids = np.array([*prompt, *reply], np.int32)
+        return cls(ids, np.arange(len(ids)) >= len(prompt), **fields)
 
     @property
     def sides(self) -> tuple["Example"]:

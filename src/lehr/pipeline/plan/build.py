@@ -60,8 +60,9 @@ def _add_models(draft: Plan) -> None:
         needs[section, name] = [model(f"{section}.{name}.{key}", other) for key, other in _inputs(entry).items()]
         if (examples := synthetic_name(getattr(entry, "pairs", None))) in draft.params.synthetic:
             needs[section, name].append(("synthetic", str(examples)))
-    for name in draft.params.synthetic:
-        teacher = synthetic_specs.teacher_of(draft, name)
+    settled = {name: synthetic_specs.settled(draft, name) for name in draft.params.synthetic}
+    for name in settled:
+        teacher = synthetic_specs.teacher_of(settled[name])
         needs["synthetic", name] = [model(f"synthetic.{name}.teacher", teacher)] if teacher else []
     try:
         order = list(TopologicalSorter(needs).static_order())
@@ -71,7 +72,7 @@ def _add_models(draft: Plan) -> None:
         raise problem(f"{section}.{name}.{'teacher' if section == 'synthetic' else 'from'}", message) from None
     for section, name in order:
         if section == "synthetic":
-            synthetic_specs.add_synthetic(draft, name)
+            synthetic_specs.add_synthetic(draft, name, settled[name])
         else:
             kept_defaults.add_model(draft, section, name, add_model)
 

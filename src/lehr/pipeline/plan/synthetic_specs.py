@@ -40,15 +40,14 @@ def settled(plan: Plan, name: str) -> Synthetic:
     return entry.model_copy(update={"pairs": None, "test": test})
 
 
-def teacher_of(plan: Plan, name: str) -> str | None:
-    """Return the model of the project that an entry needs, if it needs one."""
-    entry = settled(plan, name)
+def teacher_of(entry: Synthetic) -> str | None:
+    """Return the model of the project that a `settled` entry needs, if it needs one."""
     return None if entry.is_served else entry.teacher
 
 
-def add_synthetic(plan: Plan, name: str) -> None:
-    """Add an entry's stage. It has one process, which needs a GPU only for a teacher of the project."""
-    key, entry = f"synthetic.{name}", settled(plan, name)
+def add_synthetic(plan: Plan, name: str, entry: Synthetic) -> None:
+    """Add a `settled` entry's stage. It has one process, which needs a GPU only for a teacher of the project."""
+    key = f"synthetic.{name}"
     size = plan.specs[f"sources/{entry.source}"].estimate["text_bytes"]
     if size > _MOST_BYTES:
         cure = f"Give sources.{entry.source} a `max_bytes`."
@@ -59,7 +58,7 @@ def add_synthetic(plan: Plan, name: str) -> None:
     needs = {"source": Need(source), "held-out": Need(source, "validation")}
     paths = {f"{key}.{setting}": path for setting in ("pairs", "test") if (path := getattr(entry, setting))}
     runtime, workload = Runtime(accelerator="cpu", devices=1, threads=1), None
-    if teacher := teacher_of(plan, name):
+    if teacher := teacher_of(entry):
         info = plan.models[teacher]
         if info.max_context < _TEACHER_TOKENS:
             raise problem(f"{key}.teacher", f"{teacher} needs a context of {_TEACHER_TOKENS:,} tokens or more.")
@@ -89,7 +88,7 @@ def readable(plan: Plan, path: str) -> str | None:
     if name is None:
         return path
     published = plan.lock.project.folder(f"synthetic/{name}") / PAIRS
-    own = settled(plan, name).pairs
+    own = plan.specs[f"synthetic/{name}"].settings["pairs"]
     if own and not is_remote(own) and f"synthetic.{name}.pairs" not in plan.lock.absent:
         return own
     return str(published) if published.exists() else None

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from typing import Any
 
@@ -21,6 +21,7 @@ from lehr.disk import digest
 from lehr.errors import LehrError, about
 from lehr.inference.generate import Completion, Sampler, complete
 from lehr.model.devices import DTYPES
+from lehr.model.language_model import LanguageModel
 from lehr.model.load_model import load_model
 from lehr.params.synthetic import Synthetic
 from lehr.pipeline.context import Context
@@ -118,14 +119,18 @@ def _of_project(context: Context, settings: Synthetic) -> Writer:
         system, first, *rest = messages  # Its template has no system role, as Gemma 2's.
         return chat.prompt([first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest], direct=True)
 
-    def write(requests: Sequence[Request]) -> Iterator[tuple[Request, Reply]]:
+    @cache
+    def model() -> LanguageModel:
+        """It is not loaded at all if every reply is saved."""
         device = context.ranks.device
         precision = precision_of_stored(context.runtime.precision, device, folder)
-        model = load_model(folder, DTYPES[precision], settings.quantize).to(device).eval()
+        return load_model(folder, DTYPES[precision], settings.quantize).to(device).eval()
+
+    def write(requests: Sequence[Request]) -> Iterator[tuple[Request, Reply]]:
         for start in range(0, len(requests), _AT_ONCE):
             batch = requests[start : start + _AT_ONCE]
             written = [Completion(prompt(each.messages), MAX_TOKENS, each.seed) for each in batch]
-            complete(model, written, chat.stops(), sampler)
+            complete(model(), written, chat.stops(), sampler)
             for request, completion in zip(batch, written, strict=True):
                 yield request, Reply(tokenizer.decode(completion.ids), completion.stop is not None)
 

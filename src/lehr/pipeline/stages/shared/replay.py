@@ -8,11 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from lehr.console import Progress, say
+from lehr.console import say
 from lehr.data.sft.chat import Chat, listed_stops, own_template
 from lehr.data.sft.examples import Example
 from lehr.data.sft.ordinary_prompts import BRIEF, ordinary_prompts
 from lehr.disk import digest, read_json, write_json
+from lehr.evaluate.scorer import in_turns
 from lehr.inference.generate import Completion, Sampler, complete
 from lehr.pipeline.stages.shared.trainer import Trainer
 
@@ -67,22 +68,15 @@ class TokensInMemory:
 
 def _continued(trainer: Trainer, prompts: Sequence[list[int]], longest: int, stops: list[int]) -> list[Example]:
     """Return each prompt with the model's continuation. One that was cut off gets no stop token."""
-    context, ranks = trainer.context, trainer.context.ranks
-    starts = range(0, len(prompts), _AT_ONCE)
-    progress = Progress(f"{context.spec.name}, writing its replay", len(starts))
-    written: dict[int, list[list[int]]] = {}
-    for start in starts[ranks.rank :: ranks.size]:
-        numbered = enumerate(prompts[start : start + _AT_ONCE], start)
-        batch = [Completion(prompt, min(_MAX_TOKENS, longest - len(prompt)), seed) for seed, prompt in numbered]
-        written[start] = _cached_ids(trainer, batch, stops)
-        progress.update(start // _AT_ONCE + 1)
-    for from_one_rank in ranks.gather(written):
-        written |= from_one_rank
-    continuations = (ids for start in starts for ids in written[start])
-    return [
-        Example.of([*prompt, *ids], [False] * len(prompt) + [True] * len(ids), "the replay")
-        for prompt, ids in zip(prompts, continuations, strict=True)
-    ]
+    context, rows = trainer.context, range(len(prompts))
+
+    def write(numbers: list[int]) -> list[list[int]]:
+        batch = [Completion(prompts[row], min(_MAX_TOKENS, longest - len(prompts[row])), row) for row in numbers]
+        return _cached_ids(trainer, batch, stops)
+
+    batches = [list(rows[start : start + _AT_ONCE]) for start in rows[::_AT_ONCE]]
+    written = in_turns(context.ranks, write, batches, f"{context.spec.name}, writing its replay")
+    return [Example.after(prompt, ids, where="the replay") for prompt, ids in zip(prompts, written, strict=True)]
 
 
 def _cached_ids(trainer: Trainer, batch: list[Completion], stops: list[int]) -> list[list[int]]:
