@@ -11,6 +11,7 @@ from helpers import Sandbox, shared_data, stories, write_jsonl
 from safetensors.numpy import load_file
 from tuning_helpers import with_base
 
+from lehr.analysis.checks import CUT_PROMPTS, check
 from lehr.commands.cleanup import discard
 from lehr.commands.smoke import write_trial
 from lehr.data.tokens.tokenizer import Tokenizer
@@ -208,7 +209,7 @@ def test_shots_hold_for_a_task_that_declares_none(sandbox):
     assert scores["two.few"]["truncated"] > scores["own.few"]["truncated"]  # The shots make the prompts too long.
 
 
-def test_a_download_reads_a_long_prompt_whole_or_says_that_it_does_not(sandbox, monkeypatch, capsys):
+def test_a_download_reads_a_long_prompt_whole_or_says_that_it_does_not(sandbox, monkeypatch):
     monkeypatch.setattr("lehr.pipeline.plan.result_specs._DOWNLOADED_CONTEXT", 4)
     with_base(with_tasks(sandbox), "llama").set(evals={"one": harness("few", "prose", limit=3), "own": OWN_QUIZ})
     sandbox.build("evals/base")
@@ -216,7 +217,9 @@ def test_a_download_reads_a_long_prompt_whole_or_says_that_it_does_not(sandbox, 
     assert [(scores[name]["context"], scores[name]["truncated"]) for name in ("one.few", "own")] == [(128, 0)] * 2
     assert scores["one.prose"]["context"] == 4
     sandbox.set(report={"context": 4}).build("evals/base")
-    assert "base on own: 30 prompts" in capsys.readouterr().err
+    scores = sandbox.read("evals/base/scores.json")["evals"]
+    assert scores["own"]["truncated"] == 30
+    assert [flag.scores for flag in check(scores, cooled=None) if flag.label == CUT_PROMPTS] == [["one.few", "own"]]
 
 
 def test_items_that_were_trained_on_are_left_out(sandbox):
