@@ -64,6 +64,7 @@ def pytest_runtest_setup(item):
 
     torch.manual_seed(0)  # Or a test's random numbers would depend on which tests its worker happened to run before.
     torch.set_num_threads(1)
+    torch.backends.cuda.matmul.allow_tf32 = False  # A stage on a GPU switches it on.
     torch.set_flush_denormal(False)  # A stage that ran in this process switched it on, and hypothesis refuses that.
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")

@@ -1,7 +1,6 @@
 """Tiny projects that hold every kind of stage between them, to build on a GPU and on the CPU."""
 
 from helpers import EVALS, Sandbox, stories, write_jsonl
-from media.test_phases import EVERYTHING, with_media
 from tuning_helpers import REWARDS, save_tokenizer, tiny_pretrained, with_base, with_four_bits
 
 TUNE = {"pairs": "data/pairs.jsonl", "epochs": 1, "limit": 24, "validation": 0.25, "batch_examples": 6}
@@ -25,6 +24,8 @@ def text_study(sandbox):
 
 
 def media_study(sandbox, **shape):
+    from media.test_phases import EVERYTHING, with_media  # It needs the `media` extra, which a GPU host may lack.
+
     with_media(sandbox).set(
         runs={"small": {"model": shape}},
         phases={"all": {"from": "small", "mixture": EVERYTHING, "tokens": 512, "eval_every": 512}},
@@ -39,7 +40,7 @@ def on_policy_study(sandbox):
     with_base(sandbox, "llama").set(sft=None, plugins=["rewards.py"])
     tiny_pretrained("llama", hidden_size=48).save_pretrained(save_tokenizer(sandbox.root / "large").folder)
     sandbox.set(pretrained={"large": {"from": "large"}}, distill={"tuned": entry | {"teacher": "large"}})
-    sandbox.set(grpo={"solver": entry | {"reward": "letters", "samples": 3}})
+    sandbox.set(grpo={"solver": entry | {"reward": "letters", "samples": 8, "epochs": 12}})
 
 
 STUDIES = {

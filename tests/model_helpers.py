@@ -50,6 +50,19 @@ def as_on_a_gpu():
     return mock.patch.object(stacks, "PLAIN_DEVICES", ())
 
 
+def rerunning(recorder, function, device):
+    """Stands in for `Recorder.record` without a GPU. Each replay runs the function again, as it ran at first."""
+    grad = torch.is_grad_enabled()
+    autocast = {"enabled": torch.is_autocast_enabled(device.type), "dtype": torch.get_autocast_dtype(device.type)}
+
+    def replay():
+        with torch.set_grad_enabled(grad), torch.autocast(device.type, **autocast):
+            return function().detach()
+
+    replay()
+    return replay
+
+
 def some_ids(rows, length, seed=0):
     return torch.randint(VOCABULARY, (rows, length), generator=torch.Generator().manual_seed(seed))
 

@@ -4,7 +4,8 @@ The `torchrun` command imports torch, and then starts a Python that imports it a
 model takes to train. Here torch and the stage's code are imported once, and torchrun forks its rank. For the same
 reason, a small model is then scored here, so that its evaluation's job finds the result in the store.
 
-Nothing may compute with torch before that fork, since OpenMP's threads would not survive it.
+Nothing may compute with torch before that fork, since OpenMP's threads would not survive it. A GPU's job cannot
+fork at all: torchrun has started CUDA by then.
 """
 
 import atexit

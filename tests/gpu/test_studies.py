@@ -22,7 +22,8 @@ def test_a_study_follows_the_cpu(tmp_path, study):
     pytest.importorskip(NEEDS.get(study, "transformers"))
     on_gpu, on_cpu = (built(tmp_path / accelerator, study, accelerator) for accelerator in ("auto", "cpu"))
     assert on_gpu.facts("models/tuned")["runtime"]["device"] == torch.cuda.get_device_name()
-    assert figures(on_gpu) == pytest.approx(figures(on_cpu), rel=0.1 if "ternary" in study else 0.02)
+    is_random = "ternary" in study or "gpt2" in study  # A GPU draws other votes, and other masks for GPT-2's dropout.
+    assert figures(on_gpu) == pytest.approx(figures(on_cpu), rel=0.1 if is_random else 0.02)
     speaker = lehr.load(on_gpu.results / "models/tuned")
     assert speaker.model.device.type == "cuda"
     assert isinstance(speaker.generate("The fox", max_tokens=3, temperature=1), str)

@@ -123,3 +123,21 @@ def test_an_evaluation_takes_more_gpus_for_more_work(sandbox):
 def test_an_evaluation_keeps_its_ranks_on_a_cpu(sandbox):
     sandbox.set(runtime={"accelerator": "cpu", "devices": 2})
     assert make_plan(sandbox.project).specs["evals/small"].runtime.processes() == 2
+
+
+@pytest.mark.parametrize(
+    ("runtime", "run", "takes_gpus"),
+    [
+        ({}, {}, False),
+        ({}, {"tokens": "1B"}, True),
+        ({}, {"model": {"width": 512}}, True),
+        ({"devices": 1}, {}, True),
+        ({"accelerator": "gpu"}, {}, True),
+        ({"threads": "auto"}, {}, True),
+    ],
+)
+def test_small_models_that_train_briefly_stay_on_the_cpu(sandbox, runtime, run, takes_gpus):
+    sandbox.set(runtime={"threads": "by_size"} | runtime, runs={"small": run})
+    launches = Launches(make_plan(sandbox.project), lambda: False)
+    for stage in ("models/small", "evals/small"):
+        assert bool(launches.resources()["gpu"](SimpleNamespace(stage=stage))) == takes_gpus

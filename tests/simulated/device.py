@@ -8,7 +8,7 @@ Inside `simulate(card)`, torch reports that card. Its tensors follow the device'
 | where the host waits, and how many operators run | NCCL and streams: there is one rank |
 | which attention kernel torch 2.11 would choose | the kernels' own rounding |
 | running out of memory, by the bytes of live tensors | the real allocator |
-| on a Mac, float64 and pinned memory | torch.compile, which is switched off |
+| on a Mac, float64 and pinned memory | torch.compile, which is off, and CUDA graphs, whose functions just run again |
 """
 
 import sys
@@ -19,9 +19,11 @@ from unittest import mock
 import torch
 import torch._dynamo  # It inspects torch as it is imported, so that must happen before the patches.
 import torch.nn.functional as F
+from model_helpers import rerunning
 from simulated.tensors import DATA, OnDevice, Watch
 
 from lehr.model.four_bit import import_bitsandbytes
+from lehr.model.kernels.cuda_graphs import Recorder
 
 
 @contextmanager
@@ -90,6 +92,7 @@ def _cuda(watch):
     properties = SimpleNamespace(name=card.name, total_memory=card.memory, major=major, minor=minor)
     idle = ["_lazy_init", "set_device", "empty_cache", "set_sync_debug_mode", "manual_seed_all"]
     return [
+        mock.patch.object(Recorder, "record", rerunning),
         mock.patch.multiple(torch.cuda, **dict.fromkeys(idle, _nothing)),
         mock.patch.multiple(
             torch.cuda,

@@ -116,6 +116,8 @@ class Watch(TorchDispatchMode):
         if func in _PRODUCTS and args[0].dtype in _HALVES and args[0].dtype == args[1].dtype:
             # Tensor cores sum in fp32 too. A CPU's own half-precision products are very slow.
             result = func(args[0].host.float(), args[1].host.float()).to(args[0].dtype)
+        elif func is aten.addmm.dtype_out:  # Only CUDA has this product of halves into fp32.
+            result = torch.addmm(*(each.host.float() for each in args[:3]), out=kwargs["out"].host)
         else:
             result = func(*_mapped(_host, args), **{key: _mapped(_host, each) for key, each in kwargs.items()})
 

@@ -14,6 +14,7 @@ from lehr.params.load import read_yaml
 def test_the_default_study_runs_on_a_simulated_gpu(tmp_path):
     # A cooldown is launched as a run is, and test_stages has one on each card. Each job costs two imports of torch.
     sandbox = Sandbox(tmp_path / "project", read_yaml(REPOSITORY / "params.yaml")).set(cooldowns=None)
+    sandbox.set(runtime={"accelerator": "gpu"})  # Or such brief work stays on the CPU.
     output = sandbox.lehr("smoke", **environment(T4, tmp_path / "machine"))
     assert "The smoke run passed" in output and "on GPU 0" in output
 

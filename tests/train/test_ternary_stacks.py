@@ -48,6 +48,14 @@ def test_stacks_update_as_single_matrices_do(monkeypatch, settings, most_values)
     assert {name.rpartition(".")[2] for name in changed(start, expected)} == {"packed", "scales", "bias"}
 
 
+@pytest.mark.parametrize("shape", [SHAPE, {"weights": "ternary", "experts": 4}])
+def test_unpacked_copies_are_aligned_as_compiled_kernels_expect(shape):
+    model = scrambled(**shape)
+    with as_on_a_gpu():
+        model.logits(some_ids(2, 12))
+    assert {part.unpacked.data_ptr() % 16 for part in model.modules() if isinstance(part, Ternary)} == {0}
+
+
 def test_the_presets_matrices_make_few_stacks_of_bounded_size():
     shape = Shape(weights="ternary", layers=12, width=768, experts=8, expert_passes=4, codebook=1024)
     with torch.device("meta"):

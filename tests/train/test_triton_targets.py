@@ -15,7 +15,8 @@ from unittest import mock
 import pytest
 import torch
 
-from lehr.model.ternary.layers import OLDEST_FOR_TRITON, TernaryLinear
+from lehr.model.devices import OLDEST_FOR_TRITON
+from lehr.model.ternary.layers import TernaryLinear
 from lehr.params.optimizer import OptimizerSettings
 from lehr.train.optim.ternary import TernaryRule
 
@@ -25,10 +26,13 @@ TARGETS = (75, 80, 90)
 
 def launch_everything():
     """Triton makes a variant for each dtype, and for whether each integer is 1, a multiple of 16, or neither."""
+    from lehr.model.kernels.triton_softmax import cross_entropy
+
     wide, router = TernaryLinear(768, 2304, 32, 1.0), TernaryLinear(768, 9, 32, 1.0)
     wide.backend = router.backend = "triton"
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         wide(torch.zeros(1, 768, dtype=dtype))
+        cross_entropy(torch.zeros(1, 50_304, dtype=dtype), torch.zeros(1, dtype=torch.long), 50_257)
     router(torch.zeros(5, 768, requires_grad=True)).sum().backward()
     for part, threshold in ((router, 1), (router, 64), (TernaryLinear(13, 7, 4, 1.0), 3)):
         rule = TernaryRule({"part": part}, OptimizerSettings(threshold=threshold))
@@ -55,9 +59,12 @@ def compile_for(target):
 
     with mock.patch.object(JITFunction, "run", compile_only):
         launch_everything()
+    from lehr.model.kernels import triton_softmax
     from lehr.model.ternary import triton_kernels
 
-    kernels = [name for name, each in vars(triton_kernels).items() if isinstance(each, JITFunction)]
+    kernels = [
+        name for name, each in (vars(triton_kernels) | vars(triton_softmax)).items() if isinstance(each, JITFunction)
+    ]
     return {"kernels": kernels, "launches": launches}
 
 

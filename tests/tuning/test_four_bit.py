@@ -23,6 +23,8 @@ from lehr.model.four_bit import four_bit_layers, import_bitsandbytes
 from lehr.model.language_model import Batch
 from lehr.model.load_model import load_model
 from lehr.model.lora import Lora, adapters, add_adapters
+from lehr.model.transformer import Transformer
+from lehr.params.model import Shape
 from lehr.pipeline.memory_limits import memory_of, memory_warnings
 from lehr.pipeline.plan.build import make_plan
 from lehr.pipeline.workload import held_bytes
@@ -77,13 +79,16 @@ def test_the_loss_and_the_gradients_are_those_of_pefts_qlora(sandbox):
     assert held_bytes(ours.profile, 4, four_bit=True) == held
 
 
-@pytest.mark.parametrize(("kind", "quantize"), [("llama", "nf4"), ("llama", None), ("gpt2", None)])
+@pytest.mark.parametrize(("kind", "quantize"), [("llama", "nf4"), ("llama", None), ("gpt2", None), ("lehr", None)])
 def test_an_update_below_bf16s_rounding_still_counts_on_average(sandbox, kind, quantize):
-    model = load_model(with_four_bits(sandbox, kind).root / "base", torch.bfloat16, quantize)
+    if kind == "lehr":
+        model = Transformer(Shape(layers=1, width=64), 300)
+    else:
+        model = load_model(with_four_bits(sandbox, kind).root / "base", torch.bfloat16, quantize)
     add_adapters(model, Lora(4, 4))
     name, (down, up) = next(iter(adapters(model).items()))
     layer, inputs = model.get_submodule(name), torch.randn(4000, 64, dtype=torch.bfloat16)
-    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
         before = layer(inputs).float()
         torch.nn.init.normal_(up, std=2e-4)
         change = layer(inputs).float() - before

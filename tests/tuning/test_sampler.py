@@ -4,18 +4,21 @@ import copy
 import math
 import random
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
-from model_helpers import SHAPES, scrambled
+from model_helpers import SHAPES, rerunning, scrambled
 from tuning_helpers import ARCHITECTURES, tiny_model, tiny_pretrained
 
 from lehr import hardware
 from lehr.errors import LehrError
+from lehr.inference import decoding_graph
 from lehr.inference import generate as generating
 from lehr.inference.generate import Completion, NotFinite, Sampler, complete, generate, seeded
 from lehr.model.hf import Pretrained
 from lehr.model.kernels import matmul
+from lehr.model.kernels.cuda_graphs import Recorder
 from lehr.model.language_model import Batch
 from lehr.model.loss import differentiable_losses
 
@@ -63,9 +66,33 @@ def test_a_row_gets_the_tokens_and_log_probabilities_that_it_would_alone(kind):
             assert (completion.stop in stop) == (len(chances) > len(ids))
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kind", [*(f"own-{name}" for name in SHAPES), *ARCHITECTURES])
+def test_a_cuda_graph_gives_the_tokens_of_plain_steps(kind, device, monkeypatch):
+    """These graphs run out, lose rows and meet the context's end. A CPU only takes their shapes."""
+    model = model_of(kind).to(device)
+    model.context = 32
+
+    def written():
+        completions = [Completion(each.prompt, 5 * each.max_tokens, each.seed) for each in some_completions()]
+        ids = complete(model, completions, [7], Sampler(0.7))
+        return ids, [chance for each in completions for chance in each.log_probabilities]
+
+    record = mock.Mock(wraps=Recorder.record if device == "cuda" else rerunning)
+    monkeypatch.setattr(generating, "can_record", lambda model: False)
+    ids, chances = written()
+    monkeypatch.setattr(generating, "can_record", lambda model: model.takes_branches)
+    monkeypatch.setattr(generating, "_FREE_ROWS", 1)
+    monkeypatch.setattr(decoding_graph, "_FEWEST_STEPS", 10)
+    monkeypatch.setattr(Recorder, "record", lambda *arguments: record(*arguments))
+    assert written() == (ids, pytest.approx(chances, abs=2e-3))
+    if kind in ("llama", "gpt2"):
+        assert record.call_count > 2
+
+
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "phi", "mixtral"])
 def test_a_download_of_attention_layers_takes_unequal_rows(kind):
-    assert tiny_model(kind).new_cache().separable
+    assert tiny_model(kind).train().new_cache().separable
 
 
 def test_a_download_keeps_to_its_sliding_window():

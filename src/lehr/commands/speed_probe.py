@@ -13,6 +13,7 @@ from scipy.optimize import nnls
 
 from lehr.commands.machine_speed import Operations, passes, updates
 from lehr.data.tokens.stream import Mixture, Windows
+from lehr.model.devices import total_memory
 from lehr.model.transformer import Transformer
 from lehr.params.model import Shape
 from lehr.params.optimizer import LearningRateCurve, OptimizerSettings
@@ -37,7 +38,9 @@ _PROBES = (
     (1, 256, 64, 24, 2048),
     (1, 64, 32, 2, 32768),
 )
-_ON_A_GPU = (1, 4, 1, 8, 1)  # Factors for those, since only a larger step keeps a GPU busy.
+# Factors for those, since only a larger step keeps a GPU busy. A GPU with more memory is a faster one.
+_ON_A_GPU, _ON_A_LARGE_GPU = (1, 4, 1, 8, 1), (1, 8, 1, 16, 1)
+_LARGE_GPU_BYTES = 20e9
 _ROUNDS = 3
 _OPTIMIZER = OptimizerSettings()
 
@@ -84,6 +87,8 @@ def measure(runtime: Runtime) -> dict[str, object]:
         precision = choose_precision(runtime.precision, ranks.device, max(sizes[1] for sizes in _PROBES))
         runtime = runtime.model_copy(update={"precision": precision})
         factors = _ON_A_GPU if ranks.device.type != "cpu" else (1,) * len(_ON_A_GPU)
+        if ranks.device.type == "cuda" and total_memory(ranks.device) > _LARGE_GPU_BYTES:
+            factors = _ON_A_LARGE_GPU
         probes = [_prepared(tuple(np.multiply(sizes, factors).tolist()), runtime, ranks) for sizes in _PROBES]
         # The models take turns, so that a slow moment falls on all alike. The first round only warms up.
         rounds = [[_step_seconds(stepper, step) for stepper, _ in probes] for step in range(_ROUNDS + 1)]

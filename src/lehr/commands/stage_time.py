@@ -18,10 +18,11 @@ from lehr.disk import digest
 from lehr.hardware import SCORING_TOKENS, TRAINING_TOKENS
 from lehr.params.methods import METHODS, FineTune, OnPolicy, Pace, method_of
 from lehr.params.training import TrainingConfig
+from lehr.pipeline.memory_limits import placed
 from lehr.pipeline.plan import data_specs, synthetic_specs
 from lehr.pipeline.plan.draft import Plan
 from lehr.pipeline.spec import Spec
-from lehr.pipeline.workload import Workload
+from lehr.pipeline.workload import DEVICES, Workload
 from lehr.train.checkpoint.timeline import Timeline
 
 _FORWARD_SHARE = 1 / 3  # Of a training pass. The backward pass has two products for each of the forward one's.
@@ -67,10 +68,11 @@ def stage_seconds(plan: Plan, spec: Spec, share_left: float = 1) -> float | None
     work, runtime = spec.workload, spec.runtime
     if work is None or runtime is None:
         return None
+    device = DEVICES[placed(runtime, on_cluster=False).accelerator]
     if spec.kind in METHODS:
-        total = _fine_tuning(_Examples.of(plan, spec), work)
+        total = _fine_tuning(_Examples.of(plan, spec), work, device)
     else:
-        total = _pretraining(TrainingConfig.model_validate(spec.settings), work)
+        total = _pretraining(TrainingConfig.model_validate(spec.settings), work, device)
     if runtime.activation_checkpointing:
         total *= 1 + _FORWARD_SHARE
     speed = speed_of(runtime)
@@ -78,7 +80,7 @@ def stage_seconds(plan: Plan, spec: Spec, share_left: float = 1) -> float | None
     return speed.start_up + counting + speed.seconds(total * share_left) / (runtime.processes() * runtime.nodes)
 
 
-def _pretraining(config: TrainingConfig, work: Workload) -> Operations:
+def _pretraining(config: TrainingConfig, work: Workload, device: str) -> Operations:
     vocab_size, batch = work.model.vocab_size, config.batch_tokens
     first, last = config.branch, config.curve.steps
     short_length, short_until = config.short_context or (config.context, 0)
@@ -93,11 +95,12 @@ def _pretraining(config: TrainingConfig, work: Workload) -> Operations:
     for start, stop in pairwise(edges):
         length = short_length if start < short_until else config.context
         logits = columns if start < sampled_until else vocab_size
-        total += passes(work, batch, length, logits, math.ceil(batch / TRAINING_TOKENS["cpu"])) * (stop - start)
+        total += passes(work, batch, length, logits, math.ceil(batch / TRAINING_TOKENS[device])) * (stop - start)
     if config.dropout or (config.recipe and config.average_weights):  # A recipe averages where it expects repeats.
         total = replace(total, activations=total.activations * _DROPOUT_ACTIVATIONS)
     scores = len(Timeline(config.curve, config.marks, None, first).evals)
-    return total + _scoring(work, scores * len(config.mixture) * config.eval_tokens, config.context, vocab_size)
+    scored = scores * len(config.mixture) * config.eval_tokens
+    return total + _scoring(work, device, scored, config.context, vocab_size)
 
 
 def sampled_columns(vocab_size: int, batch_tokens: int, negatives: int) -> float:
@@ -108,24 +111,24 @@ def sampled_columns(vocab_size: int, batch_tokens: int, negatives: int) -> float
     return float(columns) if columns <= 0.75 * vocab_size else vocab_size
 
 
-def _scoring(work: Workload, tokens: float, length: int, logits: float) -> Operations:
+def _scoring(work: Workload, device: str, tokens: float, length: int, logits: float) -> Operations:
     scoring = Workload(task="score", model=work.model)
-    return passes(scoring, tokens, length, logits, tokens / SCORING_TOKENS["cpu"]) * _FORWARD_SHARE
+    return passes(scoring, tokens, length, logits, tokens / SCORING_TOKENS[device]) * _FORWARD_SHARE
 
 
-def _fine_tuning(examples: "_Examples", work: Workload) -> Operations:
+def _fine_tuning(examples: "_Examples", work: Workload, device: str) -> Operations:
     method, model = method_of(examples.settings), work.model
     length, logits = round(examples.length), examples.labelled * model.vocab_size
     training = passes(work, examples.tokens, length, logits, examples.steps) + updates(work, examples.steps)
     # The held-out examples are scored, and a few of them answered, before and after training.
     scored = 2 * examples.held_out + method.reference_passes * examples.trained
-    scoring = _scoring(work, scored * method.sequences * length, length, logits)
+    scoring = _scoring(work, device, scored * method.sequences * length, length, logits)
     replies = 2 * min(examples.settings.replies, examples.held_out)
     # Writing a token reads every weight, at a fifth of the cost of updating it.
     a_token = Operations(calls=(model.layers + 1) * _FORWARD_SHARE, updates=model.active_parameters / 5)
     replay = min(examples.pace.replayed * examples.pace.epochs, len(ordinary_prompts())) * length
     sampled = examples.tokens * examples.labelled if examples.settings.samples_a_prompt else 0
-    scoring += _scoring(work, _WRITING_COST * (replay + sampled), length, model.vocab_size)
+    scoring += _scoring(work, device, _WRITING_COST * (replay + sampled), length, model.vocab_size)
     return training + scoring + a_token * replies * min(_LONGEST_REPLY, 2 * length * examples.labelled)
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from itertools import count
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from lehr.errors import LehrError
 from lehr.hardware import CACHED_VALUES, SCORING_TOKENS
+from lehr.inference.decoding_graph import DecodingGraph, can_record
 from lehr.model.cache import Cache, CachedRow
 from lehr.model.devices import varying_shapes
 from lehr.model.language_model import LanguageModel
@@ -19,6 +21,10 @@ MOST_ROWS = 256
 """The rows of a batch. More would be hardly faster, and each has logits for the whole vocabulary."""
 _BLOCK = 128  # Tokens. Most vocabularies are a multiple of this.
 _PASS_COST = 1 / 32  # Starting a pass costs about this share of the tokens that a full one reads.
+# Recording a CUDA graph takes the time of three steps without one. Many answers end before they would repay that.
+_STEPS_BEFORE_A_GRAPH = 2
+_STEPS_WORTH_A_GRAPH = 6
+_FREE_ROWS = 32  # In a graph, so many rows that have ended cost less than recording it again without them.
 
 
 class NotFinite(LehrError):
@@ -87,8 +93,8 @@ def _draw(probabilities: Tensor, generators: Sequence[torch.Generator]) -> Tenso
 def _least_in_nucleus(probabilities: Tensor, top_p: float) -> Tensor:
     """Return the lowest probability in each row's nucleus. That is mostly small, so only its likeliest are sorted."""
     vocab_size = probabilities.shape[1]
-    for count in (256, 4096, vocab_size):
-        likeliest = probabilities.topk(min(count, vocab_size)).values
+    for size in (256, 4096, vocab_size):
+        likeliest = probabilities.topk(min(size, vocab_size)).values
         mass = likeliest.cumsum(1)
         if (mass[:, -1] >= top_p).all():
             break
@@ -117,9 +123,14 @@ class Completion:
     """Those of `ids` and then of `stop`, under the sampler's temperature and `top_p`."""
 
     @property
+    def tokens_left(self) -> int:
+        """The most tokens that it may still get."""
+        return self.max_tokens - len(self.ids)
+
+    @property
     def is_over(self) -> bool:
         """Whether it has met a stop token, or has all the tokens that it may."""
-        return self.stop is not None or len(self.ids) == self.max_tokens
+        return self.stop is not None or self.tokens_left == 0
 
     @property
     def with_stop(self) -> list[int]:
@@ -146,7 +157,7 @@ class _Row:
 
     @property
     def most_tokens(self) -> int:
-        return len(self.window) + self.completion.max_tokens - len(self.completion.ids)
+        return len(self.window) + self.completion.tokens_left
 
 
 GREEDY = Sampler()
@@ -184,7 +195,8 @@ def _sample(
         rows = _take_batch(model, waiting)
         logits, cache = _prefill(model, [row.window for row in rows])
         ended: set[int] = set()  # The places of rows that are done, but stay in a cache that cannot drop them.
-        while True:
+        graph: DecodingGraph | None = None
+        for step in count():
             tokens, log_probabilities = sampler(logits, [row.generator for row in rows])
             for place in set(range(len(rows))) - ended:
                 row, completion = rows[place], rows[place].completion
@@ -195,15 +207,25 @@ def _sample(
                 elif cache.lengths[place] == model.context:
                     newer_half = (*completion.prompt, *completion.ids)[-max(1, model.context // 2) :]
                     waiting.append(_Row(completion, newer_half, row.generator))
+                    row.generator = seeded(0, device)  # The row may stay in this batch, and must not use up its draws.
                     ended.add(place)
             if len(ended) == len(rows):
                 break
+            if graph and graph.steps_left and len(ended) <= max(_FREE_ROWS, len(rows) // 2):
+                logits = graph.read(tokens)
+                continue
             while ended and cache.separable:
                 ended.remove(place := max(ended))
                 cache.drop(place)
                 rows[place], tokens[place] = rows[-1], tokens[-1]
                 del rows[-1], tokens[-1]
-            logits = _read(model, [[token] for token in tokens], cache)
+            most_steps = max(row.completion.tokens_left for row in rows) if step >= _STEPS_BEFORE_A_GRAPH else 0
+            if most_steps >= _STEPS_WORTH_A_GRAPH and can_record(model):
+                graph = DecodingGraph(model, cache, most_steps)
+                logits = graph.read(tokens)
+            else:
+                graph = None
+                logits = _read(model, [[token] for token in tokens], cache)
 
 
 def complete(

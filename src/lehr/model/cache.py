@@ -32,17 +32,22 @@ class KeyValues:
 
     def extend(self, key: Tensor, value: Tensor) -> list[Tensor]:
         """Add keys and values, and return them behind the earlier ones that are in reach."""
-        past = min(self.used, self.window - 1) if self.window else self.used
         count = key.shape[2]
+        past = self.make_room(count)
+        for buffer, new in zip(self.buffers, (key, value), strict=True):
+            buffer.narrow(2, self.used, count).copy_(new)
+        self.used += count
+        return [buffer.narrow(2, self.used - count - past, past + count) for buffer in self.buffers]
+
+    def make_room(self, count: int) -> int:
+        """Grow, if so many more columns do not fit. Return the number of earlier ones that are in reach."""
+        past = min(self.used, self.window - 1) if self.window else self.used
         if self.used + count > self.buffers[0].shape[2]:
             for index, old in enumerate(self.buffers):
                 self.buffers[index] = old.new_empty(*old.shape[:2], _with_spare_room(past + count), old.shape[3])
                 self.buffers[index][:, :, :past] = old[:, :, self.used - past : self.used]
             self.used = past
-        for buffer, new in zip(self.buffers, (key, value), strict=True):
-            buffer.narrow(2, self.used, count).copy_(new)
-        self.used += count
-        return [buffer.narrow(2, self.used - count - past, past + count) for buffer in self.buffers]
+        return past
 
     @classmethod
     def joined(cls, layers: Sequence["KeyValues"], rows: Sequence["CachedRow"]) -> "KeyValues":

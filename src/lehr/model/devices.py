@@ -7,6 +7,7 @@ import resource
 import sys
 import time
 from contextlib import AbstractContextManager
+from functools import cache
 
 import psutil
 import torch
@@ -17,6 +18,8 @@ from lehr.model.kernels.matmul import BF16_UNITS, product
 from lehr.model.kernels.torch_private import set_allocator_settings
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+OLDEST_FOR_TRITON = (7, 5)
+"""The lowest compute capability that lehr's kernels are known to compile for: a T4's."""
 # torch's allocator may take this much of what is free. The rest is for NCCL, cuBLAS and compiled kernels, which
 # allocate for themselves. Without a limit, WSL2 never runs out: it spills into the host's memory, and crawls.
 _MEMORY_SHARE = 0.9
@@ -109,6 +112,20 @@ def has_bf16(device: torch.device) -> bool:
     if device.type == "mps":
         return torch.backends.mps.is_macos_or_newer(14, 0)
     return BF16_UNITS
+
+
+@cache
+def has_triton(device: torch.device) -> bool:
+    """Whether lehr's Triton kernels run on a device."""
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < OLDEST_FOR_TRITON:
+        return False
+    try:
+        from triton.runtime import driver
+
+        driver.active.get_current_target()
+    except Exception:  # It builds its driver with a C compiler and Python's headers, which slim images lack.
+        return False
+    return True
 
 
 def synchronize(device: torch.device) -> None:

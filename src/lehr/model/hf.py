@@ -9,7 +9,8 @@ import inspect
 import math
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -101,9 +102,12 @@ class Pretrained(LanguageModel):
         packing = {} if batch.positions is None else {"position_ids": batch.positions}
         if batch.has_branches:
             packing["attention_mask"] = packing_mask(packing["position_ids"])
+        return self._hidden(batch.inputs, **packing)
+
+    def _hidden(self, ids: Tensor, **options: Tensor) -> Tensor:
         try:
             with self.head.register_forward_pre_hook(_stop_at_head):
-                self.inner(input_ids=batch.inputs, use_cache=False, **packing)
+                self.inner(input_ids=ids, use_cache=False, **options)
         except _ReachedHead as reached:
             states = reached.args[0]
             if self.head.bias is not None:
@@ -128,9 +132,12 @@ class Pretrained(LanguageModel):
         if not cache.separable:
             return self._decode_by_own_cache(ids, cache.states[self.inner])
         # The model believes that it has no cache. It calls lehr's attention, which has the earlier keys and values.
+        options = {"position_ids": positions.expand_as(ids)}
+        if mask is not None and self.takes_branches:  # Or transformers reads the positions, which a CUDA graph cannot.
+            options["attention_mask"] = mask
         reading = decoding.set((cache, mask))
         try:
-            return self.last_logits(self.hidden(Batch(ids, ids, positions.expand_as(ids))), last)
+            return self.last_logits(self._hidden(ids, **options), last)
         finally:
             decoding.reset(reading)
 
@@ -159,7 +166,6 @@ class Pretrained(LanguageModel):
         return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
 
     @cached_property
-    @torch.no_grad()
     def _takes_our_cache(self) -> bool:
         """Whether attention alone mixes the model's positions, so that its cache gives what a whole pass does."""
         config = self.inner.config.get_text_config()
@@ -174,8 +180,10 @@ class Pretrained(LanguageModel):
         ids = (self.vocab_size // 100 + torch.arange(1, 5, device=self.head.weight.device)[None]) % self.vocab_size
         cache = Cache(separable=True, takes_padding=True)
         try:
-            self.decode(ids[:, :-1], cache)
-            found = self.decode(ids[:, -1:], cache).float()
+            with self._on_trial():
+                self.decode(ids[:, :-1], cache)
+                found = self.decode(ids[:, -1:], cache).float()
+                expected = self.last_logits(self.hidden(Batch(ids, ids)), None)
         except OwnMask:
             return False
         # A few tokens cannot show a window, so the layers must have named the one that the config has.
@@ -183,7 +191,6 @@ class Pretrained(LanguageModel):
         named_window = any(state["cached"].window for state in cache.states.values())
         if len(cache.states) != len(self.layers()) or named_window != has_window:
             return False
-        expected = self.last_logits(self.hidden(Batch(ids, ids)), None)
         return bool((found - expected).norm() <= max(1e-3, 8 * torch.finfo(expected.dtype).eps) * expected.norm())
 
     def cached_values(self) -> int:
@@ -202,13 +209,20 @@ class Pretrained(LanguageModel):
         beside_a_gpu = self.head.weight.device.type == "cpu" and torch.cuda.is_available()
         if beside_a_gpu and _attention_layers(self.inner) < len(self.layers()):
             return False
+        with self._on_trial():
+            return self._packing_changes_nothing()
+
+    @contextmanager
+    def _on_trial(self) -> Iterator[None]:
+        """The context of passes that are compared with each other, and so must have no dropout."""
         was_training = self.inner.training
         self.inner.eval()
-        isolates = self._packing_changes_nothing()
-        self.inner.train(was_training)
-        return isolates
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.inner.train(was_training)
 
-    @torch.no_grad()
     def _packing_changes_nothing(self) -> bool:
         """Compare an example's hidden states alone, behind another example, and behind a copy of itself."""
         length = 6

@@ -78,8 +78,7 @@ def _adapted(module: Any, x: Tensor) -> Tensor:
     if not (hasattr(base, "own_forward") and base.weight.dtype == narrow.dtype != torch.float32):
         return with_update(base(x), narrow, up)
     update = F.linear(narrow, up.to(narrow.dtype), base.bias)
-    matrix = base.weight if isinstance(base, Conv1D) else base.weight.T
-    return torch.addmm(update.flatten(0, -2), x.flatten(0, -2), matrix).view(update.shape)
+    return with_update(update, x, base.weight.T if isinstance(base, Conv1D) else base.weight)
 
 
 def _norm(module: Any, hidden_states: Tensor) -> Tensor:
@@ -111,9 +110,10 @@ def _attention(
         return sdpa_attention_forward(module, query, key, value, attention_mask, *rest, **options)
     # The compiler cannot trace a context variable, and never decodes.
     if not torch.compiler.is_compiling() and (reading := decoding.get()):
-        if attention_mask is not None and query.shape[2] == 1:  # No causal mask or window has a use for one token.
-            raise OwnMask
         cache, mask = reading
+        # No causal mask or window has a use for one token. The trial of lehr's cache has no mask of its own.
+        if mask is None and attention_mask is not None and query.shape[2] == 1:
+            raise OwnMask
         window = options.get("sliding_window")
         mixed = attend_with_cache(_rescaled(query, options), key, value, cache.states[module], mask, window)
         return mixed.transpose(1, 2).contiguous(), None

@@ -14,7 +14,7 @@ from lehr.hardware import decodes_in_bf16
 from lehr.model import loss
 from lehr.model.cache import Cache
 from lehr.model.kernels.matmul import DecodingWeights, linear
-from lehr.model.loss import IGNORE, Softmax
+from lehr.model.loss import IGNORE
 from lehr.model.probe import Probed
 from lehr.params.model import Profile
 
@@ -90,8 +90,6 @@ class LanguageModel(nn.Module, ABC):
     """Whether it honours `Batch.positions`, so that packed examples cannot see each other."""
     takes_branches: bool = False
     """Whether it also honours `Batch.has_branches`."""
-    softmax: Softmax = staticmethod(loss.softmax_gradient)
-    """The loss's inner kernel, which training may swap for a compiled one."""
     cap: float | None = None
     """The soft cap on its logits, as Gemma 2 has one."""
     decoding_weights: DecodingWeights | None = None
@@ -244,7 +242,7 @@ class LanguageModel(nn.Module, ABC):
         elif batch.candidates is not None and batch.log_chances is not None:
             return loss.sampled_loss(hidden, head, targets, batch.candidates, batch.log_chances)
         else:
-            return loss.summed_loss(hidden, head, targets, self.softmax)
+            return loss.summed_loss(hidden, head, targets)
         if batch.labelled is not None:  # The positions that were left out get a loss of 0.
             losses = losses.new_zeros(batch.targets.numel()).index_copy_(0, batch.labelled, losses)
         return losses.detach().view_as(batch.targets)

@@ -42,7 +42,11 @@ class Adapted(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Return the sum of both projections."""
-        return with_update(self.base(inputs), self.lora_a(self.dropout(inputs)) * self.scale, self.lora_b.weight)
+        narrow = self.lora_a(self.dropout(inputs)) * self.scale
+        if isinstance(self.base, Linear) and narrow.dtype != torch.float32:
+            # A small update would vanish in outputs that are rounded already. The frozen product sums it in fp32.
+            return with_update(self.lora_b(narrow), inputs, self.base.weight)
+        return with_update(self.base(inputs), narrow, self.lora_b.weight)
 
     def merged(self) -> nn.Module:
         """Fold the trained projection into the frozen one, and return that."""

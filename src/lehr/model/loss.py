@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from lehr.hardware import logit_rows
+from lehr.model.devices import has_triton
 from lehr.model.kernels.matmul import centred, linear, outer_sum, product
 
 IGNORE = -100
@@ -16,9 +17,10 @@ IGNORE = -100
 
 _PAD_TO = 64  # Tensor cores run much slower on a dimension such as GPT-2's 50,257.
 _MAX_FP16_ROWS = 4096  # A sum over many more rows could overflow fp16, where no loss scale would help.
+_LOGITS_WORTH_TRITON = 1 << 23  # With fewer, its kernel does not repay the second or two that it takes to load.
 
 Softmax = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
-"""`softmax_gradient`, or a compiled copy of it."""
+"""`softmax_gradient`, or another loss in its form."""
 
 
 def softmax_gradient(logits: Tensor, targets: Tensor, vocab_size: int) -> tuple[Tensor, Tensor]:
@@ -26,38 +28,21 @@ def softmax_gradient(logits: Tensor, targets: Tensor, vocab_size: int) -> tuple[
 
     The logits may be overwritten. Columns past `vocab_size` are padding.
     """
-    counted = (targets != IGNORE)[:, None]  # [rows, 1]
-    target_ids = targets.clamp(min=0)[:, None]  # [rows, 1]
-    if torch.compiler.is_compiling():
-        loss, gradient = _fusable_cross_entropy(logits.float(), target_ids, counted, vocab_size)
-    else:
-        keeps_bf16 = logits.device.type == "cpu" and logits.dtype == torch.bfloat16  # Its kernels still sum in fp32.
-        values = logits if keeps_bf16 else logits.float()
-        loss, gradient = _in_place_cross_entropy(values, target_ids, counted, vocab_size)
+    if logits.numel() >= _LOGITS_WORTH_TRITON and has_triton(logits.device):
+        from lehr.model.kernels.triton_softmax import cross_entropy
+
+        return cross_entropy(logits, targets, vocab_size)
+    keeps_bf16 = logits.device.type == "cpu" and logits.dtype == torch.bfloat16  # Its kernels still sum in fp32.
+    loss, gradient = _in_place_cross_entropy(logits if keeps_bf16 else logits.float(), targets, vocab_size)
     return loss, gradient.to(logits.dtype)
 
 
-def _fusable_cross_entropy(
-    logits: Tensor, target_ids: Tensor, counted: Tensor, vocab_size: int
-) -> tuple[Tensor, Tensor]:
-    """This form writes through no index, so that the compiler fuses it into one kernel."""
-    columns = torch.arange(logits.shape[1], device=logits.device)
-    log_total = logits.masked_fill(columns >= vocab_size, -torch.inf).logsumexp(1, keepdim=True)
-    probabilities = (logits - log_total).exp()
-    one_hot_targets = (columns == target_ids).float()
-    gradient = probabilities - one_hot_targets
-    gradient = torch.where(counted & (columns < vocab_size), gradient, 0)
-    losses = log_total - logits.gather(1, target_ids)
-    return (losses * counted).sum(), gradient
-
-
-def _in_place_cross_entropy(
-    logits: Tensor, target_ids: Tensor, counted: Tensor, vocab_size: int
-) -> tuple[Tensor, Tensor]:
-    """This form is for eager mode, where each pass over the logits and each copy of them costs time."""
+def _in_place_cross_entropy(logits: Tensor, targets: Tensor, vocab_size: int) -> tuple[Tensor, Tensor]:
+    """Each pass over the logits, and each copy of them, costs time."""
+    counted = (targets != IGNORE)[:, None]  # [rows, 1]
     on_cpu = logits.device.type == "cpu"
     # An index, because in bf16 a CPU's `scatter` copies all the logits.
-    at_target = torch.arange(len(logits), device=logits.device), target_ids[:, 0]
+    at_target = torch.arange(len(logits), device=logits.device), targets.clamp(min=0)
     logits[:, vocab_size:] = -torch.inf
     # The target's own probability may round to zero, so its logarithm is found from the likeliest token's.
     gap_to_likeliest = logits.amax(1, keepdim=True).float() - logits[at_target][:, None]
@@ -83,6 +68,15 @@ def rows_at_once(head: Tensor) -> int:
 def _for_logits(head: Tensor) -> Tensor:
     """Centre a head for a CPU's bf16. On a GPU, memory is too scarce for one more copy."""
     return centred(head) if head.device.type == "cpu" and torch.is_autocast_enabled("cpu") else head
+
+
+def _add_outer_sum(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """Add `left.T @ right` to a sum in fp32. cuBLAS does that within a product in half precision."""
+    if total is None:
+        return outer_sum(left, right).float()
+    if left.is_cuda and left.dtype != torch.float32:
+        return torch.addmm(total, left.T, right, out_dtype=torch.float32, out=total)
+    return total.add_(outer_sum(left, right))
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -113,15 +107,10 @@ class _HeadLoss(torch.autograd.Function):
                 chunk_loss, grad_logits = softmax(product(rows, weight), targets[chunk], vocab_size)
                 loss += chunk_loss
                 grad_hidden[chunk] = product(grad_logits, weight.T)
-                if not head_trains:
-                    continue
-                chunk_grad_head = outer_sum(grad_logits, rows)[:vocab_size]
-                if grad_head is None:
-                    grad_head = chunk_grad_head.float()
-                else:
-                    grad_head.add_(chunk_grad_head)
-        if head_trains and grad_head is None:  # There were no rows.
-            grad_head = torch.zeros_like(head)
+                if head_trains:
+                    grad_head = _add_outer_sum(grad_head, grad_logits, rows)
+        if head_trains:  # It is still None if there were no rows.
+            grad_head = torch.zeros_like(head) if grad_head is None else grad_head[:vocab_size]
         ctx.save_for_backward(grad_hidden, grad_head)
         return loss
 

@@ -13,6 +13,8 @@ from lehr.url_secrets import masked_url
 _MINUTES = {"d": 1440, "h": 60, "m": 1}
 _SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)($|_)")
 _SMALL_MODEL = 1_000_000  # Parameters. Below this, a second thread adds only about half of the first one's speed.
+# Parameters times tokens: half a minute on one core. A GPU takes jobs one at a time, and several seconds to start each.
+_BRIEF_TRAINING = 1e12
 
 
 def _minutes(value: Any) -> int:
@@ -79,7 +81,8 @@ class Runtime(Settings):
     """CPU threads per process. `auto` shares the cores between the processes, and gives a brief evaluation one.
 
     `by_size` gives one thread to a model of under a million parameters, so that Snakemake trains several at once. For
-    a larger model it is `auto`.
+    a larger model it is `auto`. If such a small model trains only briefly, it also leaves a GPU unused, unless you set
+    `devices` or `accelerator`.
     """
     environment: Annotated[dict[str, str], BeforeValidator(_variables), WithJsonSchema({"type": "object"})] = {}
     """Environment variables of the training processes, such as `NCCL_P2P_DISABLE: 1` or `CUDA_VISIBLE_DEVICES`."""
@@ -151,12 +154,17 @@ class Runtime(Settings):
             return 1
         return max(1, len(gpus))
 
-    def for_model(self, parameters: int | None) -> Self:
-        """This runtime, with `threads: by_size` decided for a model. None is a model of unknown size."""
+    def for_model(self, parameters: int | None, tokens: int = 0) -> Self:
+        """This runtime, with `threads: by_size` decided for a model and its training. None is an unknown size."""
         if self.threads != "by_size":
             return self
-        is_small = parameters is not None and parameters < _SMALL_MODEL
-        return self.model_copy(update={"threads": 1 if is_small else "auto"})
+        if parameters is None or parameters >= _SMALL_MODEL:
+            return self.model_copy(update={"threads": "auto"})
+        is_open = self.accelerator == self.devices == "auto" and self.nodes == 1
+        # A cluster with GPUs may refuse a job that asks for none.
+        if is_open and parameters * tokens < _BRIEF_TRAINING and self.gpus() and not hardware.cluster_has_gpus():
+            return self.model_copy(update={"threads": 1, "accelerator": "cpu"})
+        return self.model_copy(update={"threads": 1})
 
     def threads_each(self) -> int:
         """`threads` as a number. It ignores what the engine granted, as other threads give other bits."""

@@ -33,7 +33,7 @@ def compile_repays(model: LanguageModel, tokens: float, device: torch.device) ->
 
 
 class BlockCompiler:
-    """Decides how a model's blocks and its loss run: compiled or eager, and with or without activation checkpointing.
+    """Decides how a model's blocks run: compiled or eager, and with or without activation checkpointing.
 
     It replaces each block's `forward`, so FSDP's hooks stay outside of what is compiled.
     """
@@ -46,9 +46,7 @@ class BlockCompiler:
         self.graphs_before = 0
         self.changes = ExitStack()
         for layer in model.layers():
-            self._replace(layer, "forward", checkpointing)
-        if model.device.type != "cpu":  # On a CPU the eager softmax, which works in place, is as fast.
-            self._replace(model, "softmax", checkpointing=False)
+            self._replace_forward(layer, checkpointing)
 
     def compile(self, dynamic: bool) -> None:
         """Compile from the next pass on. `dynamic` makes graphs that take passes of any shape."""
@@ -91,8 +89,8 @@ class BlockCompiler:
         """Leave the model as it was."""
         self.changes.close()
 
-    def _replace(self, owner: nn.Module, name: str, checkpointing: bool) -> None:
-        eager = getattr(owner, name)
+    def _replace_forward(self, block: nn.Module, checkpointing: bool) -> None:
+        eager = block.forward
         compiled: Callable[..., Any] | None = None
         # Checkpointing goes around the compiled function. Inside it, one graph break would make the whole block eager.
         call: Callable[..., Any] = _checkpointed if checkpointing else operator.call
@@ -109,17 +107,22 @@ class BlockCompiler:
                     self.give_up(error)
             return call(eager, *arguments, **options)
 
-        setattr(owner, name, replacement)
-        self.changes.callback(setattr, owner, name, eager)
+        block.forward = replacement
+        self.changes.callback(setattr, block, "forward", eager)
 
 
 def blames_compiler(error: Exception) -> bool:
-    """Whether eager mode might do without an error. Running out of memory calls for a smaller pass instead."""
-    return not (isinstance(error, LehrError) or is_out_of_memory(error))
+    """Whether eager mode might do without an error.
+
+    Running out of memory calls for a smaller pass instead. After a kernel has failed, CUDA refuses all further work.
+    """
+    return not (isinstance(error, LehrError | torch.AcceleratorError) or is_out_of_memory(error))
 
 
 def _checkpointed(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
     """Keep only the inputs for the backward pass, which calls the function again."""
     from torch.utils.checkpoint import checkpoint
 
+    if not torch.is_grad_enabled():  # It would still save the generators' state, which a CUDA graph cannot record.
+        return function(*arguments, **options)
     return checkpoint(function, *arguments, use_reentrant=False, **options)

@@ -70,7 +70,7 @@ def sharded_copy(model: LanguageModel, ranks: Ranks, dtype: torch.dtype) -> Lang
     views = {id(p): nn.Parameter(p.data, p.requires_grad) for p in model.cpu().parameters()}
     sharded = copy.deepcopy(model, views)
     mesh = init_device_mesh(ranks.device.type, (ranks.size,))
-    # The inputs of a block are not cast, as the residual stream and the rotary angles must stay in fp32.
+    # The inputs of a block are not cast, as the rotary angles must stay in fp32, and under fp16 the residual stream.
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for unit in (*sharded.layers(), sharded):
         names = [name for name, p in unit.named_parameters() if p.requires_grad and not is_sharded(p)]

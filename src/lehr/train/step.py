@@ -24,6 +24,7 @@ from lehr.train.job import Job
 from lehr.train.loaders.feed import OnPolicyFeed, Prefetcher
 from lehr.train.loaders.pairs_feed import PairsFeed
 from lehr.train.optim.average import WeightAverage
+from lehr.train.pass_graphs import PassGraphs, suits_graphs
 from lehr.train.precision import LossScaler, allow_tf32, autocast, choose_precision
 from lehr.train.ranks import Ranks
 
@@ -68,6 +69,7 @@ class Stepper:
         self.dropped: set[int] = set()
         """Items that did not fit in memory on their own."""
         self.blocks = BlockCompiler(self.model, runtime.activation_checkpointing)
+        self.graphs: PassGraphs | None = None
         self.compile_seconds = 0.0
         # These two say where a step was when it ran out of memory.
         self.reducing = False
@@ -100,6 +102,9 @@ class Stepper:
         if compiling:
             later_shapes = [later for later in self.feed.shape_steps if later > step]
             self._compile([step, *later_shapes])
+        is_plain = not (compiling or self.runtime.activation_checkpointing or self.optimizer.sharded)
+        if is_plain and self.feed.uneven and suits_graphs(self.model):
+            self.graphs = PassGraphs(self.model)
         self.compile_seconds = time.perf_counter() - started
 
     def step(self, step: int, multiplier: float, seed: int) -> dict[str, Tensor]:
@@ -172,6 +177,9 @@ class Stepper:
     def finish(self, final: Checkpoint | None) -> None:
         """Leave the job's model whole, plain and trained. One that was sharded is in the host's memory."""
         self.blocks.restore()
+        if self.graphs:
+            self.graphs.restore()
+            self.graphs = None
         if self.average:
             self.average.adopt()
         if final and self.model is not self.job.model:  # The job's own stayed behind, and a sharded copy trained.

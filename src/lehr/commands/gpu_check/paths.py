@@ -8,9 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from importlib.util import find_spec
@@ -28,6 +26,7 @@ from lehr.data.tokens.stream import Mixture, Windows
 from lehr.data.tokens.tokenizer import Tokenizer, save_bytes_tokenizer
 from lehr.evaluate.scorer import score_text
 from lehr.inference.generate import generate
+from lehr.model.kernels.cuda_graphs import noting_host_waits
 from lehr.model.language_model import Batch, LanguageModel
 from lehr.model.lora import Lora, add_adapters
 from lehr.model.loss import IGNORE
@@ -71,6 +70,7 @@ class Case:
     runtime: dict[str, Any] = field(default_factory=dict)
     shape: dict[str, Any] = field(default_factory=dict)
     optimizer: dict[str, Any] = field(default_factory=dict)
+    vocab_size: int = _VOCAB_SIZE
     packed: bool = False
     lora: bool = False
     transformers: bool = False
@@ -87,6 +87,7 @@ CASES = {
     "bf16": Case({"precision": "bf16"}),
     "fp16 with a loss scaler": Case({"precision": "fp16"}),
     "AdamW with clipping": Case(optimizer=_ADAMW),
+    "a large vocabulary": Case(vocab_size=70_001),  # Its loss takes a Triton kernel.
     "activation checkpointing": Case({"activation_checkpointing": True}),
     "grouped-query attention": Case(shape={"heads": 4, "kv_heads": 2}),
     "windowed attention": Case(shape={"pattern": "W", "kv_heads": 1}),
@@ -249,7 +250,7 @@ def _train(case: Case, ranks: Ranks) -> _Trace:
             token_losses.append(every_position[batch.targets != IGNORE])
 
     first = stepper.step(0, _RATE, 0)  # It may wait, to set kernels up.
-    with _noting_host_waits(ranks.device) as waits:
+    with noting_host_waits(ranks.device) as waits:
         later = [stepper.step(step, _RATE, 0) for step in range(1, _STEPS)]
     losses = torch.stack([figures["loss"] for figures in (first, *later)]).cpu()
     stepper.finish(None)
@@ -332,7 +333,7 @@ def llama(shape: Shape, vocab_size: int) -> LanguageModel:
 def _model(case: Case) -> LanguageModel:
     """A model in which every part bears on the loss. A new one's blocks add nothing, which would hide their faults."""
     torch.manual_seed(0)
-    model = (llama if case.transformers else Transformer)(Shape.model_validate(_SHAPE | case.shape), _VOCAB_SIZE)
+    model = (llama if case.transformers else Transformer)(Shape.model_validate(_SHAPE | case.shape), case.vocab_size)
     for module in model.modules():
         if isinstance(module, nn.Linear):
             module.weight.normal_(std=module.in_features**-0.5)
@@ -346,25 +347,6 @@ def _exhaust_memory(model: nn.Module, arguments: tuple[Batch, ...]) -> None:
     inputs = arguments[0].inputs
     if len(inputs) > _ROWS_THAT_FIT:
         torch.empty(1 << 50, dtype=torch.uint8, device=inputs.device)
-
-
-@contextmanager
-def _noting_host_waits(device: torch.device) -> Iterator[list[str]]:
-    """Gives a list that afterwards holds the file and line of each wait. Only CUDA can tell of them."""
-    waits: list[str] = []
-    if device.type != "cuda":
-        yield waits
-        return
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            yield waits
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    for warning in caught:
-        if "called a synchronizing CUDA operation" in str(warning.message):
-            waits.append(f"{Path(warning.filename).name}:{warning.lineno}")
 
 
 if __name__ == "__main__":

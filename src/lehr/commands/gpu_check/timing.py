@@ -146,7 +146,7 @@ class Timing:
         self.stepper = stepper = Stepper(job, self.runtime, Ranks(device=self.device))
         started = time.perf_counter()
         stepper.prepare(0, self.tokens)
-        if self.is_llama and stepper.compiled:  # The stepper compiles the blocks, and only lehr's own loss.
+        if self.is_llama and stepper.compiled:  # The stepper compiles only the blocks.
             model.inner.loss_function = torch.compile(model.inner.loss_function, dynamic=False)
         self._run(1)  # Whatever is compiled at its first use.
         compile_seconds = time.perf_counter() - started

@@ -20,10 +20,11 @@ def is_eager_cpu(inputs: Tensor) -> bool:
 def working_dtype(device: torch.device) -> torch.dtype:
     """Return the precision between the products, under autocast.
 
-    A CPU stays in bf16, because converting takes it as long as the work itself. Its kernels still sum in fp32.
+    The residual stream stays in bf16, whose passes over memory take half the time. The kernels still sum in fp32.
+    fp16 lacks the range.
     """
-    in_bf16 = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
-    return torch.bfloat16 if in_bf16 and device.type == "cpu" else torch.float32
+    in_bf16 = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type) == torch.bfloat16
+    return torch.bfloat16 if in_bf16 else torch.float32
 
 
 def at_least_fp32(values: Tensor) -> Tensor:

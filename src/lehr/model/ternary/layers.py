@@ -6,36 +6,27 @@ change, so that every product of a step is an ordinary one.
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import cache
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lehr.model.devices import has_triton
 from lehr.model.kernels.matmul import Projection, linear, outer_sum, product
 from lehr.model.kernels.stacks import FEW_ROWS, is_bulk, is_plain, plan_stacks, stack
 from lehr.model.kernels.torch_private import version_of
 from lehr.model.probe import Probed
 from lehr.model.ternary import trits
 
-OLDEST_FOR_TRITON = (7, 5)
-"""The lowest compute capability that the kernels are known to compile for: a T4's."""
-
-
-@cache
-def _has_triton() -> bool:
-    return find_spec("triton") is not None
+_ALIGNMENT = 16  # Bytes. Compiled kernels take it for granted of a module's buffers, and crash without it.
 
 
 def choose_backend(asked: str, device: torch.device) -> str:
     """Turn the setting `optimizer.backend` into `triton` or `torch`."""
     if asked != "auto":
         return asked
-    if device.type == "cuda" and _has_triton() and torch.cuda.get_device_capability(device) >= OLDEST_FOR_TRITON:
-        return "triton"
-    return "torch"
+    return "triton" if has_triton(device) else "torch"
 
 
 def pass_dtype(device: torch.device, otherwise: torch.dtype) -> torch.dtype:
@@ -146,7 +137,9 @@ def _unpack_stack(layers: Sequence[Ternary], dtype: torch.dtype) -> None:
     packed = stack([layer.packed for layer in layers])
     scales = stack([layer.scales for layer in layers])
     matrices = trits.expand(packed, scales, layers[0].shape, layers[0].group, dtype)
-    for layer, matrix in zip(layers, matrices.unbind(), strict=True):
+    for layer, matrix in zip(layers, matrices.contiguous().unbind(), strict=True):
+        if matrix.storage_offset() * matrix.itemsize % _ALIGNMENT:
+            matrix = matrix.clone()
         # The stamp is on the copy itself, so a copy that `.to()` has moved or rounded has none. The sources stay
         # alive with it, so that no other tensor can take their ids.
         vars(matrix).update(stamp=_stamp(layer), sources=(layer.packed, layer.scales))

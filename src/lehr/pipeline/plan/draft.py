@@ -8,6 +8,7 @@ from lehr.errors import LehrError, nearest
 from lehr.params.modalities import Modalities
 from lehr.params.model import Profile, Shape
 from lehr.params.root import Params
+from lehr.params.runtime import Runtime
 from lehr.params.training import TrainingConfig
 from lehr.pipeline.spec import Need, Spec
 from lehr.pipeline.store.contents import StoreContents, artefact_if_any
@@ -35,6 +36,11 @@ class ModelInfo:
     """For a phase, the `max_context` of the model that it starts from."""
     four_bit: bool = False
     """Whether its blocks' projections are held in 4 bits."""
+
+    def runtime_of(self, asked: Runtime) -> Runtime:
+        """Return the runtime of a stage that works with this model."""
+        tokens = self.training.curve.steps * self.training.batch_tokens if self.training else 0
+        return asked.for_model(self.parameters, tokens)
 
     @property
     def is_ternary(self) -> bool:

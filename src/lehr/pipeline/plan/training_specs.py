@@ -254,7 +254,7 @@ def usable_runtime(
     plan: Plan, name: str, entry: ModelEntry, info: ModelInfo, moments: Moments, rule: Use | None = None
 ) -> Runtime:
     """Return a model's runtime, with DDP in place of an FSDP that it inherits and cannot use."""
-    runtime = entry.runtime.for_model(info.parameters)
+    runtime = info.runtime_of(entry.runtime)
     if info.four_bit and "activation_checkpointing" not in runtime.model_fields_set:
         # Or the activations of one long example would take more than the 4 bits have saved.
         runtime = runtime.model_copy(update={"activation_checkpointing": True})

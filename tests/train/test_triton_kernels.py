@@ -8,6 +8,7 @@ import torch
 from model_helpers import as_on_a_gpu, backward, optimizer_of, scrambled, some_ids
 from torch.testing import assert_close
 
+from lehr.model.loss import IGNORE
 from lehr.model.ternary import trits
 from lehr.model.ternary.layers import Ternary, TernaryLinear
 from lehr.train.optim.ternary import count_votes
@@ -25,6 +26,22 @@ def kernels(monkeypatch):
     from lehr.model.ternary import triton_kernels
 
     return triton_kernels
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, *([torch.bfloat16] if DEVICE == "cuda" else [])])
+@pytest.mark.parametrize(("vocab_size", "columns"), [(5, 5), (8190, 8256), (20_001, 20_032)])
+def test_the_cross_entropy(dtype, vocab_size, columns):
+    from lehr.model.kernels.triton_softmax import cross_entropy
+
+    logits = (4 * torch.randn(4, columns, device=DEVICE) - 100).to(dtype)
+    logits[0, 0] = 500  # So this row's target has a probability that rounds to zero.
+    logits[:, vocab_size:] = 0
+    targets = torch.tensor([1, IGNORE, 0, vocab_size - 1], device=DEVICE)
+    exact = logits.double().requires_grad_()
+    expected = torch.nn.functional.cross_entropy(exact[:, :vocab_size], targets, reduction="sum")
+    nats, gradient = cross_entropy(logits, targets, vocab_size)
+    assert_close(nats, expected.float())
+    assert_close(gradient, torch.autograd.grad(expected, exact)[0].to(dtype), atol=2e-5, rtol=0.01)
 
 
 @pytest.mark.parametrize(("rows", "shape", "group"), [(0, (3, 3), 32), (1, (7, 13), 4), (70, (96, 67), 32)])
