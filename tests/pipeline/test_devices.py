@@ -132,12 +132,15 @@ def test_an_evaluation_keeps_its_ranks_on_a_cpu(sandbox):
         ({}, {"tokens": "1B"}, True),
         ({}, {"model": {"width": 512}}, True),
         ({"devices": 1}, {}, True),
+        ({"precision": "fp16"}, {}, True),
         ({"accelerator": "gpu"}, {}, True),
         ({"threads": "auto"}, {}, True),
     ],
 )
 def test_small_models_that_train_briefly_stay_on_the_cpu(sandbox, runtime, run, takes_gpus):
     sandbox.set(runtime={"threads": "by_size"} | runtime, runs={"small": run})
+    sandbox.set(sft={"tuned": {"from": "small", "pairs": "data/pairs.jsonl"}})
     launches = Launches(make_plan(sandbox.project), lambda: False)
+    assert launches.resources()["gpu"](SimpleNamespace(stage="models/tuned"))  # Its examples are not counted yet.
     for stage in ("models/small", "evals/small"):
         assert bool(launches.resources()["gpu"](SimpleNamespace(stage=stage))) == takes_gpus

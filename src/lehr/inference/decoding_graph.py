@@ -3,7 +3,9 @@
 Its shapes are fixed, so it attends to the whole room of the cache under a mask.
 """
 
+import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -19,8 +21,8 @@ _recorder = Recorder()
 
 
 def can_record(model: LanguageModel) -> bool:
-    """Whether a model's steps depend on nothing but the KV cache and a mask. Under FSDP, each one is a collective."""
-    return model.device.type == "cuda" and model.takes_branches and not hasattr(model, "reshard")
+    """Whether this thread may use a graph. All graphs share their memory, so only the main one does."""
+    return threading.current_thread() is threading.main_thread() and model.is_recordable
 
 
 class DecodingGraph:
@@ -58,7 +60,8 @@ class DecodingGraph:
         with noting_host_waits(self.inputs.device) as waits:
             logits = self._step()
         if not waits:  # Routing, for one, reads each expert's load.
-            self.replay = _recorder.record(self._step, self.inputs.device)
+            with suppress(torch.OutOfMemoryError):
+                self.replay = _recorder.record(self._step, self.inputs.device)
         return logits
 
     def _step(self) -> Tensor:

@@ -194,7 +194,7 @@ def _sample(
     while waiting:
         rows = _take_batch(model, waiting)
         logits, cache = _prefill(model, [row.window for row in rows])
-        ended: set[int] = set()  # The places of rows that are done, but stay in a cache that cannot drop them.
+        ended: set[int] = set()  # The places of rows that are done, but stay in a graph or an inseparable cache.
         graph: DecodingGraph | None = None
         for step in count():
             tokens, log_probabilities = sampler(logits, [row.generator for row in rows])

@@ -133,7 +133,8 @@ class Pretrained(LanguageModel):
             return self._decode_by_own_cache(ids, cache.states[self.inner])
         # The model believes that it has no cache. It calls lehr's attention, which has the earlier keys and values.
         options = {"position_ids": positions.expand_as(ids)}
-        if mask is not None and self.takes_branches:  # Or transformers reads the positions, which a CUDA graph cannot.
+        # Without a mask, transformers inspects the positions on the host, which a CUDA graph cannot record.
+        if mask is not None and self.takes_branches:
             options["attention_mask"] = mask
         reading = decoding.set((cache, mask))
         try:

@@ -111,7 +111,7 @@ def _attention(
     # The compiler cannot trace a context variable, and never decodes.
     if not torch.compiler.is_compiling() and (reading := decoding.get()):
         cache, mask = reading
-        # No causal mask or window has a use for one token. The trial of lehr's cache has no mask of its own.
+        # One token needs no causal mask or window. So unless lehr has passed a mask in, this one is the model's own.
         if mask is None and attention_mask is not None and query.shape[2] == 1:
             raise OwnMask
         window = options.get("sliding_window")

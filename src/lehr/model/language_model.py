@@ -126,6 +126,12 @@ class LanguageModel(nn.Module, ABC):
         """Where its weights are."""
         return next(chain(self.parameters(), self.buffers())).device
 
+    @property
+    def is_recordable(self) -> bool:
+        """Whether a CUDA graph may take its passes: they depend on nothing but weights, a mask and the KV cache."""
+        is_sharded = hasattr(self, "reshard")  # Under FSDP, each pass is a collective.
+        return self.device.type == "cuda" and self.takes_branches and not is_sharded
+
     def token_tables(self) -> list[Any]:
         """Return the modules whose `weight` has a row for each token: the embeddings, and the head."""
         return [module for module in self.modules() if isinstance(module, nn.Embedding)]

@@ -208,6 +208,11 @@ class Transformer(LanguageModel):
         """Read ids into a cache, and return the logits that follow them."""
         return self.last_logits(self.transform(self.embed(ids), cache=cache), last)
 
+    @property
+    def is_recordable(self) -> bool:
+        """A plug-in's layer may do anything in Python, which a graph would not do again."""
+        return super().is_recordable and not self.shape.mlp
+
     def decode_in_bf16(self) -> None:
         """Leave a plug-in's layers in fp32, which is all that their author may have tried."""
         if not (self.shape.mixer or self.shape.mlp):

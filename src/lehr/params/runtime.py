@@ -82,7 +82,7 @@ class Runtime(Settings):
 
     `by_size` gives one thread to a model of under a million parameters, so that Snakemake trains several at once. For
     a larger model it is `auto`. If such a small model trains only briefly, it also leaves a GPU unused, unless you set
-    `devices` or `accelerator`.
+    `devices`, `accelerator` or `precision`.
     """
     environment: Annotated[dict[str, str], BeforeValidator(_variables), WithJsonSchema({"type": "object"})] = {}
     """Environment variables of the training processes, such as `NCCL_P2P_DISABLE: 1` or `CUDA_VISIBLE_DEVICES`."""
@@ -154,13 +154,13 @@ class Runtime(Settings):
             return 1
         return max(1, len(gpus))
 
-    def for_model(self, parameters: int | None, tokens: int = 0) -> Self:
+    def for_model(self, parameters: int | None, tokens: float = math.inf) -> Self:
         """This runtime, with `threads: by_size` decided for a model and its training. None is an unknown size."""
         if self.threads != "by_size":
             return self
         if parameters is None or parameters >= _SMALL_MODEL:
             return self.model_copy(update={"threads": "auto"})
-        is_open = self.accelerator == self.devices == "auto" and self.nodes == 1
+        is_open = self.accelerator == self.devices == self.precision == "auto" and self.nodes == 1
         # A cluster with GPUs may refuse a job that asks for none.
         if is_open and parameters * tokens < _BRIEF_TRAINING and self.gpus() and not hardware.cluster_has_gpus():
             return self.model_copy(update={"threads": 1, "accelerator": "cpu"})

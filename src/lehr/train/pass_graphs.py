@@ -26,9 +26,24 @@ _UNLISTED_FLOPS = 1e14  # For a GPU without a data sheet here, which is mostly a
 _MOST_MEMORY = 0.4  # The share that passes may have taken so far. Graphs keep about as much again for themselves.
 
 
+@torch.no_grad()
 def suits_graphs(model: LanguageModel) -> bool:
-    """Whether a model on its device takes a mask of lehr's, and has no state but its parameters."""
-    return model.device.type == "cuda" and model.profile.transformers and model.takes_branches
+    """Whether a model is a download whose passes can be recorded. Call it under the autocast of training.
+
+    lehr's own models have state beside their parameters, such as a dropout that changes with the step.
+    """
+    if not (model.profile.transformers and model.is_recordable):
+        return False
+    inputs = torch.zeros(2, 2, _LENGTH_UNIT, dtype=torch.long, device=model.device)
+    with noting_host_waits(model.device) as waits:
+        model.hidden(_as_batch(inputs))
+    return not waits  # Routing, for one, may read each expert's load.
+
+
+def _as_batch(inputs: Tensor) -> Batch:
+    """Make a batch of ids and positions, [2, rows, length]. It takes lehr's mask, as transformers' own reads values."""
+    ids, positions = inputs
+    return Batch(ids, ids, positions, has_branches=True)
 
 
 class PassGraphs:
@@ -38,12 +53,10 @@ class PassGraphs:
         self.model, self.eager = model, model.hidden
         self.trained = [each for each in model.parameters() if each.requires_grad]
         self.recorder = Recorder()
-        self.graphs: dict[torch.Size, _Graphs | None] = {}
-        """By the shape of a pass. None is a shape that has come once."""
+        self.seen: set[torch.Size] = set()
+        self.graphs: dict[torch.Size, _Graphs] = {}
         self.gradients: Tensor | None = None
         """Where every backward graph leaves those of all the trained parameters, end to end."""
-        self.waits = False
-        """Whether the model makes the host wait, as routing does. It then cannot be recorded."""
         self.in_pass = False
         """Whether a backward graph has yet to run. Another forward one would overwrite its activations."""
 
@@ -66,28 +79,19 @@ class PassGraphs:
         positions = torch.arange(length, device=device) if batch.positions is None else batch.positions
         # At position 0, each token of padding is an example of its own.
         inputs = F.pad(torch.stack([batch.inputs, positions.expand_as(batch.inputs)]), (0, -length % _LENGTH_UNIT))
-        graphs = self.graphs.get(inputs.shape)
-        has_room = graphs or torch.cuda.max_memory_allocated(device) < _MOST_MEMORY * total_memory(device)
-        if inputs.shape in self.graphs and has_room and not self.waits:
-            graphs = self.graphs[inputs.shape] = graphs or self._record(inputs.clone())
-            return _Replayed.apply(self, graphs, inputs, *self.trained)[:, :length]
-        self.graphs[inputs.shape] = None
-        with noting_host_waits(device) as waits:
-            hidden = self._padded_hidden(inputs)
-        self.waits |= bool(waits)
-        return hidden[:, :length]
-
-    def _padded_hidden(self, inputs: Tensor) -> Tensor:
-        ids, positions = inputs
-        # A graph must make its own copies of the weights in half precision, since they change between its replays.
-        with torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False):
-            return self.eager(Batch(ids, ids, positions, has_branches=True))
+        shape = inputs.shape
+        if shape in self.seen and shape not in self.graphs and _has_room(device):
+            self.graphs[shape] = self._record(inputs.clone())
+        self.seen.add(shape)
+        if shape not in self.graphs:
+            return self.eager(_as_batch(inputs))[:, :length]
+        return _Replayed.apply(self, self.graphs[shape], inputs, *self.trained)[:, :length]
 
     def _record(self, inputs: Tensor) -> "_Graphs":
         # The parameters' own nodes in autograd belong to the default stream, which a graph may not touch.
         leaves = {each: each.detach().requires_grad_() for each in self.trained}
         # Each module is named once. Given both names of a shared one, `functional_call` would leave a leaf in it.
-        calling = _Calling(self.model, self._padded_hidden)
+        calling = _Calling(self.model, self.eager)
         owned = (module.named_parameters(name, recurse=False) for name, module in calling.named_modules())
         by_name = {name: leaves[each] for name, each in chain.from_iterable(owned) if each in leaves}
         if self.gradients is None:
@@ -97,7 +101,7 @@ class PassGraphs:
 
         def forward() -> Tensor:
             nonlocal hidden
-            hidden = torch.func.functional_call(calling, by_name, inputs, tie_weights=False)
+            hidden = torch.func.functional_call(calling, by_name, (_as_batch(inputs),), tie_weights=False)
             return hidden
 
         def backward() -> Tensor:
@@ -112,6 +116,10 @@ class PassGraphs:
         replay_forward = self.recorder.record(forward, inputs.device)
         grad_hidden = torch.empty_like(hidden)
         return _Graphs(inputs, replay_forward, grad_hidden, self.recorder.record(backward, inputs.device), used)
+
+
+def _has_room(device: torch.device) -> bool:
+    return torch.cuda.max_memory_allocated(device) < _MOST_MEMORY * total_memory(device)
 
 
 @dataclass(frozen=True)
@@ -129,7 +137,7 @@ class _Graphs:
 class _Calling(nn.Module):
     """Makes a function of a model into a `forward`, which is all that `functional_call` can call."""
 
-    def __init__(self, model: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, model: nn.Module, function: Callable[[Batch], Tensor]) -> None:
         super().__init__()
         self.model, self.forward = model, function
 

@@ -102,9 +102,9 @@ class Stepper:
         if compiling:
             later_shapes = [later for later in self.feed.shape_steps if later > step]
             self._compile([step, *later_shapes])
-        is_plain = not (compiling or self.runtime.activation_checkpointing or self.optimizer.sharded)
-        if is_plain and self.feed.uneven and suits_graphs(self.model):
-            self.graphs = PassGraphs(self.model)
+        elif self.feed.uneven and not self.runtime.activation_checkpointing:
+            with autocast(self.ranks.device, self.precision), devices.varying_shapes():
+                self.graphs = PassGraphs(self.model) if suits_graphs(self.model) else None
         self.compile_seconds = time.perf_counter() - started
 
     def step(self, step: int, multiplier: float, seed: int) -> dict[str, Tensor]:
@@ -177,9 +177,7 @@ class Stepper:
     def finish(self, final: Checkpoint | None) -> None:
         """Leave the job's model whole, plain and trained. One that was sharded is in the host's memory."""
         self.blocks.restore()
-        if self.graphs:
-            self.graphs.restore()
-            self.graphs = None
+        self._drop_graphs()
         if self.average:
             self.average.adopt()
         if final and self.model is not self.job.model:  # The job's own stayed behind, and a sharded copy trained.
@@ -298,8 +296,12 @@ class Stepper:
 
     def _back_off(self, items: int, trial: bool) -> None:
         """After running out of memory: halve the micro-batch or, at 1, drop the example that does not fit."""
+        had_graphs = self.graphs is not None
+        self._drop_graphs()
         self._forget_passes()
         devices.release_memory(self.ranks.device)
+        if had_graphs:  # Their memory may be all that was missing.
+            return
         rows = min(self.micro_batch, items)
         if rows > 1:
             self.micro_batch = even_size(rows // 2, items)
@@ -352,6 +354,11 @@ class Stepper:
             (loss * factor).backward()
             self.reducing = False
         return {"loss": loss.detach()} | {name: figures[name].detach() for name in sorted(figures)}
+
+    def _drop_graphs(self) -> None:
+        if self.graphs:
+            self.graphs.restore()
+            self.graphs = None
 
     def _forget_passes(self) -> None:
         self.optimizer.zero_grad()

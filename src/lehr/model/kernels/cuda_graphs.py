@@ -30,8 +30,13 @@ class Recorder:
         """
         graph = torch.cuda.CUDAGraph()
         pool = self.last[device].pool() if device in self.last else None
-        # `torch.cuda.graph` would empty the allocator's cache, which a training run then has to fill again.
-        with torch.cuda.stream(_recording_stream(device)):
+        # A graph cannot take the allocator's cached blocks, nor free them. Freeing them each time would be slow.
+        free, total = torch.cuda.mem_get_info(device)
+        if free < total / 2:
+            torch.cuda.empty_cache()
+        # Autocast's cached copies of the weights would go stale, or be freed, between replays.
+        autocast = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
+        with torch.cuda.stream(_recording_stream(device)), autocast:
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
                 output = function().detach()

@@ -1,5 +1,6 @@
 """The `Plan` that the other modules add stages to, and the errors that they raise for a wrong setting."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,7 +9,6 @@ from lehr.errors import LehrError, nearest
 from lehr.params.modalities import Modalities
 from lehr.params.model import Profile, Shape
 from lehr.params.root import Params
-from lehr.params.runtime import Runtime
 from lehr.params.training import TrainingConfig
 from lehr.pipeline.spec import Need, Spec
 from lehr.pipeline.store.contents import StoreContents, artefact_if_any
@@ -37,10 +37,10 @@ class ModelInfo:
     four_bit: bool = False
     """Whether its blocks' projections are held in 4 bits."""
 
-    def runtime_of(self, asked: Runtime) -> Runtime:
-        """Return the runtime of a stage that works with this model."""
-        tokens = self.training.curve.steps * self.training.batch_tokens if self.training else 0
-        return asked.for_model(self.parameters, tokens)
+    @property
+    def training_tokens(self) -> float:
+        """The tokens of `training`. Without one, the plan cannot tell how long the model trains."""
+        return self.training.curve.steps * self.training.batch_tokens if self.training else math.inf
 
     @property
     def is_ternary(self) -> bool:

@@ -37,7 +37,8 @@ def add_evaluations(plan: Plan) -> None:
     """Add a stage for each model, which scores it on every source's validation set and on the entries of `evals`."""
     pins = {name: _pin_eval(plan, name, entry) for name, entry in plan.params.evals.items()}
     for _, name, entry in plan.params.models():
-        _add_evaluation(plan, name, plan.models[name].runtime_of(entry.runtime), pins)
+        info = plan.models[name]
+        _add_evaluation(plan, name, entry.runtime.for_model(info.parameters, info.training_tokens), pins)
 
 
 def _pin_eval(plan: Plan, name: str, entry: Eval) -> Pins:

@@ -1,5 +1,6 @@
 """The stages that train on a mixture: runs, cooldowns and phases."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from importlib.util import find_spec
@@ -8,6 +9,7 @@ from typing import Any
 from lehr.errors import about, missing_extra
 from lehr.model.profiles import profile_of
 from lehr.params.auto_recipe import DOWNLOADED_CONTEXTS, AutoRecipe
+from lehr.params.methods import FineTune
 from lehr.params.modalities import MODALITIES
 from lehr.params.optimizer import Decay, OptimizerSettings, snap
 from lehr.params.plugin_use import Use
@@ -254,7 +256,8 @@ def usable_runtime(
     plan: Plan, name: str, entry: ModelEntry, info: ModelInfo, moments: Moments, rule: Use | None = None
 ) -> Runtime:
     """Return a model's runtime, with DDP in place of an FSDP that it inherits and cannot use."""
-    runtime = info.runtime_of(entry.runtime)
+    tokens = math.inf if isinstance(entry, FineTune) else info.training_tokens
+    runtime = entry.runtime.for_model(info.parameters, tokens)
     if info.four_bit and "activation_checkpointing" not in runtime.model_fields_set:
         # Or the activations of one long example would take more than the 4 bits have saved.
         runtime = runtime.model_copy(update={"activation_checkpointing": True})
