@@ -19,7 +19,8 @@ runs:
   base: {}                   # Its size, length and rates follow the text. `lehr plan` shows them.
 
 sft:
-  chat: {from: base, pairs: data/chat.jsonl, chat: true, method: full, epochs: 8}
+  # Without `replay`, so small a model forgets its prose.
+  chat: {from: base, pairs: data/chat.jsonl, chat: true, method: full, epochs: 8, replay: 0.2}
 
 exports:
   chat: {from: chat, formats: [hf, gguf]}   # llama-cli -m results/exports/chat/model.gguf

@@ -11,7 +11,7 @@ tokenizers:
 runs:
   base:
     model: {layers: 2, width: 64, heads: 4, context: 32}
-    tokens: 3M
+    tokens: 3M             # lehr warns of so many repeats, but with 2M some seeds never find the rule.
     # Regularised as for prose, it would take far longer to find the rule.
     dropout: 0
     embedding_dropout: 0
