@@ -275,6 +275,13 @@ def test_sweep_adds_a_grid_and_changes_no_other_line(project):
     assert "already" in lehr("sweep", *axes, "--from", "base")
 
 
+def test_a_sweep_writes_no_empty_block(project):
+    sized = PARAMS.replace("defaults:\n", "defaults:\n  model: {layers: 1, width: 32, context: 64}\n")
+    (project.root / "params.yaml").write_text(sized)
+    printed = lehr("sweep", "tokenizer=bpe,bytes", "--dry-run")
+    assert "Would add 2 runs" in printed and "{}" not in printed
+
+
 def test_a_ladders_cooldowns_end_at_each_budget_with_the_trunks_shape(project):
     lehr("sweep", "size=1x32,2x64", "--budgets", "5x,20x,10x")
     models = make_plan(project).models

@@ -131,6 +131,17 @@ def test_no_gain_is_claimed_where_equal_weights_are_the_best():
     assert np.mean([advice.low > 0 for advice, _ in simulated_advice((0.2, 0.2, 0.2, 0.2))]) <= 0.025
 
 
+def test_the_gain_of_a_mixture_that_no_run_had_is_given_as_a_prediction(tmp_path):
+    summary = mixed(tmp_path, mixture_params(runs=spanning_runs()))
+    assert summary.mixture_law.best.beats_equal and "predict" in answers_of(summary)[0].lines[0]
+
+
+@pytest.mark.parametrize(("tokens", "is_too_long"), [("1M", False), ("3000B", True)])
+def test_advice_for_a_run_that_the_text_cannot_fill_says_so(tmp_path, tokens, is_too_long):
+    summary = mixed(tmp_path, mixture_params(runs=spanning_runs(), report={"target_tokens": tokens}))
+    assert ("do not follow" in closing_text(summary)) == is_too_long
+
+
 def test_advice_that_is_no_better_than_equal_weights_or_rests_on_noise_says_so(tmp_path):
     values = mixture_params(runs=spanning_runs())
     level = mixed(tmp_path / "a", values, lambda _: dict.fromkeys(SLOPES, 0.2), noise=0.005)

@@ -174,6 +174,15 @@ def test_unrelated_models_get_no_advice_on_scaling(tmp_path):
     assert "law" not in closing_text(lengths)
 
 
+@pytest.mark.parametrize("has_column", [True, False])
+def test_the_table_of_models_explains_only_columns_that_it_has(visit, studies, has_column):
+    summary = without_curves(studies["ladder"]).model_copy(deep=True)
+    if not has_column:
+        for model in summary.models.values():
+            model.percent_optimal = None
+    assert visit({"one": summary}).inner_text("#models").count("of optimal") == 2 * has_column
+
+
 def top_of(locator):
     return locator.evaluate("(element) => element.getBoundingClientRect().top")
 

@@ -12,6 +12,7 @@ from results_helpers import simulate, study
 from lehr.analysis.scores import Score
 from lehr.analysis.summary import FORMAT
 from lehr.report.answers import answers_of, closing_text
+from lehr.report.before_and_after import gguf_sentence, own_estimates
 from lehr.report.rankings import experiments_answer
 from lehr.report.summary_file import load_summary, revealed, write_summary
 from lehr.report.tables import metrics, table_files
@@ -209,7 +210,21 @@ def test_a_headline_weighs_what_was_learnt_and_lost(tmp_path, case, outcome, gai
     assert (against.outcome, against.gained, against.forgot) == (outcome, gained, forgot)
     assert ("improves" in headline) == (outcome == "improves")
     assert ("untested" in headline) == (not {"learnt", "answers"}.isdisjoint(against.not_measured))
-    assert all(name in headline for name in gained + forgot)
+    assert all(f"{name} goes" in headline for name in gained)
+    assert all(f"{name} worsens" in headline for name in forgot)
+
+
+def test_the_parts_of_an_accuracy_are_in_percent_as_their_sum_is(tmp_path):
+    model, part = tuned(tmp_path).models["tuned"], {"value": 0.385, "low": 0.3, "high": 0.45}
+    model.evals[model.own_score] = {"change_in_answers": part, "change_in_reward": part}
+    answers, reward = own_estimates(model)
+    assert "+38.5% (+30.0% to +45.0%)" in answers and "+0.3850" in reward
+
+
+def test_an_export_gives_the_cost_of_quantising_and_no_second_score_of_the_model():
+    cost = {"text": "notes", "before": 1.0466, "value": 0.0038, "low": 0.0026, "high": 0.005}
+    sentence = gguf_sentence({"bytes": 1e6, "type": "q8_0", "cost": cost})
+    assert "+0.0038" in sentence and "1.0466" not in sentence
 
 
 def test_a_damaged_fine_tune_does_not_win_on_its_own_examples(tmp_path):

@@ -23,6 +23,7 @@ from tuning_helpers import (
 )
 
 from lehr.commands.cleanup import discard
+from lehr.commands.examples import describe_examples
 from lehr.data.io.files import list_files
 from lehr.data.sft.prompts import PromptEncoder
 from lehr.data.tokens.tokenizer import train_bpe
@@ -300,6 +301,12 @@ def test_a_teacher_in_four_bits_teaches_nearly_the_same(sandbox):
     with_four_bits(sandbox).set(sft=None, pretrained={"small": {"from": "small"}})
     in_floats, in_four_bits = first_loss(), first_loss(quantize_teacher="nf4")
     assert in_floats != in_four_bits == pytest.approx(in_floats, rel=0.1)
+
+
+def test_examples_does_not_claim_that_the_files_answers_carry_loss(sandbox):
+    project(sandbox, "grpo").build("models/base")
+    printed = "\n".join(describe_examples(sandbox.project, "tuned", 1))
+    assert "⟦" in printed and "loss" not in printed
 
 
 def test_the_plan_refuses_a_teacher_with_another_tokenizer(sandbox):

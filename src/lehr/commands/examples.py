@@ -43,6 +43,10 @@ def describe_examples(
     revision = spec.files.get(f"{spec.kind}.{name}.{settings.pairs_key}", {}).get("revision")
     files = list_files(path, project.home, revision)
 
+    marked = "with loss"
+    if settings.samples_a_prompt:
+        marked = "in brackets"
+        yield "The model learns from its own replies, which go where the brackets are. The file's answers stand in.\n"
     named: list[str] = []
     if dropped:
         encoder.reader.listener = named.append
@@ -55,12 +59,12 @@ def describe_examples(
             labelled += example.loss.sum()
             if number <= count:
                 place = f"{example.where}, {side}" if side else example.where
-                heading = f"{place}: {lengths[-1]:,} tokens, {example.loss.sum():,} with loss"
+                heading = f"{place}: {lengths[-1]:,} tokens, {example.loss.sum():,} {marked}"
                 body = _token_table(example, tokenizer) if tokens else example.marked(tokenizer)
                 yield printable(f"{heading}\n{body}\n")
     yield from named
     longest = max(lengths, default=0)
-    yield f"{number:,} examples, {sum(lengths):,} tokens, {labelled:,} with loss. The longest has {longest:,}."
+    yield f"{number:,} examples, {sum(lengths):,} tokens, {labelled:,} {marked}. The longest has {longest:,}."
     yield from encoder.reader.report()
 
 

@@ -139,7 +139,8 @@ def _equally_sized(project: Project, values: dict[str, Any], runs: dict[str, Any
     for name, run in runs.items():
         written = planned.params.runs[name]
         keys = {"context"} if "width" in written.model.model_fields_set else _SIZE_KEYS
-        chosen: dict[str, Any] = {"model": first.model.model_dump(include=keys - written.model.model_fields_set)}
+        sizes = first.model.model_dump(include=keys - written.model.model_fields_set)
+        chosen: dict[str, Any] = {"model": sizes} if sizes else {}
         if "tokens" not in written.model_fields_set:
             chosen["tokens"] = first.curve.steps * first.batch_tokens
         equal[name] = merged(chosen, run) if written.recipe == "auto" else run

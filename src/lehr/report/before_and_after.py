@@ -13,6 +13,7 @@ from lehr.report.layout import Answer, Column, Table, written, written_range
 _MOST_DETAILED = 2  # In the terminal. A sweep may have dozens.
 _MOST_SCORES = 2  # Of those gained, and of those lost, in a headline.
 _QUOTED_CHARACTERS = 80
+_PARTS_OF_AN_ACCURACY = ("change_in_answers", "change_in_format")
 # For each outcome: what it says of one model, and of several.
 _OUTCOMES = {
     "improves": ("{name} improves on {parent}", "improved"),
@@ -72,7 +73,8 @@ def _headline(name: str, model: Model, against: AgainstParent) -> str:
     if not against.gained:
         shown += [score for score in against.scores if changes[score].measure == "accuracy"][:1]
     shown += [score for score in own if changes[score].verdict == "worse"] + against.forgot[:_MOST_SCORES]
-    facts = [f"{_name(model, score)} goes from {_from_to(changes[score], 2)}" for score in dict.fromkeys(shown)]
+    verbs = {score: "worsens" if changes[score].verdict == "worse" else "goes" for score in shown}
+    facts = [f"{_name(model, score)} {verb} from {_from_to(changes[score], 2)}" for score, verb in verbs.items()]
     facts += [_NOT_MEASURED[gap][0] for gap in against.not_measured]
     verdict = _OUTCOMES[against.outcome][0].format(name=name, parent=model.parent)
     return f"{verdict}: {'; '.join(facts)}" if facts else verdict
@@ -119,8 +121,8 @@ def own_estimates(model: Model) -> list[str]:
     lines = []
     for key, each in model.evals.get(model.own_score, {}).items():
         if isinstance(each, dict) and key != "change" and each.get("value") is not None and "low" in each:
-            interval = "no interval" if each["low"] is None else f"{each['low']:+.3f} to {each['high']:+.3f}"
-            lines.append(f"The mean {key.replace('_', ' ')} is {each['value']:+.3f} ({interval}).")
+            measure = "accuracy" if key in _PARTS_OF_AN_ACCURACY else "reward"
+            lines.append(f"The mean {key.replace('_', ' ')} is {_with_interval(each, measure)}.")
     return lines
 
 
@@ -168,8 +170,8 @@ def gguf_sentence(file: Mapping[str, Any]) -> str:
     sentence = f"model.gguf takes {file['bytes'] / 1e6:,.1f} MB in {file['type']}."
     cost = file.get("cost")
     if cost and cost["value"] is not None:
-        change = _with_interval(cost, "bpb")
-        sentence += f" Quantising changes its {cost['before']:.4f} bits per byte on {cost['text']} by {change}."
+        # Its `before` is left out: that is on another sample than the model's score, and would seem to contradict it.
+        sentence += f" Quantising changes its bits per byte on {cost['text']} by {_with_interval(cost, 'bpb')}."
     for score, each in file.get("accuracy", {}).items():
         right = written(each["accuracy"], "accuracy")
         interval = written_range(each["low"], each["high"], "accuracy", absent="no interval")

@@ -6,7 +6,7 @@ from lehr.analysis.comparisons import ONE_SEED
 from lehr.analysis.ladder import listed
 from lehr.analysis.summary import UNTESTED, AdviceCheck, MixtureLaw, Summary
 from lehr.console import short
-from lehr.params.training import shown_epochs
+from lehr.params.training import MOST_EPOCHS_WITH_DROPOUT, shown_epochs
 from lehr.report.layout import Answer, Column, Table, score_name, written_range
 from lehr.report.rankings import score_cells, score_column, scores_caption
 
@@ -29,13 +29,13 @@ def mixture_answer(summary: Summary, law: MixtureLaw) -> Answer:
         lines = [f"The law's guess is {mixture}, with a gain over equal weights of {amount}."]
     elif law.best.beats_equal:
         headline = f"The best mixture is {mixture}"
-        lines = [f"In the small runs, it gains {amount} over equal weights."]
+        lines = [f"At the small runs' size, the law predicts a gain of {amount} over equal weights."]
     else:
         headline = "No mixture is clearly better than equal weights"
         lines = [f"The law's best is {mixture}, with a gain of {amount}."]
     if law.checks and law.verdict == "pinned" and (verdict := law.checks[-1].change.verdict) in _SETBACKS:
         headline = f"At a larger size, the advised mixture {_SETBACKS[verdict]} equal weights"
-        lines = [f"The small runs advise {mixture}, which gains {amount} over equal weights at their size."]
+        lines = [f"The small runs advise {mixture}, with a predicted gain of {amount} at their size."]
     lines += [_check_sentence(summary, law, check) for check in law.checks]
     if law.checks and all(len(check.advised) == len(check.equal) == 1 for check in law.checks):
         lines.append(ONE_SEED)
@@ -77,6 +77,8 @@ def _limits(summary: Summary, law: MixtureLaw) -> list[str]:
 
     repeats = f"it reads {most_read(best.epochs)}" if max(best.epochs.values()) > 1.05 else "no source repeats"
     lines = [f"The advice is for a run of {short(best.tokens)} tokens (`report.target_tokens`), in which {repeats}."]
+    if max(best.epochs.values()) > MOST_EPOCHS_WITH_DROPOUT:
+        return [*lines, "That is far too often, so do not follow the advice. Add text, or lower that setting."]
     if best.limited_by_text:
         sources = listed([summary.label(source) for source in best.limited_by_text])
         lines.append(f"With more text, {sources} would get a larger share.")

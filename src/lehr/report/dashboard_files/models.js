@@ -41,8 +41,9 @@ function modelsSection(summary, models) {
   const { flops, saved_by_branching: saved, train_seconds: seconds } = summary.compute;
   show();
   return [
-    h("p.lede", summary.metric.name && `Bits per byte measure how well a model predicts held-out text of ${summary.metric.name}, and lower is better. `,
-      `Tokens and FLOPs include a model's ancestors'. 100% of optimal is ${summary.tokens_per_parameter} tokens a parameter. `,
+    h("p.lede", summary.metric.name && `Bits per byte measure how well a model predicts held-out text (${summary.metric.name}), and lower is better. `,
+      "Tokens and FLOPs include a model's ancestors'. ",
+      rows.some((row) => row.percent_optimal) && `100% of optimal is ${summary.tokens_per_parameter} tokens a parameter. `,
       flops > 0 && `Training took ${power(flops)} FLOPs and ${clock(seconds)}. `,
       saved > 0 && `Branching the cooldowns off their runs saved ${percent(saved / (saved + flops), 0)} of the compute.`),
     card(null, (rows.length > 12 || filter()) && h("div.controls", search), body),
