@@ -265,6 +265,11 @@ def test_the_advice_is_added_at_four_times_the_size_and_judged(summary, tmp_path
     (answer,) = answers_of(later)
     assert ("lost" in answer.headline) == (verdict == "worse")
 
+    moved = mixed(tmp_path / "moved", values | {"report": {"metric": {"en": 1, "hi": 9}}})
+    (other,) = moved.mixture_law.other_checks
+    assert (moved.mixture_law.checks, other.advised) == ([], ["big"])
+    assert [answer.kind for answer in answers_of(moved)] == ["mixture"] and "big-equal" in closing_text(moved)
+
 
 @pytest.mark.parametrize(
     ("small", "large", "verdict"),

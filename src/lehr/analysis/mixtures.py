@@ -43,7 +43,9 @@ def mixture_law(summary: Summary, groups: Sequence[Group], target_tokens: int | 
         shares = np.array([_shares(group, sources) for group in members])
         if len(sources) > 1 and determine_a_law(shares):
             law = _fitted(summary, members, sources, shares, target_tokens)
-            law.checks = _checks(summary, law, members[0], list(families.values()))
+            for check in _checks(summary, law, members[0], list(families.values())):
+                is_near = _distance(check.mixture, law.best.mixture) <= _NEAR_THE_ADVICE
+                (law.checks if is_near else law.other_checks).append(check)
             return law
     return None
 
@@ -173,7 +175,7 @@ def _distance(first: Mapping[str, float], second: Mapping[str, float]) -> float:
 
 
 def _checks(summary: Summary, law: MixtureLaw, small: Group, families: list[list[Group]]) -> list[AdviceCheck]:
-    """Set the advised mixture against the equal one, at each larger size or length that has both."""
+    """Set the mixture nearest to the advice against the equal one, at each larger size or length that has both."""
 
     def apart_from_scale(group: Group) -> str:
         *earlier, last = _without_mixture(group[0].recipe)
@@ -187,7 +189,7 @@ def _checks(summary: Summary, law: MixtureLaw, small: Group, families: list[list
         equal = next((group for group in family if is_equal(_mixture(group), law.sources)), None)
         others = [group for group in family if group is not equal]
         advised = min(others, key=lambda group: _distance(_mixture(group), law.best.mixture), default=None)
-        if not (equal and advised) or _distance(_mixture(advised), law.best.mixture) > _NEAR_THE_ADVICE:
+        if not (equal and advised):
             continue
         if change := compare(equal, advised, summary.metric)[0].get(law.metric):
             sides = {"advised": names_of(advised), "equal": names_of(equal)}

@@ -505,6 +505,8 @@ class MixtureLaw(Entry):
     holdout: MixtureHoldout
     best: BestMixture
     checks: list[AdviceCheck] = []
+    other_checks: list[AdviceCheck] = []
+    """Those of a mixture that is far from the advice, as after a change of the metric."""
 
     @property
     def models(self) -> list[str]:
@@ -581,7 +583,8 @@ class Summary(Entry):
         law = self.mixture_law
         if law is None:
             return self.sweeps
-        answered = {*law.models, *(name for check in law.checks for name in (*check.advised, *check.equal))}
+        checks = [*law.checks, *law.other_checks]
+        answered = {*law.models, *(name for check in checks for name in (*check.advised, *check.equal))}
 
         def is_answered(sweep: Sweep, series: Series) -> bool:
             are_in_law = [level.models[0] in answered for level in series.levels]

@@ -36,12 +36,13 @@ def mixture_answer(summary: Summary, law: MixtureLaw) -> Answer:
     if law.checks and law.verdict == "pinned" and (verdict := law.checks[-1].change.verdict) in _SETBACKS:
         headline = f"At a larger size, the advised mixture {_SETBACKS[verdict]} equal weights"
         lines = [f"The small runs advise {mixture}, with a predicted gain of {amount} at their size."]
-    lines += [_check_sentence(summary, law, check) for check in law.checks]
-    if law.checks and all(len(check.advised) == len(check.equal) == 1 for check in law.checks):
+    checks = [*law.checks, *law.other_checks]
+    lines += [_check_sentence(summary, law, check) for check in checks]
+    if checks and all(len(check.advised) == len(check.equal) == 1 for check in checks):
         lines.append(ONE_SEED)
     lines += [_holdout_sentence(summary, law), *_limits(summary, law)]
     if not law.checks:
-        lines.append("To try it at a larger size, beside the equal mixture: `lehr predict --add`")
+        lines.append("To try the advice at a larger size, beside the equal mixture: `lehr predict --add`")
     return Answer("mixture", headline, lines, mixtures_table(summary))
 
 
@@ -98,8 +99,9 @@ def _check_sentence(summary: Summary, law: MixtureLaw, check: AdviceCheck) -> st
     if any(abs(check.mixture.get(source, 0) - share) > 0.01 for source, share in law.best.mixture.items()):
         advised += f" ({_in_words(summary, check.mixture)})"
     interval = written_range(change.low, change.high, "bpb", "+")
+    outcome = _OUTCOMES[change.verdict] if check in law.checks else "Another mixture than this advice was tried"
     return (
-        f"{_OUTCOMES[change.verdict]} at {short(check.parameters or 0)} parameters and {short(check.tokens)} tokens: "
+        f"{outcome} at {short(check.parameters or 0)} parameters and {short(check.tokens)} tokens: "
         f"{advised} scores {change.second:.4f} and {summary.group_name(check.equal)} {change.first:.4f}, "
         f"a change of {change.value:+.4f} (95% interval: {interval})."
     )
