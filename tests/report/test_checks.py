@@ -60,7 +60,11 @@ def test_a_score_on_cut_prompts_is_never_shown_as_one_on_whole_ones(tmp_path, fi
     card = Card("w32", lineage, {"facts": {"parameters": 1}, "versions": {}}, {"quiz": cut})
     for text in (closing_text(summary), scaling_markdown(summary), card.text("transformers")):
         assert "1,234" in text
-    assert "cut prompts (quiz)" in tables.table_files(summary)["scaling.tex"]
+    files = tables.table_files(summary)
+    for name in ("scaling.tex", "scaling.csv", "tables/tasks.csv", "tables/tasks.md", "tables/scores.tex"):
+        assert "cut prompts (quiz)" in files[name]
+    assert all(("quiz" in line) == ("cut prompts" in line) for line in files["tables/means.csv"].splitlines())
+    assert tables.metrics(summary)["w32"]["flags"] == "cut prompts (quiz)"
 
 
 def test_a_flag_on_another_score_leaves_the_ranking_alone_but_bars_a_law_of_that_score(tmp_path):

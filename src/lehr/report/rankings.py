@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from lehr.analysis.checks import FORGOT
+from lehr.analysis.checks import FORGOT, flags_on
 from lehr.analysis.comparisons import ONE_SEED, SCALES
 from lehr.analysis.ladder import listed
 from lehr.analysis.recipe import factors, value_label
@@ -210,7 +210,8 @@ def scores_table(summary: Summary) -> Table:
         record |= {key: getattr(model, key) for key in keys if key in ("parameters", "tokens", "flops")}
         settings = [key for key in keys if key in model.settings and key not in (*record, *scores)]
         record |= {key: summary.label(value_label(key, model.settings[key])) for key in settings}
-        records.append(record | score_cells(summary, names, rankings, [key for key in keys if key in scores]))
+        shown = [key for key in keys if key in scores]
+        records.append(record | score_cells(summary, names, rankings, shown) | flags_cell(summary, names, shown))
 
     columns = Column.texts("model")
     for key in keys:
@@ -220,6 +221,7 @@ def scores_table(summary: Summary) -> Table:
         else:
             column = Column.figure(key, _FIGURES[key], heading) if key in _FIGURES else Column(heading, key)
             columns.append(column if summary.columns else column.optional())
+    columns += flags_column(records)
     return Table(columns, records, f"Each recipe's scores. {scores_caption(records)}")
 
 
@@ -237,6 +239,20 @@ def score_cells(summary: Summary, names: list[str], rankings: Rankings, scores: 
             continue
         record |= {f"evals.{score}": value, f"measure.{score}": measure, f"verdict.{score}": verdict}
     return record
+
+
+def flags_cell(summary: Summary, names: Sequence[str], scores: Sequence[str]) -> Record:
+    """Return a row's `flags`, if any of its models has a grave one on the scores that it shows."""
+    labels = []
+    for flag in (flag for name in names for flag in flags_on(summary.models[name].flags, scores) if flag.is_grave):
+        flagged = [summary.label(score) for score in scores if score in flag.scores]
+        labels.append(flag.label if len(flagged) == len(scores) else f"{flag.label} ({', '.join(flagged)})")
+    return {"flags": ", ".join(dict.fromkeys(labels))} if labels else {}
+
+
+def flags_column(records: list[Record]) -> list[Column]:
+    """Return the column of `flags_cell`, if any record has one."""
+    return Column.texts("flags") if any("flags" in record for record in records) else []
 
 
 def score_column(summary: Summary, score: str) -> Column:

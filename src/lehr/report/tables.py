@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lehr.analysis.checks import PARTLY_SEEN, flags_on
+from lehr.analysis.checks import NOT_COOLED, PARTLY_SEEN, flags_on
 from lehr.analysis.scores import UNITS, measure_of
 from lehr.analysis.summary import Model, Summary
 from lehr.analysis.verdict import mean_of, score_names
@@ -13,7 +13,7 @@ from lehr.report.before_and_after import parents_table
 from lehr.report.charts import all_charts
 from lehr.report.layout import Column, Record, Table, file_name, score_name, written, written_range
 from lehr.report.mixtures import mixtures_table
-from lehr.report.rankings import ranking_table, scores_table, sweep_table
+from lehr.report.rankings import flags_cell, flags_column, ranking_table, scores_table, sweep_table
 from lehr.report.summary_file import revealed
 
 _MOST_TASKS = 6  # In the terminal.
@@ -181,7 +181,7 @@ def _metrics_of(model: Model, ranked_by: list[str]) -> dict[str, Any]:
     figures["completion_loss"] = model.held_out_loss("after")
     rounded: dict[str, Any] = {name: round(value, 4) for name, value in figures.items() if value is not None}
     labels = _flag_labels(model, ranked_by)
-    if PARTLY_SEEN in labels or any(flag.ranked in ("never", "last") for flag in model.flags):
+    if PARTLY_SEEN in labels or any(flag.is_grave and flag.label != NOT_COOLED for flag in model.flags):
         rounded["flags"] = ", ".join(labels)
     return rounded
 
@@ -204,9 +204,10 @@ def groups_table(summary: Summary) -> Table:
                 measure = measure_of(own)
                 record = {"model": summary.label(name), "score": summary.label(score), "group": label}
                 record |= {"measure": measure, "value": own.get(measure)}
-                records.append(record | {key: own.get(key) for key in ("items", "low", "high")})
+                record |= {key: own.get(key) for key in ("items", "low", "high")}
+                records.append(record | flags_cell(summary, [name], [score]))
     columns = [*Column.texts("model", "score", "group"), Column.figure("items", str)]
-    columns += [Column.score("value", "value"), Column.interval()]
+    columns += [Column.score("value", "value"), Column.interval(), *flags_column(records)]
     return Table(
         columns, records, "Each group's score is on the items that the model did not train on.", grouped_by="model"
     )
@@ -221,10 +222,13 @@ def _means(summary: Summary) -> Table:
     for score in score_names(summary):
         for names in summary.groups():
             if mean := mean_of(summary, names, score):
-                records.append(_recipe_row(summary, names) | {"score": summary.label(score)} | mean._asdict())
+                record = _recipe_row(summary, names) | {"score": summary.label(score)} | mean._asdict()
+                records.append(record | flags_cell(summary, names, [score]))
     columns = [*_GROUP_COLUMNS, Column("score", "score"), Column.score("mean", "value"), Column.interval()]
     caption = f"Each recipe's mean over its seeds. {_units(records)} With one seed, the interval is over the items."
-    return Table([*columns, Column("over", "over").optional()], records, caption, grouped_by="score")
+    return Table(
+        [*columns, Column("over", "over").optional(), *flags_column(records)], records, caption, grouped_by="score"
+    )
 
 
 def _differences(summary: Summary) -> Table:
@@ -239,11 +243,12 @@ def _differences(summary: Summary) -> Table:
             figures = {key: getattr(change, key) for key in ("measure", "first", "second", "value", "low", "high")}
             verdict = {"unseen": change.unseen, "over": " and ".join(change.over), "verdict": change.verdict}
             record = {**pair, "score": summary.label(score), **figures, **verdict}
+            record |= flags_cell(summary, [*first.models, *second.models], [score])
             records.append(record | {"pair": "{factor} from {from} to {to}, starting at {from_model}".format(**pair)})
     columns = [Column("comparison", "pair"), Column("score", "score"), Column.score("change", "value", "+")]
     columns += [Column.interval("+"), Column("verdict", "verdict").optional(), Column("over", "over").optional()]
     caption = f"The change that one factor makes. {_units(records)} Both sides are paired on the same items."
-    return Table(columns, records, caption, grouped_by="pair")
+    return Table([*columns, *flags_column(records)], records, caption, grouped_by="pair")
 
 
 def _units(records: list[Record]) -> str:
@@ -254,11 +259,11 @@ def _units(records: list[Record]) -> str:
 def _tasks(summary: Summary) -> Table:
     """Return a row for each recipe, with a column for each score that the user asked for under `evals`."""
     tasks = _task_names(summary)
-    records = [_recipe_row(summary, names, tasks) for names in summary.groups()]
+    records = [_recipe_row(summary, names, tasks) | flags_cell(summary, names, tasks) for names in summary.groups()]
     records = [record for record in records if any(f"evals.{task}" in record for task in tasks)]
     columns = [_task_column(summary, task, with_interval=True) for task in tasks]
     caption = "Each task's mean over seeds, with its 95% interval over seeds or, for one seed, over unseen items."
-    return Table([*_GROUP_COLUMNS, *columns], records, caption)
+    return Table([*_GROUP_COLUMNS, *columns, *flags_column(records)], records, caption)
 
 
 def closing_table(summary: Summary, only_tasks: bool) -> Table:

@@ -91,7 +91,7 @@ function statusBadge(model) {
   if (model.status === "diverged") return badge("✕ failed: diverged", "bad");
   if (model.status === "skipped") return badge("skipped", "bad");
   if (isUnfinished(model)) return badge(`${model.status}, ${model.reason}`);
-  const grave = flagsOn(model).filter((flag) => flag.ranked !== "yes" || ["OVERFITTED", "forgot"].includes(flag.label));
+  const grave = flagsOn(model).filter((flag) => flag.ranked !== "yes" || ["OVERFITTED", "forgot", "cut prompts"].includes(flag.label));
   return [...groupBy(grave, (flag) => flag.label).values()].map(([flag]) => flagBadge(flag));
 }
 
