@@ -5,7 +5,9 @@ import pytest
 from lehr.errors import LehrError
 from lehr.params.base import parse_count, parse_size
 from lehr.params.load import check_params, load_params
-from lehr.pipeline.plan.build import make_plan
+from lehr.pipeline.plan.build import make_plan, plan
+from lehr.pipeline.project import Project
+from lehr.pipeline.store.sources_lock import Lock
 
 CASES = [
     ({"run": {}}, "run: unknown setting. Did you mean 'runs'?"),
@@ -71,6 +73,15 @@ def test_blocks_merge_and_a_mixture_replaces():
 @pytest.mark.parametrize("written", [1000000, 1e6, "1e6", "1_000_000", "1M", "1000k", "0.001B"])
 def test_counts(written):
     assert parse_count(written) == 1_000_000
+
+
+@pytest.mark.parametrize("section", ["tokenizers", "sources"])
+def test_a_section_that_a_run_needs_is_named_if_it_is_missing(tmp_path, section):
+    (tmp_path / "notes.txt").write_text("Some notes.")
+    sources = {"sources": {"notes": {"path": "notes.txt"}}}
+    values = sources if section == "tokenizers" else {"tokenizers": {"bytes": {"kind": "bytes"}}}
+    with pytest.raises(LehrError, match=rf"{section}: .*runs\.a .*`{section}: "):
+        plan(check_params(values | {"runs": {"a": {}}}), Lock(Project(tmp_path, tmp_path / ".work")))
 
 
 def test_sizes():

@@ -38,6 +38,9 @@ from lehr.pipeline.spec import Need, Spec
 def add_run(plan: Plan, name: str, run: Run) -> ModelInfo:
     """Add the stages of a run, which trains a model from scratch."""
     key, tokenizers = f"runs.{name}", plan.params.tokenizers
+    if not tokenizers:
+        example = f"`tokenizers: {{bpe: {{train_on: [{', '.join(run.mixture or plan.params.sources) or 'SOURCE'}]}}}}`"
+        raise problem("tokenizers", f"is empty, and {key} needs one. Add {example}.")
     if run.tokenizer is None and len(tokenizers) != 1:
         raise problem(f"{key}.tokenizer", f"is required. Name an entry of `tokenizers`: {', '.join(tokenizers)}")
     tokenizer = run.tokenizer or next(iter(tokenizers))
@@ -100,6 +103,8 @@ def add_phase(plan: Plan, name: str, phase: Phase) -> ModelInfo:
 def _with_mixture(plan: Plan, key: str, entry: Entry) -> Entry:
     """Check the mixture of a run or a phase, and return the entry with it. A project's only source needs no naming."""
     sources = plan.params.sources
+    if not sources:
+        raise problem("sources", f"is empty, and {key} needs text. Add `sources: {{text: {{path: data/text}}}}`.")
     if not entry.mixture and len(sources) != 1 and not entry.temperature:
         raise problem(f"{key}.mixture", f"is required. Give weights to some of the sources: {', '.join(sources)}")
     for source in entry.mixture:
