@@ -9,6 +9,7 @@ import pytest
 from helpers import REPOSITORY
 from results_helpers import simulate, study
 
+from lehr.analysis.parents import forgetting_flags
 from lehr.analysis.scores import Score
 from lehr.analysis.summary import FORMAT
 from lehr.report.answers import answers_of, closing_text
@@ -256,6 +257,9 @@ def test_a_phase_is_set_against_its_parent(tmp_path):
         ["notes"],
     ]
     assert [(flag.label, flag.scores) for flag in phase.flags] == [("forgot", ["notes"])]
+    for kind, has_replay in ((phase.kind, True), ("sft", True), ("dpo", False)):
+        (flag,) = forgetting_flags(phase.model_copy(update={"kind": kind}))
+        assert ("`replay`" in flag.remedy) == has_replay
     assert "0.86 to 2.34" in closing_text(summary).splitlines()[0]
 
 

@@ -126,7 +126,8 @@ def forgetting_flags(model: Model) -> list[Flag]:
     if not against or not lost:
         return []
     reason = f"it is much worse than {model.parent} on {', '.join(lost)}"
-    remedy = "To keep more, lower its learning rate or train it for fewer steps."
+    replay = "raise its `replay`, " if model.kind in ("phase", "sft") else ""
+    remedy = f"To keep more, {replay}lower its learning rate or train it for fewer steps."
     if against.outcome == "damaged":
         return [Flag(FORGOT, "last", [*lost, model.own_score], reason, remedy)]
     return [Flag(FORGOT, "yes", lost, reason, remedy)]
