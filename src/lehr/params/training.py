@@ -396,7 +396,7 @@ class TrainingConfig(Settings):
 def repeat_warnings(name: str, config: TrainingConfig, tokens_by_source: Mapping[str, float | None]) -> list[str]:
     """Return a warning for each source of a model's mixture that has too few tokens, of those whose size is known."""
     if config.dropout or config.recipe:
-        most_epochs, outcome = MOST_EPOCHS_WITH_DROPOUT, "more time gains nothing"
+        most_epochs, outcome = MOST_EPOCHS_WITH_DROPOUT, "more passes seldom help, unless the text has a rule to find"
     else:
         most_epochs, outcome = HARMLESS_EPOCHS, "a model without dropout learns it by heart, and gets worse on new text"
     return [
