@@ -11,6 +11,7 @@ from lehr.commands.machine_speed import Operations, passes, speed_of, updates
 from lehr.data.io.files import File, is_remote, list_files
 from lehr.data.records import Reader
 from lehr.data.sft.chat import own_template
+from lehr.data.sft.examples import pairs_chat
 from lehr.data.sft.messages import Conversation
 from lehr.data.sft.ordinary_prompts import ordinary_prompts
 from lehr.data.tokens.tokenizer import Tokenizer
@@ -189,7 +190,8 @@ def _sample(plan: Plan, spec: Spec, settings: FineTune) -> tuple[float, float, f
         return min(records, most_records), length, 0.5
 
     folder = tokenizer_folder(project, settings.origin, info.tokenizer)
-    name = digest([spec.kind, spec.files.get(key, path), settings.reading_key(), str(folder), bytes_a_token, longest])
+    encoding = [str(folder), info.tokenizer, settings.chat_template, bytes_a_token, longest]
+    name = digest([spec.kind, spec.files.get(key, path), settings.reading_key(), encoding])
     if name in _samples:
         return _samples[name]
     files = list_files(path, project.home)
@@ -197,8 +199,10 @@ def _sample(plan: Plan, spec: Spec, settings: FineTune) -> tuple[float, float, f
     first = settings.model_copy(update={"bad_rows": "skip", "limit": min(_SAMPLED_RECORDS, most_records)})
     if folder is None:  # The tokenizer is not built yet.
         reader = method.encoder_class().Reader(first)
-        sides = [side for sample, _ in reader.contents(files) for side in sample.sides]
-        guesses = [_guessed_size(side, bytes_a_token, is_download=info.shape is None) for side in sides]
+        contents, is_download = list(reader.contents(files)), info.shape is None
+        as_chat = pairs_chat(settings, contents, model_chats=is_download)
+        sides = [side for sample, _ in contents for side in sample.sides]
+        guesses = [_guessed_size(side, bytes_a_token, is_download, as_chat) for side in sides]
         sizes = [size for size in guesses if size[0] <= longest]
     else:
         encoder = method.encoder_class()(first, Tokenizer(folder), longest)
@@ -224,8 +228,9 @@ def _count_records(reader: Reader, files: list[File]) -> float:
     return count
 
 
-def _guessed_size(side: Conversation, bytes_a_token: float, is_download: bool) -> tuple[float, float]:
+def _guessed_size(side: Conversation, bytes_a_token: float, is_download: bool, as_chat: bool) -> tuple[float, float]:
     """Guess the tokens of a sequence, and those of its last part, which carries the loss."""
     parts = [len(text.encode()) / bytes_a_token for text in side.texts()]
-    markup = 1 if side.raw else _SYSTEM_TOKENS * is_download + _TOKENS_A_MESSAGE * len(parts)
+    is_chat = side.form == "chat" or (side.form == "pair" and as_chat and parts[0] > 0)
+    markup = _SYSTEM_TOKENS * is_download + _TOKENS_A_MESSAGE * len(parts) if is_chat else 1
     return sum(parts) + markup, parts[-1] + 1

@@ -174,11 +174,8 @@ class Encoder(ABC, Generic[Item]):
 
     def _read(self, files: Sequence[File]) -> list[tuple[Sample, str]]:
         """Read the records, and decide whether those in raw text are taught under the chat template."""
-        settings = self.settings
         records = list(self.reader.contents(files))
-        if settings.chat == "auto" and all(map(only_names_a_field, settings.templates)):
-            has_conversations = not all(sample.sides[0].raw for sample, _ in records)
-            self._pairs_chat = bool(has_conversations or settings.chat_template or own_template(self.tokenizer))
+        self._pairs_chat = pairs_chat(self.settings, records, model_chats=bool(own_template(self.tokenizer)))
         return records
 
     def _rows(self, records: list[tuple[Sample, str]], pieces: Pieces | None) -> list[tuple[Sample, str, list[Item]]]:
@@ -287,3 +284,10 @@ class ExampleEncoder(Encoder[Example]):
         *earlier, last = sides[0].sequences
         examples = [Example.of(ids, loss, where, sample.key) for ids, loss in earlier]
         return [*examples, Example.of(*last, where, sample.key, sample.sides[0].last_question())]
+
+
+def pairs_chat(settings: FineTune, records: Sequence[tuple[Sample, str]], model_chats: bool) -> bool:
+    """Whether `chat: auto` puts the prompts and completions among some records under the chat template."""
+    if settings.chat != "auto" or not all(map(only_names_a_field, settings.templates)):
+        return False
+    return model_chats or bool(settings.chat_template) or not all(sample.sides[0].raw for sample, _ in records)
