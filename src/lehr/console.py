@@ -36,6 +36,11 @@ def short(count: float) -> str:
     return f"{count:.3g}"
 
 
+def counted(count: int, noun: str) -> str:
+    """Format a count with its noun: 1 file, or 1,200 files."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def duration(seconds: float) -> str:
     """Format seconds as H:MM:SS, or as M:SS under an hour."""
     total_minutes, whole_seconds = divmod(round(seconds), 60)
@@ -82,6 +87,8 @@ class Progress:
         self.printed_at = now
 
         seconds_left = elapsed * max(0, self.total - done) / (done - self.done_at_start)
+        if seconds_left < 1 and done <= self.total:  # Its result is about to follow.
+            return
         fraction = min(1, done / max(self.total, 1))
         bar = ("#" * round(10 * fraction)).ljust(10, ".")
         fields = [f"{self.label}: [{bar}] {fraction:4.0%}"]

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import partial
 
 import pytest
@@ -12,9 +12,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from lehr.commands import machine_speed
 from lehr.commands.machine_speed import Operations, passes, updates
-from lehr.commands.show_plan import show_plan
+from lehr.commands.show_plan import merged_notes, show_plan
 from lehr.commands.size import best_shape, parse_duration, size
 from lehr.commands.stage_time import stage_seconds, training_size
+from lehr.console import Progress, counted
 from lehr.errors import LehrError
 from lehr.model.language_model import Batch
 from lehr.model.profiles import non_embedding_parameters, profile_of
@@ -203,3 +204,31 @@ def test_size_the_plan_and_the_stage_give_the_same_repeats(sandbox, laptop, caps
     sandbox.build("models/small")
     assert by_size == by_plan == re.search(r"about ([\d.]+) times", capsys.readouterr().err)[1]
     assert sandbox.rows("small")[-1]["epochs"]["notes"] == pytest.approx(float(by_size), rel=0.05)
+
+
+@pytest.mark.parametrize(("entry", "like"), [({}, True), ({"prompt": "Q: {prompt}"}, False)])
+def test_pairs_are_sized_as_they_will_be_taught_before_a_download(sandbox, entry, like):
+    entry = entry | {"from": "small", "pairs": "data/pairs.jsonl", "replay": 0, "epochs": 1}
+    plan = make_plan(sandbox.set(sft={"auto": entry, "told": entry | {"chat": like}}).project)
+    for name in ("auto", "told"):
+        plan.models[name] = replace(plan.models[name], shape=None)  # As for a download.
+    auto, told = (training_size(plan, plan.specs[f"models/{name}"]) for name in ("auto", "told"))
+    assert auto == told
+
+
+def test_the_notes_on_a_sweep_are_merged():
+    notes = [f"runs.{name}.recipe: about {rate} here" for name, rate in (("a", 0.5), ("b-1", 0.1), ("c", 0.2))]
+    others = ["runs.a.tokens: 9 became 8", "runs.c.tokens: 9 became 10", "base is about 4 bits"]
+    assert merged_notes(notes + others) == ["runs.{a, b-1, c}.recipe: about 0.1 to 0.5 here", *others]
+
+
+@pytest.mark.parametrize(("done", "lines"), [(50, 1), (100, 0)])
+def test_a_job_that_has_ended_prints_no_progress(capsys, done, lines):
+    progress = Progress("scoring", 100)
+    progress.started_at = progress.printed_at = progress.started_at - 10
+    progress.update(done)
+    assert len(capsys.readouterr().err.splitlines()) == lines
+
+
+def test_one_of_a_thing_is_singular():
+    assert [counted(count, "pair") for count in (0, 1, 1200)] == ["0 pairs", "1 pair", "1,200 pairs"]

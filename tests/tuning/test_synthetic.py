@@ -245,6 +245,13 @@ def test_what_cannot_pass_is_not_retried_and_shows_no_key(teacher, monkeypatch, 
     assert [key for _, key, _ in teacher.requests] == ["Bearer sk-secret"] and "sk-secret" not in str(error.value)
 
 
+def test_a_model_that_the_server_lacks_is_named_with_the_way_to_get_it(teacher):
+    error = {"error": {"message": "model 'tiny:1b' not found", "type": "api_error"}}
+    teacher.failure = lambda body: (404, {}, json.dumps(error))
+    with pytest.raises(LehrError, match=r"404: model 'tiny:1b' not found\. .*`ollama pull tiny:1b`"):
+        Server(Synthetic(source="a", teacher=teacher.url, model="tiny:1b")).ask([])
+
+
 def test_an_option_that_a_server_refuses_is_left_out(teacher):
     teacher.failure = lambda body: (400, {}, "unknown") if "reasoning_effort" in body else None
     assert ask(teacher).is_whole and teacher.requests[-1][2]["seed"] == 1

@@ -1,5 +1,6 @@
 """What `lehr plan` prints."""
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -60,7 +61,7 @@ def show_plan(project: Project, measure: bool = False) -> None:
         bound = "about" if len(times) == len(training) else "over"
         order = ", one model after another" if len(times) > 1 else ""
         console.print(Text(f"That takes {bound} {rough_duration(sum(times.values()))} on this machine{order}."))
-    for note in (*_conditions(plan, statuses), *plan.notes):
+    for note in (*_conditions(plan, statuses), *merged_notes(plan.notes)):
         console.print(Text(note))
     tell(plan, statuses)
     tell_memory(statuses, on_cluster)
@@ -70,6 +71,23 @@ def show_plan(project: Project, measure: bool = False) -> None:
         warn(message)
     for key, cause in plan.lock.unresolved.items():
         warn(f"{key}: {cause}")
+
+
+def merged_notes(notes: list[str]) -> list[str]:
+    """Give one line to the notes that differ only in their entry's name and in estimates, as a sweep's do."""
+    estimate = re.compile(r"(?<=about )\d[\d.e-]*(?= )")
+    alike: dict[tuple[str, ...], dict[str, list[float]]] = {}
+    for note in notes:
+        match = re.fullmatch(r"(\w+\.)([\w-]+)([.:].*)", note)
+        section, name, text = match.groups() if match else ("", "", note)
+        alike.setdefault((section, *estimate.split(text)), {})[name] = list(map(float, estimate.findall(text)))
+    lines = []
+    for (section, start, *rest), by_name in alike.items():
+        names = ",".join(by_name) if len(by_name) == 1 else f"{{{', '.join(by_name)}}}"
+        columns = zip(*by_name.values(), strict=True)
+        ranges = [" to ".join(f"{end:g}" for end in sorted({min(each), max(each)})) for each in columns]
+        lines.append(section + names + start + "".join(map("".join, zip(ranges, rest, strict=True))))
+    return lines
 
 
 def _size_left(plan: Plan, status: StageStatus) -> dict[str, float]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lehr.console import printable, short
+from lehr.console import counted, printable, short
 from lehr.data.corpus import parts
 from lehr.data.corpus.documents import Document, FileOutcome, resolved, text_files
 from lehr.data.corpus.ingest import ingest
@@ -230,8 +230,8 @@ class _FileReport:
     def text(self, label: str, facts: Mapping[str, Any]) -> str:
         """Say what was read, and name what was not."""
         formats = ", ".join(f"{count:,} {name}" for name, count in self.read.most_common())
-        held_out = f"{short(facts['validation']['bytes'])}B"
-        files, documents = _counted(self.read.total(), "file"), _counted(facts["documents"], "document")
+        held_out = f"{short(facts['validation']['bytes'])}B" if facts["validation"]["bytes"] else "nothing"
+        files, documents = counted(self.read.total(), "file"), counted(facts["documents"], "document")
         size = f"{short(facts['bytes'])}B"
         lines = [f"{label}: read {files} ({formats}) as {documents} with {size} of text, and held out {held_out}."]
         if self.held_out:
@@ -251,10 +251,6 @@ class _FileReport:
         return "\n".join(lines)
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
-
-
 def _held_out_passages(all_parts: list[CachedPart], divided: dict[CachedPart, list[Run]]) -> Iterator[tuple[int, str]]:
     """Yield the document's number and the start of each held-out passage whose document is otherwise trained on."""
     start = 0
@@ -268,14 +264,14 @@ def _held_out_passages(all_parts: list[CachedPart], divided: dict[CachedPart, li
 def _omitted_name(entry: Mapping[str, Any]) -> str:
     if "pages" in entry:
         return f"{entry['pages']:,} of the {entry['of']:,} pages of {entry['file']}"
-    return f"{_counted(entry['rows'], 'row')} of {entry['file']}" if "rows" in entry else entry["file"]
+    return f"{counted(entry['rows'], 'row')} of {entry['file']}" if "rows" in entry else entry["file"]
 
 
 def _held_out_name(entry: Mapping[str, Any]) -> str:
     if entry["whole"]:
         return entry["file"]
     counts = {"document": entry["documents"], "passage": len(entry["passages"])}
-    return f"{' and '.join(_counted(count, noun) for noun, count in counts.items() if count)} of {entry['file']}"
+    return f"{' and '.join(counted(count, noun) for noun, count in counts.items() if count)} of {entry['file']}"
 
 
 def _first(names: Sequence[str]) -> str:

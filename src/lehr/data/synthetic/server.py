@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -80,6 +81,8 @@ class Server:
         if response.status_code != 200:
             needs_key = response.status_code in network.ACCESS_DENIED
             hint = f" Put its key into {_USUAL_KEY}, or name another variable in `key_variable`." if needs_key else ""
+            if response.status_code == 404 and "model" in response.text:
+                hint = f" Check `model`. Ollama must first get it: `ollama pull {self.model or 'MODEL'}`."
             raise LehrError(self._complaint(response) + hint)
         try:
             choice = response.json()["choices"][0]
@@ -107,7 +110,10 @@ class Server:
         return response
 
     def _complaint(self, response: requests.Response) -> str:
-        text = response.text.replace(self.key, "***") if self.key else response.text
+        text = response.text
+        with suppress(ValueError, LookupError, TypeError, AttributeError):
+            text = f"{response.json()['error']['message'].rstrip('.')}."
+        text = text.replace(self.key, "***") if self.key else text
         return f"the teacher at {self.name} said HTTP {response.status_code}: {printable(' '.join(text.split())[:300])}"
 
 

@@ -216,7 +216,8 @@ def note_recipe(plan: Plan, key: str, config: TrainingConfig, info: ModelInfo) -
         parts.append(f"{optimizer.name} at a learning rate of {optimizer.lr:g}")
     elif config.lora:
         parts.append("adamw at a fine-tune's learning rate")
-    parts.append(f"a weight decay of about {optimizer.weight_decay:g} and a dropout of about {settled.dropout:g}")
+    rates = {"weight decay": optimizer.weight_decay, "dropout": settled.dropout}
+    parts.append(" and ".join(f"a {name} of about {rate:g}" if rate else f"no {name}" for name, rate in rates.items()))
     switches = ("lora", "replay", "counted_start", "sampled_softmax", "shift_windows", "average_weights")
     also = [name for name in switches if getattr(config, name)] + (["keep: best"] if config.keep == "best" else [])
     plan.notes.append(f"{key}.recipe: {', '.join(parts)} at the end" + (f". Also {', '.join(also)}" if also else ""))

@@ -8,7 +8,7 @@ from functools import cache, partial
 from itertools import chain
 from typing import Any
 
-from lehr.console import Progress, say
+from lehr.console import Progress, counted, say
 from lehr.data.corpus.parts import documents
 from lehr.data.sft.chat import Chat, own_template
 from lehr.data.sft.messages import Message, Unusable
@@ -78,7 +78,7 @@ def _cached_replies(context: Context, settings: Synthetic, writer: Writer, reque
                     replies[name] = Reply(*reply)
         missing = [request for request, name in names.items() if name not in replies]
         if missing:
-            say(f"{context.spec.id}: {len(missing):,} requests to the teacher")
+            say(f"{context.spec.id}: {counted(len(missing), 'request')} to the teacher")
         progress = Progress(context.spec.id, len(missing))
         for done, (request, answer) in enumerate(writer(missing) if missing else (), 1):
             replies[names[request]] = answer
@@ -138,15 +138,15 @@ def _of_project(context: Context, settings: Synthetic) -> Writer:
 
 
 def _message(stage: str, settings: Synthetic, facts: dict[str, Any]) -> str:
-    origin = f"from {settings.pairs}" if settings.pairs else f"on {facts['passages']:,} passages"
-    lines = [f"{stage}: {facts['pairs']:,} pairs {origin}, and {facts['test_questions']:,} test questions."]
+    origin = f"from {settings.pairs}" if settings.pairs else f"on {counted(facts['passages'], 'passage')}"
+    pairs, questions = counted(facts["pairs"], "pair"), counted(facts["test_questions"], "test question")
+    lines = [f"{stage}: {pairs} {origin}, and {questions}."]
     if facts["dropped"]:
         reasons = ", ".join(f"{reason}: {count:,}" for reason, count in facts["dropped"].items())
         lines.append(f"  left out, as results/{stage}/{DROPPED} shows: {reasons}")
     if facts["untaught_passages"]:
-        lines.append(
-            f"  {facts['untaught_passages']:,} passages got no pair. Raise `rounds`, or try a stronger teacher."
-        )
+        untaught = counted(facts["untaught_passages"], "passage")
+        lines.append(f"  {untaught} got no pair. Raise `rounds`, or try a stronger teacher.")
     if settings.pairs and not settings.test:
         lines.append("  Only a fact with three wordings can spare one for the test. For a fuller test, give `test`.")
     return "\n".join(lines)
