@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from lehr.params.methods import METHODS
-from lehr.pipeline.changes import change_since
+from lehr.pipeline.changes import change_since, has_only_another_test
 from lehr.pipeline.spec import Artefact, Spec
 from lehr.pipeline.store.contents import OPTIMISER_STATE, Attempt, StoreContents, artefact_if_any, step_of
 from lehr.pipeline.store.entries import Code, Entry
@@ -74,6 +74,14 @@ class Forecaster:
             self.unknown[spec.id] = spec.id
         else:
             self.content[spec.id], self.doubts[spec.id] = found, doubt
+
+    def foresee_pairs(self, spec: Spec, published: Artefact) -> None:
+        """Expect the same pairs after an edit to the test alone. A teacher's pair is left out if the test asks it."""
+        if has_only_another_test(published, spec, self.content):
+            del self.unknown[spec.id]
+            self.content[spec.id] = published
+            if not spec.settings["pairs"]:
+                self.doubts[spec.id] = "unless an added or a removed test question is also one of the teacher's pairs"
 
     def _like_gate(self, spec: Spec, code: Code) -> tuple[Artefact | None, str]:
         """Find a gate of any name that recorded the same data. Its files name no model, so a renamed run keeps them."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from lehr.pipeline.changes import change_since, has_only_another_test
+from lehr.pipeline.changes import change_since
 from lehr.pipeline.forecast import NO_FULL_CHECKPOINT, Forecast, Forecaster, first_of, latest_training, restart_notice
 from lehr.pipeline.kinds import KINDS
 from lehr.pipeline.plan.build import Plan
@@ -136,14 +136,5 @@ def _explained(status: StageStatus, forecaster: Forecaster, causes: dict[str, st
     if spec.id in forecaster.content:
         reuses.add(forecaster.content[spec.id].manifest["fingerprint"])
     elif spec.kind == "synthetic" and published and status.code.accepts(published.manifest["code"]):
-        _foresee_pairs(forecaster, spec, published)
+        forecaster.foresee_pairs(spec, published)
     return replace(status, why=why, reuses=reuses)
-
-
-def _foresee_pairs(forecaster: Forecaster, spec: Spec, published: Artefact) -> None:
-    """Expect the same pairs after an edit to the test alone. A teacher's pair is left out if the test asks the same."""
-    if has_only_another_test(published, spec, forecaster.content):
-        del forecaster.unknown[spec.id]
-        forecaster.content[spec.id] = published
-        if not spec.settings["pairs"]:
-            forecaster.doubts[spec.id] = "unless an added or a removed test question is also one of the teacher's pairs"
