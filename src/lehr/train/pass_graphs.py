@@ -15,12 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lehr.model.devices import data_sheet_flops, device_name, total_memory
-from lehr.model.kernels.cuda_graphs import Recorder, Replay, noting_host_waits
+from lehr.model.kernels.cuda_graphs import Recorder, Replay, noting_host_waits, uncached_autocast
 from lehr.model.language_model import Batch, LanguageModel
 
 _LENGTH_UNIT = 64
 _LONGEST_ROW = 1024  # A longer one is faster without a mask.
-_HOST_SECONDS_A_LAYER = 0.004  # To launch a block's forward and backward pass, with adapters.
+_HOST_SECONDS_A_LAYER = 0.007  # To launch a block's forward and backward pass, with adapters. Measured: 5 to 8 ms.
 _USUAL_UTILISATION = 0.3
 _UNLISTED_FLOPS = 1e14  # For a GPU without a data sheet here, which is mostly a GeForce.
 _MOST_MEMORY = 0.4  # The share that passes may have taken so far. Graphs keep about as much again for themselves.
@@ -84,7 +84,8 @@ class PassGraphs:
             self.graphs[shape] = self._record(inputs.clone())
         self.seen.add(shape)
         if shape not in self.graphs:
-            return self.eager(_as_batch(inputs))[:, :length]
+            with uncached_autocast():  # So that it rounds as a graph does.
+                return self.eager(_as_batch(inputs))[:, :length]
         return _Replayed.apply(self, self.graphs[shape], inputs, *self.trained)[:, :length]
 
     def _record(self, inputs: Tensor) -> "_Graphs":

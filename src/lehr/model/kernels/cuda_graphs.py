@@ -34,9 +34,7 @@ class Recorder:
         free, total = torch.cuda.mem_get_info(device)
         if free < total / 2:
             torch.cuda.empty_cache()
-        # Autocast's cached copies of the weights would go stale, or be freed, between replays.
-        autocast = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
-        with torch.cuda.stream(_recording_stream(device)), autocast:
+        with torch.cuda.stream(_recording_stream(device)), uncached_autocast():
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
                 output = function().detach()
@@ -49,6 +47,11 @@ class Recorder:
             return output
 
         return replay
+
+
+def uncached_autocast() -> torch.autocast:
+    """Return the present autocast without its cached copies of the weights, which would go stale between replays."""
+    return torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
 
 
 @cache
