@@ -40,7 +40,7 @@ def seconds(function):
 def lora(size, examples):
     """lehr's whole epoch with its defaults, which includes recording its graphs. The bare loop is timed once warm."""
     write_rows(Path("train.jsonl"), examples)
-    facts = sft.lehr_worker(os.getcwd(), "base", {}, {"validation": 0, "epochs": 1, "replay": 0, "chat": False})
+    facts = sft.lehr_worker(os.getcwd(), "base", {}, {"validation": 0, "chat": False})
     row(size, "LoRA, tokens/s", "lehr", f"{facts['own_tokens'] / facts['train_seconds']:,.0f}")
 
     tokenizer, network, _ = sft.bare_lora("base", 8, "bfloat16", "sdpa")

@@ -44,7 +44,8 @@ def lehr_worker(folder, model, runtime, settings):
     from lehr.pipeline.runner import run_stage
 
     os.chdir(folder)
-    tuned = {"from": "base", "pairs": "train.jsonl", "rank": RANK, "batch_examples": BATCH, "lr": LR} | settings
+    tuned = {"from": "base", "pairs": "train.jsonl", "rank": RANK, "batch_examples": BATCH, "lr": LR}
+    tuned |= {"epochs": 1, "replay": 0} | settings  # The work that the peers do.
     params = {"runtime": runtime, "pretrained": {"base": {"from": model}}, "sft": {"tuned": tuned}}
     Path("params.yaml").write_text(json.dumps(params))
     shutil.rmtree("results", ignore_errors=True)  # With a fresh store too, or a second run would be cached.
