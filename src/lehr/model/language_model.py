@@ -129,8 +129,8 @@ class LanguageModel(nn.Module, ABC):
     @property
     def is_recordable(self) -> bool:
         """Whether a CUDA graph may take its passes: they depend on nothing but weights, a mask and the KV cache."""
-        is_sharded = hasattr(self, "reshard")  # Under FSDP, each pass is a collective.
-        return self.device.type == "cuda" and self.takes_branches and not is_sharded
+        is_sharded = hasattr(self, "reshard")  # Under FSDP, each pass is a collective, a trial's too.
+        return self.device.type == "cuda" and not is_sharded and self.takes_branches
 
     def token_tables(self) -> list[Any]:
         """Return the modules whose `weight` has a row for each token: the embeddings, and the head."""

@@ -19,7 +19,7 @@ from lehr.model.kernels.cuda_graphs import Recorder, Replay, noting_host_waits, 
 from lehr.model.language_model import Batch, LanguageModel
 
 _LENGTH_UNIT = 64
-_LONGEST_ROW = 1024  # A longer one is faster without a mask.
+_LONGEST_ROW = 1024  # Longer rows are not packed, and so can take flash attention, which has no masks.
 _HOST_SECONDS_A_LAYER = 0.007  # To launch a block's forward and backward pass, with adapters. Measured: 5 to 8 ms.
 _USUAL_UTILISATION = 0.3
 _UNLISTED_FLOPS = 1e14  # For a GPU without a data sheet here, which is mostly a GeForce.
