@@ -114,7 +114,7 @@ class Predictor:
                     notes.append(f"It differs from the fitted runs in {differences}, which the law knows nothing of.")
             if not config.curve.cooled:
                 notes.append("It does not cool down, so expect a higher loss.")
-            planned[name] = (float(size), float(config.curve.steps * config.batch_tokens), notes)
+            planned[name] = (float(size), float(config.total_tokens), notes)
         return planned
 
 

@@ -142,7 +142,7 @@ def _equally_sized(project: Project, values: dict[str, Any], runs: dict[str, Any
         sizes = first.model.model_dump(include=keys - written.model.model_fields_set)
         chosen: dict[str, Any] = {"model": sizes} if sizes else {}
         if "tokens" not in written.model_fields_set:
-            chosen["tokens"] = first.curve.steps * first.batch_tokens
+            chosen["tokens"] = first.total_tokens
         equal[name] = merged(chosen, run) if written.recipe == "auto" else run
     return equal
 
@@ -207,7 +207,7 @@ def _small_runs(project: Project, values: dict[str, Any], runs: dict[str, Any]) 
         if "tokens" not in written.model_fields_set:
             # Repeats would blur what each source is worth, so the equal mixture reads its text about once at most.
             texts = {source: estimated_tokens(planned, info.tokenizer, source) or math.inf for source in config.mixture}
-            tokens = min(config.curve.steps * config.batch_tokens / LARGER, epoch_tokens(config.mixture, texts))
+            tokens = min(config.total_tokens / LARGER, epoch_tokens(config.mixture, texts))
             chosen["tokens"] = int(float(f"{tokens:.2g}"))
         if written.optimizer.name == "muon" and not (written.optimizer.rule or info.is_ternary or info.modalities):
             run = run | {"recipe": "scaled", "counted_start": config.counted_start}  # Its rates follow `tokens`.

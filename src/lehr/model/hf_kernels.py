@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from lehr.model.cache import Cache
 from lehr.model.four_bit import FourBitLinear
 from lehr.model.kernels.fused import is_eager_cpu, rms_norm
-from lehr.model.kernels.matmul import linear, with_update
+from lehr.model.kernels.matmul import linear, plus_linear
 from lehr.model.mixers.attention import attend, attend_with_cache, can_share_keys
 
 Forward = Callable[..., Tensor]
@@ -76,9 +76,9 @@ def _adapted(module: Any, x: Tensor) -> Tensor:
     if isinstance(base, FourBitLinear):
         return base(x, linear(narrow, up.to(narrow.dtype)))
     if not (hasattr(base, "own_forward") and base.weight.dtype == narrow.dtype != torch.float32):
-        return with_update(base(x), narrow, up)
+        return plus_linear(base(x), narrow, up)
     update = F.linear(narrow, up.to(narrow.dtype), base.bias)
-    return with_update(update, x, base.weight.T if isinstance(base, Conv1D) else base.weight)
+    return plus_linear(update, x, base.weight.T if isinstance(base, Conv1D) else base.weight)
 
 
 def _norm(module: Any, hidden_states: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from lehr.errors import LehrError, nearest
-from lehr.model.kernels.matmul import Linear, Projection, with_update
+from lehr.model.kernels.matmul import Linear, Projection, plus_linear
 from lehr.model.language_model import LanguageModel
 from lehr.model.measure import expert_stacks
 
@@ -45,8 +45,8 @@ class Adapted(nn.Module):
         narrow = self.lora_a(self.dropout(inputs)) * self.scale
         if isinstance(self.base, Linear) and narrow.dtype != torch.float32:
             # A small update would vanish in outputs that are rounded already. The frozen product sums it in fp32.
-            return with_update(self.lora_b(narrow), inputs, self.base.weight)
-        return with_update(self.base(inputs), narrow, self.lora_b.weight)
+            return plus_linear(self.lora_b(narrow), inputs, self.base.weight)
+        return plus_linear(self.base(inputs), narrow, self.lora_b.weight)
 
     def merged(self) -> nn.Module:
         """Fold the trained projection into the frozen one, and return that."""

@@ -348,9 +348,14 @@ class TrainingConfig(Settings):
         """Tokens a step."""
         return self.sequences * self.context
 
+    @property
+    def total_tokens(self) -> int:
+        """The tokens of all its steps. A cooldown's include those that its trunk took."""
+        return self.curve.steps * self.batch_tokens
+
     def epochs(self, available: Mapping[str, float | None]) -> dict[str, float]:
         """Return how often the whole training reads each source whose tokens `available` has."""
-        tokens = self.curve.steps * self.batch_tokens
+        tokens = self.total_tokens
         shares = _shares(self.mixture)
         return {source: share * tokens / size for source, share in shares.items() if (size := available.get(source))}
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from lehr.analysis.summary import Estimate, LawFit, NoFit, Optimum, Prediction, ScalingLaw, SizeHoldout, Summary
-from lehr.console import short
+from lehr.console import counted, short
 from lehr.params.scaled_recipe import HARMLESS_EPOCHS
 from lehr.report.layout import Answer, Column, Table, score_name
 
@@ -117,7 +117,7 @@ def advice_lines(optimum: Optimum, pinned: bool = True, largest: str = "") -> li
         return [f"These runs cannot tell what to train with {budget}."]
     run, sizes, tokens = optimum.run, optimum.parameters, optimum.tokens
     if run:
-        layers = f"{run.model['layers']} {'layer' if run.model['layers'] == 1 else 'layers'}"
+        layers = counted(int(run.model["layers"]), "layer")
         advice = f"{layers} of width {run.model['width']} ({short(run.parameters)} parameters) on {short(run.tokens)}"
         expected = f"{run.loss.value:.3f} bits per byte (95% interval: {_ends(run.loss)})"
     else:

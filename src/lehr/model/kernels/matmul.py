@@ -169,11 +169,11 @@ def _float_linear(inputs: Tensor, weight: Tensor) -> Tensor:
     return _Linear.apply(rows, weight).view(*inputs.shape[:-1], -1)
 
 
-def with_update(outputs: Tensor, narrow: Tensor, up: Tensor) -> Tensor:
-    """Compute `outputs + narrow @ up.T` in one product, and in the outputs' precision."""
-    dtype = outputs.dtype
-    rows = narrow.reshape(-1, narrow.shape[-1])
-    return torch.addmm(outputs.reshape(-1, len(up)), rows.to(dtype), up.to(dtype).T).view(outputs.shape)
+def plus_linear(addend: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
+    """Compute `addend + inputs @ weight.T` in one product, and in the addend's precision."""
+    dtype = addend.dtype
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    return torch.addmm(addend.reshape(-1, len(weight)), rows.to(dtype), weight.to(dtype).T).view(addend.shape)
 
 
 class Projection(nn.Module):

@@ -40,7 +40,7 @@ class ModelInfo:
     @property
     def training_tokens(self) -> float:
         """The tokens of `training`. Without one, the plan cannot tell how long the model trains."""
-        return self.training.curve.steps * self.training.batch_tokens if self.training else math.inf
+        return self.training.total_tokens if self.training else math.inf
 
     @property
     def is_ternary(self) -> bool:

@@ -209,7 +209,7 @@ def add_cooldown(plan: Plan, name: str, cooldown: Cooldown) -> ModelInfo:
     trunk = info.training
     assert trunk is not None
     if trunk.length:
-        cure = f"Give it `tokens` in place of `epochs`: those come to about {trunk.curve.steps * trunk.batch_tokens}."
+        cure = f"Give it `tokens` in place of `epochs`: those come to about {trunk.total_tokens}."
         raise problem(f"{key}.from", f"the plan must know the steps of phases.{cooldown.origin}. {cure}")
     batch = trunk.batch_tokens
     saved_steps = sorted({*trunk.marks.branches, trunk.curve.steps})
