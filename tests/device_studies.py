@@ -1,4 +1,4 @@
-"""Tiny projects that hold every kind of stage between them, to build on a GPU and on the CPU."""
+"""Tiny projects that hold the kinds of stage that train, score and export, to build on a GPU and on the CPU."""
 
 from helpers import EVALS, Sandbox, stories, write_jsonl
 from tuning_helpers import REWARDS, save_tokenizer, tiny_pretrained, with_base, with_four_bits

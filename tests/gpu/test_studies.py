@@ -1,4 +1,4 @@
-"""Every kind of stage on a real GPU, against the same project on the CPU."""
+"""Tiny projects on a real GPU, against the same ones on the CPU."""
 
 import pytest
 import torch
